@@ -1,0 +1,58 @@
+//! Events, as `kubectl describe` shows them.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use k8s_openapi::api::core::v1::{self as core, EventSource, ObjectReference};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
+use k8s_openapi::jiff::Timestamp;
+use kube::Api;
+use kube::api::PostParams;
+
+use super::{Credential, Error, request};
+
+/// It goes to core/v1, since the kubelet's credential may not use `events.k8s.io`.
+#[derive(Clone, Copy, Debug)]
+pub struct Event<'a> {
+    pub component: &'a str,
+    pub node: &'a str,
+    pub object: &'a ObjectReference,
+    /// `Normal` or `Warning`.
+    pub kind: &'a str,
+    pub reason: &'a str,
+    pub message: &'a str,
+}
+
+impl Event<'_> {
+    /// Returns whether it was news. Its name follows from what it says, so that retries and other
+    /// nodes add no copies.
+    pub async fn write(self, credential: &Credential) -> Result<bool, Error> {
+        let mut hasher = DefaultHasher::new();
+        (self.reason, self.message).hash(&mut hasher);
+        let name =
+            format!("{}.{:016x}", self.object.uid.as_deref().unwrap_or("relight"), hasher.finish());
+        let now = Some(Time(Timestamp::now()));
+        let event = core::Event {
+            metadata: ObjectMeta { name: Some(name), ..ObjectMeta::default() },
+            involved_object: self.object.clone(),
+            type_: Some(self.kind.into()),
+            reason: Some(self.reason.into()),
+            message: Some(self.message.into()),
+            source: Some(EventSource {
+                component: Some(self.component.into()),
+                host: Some(self.node.into()),
+            }),
+            count: Some(1),
+            first_timestamp: now.clone(),
+            last_timestamp: now,
+            ..core::Event::default()
+        };
+        let events = Api::namespaced(
+            credential.client().await?,
+            self.object.namespace.as_deref().unwrap_or("default"),
+        );
+        match request(events.create(&PostParams::default(), &event)).await {
+            Err(error) if error.code() == Some(409) => Ok(false),
+            result => result.map(|_| true),
+        }
+    }
+}

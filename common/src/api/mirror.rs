@@ -1,0 +1,168 @@
+//! A watch that outlives outages and credentials, and knows when it is not to be trusted.
+
+use std::collections::BTreeMap;
+use std::fmt::Debug;
+use std::time::Duration;
+
+use futures::StreamExt;
+use futures::stream::BoxStream;
+use kube::runtime::watcher::{self, Event};
+use kube::{Api, Resource, ResourceExt};
+use serde::de::DeserializeOwned;
+use tokio::time::Instant;
+
+use super::{Credential, Error};
+use crate::backoff::Backoff;
+
+/// A page is held whole while it is sifted, so this bounds the memory that a list takes.
+const PAGE_SIZE: u32 = 250;
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+
+/// A local copy of the objects that a selector matches and `keep` accepts.
+pub struct Mirror<'a, K> {
+    credential: &'a Credential,
+    config: watcher::Config,
+    keep: Box<dyn Fn(&K) -> bool + 'a>,
+    watch: Option<BoxStream<'static, watcher::Result<Event<K>>>>,
+    /// By UID.
+    objects: BTreeMap<String, K>,
+    /// When the list became complete, unless the watch has broken since.
+    synced: Option<Instant>,
+    backoff: Backoff,
+    retry_at: Instant,
+}
+
+impl<'a, K> Mirror<'a, K>
+where
+    K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
+{
+    pub fn new(
+        credential: &'a Credential,
+        config: watcher::Config,
+        keep: impl Fn(&K) -> bool + 'a,
+    ) -> Self {
+        Self {
+            credential,
+            config: config.page_size(PAGE_SIZE),
+            keep: Box::new(keep),
+            watch: None,
+            objects: BTreeMap::new(),
+            synced: None,
+            backoff: Backoff::up_to(LONGEST_PAUSE),
+            retry_at: Instant::now(),
+        }
+    }
+
+    /// All the objects, or `None` while the list is partial or the watch is broken.
+    pub fn objects(&self) -> Option<impl Iterator<Item = &K>> {
+        self.synced.map(|_| self.objects.values())
+    }
+
+    /// Waits for a change to [`Self::objects`]. It is safe to cancel, and to call again after an
+    /// error, when it backs off and lists anew.
+    pub async fn changed(&mut self) -> Result<(), Error> {
+        let result = self.follow().await;
+        if result.is_err() {
+            // Only a watch that held for a while earns a quick retry, or a credential that may
+            // list and not watch would list without pause.
+            if self.synced.take().is_some_and(|since| since.elapsed() > LONGEST_PAUSE) {
+                self.backoff.reset();
+            }
+            self.watch = None;
+            self.retry_at = Instant::now() + self.backoff.pause();
+        }
+        result
+    }
+
+    async fn follow(&mut self) -> Result<(), Error> {
+        loop {
+            let Some(watch) = &mut self.watch else {
+                tokio::time::sleep_until(self.retry_at).await;
+                let api = Api::all(self.credential.client().await?);
+                self.watch = Some(watcher::watcher(api, self.config.clone()).boxed());
+                continue;
+            };
+            let event =
+                watch.next().await.ok_or_else(|| Error::Unreachable("the watch ended".into()))?;
+            match event {
+                Ok(event) => {
+                    if self.apply(event) {
+                        return Ok(());
+                    }
+                }
+                // Our place in the history has expired. That is routine, and kube lists again.
+                Err(watcher::Error::WatchError(status)) if status.code == 410 => self.synced = None,
+                Err(error) => return Err(cause(error)),
+            }
+        }
+    }
+
+    /// Returns whether the event shows in [`Self::objects`].
+    fn apply(&mut self, event: Event<K>) -> bool {
+        let changed = match event {
+            Event::Init => {
+                self.synced = None;
+                self.objects.clear();
+                false
+            }
+            Event::InitDone => {
+                self.synced = Some(Instant::now());
+                true
+            }
+            Event::InitApply(mut object) | Event::Apply(mut object) if (self.keep)(&object) => {
+                object.meta_mut().managed_fields = None;
+                self.objects.insert(object.uid().unwrap_or_default(), object);
+                true
+            }
+            Event::InitApply(object) | Event::Apply(object) | Event::Delete(object) => {
+                self.objects.remove(&object.uid().unwrap_or_default()).is_some()
+            }
+        };
+        changed && self.synced.is_some()
+    }
+}
+
+fn cause(error: watcher::Error) -> Error {
+    match error {
+        watcher::Error::InitialListFailed(error)
+        | watcher::Error::WatchStartFailed(error)
+        | watcher::Error::WatchFailed(error) => error.into(),
+        watcher::Error::WatchError(status) => kube::Error::Api(status).into(),
+        other => Error::Unreachable(other.to_string()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::api::core::v1::Pod;
+
+    use super::*;
+
+    fn pod(uid: &str, name: &str) -> Pod {
+        serde_json::from_value(serde_json::json!({"metadata": {"uid": uid, "name": name}})).unwrap()
+    }
+
+    fn names(mirror: &Mirror<Pod>) -> Option<Vec<String>> {
+        Some(mirror.objects()?.map(ResourceExt::name_any).collect())
+    }
+
+    #[tokio::test]
+    async fn only_a_whole_list_on_a_working_watch_is_shown() {
+        let folder = tempfile::tempdir().unwrap();
+        let credential = Credential::new(folder.path().join("absent"));
+        let mut mirror =
+            Mirror::new(&credential, Default::default(), |pod: &Pod| pod.name_any() != "other");
+
+        assert!(!mirror.apply(Event::InitApply(pod("1", "a"))));
+        assert_eq!(names(&mirror), None);
+        assert!(mirror.apply(Event::InitDone));
+        assert!(!mirror.apply(Event::Apply(pod("2", "other"))));
+        assert_eq!(names(&mirror).unwrap(), ["a"]);
+
+        assert!(mirror.apply(Event::Apply(pod("1", "other"))));
+        assert_eq!(names(&mirror), Some(vec![]));
+
+        assert!(matches!(mirror.changed().await, Err(Error::NoCredential(_))));
+        assert_eq!(names(&mirror), None);
+    }
+}

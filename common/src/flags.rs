@@ -1,0 +1,84 @@
+//! Flags that mean the same in every daemon that has them.
+
+use std::path::PathBuf;
+
+use clap::builder::{PathBufValueParser, TypedValueParser};
+
+use crate::program::UsageError;
+
+/// Parses a path and makes it absolute, as other processes will be told of it.
+pub fn absolute_path() -> impl TypedValueParser<Value = PathBuf> {
+    PathBufValueParser::new().try_map(std::path::absolute)
+}
+
+/// Parses a socket's path, with or without the `unix://` that Kubernetes' tools put before it.
+pub fn socket_path() -> impl TypedValueParser<Value = PathBuf> {
+    |text: &str| match text.split_once("://") {
+        None => std::path::absolute(text).map_err(|error| error.to_string()),
+        Some(("unix", path)) if path.starts_with('/') => Ok(path.into()),
+        Some(_) => Err("give a unix socket, as /PATH or unix:///PATH".to_owned()),
+    }
+}
+
+#[derive(Clone, Copy, Debug, clap::Args)]
+pub struct RunFlags {
+    /// Make one full pass, then exit
+    #[arg(long)]
+    pub once: bool,
+    /// Say what would be done, and change nothing
+    #[arg(long)]
+    pub dry_run: bool,
+}
+
+#[derive(Clone, Debug, clap::Args)]
+pub struct NodeName {
+    /// This node's name in the cluster [default: the host name in lower case]
+    #[arg(long, global = true, value_name = "NAME", value_parser = node_name)]
+    node_name: Option<String>,
+}
+
+impl NodeName {
+    pub fn resolve(&self) -> anyhow::Result<String> {
+        if let Some(name) = &self.node_name {
+            return Ok(name.clone());
+        }
+        let host = nix::unistd::gethostname()?;
+        node_name(&host.to_string_lossy()).map_err(|problem| {
+            UsageError(format!("the host name {host:?} will not do ({problem}); set --node-name"))
+                .into()
+        })
+    }
+}
+
+/// Trims and lowers as the kubelet does. The check also keeps the name inert in a selector.
+fn node_name(text: &str) -> Result<String, &'static str> {
+    let name = text.trim().to_lowercase();
+    let is_label = |label: &str| {
+        !label.is_empty()
+            && !label.starts_with('-')
+            && !label.ends_with('-')
+            && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
+    };
+    if name.len() <= 253 && name.split('.').all(is_label) {
+        Ok(name)
+    } else {
+        Err("a node name is a DNS name: up to 253 letters, digits, '-' and '.'")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_node_name_is_read_as_the_kubelet_reads_it() {
+        assert_eq!(node_name(" Edge-1.Example.com\n").unwrap(), "edge-1.example.com");
+    }
+
+    #[test]
+    fn a_name_that_no_node_can_have_is_refused() {
+        for name in ["", "a,spec.x=b", "../a", "a..b", "-a", "a_b", &"a".repeat(254)] {
+            assert!(node_name(name).is_err(), "{name}");
+        }
+    }
+}

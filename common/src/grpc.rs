@@ -1,0 +1,62 @@
+//! gRPC over unix sockets.
+
+use std::os::unix::net::UnixListener;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use hyper_util::rt::TokioIo;
+use tokio::net::UnixStream;
+use tokio_stream::wrappers::UnixListenerStream;
+use tonic::service::Routes;
+use tonic::transport::{Channel, Endpoint, Server};
+
+use crate::socket::{self, SocketFile};
+
+/// A socket that already queues connections. Dropping it removes the file.
+#[derive(Debug)]
+pub struct Listener {
+    path: PathBuf,
+    listener: UnixListener,
+    file: SocketFile,
+}
+
+impl Listener {
+    pub fn bind(path: &Path) -> Result<Self, socket::Error> {
+        let (listener, file) = socket::bind(path)?;
+        Ok(Self { path: path.into(), listener, file })
+    }
+
+    /// Answers calls, and returns only with the reason why it no longer can.
+    pub async fn serve(self, routes: Routes) -> anyhow::Error {
+        let Self { path, listener, file: _file } = self;
+        let served = async {
+            let incoming = UnixListenerStream::new(tokio::net::UnixListener::from_std(listener)?);
+            anyhow::Ok(Server::builder().serve_with_incoming(routes.prepare(), incoming).await?)
+        };
+        let cause = served.await.err().unwrap_or_else(|| anyhow!("the socket was closed"));
+        cause.context(format!("cannot serve {}", path.display()))
+    }
+}
+
+/// A channel to the socket at `path`, which connects when it is first used.
+pub fn channel(path: &Path) -> Channel {
+    let path = path.to_owned();
+    let connector = tower::service_fn(move |_| {
+        let path = path.clone();
+        async move { UnixStream::connect(path).await.map(TokioIo::new) }
+    });
+    Endpoint::from_static("http://localhost").connect_with_connector_lazy(connector)
+}
+
+/// The answer to one call, unless it takes longer than `limit`.
+pub async fn within<T>(
+    limit: Duration,
+    call: impl Future<Output = tonic::Result<tonic::Response<T>>>,
+) -> anyhow::Result<T> {
+    let answer = tokio::time::timeout(limit, call).await.ok();
+    match answer.with_context(|| format!("no answer in {limit:?}"))? {
+        Ok(response) => Ok(response.into_inner()),
+        Err(status) => Err(anyhow!("{:?}: {}", status.code(), status.message())),
+    }
+}

@@ -1,0 +1,57 @@
+//! Where the kubelet keeps things.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use crate::{flags, socket};
+
+#[derive(Clone, Debug, clap::Args)]
+pub struct Kubelet {
+    /// The kubelet's --root-dir
+    #[arg(long, global = true, value_name = "PATH", default_value = "/var/lib/kubelet")]
+    #[arg(value_parser = flags::absolute_path())]
+    kubelet_root: PathBuf,
+}
+
+impl Kubelet {
+    pub fn at(root: impl Into<PathBuf>) -> Self {
+        Self { kubelet_root: root.into() }
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.kubelet_root
+    }
+
+    pub fn pods(&self) -> PathBuf {
+        self.root().join("pods")
+    }
+
+    /// The folder that the kubelet watches for registration sockets.
+    pub fn plugins_registry(&self) -> PathBuf {
+        self.root().join("plugins_registry")
+    }
+
+    /// The folder that is a plugin's own, by convention.
+    pub fn plugin_folder(&self, plugin: &str) -> PathBuf {
+        self.root().join("plugins").join(plugin)
+    }
+
+    /// Where one of our plugins waits for the kubelet.
+    ///
+    /// The `@` is essential. The kubelet sends the percent-encoded path as `:authority`, where the
+    /// `http` crate accepts a `%` only in user info, which is all that stands before an `@`.
+    pub fn registration_socket(&self, plugin: &str) -> PathBuf {
+        self.plugins_registry().join(format!("{}@reg.sock", plugin.replace('/', "-")))
+    }
+
+    pub fn pod_resources_socket(&self) -> PathBuf {
+        self.root().join("pod-resources/kubelet.sock")
+    }
+
+    /// Whether a kubelet serves this root. One that is still reading its state does not yet.
+    pub fn is_running(&self) -> io::Result<bool> {
+        // The device manager's socket comes up first, but lies here only under the default root.
+        Ok(socket::is_served(&self.root().join("device-plugins/kubelet.sock"))?
+            || socket::is_served(&self.pod_resources_socket())?)
+    }
+}

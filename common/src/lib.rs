@@ -1,0 +1,21 @@
+//! What two or more of Relight's daemons share, one module a subject.
+
+#[cfg(feature = "api")]
+pub mod api;
+pub mod backoff;
+pub mod durable;
+pub mod flags;
+pub mod grpc;
+pub mod kubelet;
+pub mod lock;
+pub mod logging;
+pub mod mountinfo;
+pub mod program;
+pub mod registration;
+pub mod report;
+pub mod service;
+pub mod settings;
+pub mod small_file;
+pub mod socket;
+pub mod text;
+pub mod tree;

@@ -1,0 +1,111 @@
+//! The kernel's table of mounts. Reading it touches no filesystem, so a dead one cannot hang it.
+
+use std::ffi::OsString;
+use std::io;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+
+use crate::small_file;
+
+/// Room for the kernel's default maximum of 100,000 mounts.
+const SIZE_LIMIT: u64 = 64 << 20;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Mount {
+    pub id: u64,
+    /// The filesystem's `st_dev`.
+    pub device: u64,
+    /// What is mounted, as a path within that filesystem: `/` unless this is a bind mount.
+    pub root: PathBuf,
+    pub point: PathBuf,
+    /// Of this mount, whatever those of the filesystem's other mounts are.
+    options: String,
+}
+
+impl Mount {
+    /// Whether this mount has an option such as `ro` or `noexec`.
+    pub fn has(&self, option: &str) -> bool {
+        self.options.split(',').any(|found| found == option)
+    }
+}
+
+/// Every mount that this process can see. A line that does not parse fails the whole table.
+pub fn read() -> io::Result<Vec<Mount>> {
+    parse(&small_file::read(Path::new("/proc/self/mountinfo"), SIZE_LIMIT)?)
+}
+
+fn parse(table: &[u8]) -> io::Result<Vec<Mount>> {
+    let lines = table.split(|&byte| byte == b'\n').filter(|line| !line.is_empty());
+    lines
+        .map(|line| {
+            parse_line(line).ok_or_else(|| {
+                let message = format!("cannot parse the mount \"{}\"", line.escape_ascii());
+                io::Error::new(io::ErrorKind::InvalidData, message)
+            })
+        })
+        .collect()
+}
+
+fn parse_line(line: &[u8]) -> Option<Mount> {
+    let mut fields = line.split(|&byte| byte == b' ');
+    let id = str::from_utf8(fields.next()?).ok()?.parse().ok()?;
+    let (major, minor) = str::from_utf8(fields.nth(1)?).ok()?.split_once(':')?;
+    Some(Mount {
+        id,
+        device: nix::sys::stat::makedev(major.parse().ok()?, minor.parse().ok()?),
+        root: unescape(fields.next()?),
+        point: unescape(fields.next()?),
+        options: str::from_utf8(fields.next()?).ok()?.into(),
+    })
+}
+
+/// Undoes the `\ooo` escapes that this table and fstab use for white space.
+pub fn unescape(mut field: &[u8]) -> PathBuf {
+    let mut bytes = Vec::with_capacity(field.len());
+    loop {
+        field = match field {
+            [b'\\', a @ b'0'..=b'3', b @ b'0'..=b'7', c @ b'0'..=b'7', rest @ ..] => {
+                bytes.push((a - b'0') << 6 | (b - b'0') << 3 | (c - b'0'));
+                rest
+            }
+            [byte, rest @ ..] => {
+                bytes.push(*byte);
+                rest
+            }
+            [] => return OsString::from_vec(bytes).into(),
+        };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::ffi::OsStrExt;
+    use std::os::unix::fs::MetadataExt;
+
+    use super::*;
+
+    #[test]
+    fn a_path_comes_back_as_the_bytes_that_it_was() {
+        let mounts = parse(
+            b"36 35 7:3 /a\\134040 /b\\040c\\012\xff ro,noatime shared:1 - xfs /dev/loop3 rw\n",
+        );
+        let [mount] = &mounts.unwrap()[..] else { panic!("expected one mount") };
+        assert_eq!((mount.id, mount.device, mount.has("ro")), (36, 0x703, true));
+        assert_eq!(mount.root, Path::new("/a\\040"));
+        assert_eq!(mount.point.as_os_str().as_bytes(), b"/b c\n\xff");
+    }
+
+    #[test]
+    fn a_bad_line_fails_the_table_rather_than_hide_a_mount() {
+        assert!(parse(b"1 0 8:1 / / rw - ext4 /dev/sda rw\n2 1 8:2 /\n").is_err());
+    }
+
+    #[test]
+    fn this_machines_table_has_proc() {
+        let device = Path::new("/proc").metadata().unwrap().dev();
+        let mounts = read().unwrap();
+        assert!(
+            mounts.iter().any(|mount| mount.point == Path::new("/proc") && mount.device == device)
+        );
+    }
+}

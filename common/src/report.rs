@@ -1,0 +1,95 @@
+//! What `status` prints: a table and advice for people, or JSON for scripts.
+
+use std::io::{self, Write};
+
+use serde::Serialize;
+use tabwriter::TabWriter;
+
+use crate::program::Outcome;
+use crate::text;
+
+#[derive(Clone, Copy, Debug, clap::Args)]
+pub struct Output {
+    /// How to print it
+    #[arg(short, long, value_name = "FORMAT", default_value = "table")]
+    output: Format,
+}
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+enum Format {
+    Table,
+    Json,
+}
+
+/// One line of the table, and one element of `items` in the JSON.
+pub trait Row: Serialize {
+    const HEADER: &[&str];
+
+    fn cells(&self) -> Vec<String>;
+}
+
+#[derive(Debug, Serialize)]
+pub struct Report<R> {
+    /// One sentence for people. Scripts should not parse it.
+    pub summary: String,
+    pub items: Vec<R>,
+    /// What needs a person, each with the way out. Any entry makes the exit code 3.
+    pub attention: Vec<String>,
+}
+
+impl<R: Row> Report<R> {
+    pub fn print(&self, output: Output) -> anyhow::Result<Outcome> {
+        let text = match output.output {
+            Format::Table => self.table()?,
+            Format::Json => serde_json::to_string_pretty(self)? + "\n",
+        };
+        print(&text)?;
+        Ok(Outcome::attention_if(!self.attention.is_empty()))
+    }
+
+    fn table(&self) -> anyhow::Result<String> {
+        let mut table = TabWriter::new(Vec::new()).padding(3);
+        if !self.items.is_empty() {
+            writeln!(table, "{}", R::HEADER.join("\t"))?;
+            for item in &self.items {
+                let cells: Vec<_> = item.cells().iter().map(|cell| text::printable(cell)).collect();
+                writeln!(table, "{}", cells.join("\t"))?;
+            }
+            writeln!(table)?;
+        }
+        writeln!(table, "{}", text::printable(&self.summary))?;
+        for advice in &self.attention {
+            writeln!(table, "Needs attention: {}", text::printable(advice))?;
+        }
+        Ok(String::from_utf8(table.into_inner()?)?)
+    }
+}
+
+/// Writes to standard output. A reader that has seen enough, such as `head`, is no error.
+pub fn print(text: &str) -> io::Result<()> {
+    match io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        result => result,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    impl Row for [&'static str; 2] {
+        const HEADER: &[&str] = &["NAME", "STATE"];
+
+        fn cells(&self) -> Vec<String> {
+            self.map(String::from).into()
+        }
+    }
+
+    #[test]
+    fn columns_line_up_and_a_name_cannot_break_them() {
+        let items = vec![["a\tb\nc", "dead"], ["d", "live"]];
+        let report = Report { summary: "2 things".into(), items, attention: vec!["look".into()] };
+        let expected = "NAME      STATE\na\\tb\\nc   dead\nd         live\n\n2 things\nNeeds attention: look\n";
+        assert_eq!(report.table().unwrap(), expected);
+    }
+}

@@ -1,0 +1,125 @@
+//! The `KEY=value` format, as editors on any system save it.
+
+use std::path::Path;
+
+use super::Error;
+use crate::durable::missing_is_fine;
+use crate::small_file;
+
+const SIZE_LIMIT: u64 = 64 << 10;
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Assignment {
+    pub line: usize,
+    pub key: String,
+    pub value: String,
+}
+
+/// The assignments in `path`, and none if there is no such file.
+pub fn read(path: &Path) -> Result<Vec<Assignment>, Error> {
+    let content = missing_is_fine(small_file::read(path, SIZE_LIMIT))?.unwrap_or_default();
+    parse(&content).map_err(|(line, problem)| Error::Line {
+        path: path.into(),
+        line,
+        problem: problem.into(),
+    })
+}
+
+fn parse(content: &[u8]) -> Result<Vec<Assignment>, (usize, &'static str)> {
+    let text = decode(content).replace("\r\n", "\n");
+    let mut assignments = Vec::new();
+    for (line, text) in (1..).zip(text.split(['\n', '\r'])) {
+        let text = text.trim_start_matches('\u{feff}').trim();
+        if !text.is_empty() && !text.starts_with(['#', ';']) {
+            let (key, value) = parse_line(text).map_err(|problem| (line, problem))?;
+            assignments.push(Assignment { line, key: key.into(), value: value.into() });
+        }
+    }
+    Ok(assignments)
+}
+
+/// Lossy, so that a comment may be in any encoding. [`parse_line`] refuses a damaged value.
+fn decode(content: &[u8]) -> String {
+    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        String::from_utf16_lossy(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
+    };
+    match content {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        _ => String::from_utf8_lossy(content).into_owned(),
+    }
+}
+
+fn parse_line(text: &str) -> Result<(&str, &str), &'static str> {
+    const FORM: &str = "expected KEY=value, or a comment that starts with #";
+    let (key, rest) = text.split_once('=').ok_or(FORM)?;
+    let key = key.strip_prefix("export ").unwrap_or(key).trim();
+    if key.is_empty() || !key.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_') {
+        return Err(FORM);
+    }
+    let value = parse_value(rest)?;
+    if value.contains(['\0', char::REPLACEMENT_CHARACTER]) {
+        return Err("the value is not text; save the file as UTF-8");
+    }
+    Ok((key, value))
+}
+
+fn parse_value(text: &str) -> Result<&str, &'static str> {
+    for quote in ['"', '\''] {
+        if let Some(quoted) = text.trim_start().strip_prefix(quote) {
+            let (value, rest) = quoted.split_once(quote).ok_or("the closing quote is missing")?;
+            let clean_end = rest.is_empty() || rest.trim_start().starts_with('#');
+            return if clean_end {
+                Ok(value)
+            } else {
+                Err("there is text after the closing quote")
+            };
+        }
+    }
+    if text.trim_start().starts_with(['“', '”', '‘', '’']) {
+        return Err("the value has typographic quotes; use \" or none");
+    }
+    let comment = [" #", "\t#"].iter().filter_map(|mark| text.find(mark)).min();
+    Ok(comment.and_then(|start| text.get(..start)).unwrap_or(text).trim())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pairs(content: &[u8]) -> Vec<String> {
+        parse(content)
+            .unwrap()
+            .iter()
+            .map(|found| format!("{}={}", found.key, found.value))
+            .collect()
+    }
+
+    #[test]
+    fn an_untidy_file_reads_like_a_clean_one() {
+        let utf16: Vec<u8> =
+            "\u{feff}A=x y\r\nB=#2".encode_utf16().flat_map(u16::to_le_bytes).collect();
+        let files: [&[u8]; 7] = [
+            b"A=x y\nB=#2\n",
+            b"\xef\xbb\xbfA=x y\r\nB=#2\r\n",
+            b"A=x y\rB=#2",
+            b"\n  A = x y \t\n\n\n\tB=#2  \n",
+            b"# caf\xe9\n; old\nexport A=\"x y\" # why\nB='#2'\n",
+            b"A=x y # why\nB=#2\t# why",
+            &utf16,
+        ];
+        for file in files {
+            assert_eq!(pairs(file), ["A=x y", "B=#2"], "{}", file.escape_ascii());
+        }
+    }
+
+    #[test]
+    fn a_line_that_could_be_misread_is_refused_by_number() {
+        let lines: [&[u8]; 7] =
+            [b"A", b"=1", b"A B=1", b"A=\"x", b"A='x'y", b"A=caf\xe9", "A=“x”".as_bytes()];
+        for line in lines {
+            let file = [b"# fine\r\n", line].concat();
+            assert_eq!(parse(&file).unwrap_err().0, 2, "{}", line.escape_ascii());
+        }
+    }
+}

@@ -1,0 +1,50 @@
+//! Text for people, made from words that others chose.
+
+use std::error::Error;
+
+/// Escapes control characters, so that a name cannot forge a log line or steer a terminal.
+pub fn printable(text: &str) -> String {
+    let mut safe = String::with_capacity(text.len());
+    for character in text.chars() {
+        let reorders_text = matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        if character.is_control() || reorders_text {
+            safe.extend(character.escape_default());
+        } else {
+            safe.push(character);
+        }
+    }
+    safe
+}
+
+/// An error and its causes on one line, without those that the line already quotes.
+pub fn causes(error: &dyn Error) -> String {
+    let mut line = error.to_string();
+    for cause in std::iter::successors(error.source(), |&cause| cause.source()) {
+        let cause = cause.to_string();
+        if !line.contains(&cause) {
+            line = format!("{line}: {cause}");
+        }
+    }
+    line
+}
+
+/// "1 pod", "2 pods".
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn control_characters_are_escaped_and_letters_are_kept() {
+        assert_eq!(printable("é\n\t\x1b[2J\u{202e}"), r"é\n\t\u{1b}[2J\u{202e}");
+    }
+
+    #[test]
+    fn a_cause_is_named_once() {
+        let error = anyhow::anyhow!("refused").context("dial: refused").context("cannot list");
+        assert_eq!(causes(error.as_ref()), "cannot list: dial: refused");
+    }
+}

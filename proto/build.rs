@@ -1,0 +1,16 @@
+//! Compiles the contracts with protox, so that building needs no `protoc`.
+
+const CONTRACTS: [&str; 5] = [
+    "cri.proto",
+    "csi.proto",
+    "deviceplugin.proto",
+    "pluginregistration.proto",
+    "podresources.proto",
+];
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    println!("cargo::rerun-if-changed=proto");
+    let descriptors = protox::compile(CONTRACTS, ["proto"])?;
+    tonic_prost_build::configure().build_transport(false).compile_fds(descriptors)?;
+    Ok(())
+}

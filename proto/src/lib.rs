@@ -1,0 +1,31 @@
+//! The gRPC contracts that Relight speaks.
+//!
+//! Packages, names and field numbers are upstream's. Calls and fields that we do not use are left
+//! out: protobuf skips an unknown field, and tonic answers an unknown call with `UNIMPLEMENTED`.
+
+#![allow(unused_qualifications, reason = "generated code")]
+
+/// The Container Runtime Interface, v1.
+pub mod cri {
+    tonic::include_proto!("runtime.v1");
+}
+
+/// The Container Storage Interface, v1.
+pub mod csi {
+    tonic::include_proto!("csi.v1");
+}
+
+/// The kubelet's device plugin interface, v1beta1.
+pub mod device_plugin {
+    tonic::include_proto!("v1beta1");
+}
+
+/// The kubelet's pod resources interface, v1.
+pub mod pod_resources {
+    tonic::include_proto!("v1");
+}
+
+/// The kubelet's plugin registration interface.
+pub mod registration {
+    tonic::include_proto!("pluginregistration");
+}
