@@ -1,0 +1,121 @@
+//! The command line.
+
+use std::path::PathBuf;
+
+use common::flags::{self, NodeName};
+use common::kubelet::Kubelet;
+use common::program::UsageError;
+use common::report::Output;
+
+use crate::names::DRIVER;
+use crate::pool::{Location, Reserve};
+
+const OWN_KUBECONFIG: &str = "/etc/relight/csi-plugin.kubeconfig";
+
+#[derive(Debug, clap::Parser)]
+#[command(version, about)]
+pub struct Cli {
+    #[command(flatten)]
+    pub settings: Settings,
+    #[command(subcommand)]
+    pub verb: Verb,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Settings {
+    #[command(flatten)]
+    pub kubelet: Kubelet,
+    #[command(flatten)]
+    node: NodeName,
+    /// The folder that holds the volumes
+    #[arg(long, global = true, value_name = "PATH", default_value = "/var/lib/relight/volumes")]
+    #[arg(value_parser = flags::absolute_path())]
+    pool: PathBuf,
+    /// Space that is never given to volumes, as 10% or 5Gi [default: 20% on a filesystem that the
+    /// kubelet or the runtime uses, else 2%]
+    #[arg(long, global = true, value_name = "AMOUNT")]
+    reserve: Option<Reserve>,
+}
+
+impl Settings {
+    pub fn node_name(&self) -> anyhow::Result<String> {
+        let name = self.node.resolve()?;
+        if name.len() > 63 {
+            let problem = format!(
+                "the node name {name} cannot be a label's value, which has 63 bytes at most"
+            );
+            return Err(UsageError(problem).into());
+        }
+        Ok(name)
+    }
+
+    pub fn location(&self) -> Location {
+        Location {
+            // Without `.` or a trailing slash, so that one folder has one entry among the known pools.
+            path: self.pool.components().collect(),
+            known_pools: self.kubelet.plugin_folder(DRIVER).join("pools.json"),
+            kubelet_root: self.kubelet.root().into(),
+            reserve: self.reserve,
+        }
+    }
+}
+
+#[derive(Debug, clap::Subcommand)]
+pub enum Verb {
+    /// Serve volumes to the kubelet, and provision this node's claims
+    Run(Run),
+    /// List the pool's volumes
+    Status {
+        #[command(flatten)]
+        own: OwnKubeconfig,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Create the cluster's objects and this node's credential
+    Setup(Setup),
+    /// Print a PV and a claim that bring back a volume whose own are lost
+    Recover {
+        /// The volume, as `status` names it
+        volume: String,
+    },
+}
+
+#[derive(Debug, clap::Args)]
+pub struct OwnKubeconfig {
+    /// The credential that `setup` made for this node
+    #[arg(long, value_name = "PATH", default_value = OWN_KUBECONFIG, value_parser = flags::absolute_path())]
+    pub kubeconfig: PathBuf,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Run {
+    #[command(flatten)]
+    pub own: OwnKubeconfig,
+    /// The CSI socket [default: plugins/local.csi.relight.dev/csi.sock in the kubelet's root]
+    #[arg(long, value_name = "PATH", value_parser = flags::socket_path())]
+    pub endpoint: Option<PathBuf>,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Setup {
+    /// An administrator's kubeconfig, used for this command alone
+    #[arg(long, env = "RELIGHT_ADMIN_KUBECONFIG", value_name = "PATH")]
+    #[arg(default_value = "/etc/kubernetes/admin.conf", value_parser = flags::absolute_path())]
+    pub kubeconfig: PathBuf,
+    /// Where to write the node's credential
+    #[arg(long, env = "RELIGHT_KUBECONFIG", value_name = "PATH")]
+    #[arg(default_value = OWN_KUBECONFIG, value_parser = flags::absolute_path())]
+    pub node_kubeconfig: PathBuf,
+    /// The API server's address as the node reaches it [default: the administrator's]
+    #[arg(long, value_name = "URL", value_parser = https_url)]
+    pub server: Option<String>,
+    /// Print the manifests, and change nothing
+    #[arg(long)]
+    pub dry_run: bool,
+}
+
+fn https_url(text: &str) -> Result<String, &'static str> {
+    let uri = text.parse::<tonic::transport::Uri>().ok();
+    let valid = uri.is_some_and(|uri| uri.scheme_str() == Some("https"));
+    if valid { Ok(text.into()) } else { Err("give it as https://HOST:PORT") }
+}

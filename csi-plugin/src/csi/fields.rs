@@ -1,0 +1,106 @@
+//! Between CSI's messages and our own types.
+
+use std::collections::HashMap;
+
+use proto::csi::volume_capability::AccessType;
+use proto::csi::volume_capability::access_mode::Mode;
+use proto::csi::{CapacityRange, Topology, VolumeCapability};
+
+use crate::error::{Error, Result};
+use crate::names::TOPOLOGY_KEY;
+use crate::pool::{Filesystem, VolumeId};
+use crate::volume::mount_flags::MountFlags;
+use crate::volume::publish::Use;
+use crate::volume::wish::{self, SizeRange, Wish};
+
+pub fn required<'a>(name: &str, value: &'a str) -> Result<&'a str> {
+    if value.is_empty() { Err(missing(name)) } else { Ok(value) }
+}
+
+pub fn missing(name: &str) -> Error {
+    Error::Invalid(format!("{name} is required"))
+}
+
+/// An ID that we could not have given out names no volume.
+pub fn volume_id(text: &str) -> Result<VolumeId> {
+    VolumeId::parse(required("volume_id", text)?)
+        .ok_or_else(|| Error::NotFound(format!("there is no volume {text:.200?}")))
+}
+
+pub fn size_range(range: Option<CapacityRange>) -> Result<SizeRange> {
+    let CapacityRange { required_bytes, limit_bytes } = range.unwrap_or_default();
+    match (u64::try_from(required_bytes), u64::try_from(limit_bytes)) {
+        (Ok(at_least), Ok(0)) => Ok(SizeRange::at_least(at_least)),
+        (Ok(at_least), Ok(most)) if at_least <= most => {
+            Ok(SizeRange { at_least, at_most: Some(most) })
+        }
+        _ => Err(Error::Invalid(
+            "capacity_range is negative, or its limit is under what it requires".into(),
+        )),
+    }
+}
+
+/// Fails if the capability lacks a field, as opposed to asking for what we do not have.
+pub fn check_complete(capability: &VolumeCapability) -> Result<(&AccessType, Mode)> {
+    let access_type =
+        capability.access_type.as_ref().ok_or_else(|| missing("a capability's access_type"))?;
+    let mode = capability.access_mode.map(|mode| mode.mode()).filter(|mode| *mode != Mode::Unknown);
+    Ok((access_type, mode.ok_or_else(|| missing("a capability's access_mode"))?))
+}
+
+pub fn usage(capability: &VolumeCapability) -> Result<Use> {
+    let (access_type, mode) = check_complete(capability)?;
+    let wish = match access_type {
+        AccessType::Block(_) => Wish { filesystem: Some(Filesystem::None), ..Wish::default() },
+        AccessType::Mount(mount) => Wish {
+            filesystem: wish::parse_filesystem(&mount.fs_type)?,
+            flags: MountFlags::parse(&mount.mount_flags)?,
+            ..Wish::default()
+        },
+    };
+    let mut wanted = Use { wish, exclusive: mode != Mode::SingleNodeMultiWriter };
+    match mode {
+        Mode::SingleNodeWriter | Mode::SingleNodeSingleWriter | Mode::SingleNodeMultiWriter => {}
+        Mode::SingleNodeReaderOnly => wanted.make_read_only(),
+        _ => {
+            return Err(Error::Invalid(format!(
+                "{} is not supported: a volume is on one node",
+                mode.as_str_name()
+            )));
+        }
+    }
+    Ok(wanted)
+}
+
+/// The kind of volume that has all of `capabilities`.
+pub fn wish(
+    parameters: &HashMap<String, String>,
+    capabilities: &[VolumeCapability],
+) -> Result<Wish> {
+    let mut wish = Wish::from_parameters(parameters)?;
+    let wishes = capabilities
+        .iter()
+        .map(|capability| Ok(usage(capability)?.wish))
+        .collect::<Result<Vec<_>>>()?;
+    let blocks = wishes.iter().filter(|one| one.filesystem == Some(Filesystem::None)).count();
+    if blocks != 0 && blocks != wishes.len() {
+        return Err(Error::Invalid("a volume cannot be both raw block and a filesystem".into()));
+    }
+    for one in wishes {
+        wish.want(one.filesystem)?;
+        wish.flags.filesystem.extend(one.flags.filesystem);
+    }
+    Ok(wish)
+}
+
+pub fn topology(node: &str) -> Topology {
+    Topology { segments: [(TOPOLOGY_KEY.into(), node.into())].into() }
+}
+
+pub fn includes(topology: &Topology, node: &str) -> bool {
+    topology.segments.get(TOPOLOGY_KEY).is_none_or(|wanted| wanted == node)
+}
+
+pub fn signed(number: u64) -> i64 {
+    number.try_into().unwrap_or(i64::MAX)
+}

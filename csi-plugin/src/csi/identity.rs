@@ -1,0 +1,44 @@
+//! The Identity service.
+
+use proto::csi::identity_server::Identity;
+use proto::csi::plugin_capability::{Service, Type, VolumeExpansion, service, volume_expansion};
+use proto::csi::*;
+use tonic::{Request, Response, Result, Status};
+
+use crate::driver::Driver;
+use crate::names::DRIVER;
+
+#[tonic::async_trait]
+impl Identity for Driver {
+    async fn get_plugin_info(
+        &self,
+        _: Request<GetPluginInfoRequest>,
+    ) -> Result<Response<GetPluginInfoResponse>> {
+        Ok(Response::new(GetPluginInfoResponse {
+            name: DRIVER.into(),
+            vendor_version: env!("CARGO_PKG_VERSION").into(),
+        }))
+    }
+
+    async fn get_plugin_capabilities(
+        &self,
+        _: Request<GetPluginCapabilitiesRequest>,
+    ) -> Result<Response<GetPluginCapabilitiesResponse>> {
+        let capabilities = [
+            Type::Service(Service { r#type: service::Type::ControllerService.into() }),
+            Type::Service(Service { r#type: service::Type::VolumeAccessibilityConstraints.into() }),
+            Type::VolumeExpansion(VolumeExpansion {
+                r#type: volume_expansion::Type::Online.into(),
+            }),
+        ];
+        let capabilities = capabilities.map(|kind| PluginCapability { r#type: Some(kind) }).into();
+        Ok(Response::new(GetPluginCapabilitiesResponse { capabilities }))
+    }
+
+    async fn probe(&self, _: Request<ProbeRequest>) -> Result<Response<ProbeResponse>> {
+        self.read(|_| Ok(()))
+            .await
+            .map_err(|error| Status::failed_precondition(error.to_string()))?;
+        Ok(Response::new(ProbeResponse { ready: Some(true) }))
+    }
+}

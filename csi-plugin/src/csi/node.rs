@@ -1,0 +1,145 @@
+//! The Node service. There is no staging: each target is a mount of its own.
+
+use proto::csi::node_server::Node;
+use proto::csi::node_service_capability::{Rpc, Type, rpc};
+use proto::csi::volume_usage::Unit;
+use proto::csi::*;
+use tonic::{Request, Response, Result};
+
+use super::{controller, fields};
+use crate::driver::Driver;
+use crate::error::Error;
+use crate::pool::{Pool, VolumeId};
+use crate::volume::{health, mounts, publish};
+
+#[tonic::async_trait]
+impl Node for Driver {
+    async fn node_publish_volume(
+        &self,
+        request: Request<NodePublishVolumeRequest>,
+    ) -> Result<Response<NodePublishVolumeResponse>> {
+        let NodePublishVolumeRequest { volume_id, target_path, volume_capability, readonly } =
+            request.into_inner();
+        fields::required("target_path", &target_path)?;
+        let capability = volume_capability.ok_or_else(|| fields::missing("volume_capability"))?;
+        fields::check_complete(&capability)?;
+        let id = fields::volume_id(&volume_id)?;
+        // Here the specification calls a capability that we lack a failed precondition.
+        let mut wanted =
+            fields::usage(&capability).map_err(|error| Error::Blocked(error.to_string()))?;
+        if readonly {
+            wanted.make_read_only();
+        }
+        self.change(&id, move |pool, id| publish::publish(pool, id, &target_path, &wanted)).await?;
+        Ok(Response::new(NodePublishVolumeResponse {}))
+    }
+
+    async fn node_unpublish_volume(
+        &self,
+        request: Request<NodeUnpublishVolumeRequest>,
+    ) -> Result<Response<NodeUnpublishVolumeResponse>> {
+        let NodeUnpublishVolumeRequest { volume_id, target_path } = request.into_inner();
+        fields::required("target_path", &target_path)?;
+        // An unknown volume is not NOT_FOUND, as the specification has it: the kubelet would retry
+        // for ever, and the pod would never go.
+        let id = VolumeId::parse(fields::required("volume_id", &volume_id)?);
+        let turn = id.clone();
+        self.run(turn.as_ref(), move |pool| {
+            publish::unpublish(pool.ok().as_deref(), id.as_ref(), &target_path)
+        })
+        .await?;
+        Ok(Response::new(NodeUnpublishVolumeResponse {}))
+    }
+
+    async fn node_get_volume_stats(
+        &self,
+        request: Request<NodeGetVolumeStatsRequest>,
+    ) -> Result<Response<NodeGetVolumeStatsResponse>> {
+        let NodeGetVolumeStatsRequest { volume_id, volume_path } = request.into_inner();
+        fields::required("volume_path", &volume_path)?;
+        let id = fields::volume_id(&volume_id)?;
+        // In the volume's turn, since looking at a mount makes its unmounting fail.
+        let turn = id.clone();
+        let stats = self.run(Some(&turn), move |pool| stats(pool.as_deref(), &id, &volume_path));
+        Ok(Response::new(stats.await?))
+    }
+
+    async fn node_expand_volume(
+        &self,
+        request: Request<NodeExpandVolumeRequest>,
+    ) -> Result<Response<NodeExpandVolumeResponse>> {
+        let NodeExpandVolumeRequest { volume_id, volume_path, capacity_range, volume_capability } =
+            request.into_inner();
+        fields::required("volume_path", &volume_path)?;
+        let (id, range) = (fields::volume_id(&volume_id)?, fields::size_range(capacity_range)?);
+        self.change(&id, move |_, id| mounts::published_at(id, &volume_path)).await?;
+        let capacity_bytes = controller::expand(self, &id, range, volume_capability).await?;
+        Ok(Response::new(NodeExpandVolumeResponse { capacity_bytes }))
+    }
+
+    async fn node_get_capabilities(
+        &self,
+        _: Request<NodeGetCapabilitiesRequest>,
+    ) -> Result<Response<NodeGetCapabilitiesResponse>> {
+        use rpc::Type::*;
+        // Without the last, the kubelet asks alike for ReadWriteOnce and ReadWriteOncePod.
+        let capabilities = [GetVolumeStats, ExpandVolume, VolumeCondition, SingleNodeMultiWriter]
+            .map(|call| NodeServiceCapability {
+                r#type: Some(Type::Rpc(Rpc { r#type: call.into() })),
+            });
+        Ok(Response::new(NodeGetCapabilitiesResponse { capabilities: capabilities.into() }))
+    }
+
+    async fn node_get_info(
+        &self,
+        _: Request<NodeGetInfoRequest>,
+    ) -> Result<Response<NodeGetInfoResponse>> {
+        let accessible_topology = Some(fields::topology(self.node()));
+        Ok(Response::new(NodeGetInfoResponse { node_id: self.node().into(), accessible_topology }))
+    }
+}
+
+/// A volume that is mounted and in trouble is an answer with a condition, and not an error.
+fn stats(
+    pool: Result<&Pool, &Error>,
+    id: &VolumeId,
+    path: &str,
+) -> Result<NodeGetVolumeStatsResponse, Error> {
+    let mount = mounts::published_at(id, path)?;
+    let found = pool
+        .map_err(ToString::to_string)
+        .and_then(|pool| Ok((pool, pool.get(id).map_err(|error| error.to_string())?)));
+    let (problem, raw_size) = match found {
+        Ok((pool, volume)) => {
+            let raw_size = volume.record.backend.is_block().then_some(volume.record.capacity_bytes);
+            (health::problem(pool, &volume, Some(&mount)), raw_size)
+        }
+        Err(problem) => (Some(problem), None),
+    };
+    let usage = |unit: Unit, total, available, used| {
+        let [total, available, used] = [total, available, used].map(fields::signed);
+        VolumeUsage { unit: unit.into(), total, available, used }
+    };
+    let usage = match (raw_size, health::measure(&mount)) {
+        (Some(size), _) => vec![usage(Unit::Bytes, size, 0, 0)],
+        (None, Ok(disk)) if mount.point.is_dir() => {
+            let [total, available, free] = [disk.f_blocks, disk.f_bavail, disk.f_bfree]
+                .map(|blocks| blocks.saturating_mul(disk.f_frsize));
+            vec![
+                usage(Unit::Bytes, total, available, total.saturating_sub(free)),
+                usage(
+                    Unit::Inodes,
+                    disk.f_files,
+                    disk.f_ffree,
+                    disk.f_files.saturating_sub(disk.f_ffree),
+                ),
+            ]
+        }
+        (None, _) => vec![usage(Unit::Bytes, 0, 0, 0)],
+    };
+    let condition = VolumeCondition {
+        abnormal: problem.is_some(),
+        message: problem.unwrap_or_else(|| "the volume is well".into()),
+    };
+    Ok(NodeGetVolumeStatsResponse { usage, volume_condition: Some(condition) })
+}

@@ -1,0 +1,212 @@
+//! Loop devices. Their numbers change over a reboot, so one is always found by its file.
+
+use std::ffi::OsStr;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use fs_err::{File, OpenOptions};
+use linux_raw_sys::loop_device::{self as sys, loop_config, loop_info64};
+use nix::errno::Errno;
+
+use crate::error::Doing;
+
+pub const MAJOR: u64 = 7;
+
+const READ_ONLY: u32 = sys::LO_FLAGS_READ_ONLY as u32;
+const AUTOCLEAR: u32 = sys::LO_FLAGS_AUTOCLEAR as u32;
+const DIRECT_IO: u32 = sys::LO_FLAGS_DIRECT_IO as u32;
+
+/// Others take free devices too, and each may cost us a try.
+const ATTACH_TRIES: usize = 200;
+
+nix::ioctl_none_bad!(get_free, sys::LOOP_CTL_GET_FREE);
+nix::ioctl_write_int_bad!(add, sys::LOOP_CTL_ADD);
+nix::ioctl_write_int_bad!(remove, sys::LOOP_CTL_REMOVE);
+nix::ioctl_write_ptr_bad!(configure, sys::LOOP_CONFIGURE, loop_config);
+nix::ioctl_read_bad!(get_status, sys::LOOP_GET_STATUS64, loop_info64);
+nix::ioctl_write_ptr_bad!(set_status, sys::LOOP_SET_STATUS64, loop_info64);
+nix::ioctl_none_bad!(set_capacity, sys::LOOP_SET_CAPACITY);
+
+/// An attached device, as sysfs lists it.
+#[derive(Clone, Debug)]
+pub struct Attachment {
+    pub number: u32,
+    /// `st_rdev` of the device, and so `st_dev` of a filesystem on it.
+    pub device: u64,
+    pub file: PathBuf,
+}
+
+/// Every attached device on the machine. This opens none of them.
+pub fn list() -> io::Result<Vec<Attachment>> {
+    let mut attachments = Vec::new();
+    for entry in fs_err::read_dir("/sys/block")? {
+        let entry = entry?;
+        let Some(number) = number_of(&entry.file_name()) else { continue };
+        let read = |name| match std::fs::read(entry.path().join(name)) {
+            Err(error) if is_gone(&error) => Ok(Vec::new()),
+            result => result.doing(|| format!("read {name} of loop{number}")),
+        };
+        let file = read("loop/backing_file")?;
+        let Some(file) = file.strip_suffix(b"\n") else { continue };
+        let numbers = String::from_utf8_lossy(&read("dev")?).into_owned();
+        let Some(Ok(minor)) = numbers.trim().split_once(':').map(|(_, minor)| minor.parse()) else {
+            continue;
+        };
+        let file = OsStr::from_bytes(file.strip_suffix(b" (deleted)").unwrap_or(file)).into();
+        attachments.push(Attachment {
+            number,
+            device: nix::sys::stat::makedev(MAJOR, minor),
+            file,
+        });
+    }
+    Ok(attachments)
+}
+
+/// The N of `loopN`.
+pub fn number_of(name: &OsStr) -> Option<u32> {
+    name.to_str()?.strip_prefix("loop")?.parse().ok()
+}
+
+/// An open device. For as long as it is open, it cannot pass to another file.
+#[derive(Debug)]
+pub struct Loop {
+    number: u32,
+    device: File,
+}
+
+impl Loop {
+    /// Attaches `image`. The device detaches itself with its last user, unless it is told to
+    /// [stay](Self::set_stays), so a crash leaks nothing.
+    pub fn attach(image: &Path, sector: u32, read_only: bool) -> io::Result<Self> {
+        let file = OpenOptions::new().read(true).write(!read_only).open(image)?;
+        // SAFETY: the structure is plain integers, for which zero is valid.
+        let mut config: loop_config = unsafe { std::mem::zeroed() };
+        config.fd = file.as_raw_fd().cast_unsigned();
+        config.block_size = sector;
+        // Direct I/O avoids caching everything twice. The kernel drops it where it cannot be had.
+        config.info.lo_flags = AUTOCLEAR | DIRECT_IO | if read_only { READ_ONLY } else { 0 };
+
+        let control = control()?;
+        let mut failure = io::Error::from(Errno::EBUSY);
+        for _ in 0..ATTACH_TRIES {
+            // SAFETY: the descriptor is open, and the call takes no argument.
+            let number = unsafe { get_free(control.as_raw_fd()) }
+                .doing(|| "find a free loop device".into())?;
+            let number = number.cast_unsigned();
+            let attached =
+                std::fs::File::options().read(true).write(true).open(node(number)).and_then(
+                    |device| {
+                        // SAFETY: the descriptor is open, and `config` outlives the call.
+                        unsafe { configure(device.as_raw_fd(), &config) }?;
+                        Ok(Self { number, device: File::from_parts(device, node(number)) })
+                    },
+                );
+            match attached {
+                Err(error) if is_gone(&error) || error.kind() == io::ErrorKind::ResourceBusy => {
+                    failure = error
+                }
+                result => return result.doing(|| format!("attach {}", image.display())),
+            }
+            std::thread::sleep(std::time::Duration::from_millis(fastrand::u64(..5)));
+        }
+        Err(failure).doing(|| format!("attach {}", image.display()))
+    }
+
+    /// Device `number`, if it is attached to the very file that `image` names.
+    pub fn open(number: u32, image: &Path) -> io::Result<Option<Self>> {
+        let file = fs_err::metadata(image)?;
+        let found = std::fs::File::open(node(number)).and_then(|device| {
+            let this = Self { number, device: File::from_parts(device, node(number)) };
+            let status = this.status()?;
+            Ok(((status.lo_device, status.lo_inode) == (file.dev(), file.ino())).then_some(this))
+        });
+        match found {
+            // Not `is_gone`: a node that is missing from /dev says nothing about the device.
+            Err(error) if error.raw_os_error() == Some(Errno::ENXIO as i32) => Ok(None),
+            Err(_) if !sysfs(number, "loop").exists() => Ok(None),
+            result => result.doing(|| format!("examine loop{number}")),
+        }
+    }
+
+    pub fn number(&self) -> u32 {
+        self.number
+    }
+
+    pub fn path(&self) -> &Path {
+        self.device.path()
+    }
+
+    pub fn is_read_only(&self) -> io::Result<bool> {
+        Ok(self.status()?.lo_flags & READ_ONLY != 0)
+    }
+
+    /// Whether the device stays attached with no user. A mounted filesystem is a user, and a bind
+    /// mount of the device's node is not.
+    pub fn set_stays(&self, stays: bool) -> io::Result<()> {
+        let mut status = self.status()?;
+        if stays == (status.lo_flags & AUTOCLEAR == 0) {
+            return Ok(());
+        }
+        status.lo_flags ^= AUTOCLEAR;
+        // SAFETY: the descriptor is open, and `status` outlives the call.
+        unsafe { set_status(self.device.as_raw_fd(), &status) }
+            .doing(|| format!("configure loop{}", self.number))?;
+        Ok(())
+    }
+
+    /// Keeps `fstrim`, `blkdiscard` and the zeroing of ranges from punching holes in the file.
+    pub fn forbid_discard(&self) -> io::Result<()> {
+        let limit = sysfs(self.number, "queue/discard_max_bytes");
+        if fs_err::read(&limit)? == b"0\n" { Ok(()) } else { fs_err::write(limit, "0") }
+    }
+
+    /// Makes the device as large as its file now is.
+    pub fn refresh_size(&self) -> io::Result<()> {
+        // SAFETY: the descriptor is open, and the call takes no argument.
+        unsafe { set_capacity(self.device.as_raw_fd()) }
+            .doing(|| format!("resize loop{}", self.number))?;
+        Ok(())
+    }
+
+    fn status(&self) -> io::Result<loop_info64> {
+        // SAFETY: the structure is plain integers, for which zero is valid.
+        let mut status: loop_info64 = unsafe { std::mem::zeroed() };
+        // SAFETY: the descriptor is open, and the kernel writes one such structure.
+        unsafe { get_status(self.device.as_raw_fd(), &mut status) }?;
+        Ok(status)
+    }
+}
+
+/// Makes a device that we have finished with anew, since [`Loop::forbid_discard`] would otherwise
+/// bind its next user too. The kernel refuses if anybody has the device, and that is fine.
+pub fn renew(number: u32) {
+    let Ok(control) = control() else { return };
+    // SAFETY: the descriptor is open, and both calls take a plain number.
+    let _ = unsafe {
+        remove(control.as_raw_fd(), number.cast_signed())
+            .and_then(|_| add(control.as_raw_fd(), number.cast_signed()))
+    };
+}
+
+fn control() -> io::Result<File> {
+    OpenOptions::new().read(true).write(true).open("/dev/loop-control")
+}
+
+fn node(number: u32) -> PathBuf {
+    format!("/dev/loop{number}").into()
+}
+
+fn sysfs(number: u32, name: &str) -> PathBuf {
+    format!("/sys/block/loop{number}/{name}").into()
+}
+
+/// The device is not attached, or was removed this instant.
+fn is_gone(error: &io::Error) -> bool {
+    matches!(
+        error.raw_os_error().map(Errno::from_raw),
+        Some(Errno::ENOENT | Errno::ENXIO | Errno::ENODEV)
+    )
+}

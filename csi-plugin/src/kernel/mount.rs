@@ -1,0 +1,99 @@
+//! Mounts that are made whole in private, and then appear in one step.
+//!
+//! With `mount(2)` a read-only bind takes two calls, and a crash between them leaves it writable.
+
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::Path;
+
+use linux_raw_sys::general::{AT_EMPTY_PATH, mount_attr};
+use nix::errno::Errno;
+use nix::libc;
+use rustix::fs::{CWD, Mode, OFlags};
+use rustix::mount::{
+    self, FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
+};
+
+use crate::error::{Doing, Error, Result};
+
+/// A mount that is not in any folder yet. Dropping it, or dying, unmounts it.
+#[derive(Debug)]
+pub struct Detached(OwnedFd);
+
+impl Detached {
+    /// The filesystem on `device`. If that is mounted already the two mounts share it, options and all.
+    pub fn filesystem(kind: &str, device: &Path, options: &[String]) -> Result<Self> {
+        let mounting = || format!("mount {} as {kind}", device.display());
+        let context = mount::fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC).doing(mounting)?;
+        mount::fsconfig_set_string(&context, "source", device).doing(mounting)?;
+        for option in options {
+            let (name, accepted) = match option.split_once('=') {
+                Some((name, value)) => (name, mount::fsconfig_set_string(&context, name, value)),
+                None => (option.as_str(), mount::fsconfig_set_flag(&context, option)),
+            };
+            // The value stays out of the message: the specification warns that it may be a secret.
+            accepted.map_err(|_| {
+                Error::Invalid(format!("{kind} does not accept the mount option {name:?}"))
+            })?;
+        }
+        mount::fsconfig_create(&context).doing(mounting)?;
+        Ok(Self(
+            mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())
+                .doing(mounting)?,
+        ))
+    }
+
+    /// A bind mount of a folder or a device node, and never of what a link leads to.
+    pub fn bind(source: &Path) -> io::Result<Self> {
+        let flags = OpenTreeFlags::OPEN_TREE_CLONE
+            | OpenTreeFlags::OPEN_TREE_CLOEXEC
+            | OpenTreeFlags::AT_SYMLINK_NOFOLLOW;
+        mount::open_tree(CWD, source, flags)
+            .map(Self)
+            .doing(|| format!("bind {}", source.display()))
+    }
+
+    /// Adds `attributes`. It lifts no restriction that a bind mount inherited.
+    pub fn restrict(&self, attributes: MountAttrFlags) -> io::Result<()> {
+        let atime = MountAttrFlags::MOUNT_ATTR__ATIME;
+        let request = mount_attr {
+            attr_set: attributes.bits().into(),
+            attr_clr: if attributes.intersects(atime) { atime.bits().into() } else { 0 },
+            propagation: 0,
+            userns_fd: 0,
+        };
+        // SAFETY: the descriptor is open, the path is a C string, and `request` has the size given.
+        let result = unsafe {
+            let (fd, size) = (self.0.as_raw_fd(), size_of::<mount_attr>());
+            libc::syscall(
+                libc::SYS_mount_setattr,
+                fd,
+                c"".as_ptr(),
+                AT_EMPTY_PATH,
+                &raw const request,
+                size,
+            )
+        };
+        Errno::result(result).map(drop).doing(|| "set the mount's flags".into())
+    }
+
+    /// Opens the mount's top folder.
+    pub fn root(&self) -> io::Result<OwnedFd> {
+        Ok(rustix::fs::openat(
+            &self.0,
+            ".",
+            OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC,
+            Mode::empty(),
+        )?)
+    }
+
+    /// Puts the mount at `target`, which is not followed if it is a link.
+    pub fn attach(self, target: &Path) -> io::Result<()> {
+        mount::move_mount(&self.0, "", CWD, target, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)
+            .doing(|| format!("mount on {}", target.display()))
+    }
+}
+
+pub fn unmount(target: &Path) -> io::Result<()> {
+    mount::unmount(target, UnmountFlags::NOFOLLOW).doing(|| format!("unmount {}", target.display()))
+}

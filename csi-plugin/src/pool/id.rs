@@ -1,0 +1,57 @@
+//! A volume's ID, which is also the name of its folder.
+
+use std::fmt;
+
+use uuid::Uuid;
+
+/// The limit of a string in CSI.
+const LONGEST: usize = 128;
+
+/// Safe as one part of a path: it has no slash, and does not start with a dot.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct VolumeId(String);
+
+impl VolumeId {
+    pub fn parse(text: &str) -> Option<Self> {
+        let safe = text.len() <= LONGEST
+            && text.starts_with(|first: char| first.is_ascii_alphanumeric())
+            && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
+        safe.then(|| Self(text.into()))
+    }
+
+    /// The name itself where that is safe, and else a digest of it.
+    pub fn for_name(name: &str) -> Self {
+        Self::parse(name)
+            .unwrap_or_else(|| Self(format!("v-{}", Uuid::new_v5(&Uuid::nil(), name.as_bytes()))))
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Display for VolumeId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_that_could_leave_the_pool_is_no_id_and_gets_a_safe_one() {
+        for name in ["", ".", "..", "../a", "a/b", "/a", "a\0", "a\n", "-f", "é", &"a".repeat(129)]
+        {
+            assert_eq!(VolumeId::parse(name), None, "{name:?}");
+            assert!(VolumeId::parse(VolumeId::for_name(name).as_str()).is_some(), "{name:?}");
+        }
+    }
+
+    #[test]
+    fn the_id_for_a_name_never_changes() {
+        assert_eq!(VolumeId::for_name("pvc-1").as_str(), "pvc-1");
+        assert_eq!(VolumeId::for_name("a/b").as_str(), "v-c779b893-37c4-589f-a29e-7abccb1c89c7");
+    }
+}

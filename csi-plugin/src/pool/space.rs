@@ -1,0 +1,143 @@
+//! How much of the pool's filesystem can still be promised.
+
+use std::io;
+use std::ops::Range;
+use std::path::Path;
+use std::str::FromStr;
+use std::sync::{MutexGuard, PoisonError};
+
+use common::mountinfo::{self, Mount};
+use rustix::fs::{AtFlags, CWD, StatxFlags};
+
+use super::Pool;
+use crate::error::{Doing, Error, Result};
+use crate::kernel::quota::Quotas;
+use crate::quantity::{self, MIB};
+
+/// The XFS projects that volumes use: far above the kubelet's, which start at 2^20.
+pub const PROJECTS: Range<u32> = 0x5200_0000..0x5300_0000;
+
+/// Where runtimes keep images. The kubelet evicts pods when that filesystem, or its own, runs low.
+const RUNTIME_ROOTS: [&str; 4] =
+    ["/var/lib/containerd", "/var/lib/containers", "/var/lib/rancher", "/var/lib/k0s"];
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Reserve {
+    /// In thousandths of a percent.
+    Share(u64),
+    Bytes(u64),
+}
+
+impl Reserve {
+    /// Above the kubelet's highest default threshold, 15% for images.
+    const SHARED: Self = Self::Share(20_000);
+    const DEDICATED: Self = Self::Share(2_000);
+
+    fn of(self, total: u64) -> u64 {
+        match self {
+            Self::Share(share) => {
+                u64::try_from(u128::from(total) * u128::from(share) / 100_000).unwrap_or(total)
+            }
+            Self::Bytes(bytes) => bytes,
+        }
+    }
+}
+
+impl FromStr for Reserve {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let reserve = match text.strip_suffix('%') {
+            Some(percent) => quantity::parse(&format!("{}k", percent.trim()))
+                .filter(|share| *share <= 100_000)
+                .map(Self::Share),
+            // A bare "20" is far likelier to be a percentage without its sign than twenty bytes.
+            None => {
+                quantity::parse(text).filter(|bytes| *bytes == 0 || *bytes >= MIB).map(Self::Bytes)
+            }
+        };
+        reserve.ok_or("give a percentage up to 100%, such as 10%, or a size from 1Mi, such as 5Gi")
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Space {
+    pub total: u64,
+    pub reserved: u64,
+    /// What a new volume can have.
+    pub available: u64,
+}
+
+impl Pool {
+    pub fn space(&self) -> io::Result<Space> {
+        let disk = rustix::fs::statvfs(self.path())
+            .doing(|| format!("measure {}", self.path().display()))?;
+        let total = disk.f_blocks.saturating_mul(disk.f_frsize);
+        let reserve = match self.location.reserve {
+            Some(reserve) => reserve,
+            None if self.shares_a_filesystem()? => Reserve::SHARED,
+            None => Reserve::DEDICATED,
+        };
+        let reserved = reserve.of(total);
+        // An image has taken its space already. A quota has only been promised it.
+        let free = disk.f_bavail.saturating_mul(disk.f_frsize).saturating_sub(self.unused_quota()?);
+        Ok(Space { total, reserved, available: free.saturating_sub(reserved) / MIB * MIB })
+    }
+
+    /// Checks that `bytes` more fit. Nobody else is told so until the guard is dropped.
+    pub fn make_room(&self, bytes: u64) -> Result<MutexGuard<'_, ()>> {
+        let guard = self.allocation.lock().unwrap_or_else(PoisonError::into_inner);
+        if bytes > self.space()?.available {
+            let size = quantity::rough(bytes);
+            return Err(Error::NoRoom(format!(
+                "the pool has no room for {size} more; `csi-plugin status` shows what it has"
+            )));
+        }
+        Ok(guard)
+    }
+
+    pub fn quotas(&self) -> io::Result<Option<Quotas>> {
+        Quotas::of(self.path())
+    }
+
+    /// Asked of the kernel and not of the records, so that a damaged record's promise still counts.
+    fn unused_quota(&self) -> io::Result<u64> {
+        let projects =
+            self.quotas()?.map(|quotas| quotas.all(PROJECTS)).transpose()?.unwrap_or_default();
+        // A project without even its top folder is a volume that was removed by hand.
+        let unused = projects
+            .iter()
+            .filter(|usage| usage.inodes > 0)
+            .map(|usage| usage.limit.saturating_sub(usage.bytes));
+        Ok(unused.fold(0, u64::saturating_add))
+    }
+
+    fn shares_a_filesystem(&self) -> io::Result<bool> {
+        let mounts = mountinfo::read()?;
+        let Some(ours) = filesystem_of(self.path(), &mounts) else { return Ok(true) };
+        let mut others =
+            RUNTIME_ROOTS.iter().map(Path::new).chain([self.location.kubelet_root.as_path()]);
+        Ok(others.any(|other| filesystem_of(other, &mounts) == Some(ours)))
+    }
+}
+
+/// By way of the mount, because `st_dev` differs between the subvolumes of one btrfs.
+fn filesystem_of(path: &Path, mounts: &[Mount]) -> Option<u64> {
+    let id = rustix::fs::statx(CWD, path, AtFlags::empty(), StatxFlags::MNT_ID).ok()?.stx_mnt_id;
+    mounts.iter().find(|mount| mount.id == id).map(|mount| mount.device)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reserve_is_a_share_or_a_size() {
+        let of_1000 = |text: &str| text.parse::<Reserve>().map(|reserve| reserve.of(1000)).ok();
+        assert_eq!(
+            ["20%", "2.5 %", "100%", "0", "1Gi"].map(of_1000),
+            [200, 25, 1000, 0, 1 << 30].map(Some)
+        );
+        assert_eq!(["20", "0.2", "101%", "-1%", "%", "5GB"].map(of_1000), [None; 6]);
+    }
+}

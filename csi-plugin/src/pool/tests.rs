@@ -1,0 +1,161 @@
+use std::fs;
+
+use tempfile::TempDir;
+
+use super::*;
+
+const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures");
+
+fn scratch() -> (TempDir, Location) {
+    let folder = tempfile::tempdir().unwrap();
+    let at = |name| folder.path().join(name);
+    let location = Location {
+        path: at("pool"),
+        known_pools: at("kubelet/pools.json"),
+        kubelet_root: at("kubelet"),
+        reserve: None,
+    };
+    (folder, location)
+}
+
+fn fixture() -> (TempDir, Pool) {
+    let (folder, location) = scratch();
+    let mut copy = std::process::Command::new("cp");
+    assert!(
+        copy.arg("-r")
+            .arg(format!("{FIXTURES}/pool-v1"))
+            .arg(&location.path)
+            .status()
+            .unwrap()
+            .success()
+    );
+    (folder, Pool::open(&location).unwrap())
+}
+
+fn id(text: &str) -> VolumeId {
+    VolumeId::parse(text).unwrap()
+}
+
+fn refusal(location: &Location) -> String {
+    match Pool::open(location) {
+        Err(Error::NoPool(why)) => why,
+        other => panic!("{other:?}"),
+    }
+}
+
+#[test]
+fn format_1_opens_whole_and_is_written_as_it_was() {
+    let (_folder, pool) = fixture();
+    assert_eq!(pool.id.to_string(), "7b1f6a52-3c0e-4d19-9a55-0f3c2f6b8e41");
+    let volumes: Vec<_> =
+        pool.ids(Stage::Live).unwrap().iter().map(|id| pool.get(id).unwrap()).collect();
+    let seen: Vec<_> = volumes
+        .iter()
+        .map(|volume| (volume.record.backend, volume.record.capacity_bytes >> 20))
+        .collect();
+    let image = |filesystem| Backend::Image { filesystem };
+    let quota = Backend::Quota { project: 0x5200_0001 };
+    assert_eq!(
+        seen,
+        [
+            (Backend::Directory, 1),
+            (image(Filesystem::None), 16),
+            (image(Filesystem::Xfs), 1024),
+            (quota, 8)
+        ]
+    );
+    assert_eq!(fs::read(volumes[0].folder.data().join("file")).unwrap(), b"kept\n");
+
+    for volume in volumes {
+        let before = fs::read_to_string(volume.folder.record_file()).unwrap();
+        volume.folder.save(&volume.record).unwrap();
+        assert_eq!(fs::read_to_string(volume.folder.record_file()).unwrap(), before);
+    }
+}
+
+#[test]
+fn format_1_of_the_known_pools_is_heeded() {
+    let (_folder, location) = scratch();
+    let known = fs::read_to_string(format!("{FIXTURES}/known-pools-v1.json")).unwrap();
+    fs::create_dir(&location.kubelet_root).unwrap();
+    fs::write(
+        &location.known_pools,
+        known.replace("/var/lib/relight/volumes", location.path.to_str().unwrap()),
+    )
+    .unwrap();
+    assert!(refusal(&location).contains("pool 7b1f6a52-3c0e-4d19-9a55-0f3c2f6b8e41 is missing"));
+}
+
+#[test]
+fn no_pool_is_started_where_one_has_gone_and_it_opens_when_it_is_back() {
+    let (folder, location) = scratch();
+    let pool = Pool::open(&location).unwrap();
+    let (id, away) = (pool.id, folder.path().join("away"));
+    fs::rename(&location.path, &away).unwrap();
+    fs::create_dir(&location.path).unwrap();
+    assert!(!pool.is_in_place());
+    drop(pool);
+
+    assert!(refusal(&location).contains("mount its disk"));
+    assert_eq!(fs::read_dir(&location.path).unwrap().count(), 0);
+    fs::rename(&away, &location.path).unwrap();
+    assert_eq!(Pool::open(&location).unwrap().id, id);
+}
+
+#[test]
+fn another_pool_in_its_place_is_refused() {
+    let (_folder, location) = scratch();
+    drop(Pool::open(&location).unwrap());
+    fs::copy(format!("{FIXTURES}/pool-v1/pool.json"), location.path.join("pool.json")).unwrap();
+    assert!(refusal(&location).contains("holds pool 7b1f6a52"));
+}
+
+#[test]
+fn somebody_elses_folders_do_not_become_a_pool() {
+    let (_folder, location) = scratch();
+    fs::create_dir_all(location.path.join("deleting/photos")).unwrap();
+    assert!(refusal(&location).contains("no pool.json"));
+}
+
+#[test]
+fn a_newer_format_is_refused_and_a_pool_has_one_user() {
+    let (_folder, location) = scratch();
+    let pool = Pool::open(&location).unwrap();
+    assert!(refusal(&location).contains("holds the lock"));
+    drop(pool);
+    fs::write(location.path.join("pool.json"), r#"{"format": 2}"#).unwrap();
+    assert!(refusal(&location).contains("format 2"));
+}
+
+#[test]
+fn a_damaged_record_is_an_error_for_its_own_volume_alone() {
+    let (_folder, pool) = fixture();
+    let file = pool.folder(Stage::Live, &id("plain")).record_file();
+    let sized = |size| {
+        format!(r#"{{"format":1,"name":"plain","backend":"directory","capacityBytes":{size}}}"#)
+    };
+    for damage in
+        ["", "{", "[]", "\0\0\0", r#"{"format":2}"#, &sized("0"), &sized("-1"), &" ".repeat(70_000)]
+    {
+        fs::write(&file, damage).unwrap();
+        assert!(matches!(pool.find(&id("plain")), Err(Error::Blocked(_))), "{damage:.40}");
+    }
+    fs::remove_file(&file).unwrap();
+    assert!(matches!(pool.find(&id("plain")), Err(Error::Blocked(_))));
+    assert!(pool.find(&id("pvc-quota")).unwrap().is_some());
+    fs::write(&file, format!("\u{feff}{}\r\n", sized("5"))).unwrap();
+    assert_eq!(pool.get(&id("plain")).unwrap().record.capacity_bytes, 5);
+}
+
+#[test]
+fn a_link_is_no_volume() {
+    let (_folder, pool) = fixture();
+    std::os::unix::fs::symlink("plain", pool.folder(Stage::Live, &id("link")).path()).unwrap();
+    assert!(matches!(pool.find(&id("link")), Err(Error::Blocked(_))));
+}
+
+#[test]
+fn a_pod_cannot_pass_its_folder_off_as_another_volume() {
+    assert_eq!(volume_of(Path::new("/pool/live/a/data/live/b/data")), Some(id("a")));
+    assert_eq!(volume_of(Path::new("/pool/creating/a/image")), None);
+}

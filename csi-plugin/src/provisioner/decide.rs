@@ -1,0 +1,199 @@
+//! From what the cluster and the pool hold, to what has to be done.
+
+use std::collections::HashMap;
+
+use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
+use k8s_openapi::api::storage::v1::StorageClass;
+use kube::{Resource, ResourceExt};
+
+use super::objects;
+use super::survey::Survey;
+use super::task::Task;
+use crate::names::FINALIZER;
+use crate::pool::{Claim, Filesystem};
+use crate::volume::create::Order;
+use crate::volume::mount_flags::MountFlags;
+use crate::volume::wish::{SizeRange, Wish};
+
+/// Can only be built from whole lists, so "the API was down" never reaches here as "nothing exists".
+pub struct View<'a> {
+    pub node: &'a str,
+    pub claims: Vec<&'a PersistentVolumeClaim>,
+    pub volumes: Vec<&'a PersistentVolume>,
+    pub classes: Vec<&'a StorageClass>,
+    pub survey: &'a Survey,
+}
+
+pub fn decide(view: &View<'_>) -> Vec<Task> {
+    let volumes: HashMap<_, _> =
+        view.volumes.iter().filter_map(|pv| Some((pv.metadata.name.as_deref()?, *pv))).collect();
+    let mut tasks: Vec<_> =
+        view.classes.iter().map(|class| advertise(class, view.survey)).collect();
+    tasks.extend(view.volumes.iter().filter_map(|pv| for_volume(pv, view)));
+    tasks.extend(
+        view.claims.iter().filter(|claim| claim.metadata.deletion_timestamp.is_none()).filter_map(
+            |claim| match objects::bound_to(claim) {
+                Some(name) => for_bound_claim(claim, volumes.get(name)?, view.node),
+                None if volumes.contains_key(volume_name(claim).as_str()) => None,
+                None => for_pending_claim(claim, view),
+            },
+        ),
+    );
+    for (id, owner) in &view.survey.provisional {
+        let awaited = view.claims.iter().any(|claim| awaits(claim, &owner.uid, view.node));
+        if !awaited || volumes.contains_key(id.as_str()) {
+            tasks.push(Task::Settle(id.clone(), owner.clone()));
+        }
+    }
+    tasks
+}
+
+/// Whether `claim` is the one with `uid`, and still waits for a volume on `node`.
+pub fn awaits(claim: &PersistentVolumeClaim, uid: &str, node: &str) -> bool {
+    claim.metadata.uid.as_deref() == Some(uid)
+        && objects::selected_node(claim) == Some(node)
+        && objects::bound_to(claim).is_none()
+}
+
+fn volume_name(claim: &PersistentVolumeClaim) -> String {
+    format!("pvc-{}", claim.metadata.uid.as_deref().unwrap_or_default())
+}
+
+fn advertise(class: &StorageClass, survey: &Survey) -> Task {
+    // A class with a mistake shows room too. Otherwise no node would ever be asked, and so none
+    // could say on the claim what the mistake is.
+    let bytes =
+        match class_wish(class).map(|wish| (wish.plan(SizeRange::default(), survey.means), wish)) {
+            Ok((Ok(_) | Err(crate::error::Error::NoRoom(_)), wish)) => {
+                wish.room(survey.available, survey.means)
+            }
+            _ => survey.available,
+        };
+    Task::Advertise { class: class.name_any(), class_uid: class.uid().unwrap_or_default(), bytes }
+}
+
+fn for_volume(pv: &PersistentVolume, view: &View<'_>) -> Option<Task> {
+    if objects::is_released_for_deletion(pv) {
+        let handle = objects::handle(pv, view.node);
+        let twin = view.volumes.iter().find(|other| {
+            other.metadata.uid != pv.metadata.uid && objects::handle(other, view.node) == handle
+        });
+        if twin.is_none() {
+            return Some(Task::Reclaim(pv.object_ref(&())));
+        } else if let Some(twin) = twin.filter(|_| pv.metadata.deletion_timestamp.is_none()) {
+            let why = format!(
+                "the PV {} has the same volume, so the data stays; delete this PV",
+                twin.name_any()
+            );
+            return Some(Task::Refuse {
+                object: pv.object_ref(&()),
+                reason: "VolumeFailedDelete",
+                why,
+            });
+        }
+    }
+    let pinned = pv.metadata.deletion_timestamp.is_some()
+        && pv.finalizers().iter().any(|name| name == FINALIZER);
+    let may_yet_be_released =
+        objects::has_policy_delete(pv) && matches!(objects::phase(pv), "Bound" | "Pending");
+    (pinned && !may_yet_be_released).then(|| Task::Unpin(pv.object_ref(&())))
+}
+
+fn for_bound_claim(
+    claim: &PersistentVolumeClaim,
+    pv: &PersistentVolume,
+    node: &str,
+) -> Option<Task> {
+    let size = objects::requested(claim)?;
+    let has = objects::storage(claim.status.as_ref()?.capacity.as_ref())?;
+    let id = objects::handle(pv, node).filter(|_| {
+        size > has && objects::claim_of(pv).is_some_and(|owner| owner.uid == claim.metadata.uid)
+    })?;
+    Some(Task::Grow { claim: claim.object_ref(&()), pv: pv.name_any(), id, size })
+}
+
+fn for_pending_claim(claim: &PersistentVolumeClaim, view: &View<'_>) -> Option<Task> {
+    let name = claim
+        .spec
+        .as_ref()?
+        .storage_class_name
+        .as_ref()
+        .or(claim.annotations().get("volume.beta.kubernetes.io/storage-class"))?;
+    let class = view.classes.iter().find(|class| class.metadata.name.as_ref() == Some(name))?;
+    let order = match objects::selected_node(claim) {
+        Some(_) => order(claim, class),
+        None if class.volume_binding_mode.as_deref() == Some("WaitForFirstConsumer") => {
+            return None;
+        }
+        None => Err(format!(
+            "volumeBindingMode Immediate is not supported: the StorageClass {name} needs WaitForFirstConsumer"
+        )),
+    };
+    Some(match order {
+        Ok(order) => {
+            let policy = class.reclaim_policy.clone().unwrap_or_else(|| "Delete".into());
+            Task::Provision { claim: claim.object_ref(&()), order: Box::new(order), policy }
+        }
+        Err(why) => {
+            Task::Refuse { object: claim.object_ref(&()), reason: "ProvisioningFailed", why }
+        }
+    })
+}
+
+fn class_wish(class: &StorageClass) -> Result<Wish, String> {
+    let in_class = |error| format!("in the StorageClass {}, {error}", class.name_any());
+    let mut wish = Wish::from_parameters(class.parameters.iter().flatten()).map_err(in_class)?;
+    wish.flags =
+        MountFlags::parse(class.mount_options.as_deref().unwrap_or_default()).map_err(in_class)?;
+    Ok(wish)
+}
+
+fn order(claim: &PersistentVolumeClaim, class: &StorageClass) -> Result<Order, String> {
+    let spec = claim.spec.clone().unwrap_or_default();
+    let access_modes = spec.access_modes.unwrap_or_default();
+    if let Some(mode) = access_modes
+        .iter()
+        .find(|mode| !matches!(mode.as_str(), "ReadWriteOnce" | "ReadWriteOncePod"))
+    {
+        return Err(format!("{mode} is not supported: a volume is on one node; use ReadWriteOnce"));
+    }
+    for (field, is_set) in [
+        ("dataSource", spec.data_source.is_some()),
+        ("dataSourceRef", spec.data_source_ref.is_some()),
+        ("selector", spec.selector.is_some()),
+        (
+            "volumeAttributesClassName",
+            spec.volume_attributes_class_name.is_some_and(|name| !name.is_empty()),
+        ),
+    ] {
+        if is_set {
+            return Err(format!("{field} is not supported; make the claim again without it"));
+        }
+    }
+    let mut wish = class_wish(class)?;
+    if spec.volume_mode.as_deref() == Some("Block") {
+        wish.filesystem = Some(Filesystem::None);
+    }
+    let at_least = objects::requested(claim)
+        .ok_or("the storage request is not a size that a volume can have")?;
+    let at_most =
+        objects::storage(spec.resources.as_ref().and_then(|resources| resources.limits.as_ref()));
+    let owner = Claim {
+        namespace: claim.namespace().unwrap_or_default(),
+        name: claim.name_any(),
+        uid: claim.uid().unwrap_or_default(),
+        storage_class: class.name_any(),
+        access_modes,
+        mount_options: class.mount_options.clone().unwrap_or_default(),
+    };
+    Ok(Order {
+        name: volume_name(claim),
+        wish,
+        size: SizeRange { at_least, at_most },
+        claim: Some(owner),
+        provisional: true,
+    })
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,177 @@
+use serde_json::{Value, json};
+
+use super::*;
+use crate::names::{DRIVER, TOPOLOGY_KEY};
+use crate::pool::VolumeId;
+use crate::volume::wish::Means;
+
+fn claim() -> Value {
+    json!({
+        "metadata": {"namespace": "n", "name": "c", "uid": "1", "annotations": {objects::SELECTED_NODE: "here"}},
+        "spec": {"storageClassName": "s", "accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "2Gi"}}},
+    })
+}
+
+fn class() -> Value {
+    json!({"metadata": {"name": "s"}, "provisioner": DRIVER, "volumeBindingMode": "WaitForFirstConsumer"})
+}
+
+fn pv(phase: &str, policy: &str) -> Value {
+    json!({
+        "metadata": {"name": "pvc-1", "uid": "9", "finalizers": [FINALIZER], "annotations": {"pv.kubernetes.io/provisioned-by": DRIVER}},
+        "spec": {
+            "persistentVolumeReclaimPolicy": policy,
+            "claimRef": {"uid": "1"},
+            "csi": {"driver": DRIVER, "volumeHandle": "pvc-1"},
+            "nodeAffinity": {"required": {"nodeSelectorTerms": [
+                {"matchExpressions": [{"key": TOPOLOGY_KEY, "operator": "In", "values": ["here"]}]},
+            ]}},
+        },
+        "status": {"phase": phase},
+    })
+}
+
+fn with(mut object: Value, part: &str, field: &str, value: Value) -> Value {
+    if part.is_empty() {
+        object[field] = value
+    } else {
+        object[part][field] = value
+    }
+    object
+}
+
+/// The tasks other than the capacity, one line each.
+fn tasks(claims: &[Value], volumes: &[Value], class: Value, provisional: bool) -> Vec<String> {
+    let claims: Vec<_> = serde_json::from_value(json!(claims)).unwrap();
+    let volumes: Vec<_> = serde_json::from_value(json!(volumes)).unwrap();
+    let class = serde_json::from_value(class).unwrap();
+    let provisional = provisional
+        .then(|| (VolumeId::for_name("pvc-1"), Claim { uid: "1".into(), ..Claim::default() }));
+    let survey = Survey {
+        available: 1 << 40,
+        means: Means { quotas: false, mkfs_xfs: true },
+        provisional: provisional.into_iter().collect(),
+    };
+    let view = View {
+        node: "here",
+        claims: claims.iter().collect(),
+        volumes: volumes.iter().collect(),
+        classes: vec![&class],
+        survey: &survey,
+    };
+    let line = |task: &Task| match task {
+        Task::Refuse { why, .. } => format!("refuse: {why}"),
+        _ => format!("{:?}", task.goal()),
+    };
+    decide(&view)[1..].iter().map(line).collect()
+}
+
+const PROVISION: [&str; 1] = [r#"Named("provision")"#];
+const RECLAIM: [&str; 1] = [r#"Named("reclaim")"#];
+const UNPIN: [&str; 1] = [r#"Named("unpin")"#];
+const SETTLE: [&str; 1] = [r#"Named("settle")"#];
+const NOTHING: [&str; 0] = [];
+
+#[test]
+fn a_claim_is_provisioned_until_its_pv_exists() {
+    assert_eq!(tasks(&[claim()], &[], class(), false), PROVISION);
+    assert_eq!(tasks(&[claim()], &[pv("Pending", "Delete")], class(), false), NOTHING);
+}
+
+#[test]
+fn a_bound_claim_whose_pv_is_lost_gets_no_empty_volume() {
+    assert_eq!(
+        tasks(&[with(claim(), "spec", "volumeName", json!("pvc-1"))], &[], class(), false),
+        NOTHING
+    );
+}
+
+#[test]
+fn what_is_unsupported_is_refused_by_name() {
+    for (name, claim, class) in [
+        (
+            "ReadWriteMany",
+            with(claim(), "spec", "accessModes", json!(["ReadWriteOnce", "ReadWriteMany"])),
+            class(),
+        ),
+        (
+            "dataSource",
+            with(claim(), "spec", "dataSource", json!({"kind": "k", "name": "n"})),
+            class(),
+        ),
+        (
+            "dataSourceRef",
+            with(claim(), "spec", "dataSourceRef", json!({"kind": "k", "name": "n"})),
+            class(),
+        ),
+        ("selector", with(claim(), "spec", "selector", json!({})), class()),
+        ("replicas", claim(), with(class(), "", "parameters", json!({"replicas": "3"}))),
+        ("discard", claim(), with(class(), "", "mountOptions", json!(["discard"]))),
+        (
+            "Immediate",
+            with(claim(), "metadata", "annotations", json!({})),
+            with(class(), "", "volumeBindingMode", json!("Immediate")),
+        ),
+    ] {
+        let tasks = tasks(&[claim], &[], class, false);
+        assert!(
+            matches!(&tasks[..], [task] if task.starts_with("refuse") && task.contains(name)),
+            "{name}: {tasks:?}"
+        );
+    }
+}
+
+#[test]
+fn only_a_released_pv_with_policy_delete_is_reclaimed() {
+    for phase in ["Pending", "Available", "Bound", "Released", "Failed"] {
+        for policy in ["Delete", "Retain"] {
+            let expected: &[_] =
+                if (phase, policy) == ("Released", "Delete") { &RECLAIM } else { &NOTHING };
+            assert_eq!(
+                tasks(&[], &[pv(phase, policy)], class(), false),
+                expected,
+                "{phase} {policy}"
+            );
+        }
+    }
+    let made_by_hand = with(pv("Released", "Delete"), "metadata", "annotations", json!({}));
+    assert_eq!(tasks(&[], &[made_by_hand], class(), false), NOTHING);
+}
+
+#[test]
+fn a_volume_that_a_second_pv_names_is_kept() {
+    let twin = with(pv("Bound", "Retain"), "metadata", "uid", json!("8"));
+    let tasks = tasks(&[], &[pv("Released", "Delete"), twin], class(), false);
+    assert!(matches!(&tasks[..], [task] if task.contains("the data stays")), "{tasks:?}");
+}
+
+#[test]
+fn a_deleted_pv_is_held_only_while_its_data_may_yet_have_to_go() {
+    let deleted = |phase, policy| {
+        [with(pv(phase, policy), "metadata", "deletionTimestamp", json!("2026-01-01T00:00:00Z"))]
+    };
+    assert_eq!(tasks(&[], &deleted("Bound", "Delete"), class(), false), NOTHING);
+    assert_eq!(tasks(&[], &deleted("Released", "Delete"), class(), false), RECLAIM);
+    assert_eq!(tasks(&[], &deleted("Released", "Retain"), class(), false), UNPIN);
+}
+
+#[test]
+fn a_claim_grows_while_it_has_less_than_it_asks_for() {
+    let has = |size| {
+        [with(
+            with(claim(), "spec", "volumeName", json!("pvc-1")),
+            "status",
+            "capacity",
+            json!({"storage": size}),
+        )]
+    };
+    assert_eq!(tasks(&has("1Gi"), &[pv("Bound", "Delete")], class(), false), ["Size(2147483648)"]);
+    assert_eq!(tasks(&has("2Gi"), &[pv("Bound", "Delete")], class(), false), NOTHING);
+}
+
+#[test]
+fn a_provisional_volume_is_settled_once_its_claim_no_longer_waits() {
+    assert_eq!(tasks(&[claim()], &[], class(), true), PROVISION);
+    assert_eq!(tasks(&[], &[], class(), true), SETTLE);
+    assert_eq!(tasks(&[claim()], &[pv("Pending", "Delete")], class(), true), SETTLE);
+}

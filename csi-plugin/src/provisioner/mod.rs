@@ -1,0 +1,120 @@
+//! Provisioning from the API server, in place of the usual sidecars.
+//!
+//! Watches and a survey of the pool make the view, [`decide`] turns that into tasks, and [`act`]
+//! carries them out. Nothing is remembered but when a task may be tried again.
+
+mod act;
+mod decide;
+pub mod objects;
+mod reclaim;
+mod schedule;
+mod survey;
+mod task;
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use common::api::{self, Credential, Mirror};
+use common::logging::Lasting;
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
+use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
+use k8s_openapi::api::storage::v1::StorageClass;
+use kube::runtime::watcher::Config;
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+use self::act::Hands;
+use self::decide::View;
+use self::schedule::Schedule;
+use self::survey::Surveyor;
+use self::task::Task;
+use crate::driver::Driver;
+use crate::names::{DRIVER, TOPOLOGY_KEY};
+
+/// Enough to overlap mkfs and fsync with the API server's latency.
+const AT_ONCE: usize = 8;
+const SURVEY_EVERY: Duration = Duration::from_secs(15);
+/// How soon the scheduler hears of a change. A burst of claims makes one update, not one each.
+const SURVEY_AFTER_CHANGE: Duration = Duration::from_millis(300);
+
+/// Runs for ever, and keeps `note` saying how it is going.
+pub async fn run(
+    driver: &Driver,
+    credential: &Credential,
+    note: &watch::Sender<String>,
+) -> Infallible {
+    let node = driver.node();
+    // No selector can match an annotation, so every claim passes through here, and few are kept.
+    let mut claims =
+        Mirror::new(credential, Config::default(), |claim| objects::concerns(claim, node));
+    let ours = Config::default().labels(&format!("{TOPOLOGY_KEY}={node}"));
+    let mut volumes =
+        Mirror::new(credential, ours, |pv: &PersistentVolume| objects::handle(pv, node).is_some());
+    let mut classes = Mirror::new(credential, Config::default(), |class: &StorageClass| {
+        class.provisioner == DRIVER
+    });
+
+    let hands = Hands { driver, credential };
+    let mut surveyor = Surveyor::new(driver);
+    let mut schedule = Schedule::default();
+    let mut running = FuturesUnordered::new();
+    let mut lasting = Lasting::default();
+    loop {
+        let watched = tokio::select! {
+            result = claims.changed() => result,
+            result = volumes.changed() => result,
+            result = classes.changed() => result,
+            () = surveyor.changed(SURVEY_EVERY) => Ok(()),
+            () = schedule.next_due() => Ok(()),
+            Some((task, result)) = running.next() => {
+                if let Task::Provision { .. } | Task::Grow { .. } | Task::Reclaim(_) | Task::Settle(..) = task {
+                    surveyor.hurry(SURVEY_AFTER_CHANGE, Result::is_err(&result));
+                }
+                schedule.finish(&task, result, Instant::now());
+                Ok(())
+            }
+        };
+        if let Err(error) = watched {
+            let problem = explain(&error);
+            lasting.set([problem.clone()]);
+            note.send_if_modified(|old| std::mem::replace(old, problem.clone()) != problem);
+            // The cluster that comes back may have been restored from a backup.
+            schedule.forget_finished();
+        }
+        let (Some(claims), Some(volumes), Some(classes), Some(survey)) =
+            (claims.objects(), volumes.objects(), classes.objects(), surveyor.latest())
+        else {
+            continue;
+        };
+        if note.send_if_modified(|old| std::mem::replace(old, WORKING.into()) != WORKING) {
+            tracing::info!("provisioning the claims of node {node}");
+            lasting.set([]);
+        }
+
+        let claims: Vec<&PersistentVolumeClaim> = claims.collect();
+        let view =
+            View { node, claims, volumes: volumes.collect(), classes: classes.collect(), survey };
+        for task in schedule.admit(decide::decide(&view), AT_ONCE - running.len(), Instant::now()) {
+            running.push(
+                async move { (hands.carry_out(&task).await, task) }
+                    .map(|(result, task)| (task, result)),
+            );
+        }
+    }
+}
+
+const WORKING: &str = "provisioning";
+
+fn explain(error: &api::Error) -> String {
+    match error {
+        api::Error::NoCredential(_) => format!("not provisioning: {error}; run `csi-plugin setup`"),
+        // Without the server's words, which differ for each of the three watches.
+        api::Error::Refused { code: code @ (401 | 403), .. } => {
+            format!(
+                "not provisioning: the API server refuses our credential ({code}); run `csi-plugin setup` again"
+            )
+        }
+        _ => format!("not provisioning: {error}"),
+    }
+}

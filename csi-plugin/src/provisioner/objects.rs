@@ -1,0 +1,122 @@
+//! Reading and building Kubernetes' storage objects.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::{ObjectReference, PersistentVolume, PersistentVolumeClaim};
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use kube::ResourceExt;
+use serde_json::{Value, json};
+use uuid::Uuid;
+
+use crate::names::{DRIVER, FINALIZER, POOL_ATTRIBUTE, TOPOLOGY_KEY};
+use crate::pool::{Claim, Volume, VolumeId};
+use crate::quantity;
+
+/// Set by the scheduler. Removing it asks the scheduler to choose again.
+pub const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
+pub const PROVISIONER: &str = "volume.kubernetes.io/storage-provisioner";
+const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
+
+pub fn selected_node(claim: &PersistentVolumeClaim) -> Option<&str> {
+    claim.annotations().get(SELECTED_NODE).map(String::as_str)
+}
+
+pub fn bound_to(claim: &PersistentVolumeClaim) -> Option<&str> {
+    claim.spec.as_ref()?.volume_name.as_deref().filter(|name| !name.is_empty())
+}
+
+/// Whether the claim is this node's, or is for our driver and no node's yet.
+pub fn concerns(claim: &PersistentVolumeClaim, node: &str) -> bool {
+    claim.annotations().get(PROVISIONER).is_some_and(|name| name == DRIVER)
+        && selected_node(claim).map_or(bound_to(claim).is_none(), |selected| selected == node)
+}
+
+/// The volume behind a PV of this driver that is tied to this node.
+pub fn handle(pv: &PersistentVolume, node: &str) -> Option<VolumeId> {
+    let spec = pv.spec.as_ref()?;
+    let terms = &spec.node_affinity.as_ref()?.required.as_ref()?.node_selector_terms;
+    let mut rules = terms.iter().flat_map(|term| term.match_expressions.iter().flatten());
+    let here = rules.any(|rule| {
+        rule.key == TOPOLOGY_KEY
+            && rule.operator == "In"
+            && rule.values.as_deref().is_some_and(|names| names == [node])
+    });
+    VolumeId::parse(&spec.csi.as_ref().filter(|csi| here && csi.driver == DRIVER)?.volume_handle)
+}
+
+pub fn claim_of(pv: &PersistentVolume) -> Option<&ObjectReference> {
+    pv.spec.as_ref()?.claim_ref.as_ref()
+}
+
+pub fn pool_of(pv: &PersistentVolume) -> Option<&String> {
+    pv.spec.as_ref()?.csi.as_ref()?.volume_attributes.as_ref()?.get(POOL_ATTRIBUTE)
+}
+
+pub fn phase(pv: &PersistentVolume) -> &str {
+    pv.status.as_ref().and_then(|status| status.phase.as_deref()).unwrap_or_default()
+}
+
+/// Whether the PV's data is to go with its claim.
+pub fn has_policy_delete(pv: &PersistentVolume) -> bool {
+    pv.spec.as_ref().and_then(|spec| spec.persistent_volume_reclaim_policy.as_deref())
+        == Some("Delete")
+        && pv.annotations().get(PROVISIONED_BY).is_some_and(|name| name == DRIVER)
+}
+
+/// The one state of a PV that allows its data to be removed.
+pub fn is_released_for_deletion(pv: &PersistentVolume) -> bool {
+    has_policy_delete(pv)
+        && phase(pv) == "Released"
+        && claim_of(pv).is_some_and(|claim| claim.uid.is_some())
+}
+
+pub fn storage(resources: Option<&BTreeMap<String, Quantity>>) -> Option<u64> {
+    quantity::parse(&resources?.get("storage")?.0)
+}
+
+pub fn requested(claim: &PersistentVolumeClaim) -> Option<u64> {
+    storage(claim.spec.as_ref()?.resources.as_ref()?.requests.as_ref())
+}
+
+/// The PV for `volume`, reserved for `claim`.
+pub fn persistent_volume(
+    volume: &Volume,
+    claim: &Claim,
+    policy: &str,
+    pool: Uuid,
+    node: &str,
+) -> Value {
+    json!({
+        "apiVersion": "v1",
+        "kind": "PersistentVolume",
+        "metadata": {
+            "name": volume.id.as_str(),
+            "labels": {TOPOLOGY_KEY: node},
+            "annotations": {PROVISIONED_BY: DRIVER},
+            "finalizers": if policy == "Delete" { vec![FINALIZER] } else { vec![] },
+        },
+        "spec": {
+            "capacity": {"storage": quantity::exact(volume.record.capacity_bytes)},
+            "accessModes": claim.access_modes,
+            "volumeMode": volume_mode(volume),
+            "storageClassName": claim.storage_class,
+            "mountOptions": claim.mount_options,
+            "persistentVolumeReclaimPolicy": policy,
+            "claimRef": {
+                "apiVersion": "v1",
+                "kind": "PersistentVolumeClaim",
+                "namespace": claim.namespace,
+                "name": claim.name,
+                "uid": claim.uid,
+            },
+            "csi": {"driver": DRIVER, "volumeHandle": volume.id.as_str(), "volumeAttributes": {POOL_ATTRIBUTE: pool}},
+            "nodeAffinity": {"required": {"nodeSelectorTerms": [
+                {"matchExpressions": [{"key": TOPOLOGY_KEY, "operator": "In", "values": [node]}]},
+            ]}},
+        },
+    })
+}
+
+pub fn volume_mode(volume: &Volume) -> &'static str {
+    if volume.record.backend.is_block() { "Block" } else { "Filesystem" }
+}

@@ -1,0 +1,117 @@
+//! Which of the tasks that are called for may start now.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use common::backoff::Backoff;
+use common::logging::Lasting;
+use tokio::time::Instant;
+
+use super::task::{Goal, Task};
+
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+/// For our own change to come back through the watch.
+const SETTLE: Duration = Duration::from_secs(2);
+/// Events expire after an hour, and a capacity that somebody deleted should come back.
+const RESTATE: Duration = Duration::from_secs(10 * 60);
+
+#[derive(Default)]
+pub struct Schedule {
+    /// By [`Task::subject`].
+    entries: HashMap<String, Entry>,
+    next_due: Option<Instant>,
+}
+
+struct Entry {
+    goal: Goal,
+    /// `None` while it runs.
+    not_before: Option<Instant>,
+    backoff: Backoff,
+    problem: Lasting,
+}
+
+impl Schedule {
+    /// Takes all the tasks that are called for, and returns up to `room` to start.
+    pub fn admit(&mut self, tasks: Vec<Task>, room: usize, now: Instant) -> Vec<Task> {
+        let mut old = std::mem::take(&mut self.entries);
+        let mut admitted = Vec::new();
+        for task in tasks {
+            let (subject, goal) = (task.subject(), task.goal());
+            let mut entry = match old.remove(&subject) {
+                Some(entry) if entry.not_before.is_none() || entry.goal.is_close_to(&goal) => entry,
+                _ => Entry {
+                    goal: goal.clone(),
+                    not_before: Some(now),
+                    backoff: Backoff::up_to(LONGEST_PAUSE),
+                    problem: Lasting::default(),
+                },
+            };
+            if admitted.len() < room && entry.not_before.is_some_and(|time| time <= now) {
+                (entry.goal, entry.not_before) = (goal, None);
+                admitted.push(task);
+            }
+            self.entries.insert(subject, entry);
+        }
+        self.entries.extend(old.into_iter().filter(|(_, entry)| entry.not_before.is_none()));
+        self.next_due = self
+            .entries
+            .values()
+            .filter_map(|entry| entry.not_before)
+            .filter(|time| *time > now)
+            .min();
+        admitted
+    }
+
+    pub fn finish(&mut self, task: &Task, result: anyhow::Result<()>, now: Instant) {
+        let Some(entry) = self.entries.get_mut(&task.subject()) else { return };
+        let pause = match (&result, task) {
+            (Err(_), _) => entry.backoff.pause(),
+            (Ok(()), Task::Advertise { .. } | Task::Refuse { .. }) => RESTATE,
+            (Ok(()), _) => SETTLE,
+        };
+        entry.not_before = Some(now + pause);
+        entry.problem.set(result.err().map(|error| format!("cannot {task}: {error:#}")));
+    }
+
+    pub fn forget_finished(&mut self) {
+        self.entries.retain(|_, entry| entry.not_before.is_none());
+    }
+
+    /// Waits until a task that had to wait may start. It is safe to cancel.
+    pub async fn next_due(&mut self) {
+        match self.next_due {
+            Some(time) => tokio::time::sleep_until(time).await,
+            None => std::future::pending().await,
+        }
+        self.next_due = None;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn advertise(class: &str, bytes: u64) -> Task {
+        Task::Advertise { class: class.into(), class_uid: class.into(), bytes }
+    }
+
+    #[test]
+    fn a_task_runs_once_at_a_time_within_the_room_and_backs_off_when_it_fails() {
+        let (mut schedule, now) = (Schedule::default(), Instant::now());
+        let both = || vec![advertise("a", 1), advertise("b", 1)];
+        assert_eq!(schedule.admit(both(), 1, now)[0].subject(), "capacity a");
+        assert_eq!(schedule.admit(both(), 5, now).len(), 1);
+        schedule.finish(&advertise("a", 1), Err(anyhow::anyhow!("no")), now);
+        assert!(schedule.admit(both(), 5, now).is_empty());
+        assert_eq!(schedule.admit(both(), 5, now + LONGEST_PAUSE).len(), 1);
+    }
+
+    #[test]
+    fn a_capacity_is_restated_only_when_it_has_really_changed() {
+        let (mut schedule, now) = (Schedule::default(), Instant::now());
+        schedule.admit(vec![advertise("a", 1000)], 5, now);
+        schedule.finish(&advertise("a", 1000), Ok(()), now);
+        assert!(schedule.admit(vec![advertise("a", 995)], 5, now).is_empty());
+        assert_eq!(schedule.admit(vec![advertise("a", 985)], 5, now).len(), 1);
+    }
+}

@@ -1,0 +1,58 @@
+//! `recover`: the manifests that put a volume back in the cluster.
+
+use anyhow::Context;
+use common::program::Outcome;
+use common::report;
+use serde_json::json;
+
+use crate::cli::Settings;
+use crate::names::DRIVER;
+use crate::pool::{Pool, VolumeId};
+use crate::provisioner::objects;
+use crate::quantity;
+
+pub fn print(settings: &Settings, volume: &str) -> anyhow::Result<Outcome> {
+    let node = settings.node_name()?;
+    let pool = Pool::inspect(&settings.location())?.context("there is no pool; check --pool")?;
+    let id = VolumeId::parse(volume)
+        .with_context(|| format!("{volume:?} is not a volume; `csi-plugin status` lists them"))?;
+    let volume = pool.get(&id)?;
+
+    let mut claim = volume.record.claim.clone().unwrap_or_default();
+    // The new claim will have a UID of its own. With the old one the PV would count as released.
+    claim.uid.clear();
+    for (field, default) in [
+        (&mut claim.namespace, "default"),
+        (&mut claim.name, id.as_str()),
+        (&mut claim.storage_class, "relight-local"),
+    ] {
+        if field.is_empty() {
+            *field = default.into();
+        }
+    }
+    if claim.access_modes.is_empty() {
+        claim.access_modes.push("ReadWriteOnce".into());
+    }
+    let list = json!({"apiVersion": "v1", "kind": "List", "items": [
+        // Retain, so that a slip while recovering costs nothing.
+        objects::persistent_volume(&volume, &claim, "Retain", pool.id, &node),
+        {
+            "apiVersion": "v1",
+            "kind": "PersistentVolumeClaim",
+            "metadata": {
+                "namespace": claim.namespace,
+                "name": claim.name,
+                "annotations": {objects::PROVISIONER: DRIVER, objects::SELECTED_NODE: node},
+            },
+            "spec": {
+                "volumeName": id.as_str(),
+                "storageClassName": claim.storage_class,
+                "accessModes": claim.access_modes,
+                "volumeMode": objects::volume_mode(&volume),
+                "resources": {"requests": {"storage": quantity::exact(volume.record.capacity_bytes)}},
+            },
+        },
+    ]});
+    report::print(&format!("{list:#}\n"))?;
+    Ok(Outcome::Fine)
+}

@@ -1,0 +1,87 @@
+//! The file that holds a node's credential.
+
+use std::path::Path;
+
+use anyhow::ensure;
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use common::durable::{self, missing_is_fine};
+use common::small_file;
+use serde_json::json;
+
+fn user(node: &str) -> String {
+    format!("csi-node-{node}")
+}
+
+/// Refuses to replace anything but this node's own credential: the path may be a slip for the
+/// administrator's kubeconfig, or hold the credential of the node that this runs on.
+pub fn check_replaceable(path: &Path, node: &str) -> anyhow::Result<()> {
+    let content = missing_is_fine(small_file::read(path, 1 << 20))?.unwrap_or_default();
+    let parsed = serde_json::from_slice::<serde_json::Value>(&content).unwrap_or_default();
+    ensure!(
+        content.is_empty()
+            || parsed.pointer("/users/0/name").is_some_and(|name| *name == user(node)),
+        "{} exists and is not the credential of node {node}; give another --node-kubeconfig, or remove that file",
+        path.display()
+    );
+    Ok(())
+}
+
+/// The node trusts the server as the administrator does, and gets nothing else of theirs.
+pub fn write(
+    path: &Path,
+    node: &str,
+    admin: &kube::Config,
+    server: Option<&str>,
+    token: &str,
+) -> anyhow::Result<()> {
+    let authorities = admin
+        .root_cert
+        .as_ref()
+        .map(|certificates| certificates.iter().map(|der| pem(der)).collect::<String>());
+    let kubeconfig = json!({
+        "apiVersion": "v1",
+        "kind": "Config",
+        "clusters": [{"name": "cluster", "cluster": {
+            "server": server.map_or_else(|| admin.cluster_url.to_string(), String::from),
+            "certificate-authority-data": authorities.map(|text| STANDARD.encode(text)),
+            "insecure-skip-tls-verify": admin.accept_invalid_certs,
+            "tls-server-name": admin.tls_server_name.as_ref().filter(|_| server.is_none()),
+        }}],
+        "users": [{"name": user(node), "user": {"token": token}}],
+        "contexts": [{"name": "csi-plugin", "context": {"cluster": "cluster", "user": user(node)}}],
+        "current-context": "csi-plugin",
+    });
+    durable::create_folder(durable::parent(path), 0o755)?;
+    Ok(durable::write_json(path, &kubeconfig)?)
+}
+
+fn pem(der: &[u8]) -> String {
+    let lines: Vec<_> = der.chunks(48).map(|line| STANDARD.encode(line)).collect();
+    format!("-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n", lines.join("\n"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_this_nodes_own_credential_is_replaced() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("kubeconfig");
+        check_replaceable(&path, "a").unwrap();
+        write(
+            &path,
+            "a",
+            &kube::Config::new("https://127.0.0.1:1".parse().unwrap()),
+            None,
+            "token",
+        )
+        .unwrap();
+        kube::config::Kubeconfig::read_from(&path).unwrap();
+        check_replaceable(&path, "a").unwrap();
+        assert!(check_replaceable(&path, "b").is_err());
+        std::fs::write(&path, "users: [{name: admin}]").unwrap();
+        assert!(check_replaceable(&path, "a").is_err());
+    }
+}

@@ -1,0 +1,151 @@
+//! `setup`: the cluster's objects, and a credential that is good for one node's volumes.
+
+mod kubeconfig;
+
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use common::api::{self, Credential};
+use common::program::Outcome;
+use common::report;
+use k8s_openapi::api::core::v1::{Node, Secret};
+use kube::api::{ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams};
+use kube::runtime::wait::await_condition;
+use kube::{Api, Client, ResourceExt};
+
+use crate::cli::Setup;
+use crate::names::NAMESPACE;
+
+const TOKEN_PATIENCE: Duration = Duration::from_secs(30);
+
+/// In this order, so that no credential exists before the policies that confine it.
+fn manifests(node: &str) -> String {
+    // A node name is letters, digits, dots and dashes, so it stays text in YAML.
+    let own = include_str!("node.yaml").replace("NODE", node);
+    [include_str!("cluster.yaml"), include_str!("policies.yaml"), &own].join("---\n")
+}
+
+pub async fn setup(node: &str, options: &Setup) -> anyhow::Result<Outcome> {
+    if options.dry_run {
+        report::print(&manifests(node))?;
+        return Ok(Outcome::Fine);
+    }
+    kubeconfig::check_replaceable(&options.node_kubeconfig, node)?;
+    let admin = Credential::new(&options.kubeconfig);
+    let client = admin
+        .client()
+        .await
+        .context("setup needs an administrator's kubeconfig in --kubeconfig")?;
+
+    let mut confined = true;
+    for object in serde_saphyr::from_multiple::<DynamicObject>(&manifests(node))? {
+        let kind =
+            GroupVersionKind::try_from(object.types.as_ref().context("a manifest has no kind")?)?;
+        let name = format!("{}/{}", kind.kind.to_lowercase(), object.name_any());
+        match apply(&client, &kind, &object).await {
+            Ok(verb) => report::print(&format!("{name} {verb}\n"))?,
+            Err(error)
+                if error.code() == Some(404) && kind.group == "admissionregistration.k8s.io" =>
+            {
+                confined = false
+            }
+            Err(error) => {
+                return Err(error)
+                    .context(format!("cannot apply {name} with {}", options.kubeconfig.display()));
+            }
+        }
+    }
+    let token = token(&client, node).await?;
+    kubeconfig::write(
+        &options.node_kubeconfig,
+        node,
+        &admin.config().await?,
+        options.server.as_deref(),
+        &token,
+    )?;
+    report::print(&format!(
+        "wrote the credential of node {node} to {}\n",
+        options.node_kubeconfig.display()
+    ))?;
+
+    if !confined {
+        tracing::warn!(
+            "this cluster has no admission policies, so the credential can change any PV or claim; \
+             run setup again once it has Kubernetes 1.30"
+        );
+    }
+    if api::request(Api::<Node>::all(client).get_opt(node)).await.is_ok_and(|found| found.is_none())
+    {
+        tracing::warn!(
+            "there is no Node {node} yet; if it has joined under another name, set --node-name"
+        );
+    }
+    Ok(Outcome::Fine)
+}
+
+async fn apply(
+    client: &Client,
+    kind: &GroupVersionKind,
+    object: &DynamicObject,
+) -> Result<&'static str, api::Error> {
+    let (resource, name) = (ApiResource::from_gvk(kind), object.name_any());
+    let objects: Api<DynamicObject> = match object.namespace() {
+        Some(namespace) => Api::namespaced_with(client.clone(), &namespace, &resource),
+        None => Api::all_with(client.clone(), &resource),
+    };
+    let before = api::request(objects.get_opt(&name)).await?;
+    // An administrator may have made the class anew with Retain, and that choice is not ours to undo.
+    if before.is_some() && kind.kind == "StorageClass" {
+        return Ok("unchanged");
+    }
+    let after = api::request(objects.patch(
+        &name,
+        &PatchParams::apply("relight-setup").force(),
+        &Patch::Apply(object),
+    ))
+    .await?;
+    Ok(match before {
+        None => "created",
+        Some(before)
+            if before.data.get("spec").is_some()
+                && before.data.get("spec") == after.data.get("spec") =>
+        {
+            "unchanged"
+        }
+        Some(before) if before.data == after.data => "unchanged",
+        Some(_) => "configured",
+    })
+}
+
+async fn token(client: &Client, node: &str) -> anyhow::Result<String> {
+    let token_in =
+        |secret: &Secret| String::from_utf8(secret.data.as_ref()?.get("token")?.0.clone()).ok();
+    let name = format!("csi-node-{node}");
+    let filled = await_condition(
+        Api::namespaced(client.clone(), NAMESPACE),
+        &name,
+        |secret: Option<&Secret>| secret.and_then(token_in).is_some(),
+    );
+    match tokio::time::timeout(TOKEN_PATIENCE, filled).await {
+        Ok(secret) => secret?.as_ref().and_then(token_in).context("the token has gone again"),
+        Err(_) => bail!(
+            "the Secret {NAMESPACE}/{name} got no token; check that the controller manager runs, and try again"
+        ),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_manifests_parse_whatever_the_node_is_called() {
+        for node in ["true", "1.5", "edge-1.example.com"] {
+            let objects = serde_saphyr::from_multiple::<DynamicObject>(&manifests(node)).unwrap();
+            assert_eq!(
+                objects.last().unwrap().data["subjects"][0]["name"],
+                format!("csi-node-{node}")
+            );
+        }
+    }
+}

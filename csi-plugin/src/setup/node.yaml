@@ -1,0 +1,29 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: csi-node-NODE
+  namespace: relight-system
+automountServiceAccountToken: false
+---
+# This kind of token does not expire, so a node that was off for a year still has its credential.
+apiVersion: v1
+kind: Secret
+type: kubernetes.io/service-account-token
+metadata:
+  name: csi-node-NODE
+  namespace: relight-system
+  annotations:
+    kubernetes.io/service-account.name: csi-node-NODE
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: relight-csi-node-NODE
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: relight-csi-node
+subjects:
+  - kind: ServiceAccount
+    name: csi-node-NODE
+    namespace: relight-system

@@ -1,0 +1,134 @@
+# Admission policies need Kubernetes 1.30.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: relight-csi-volumes
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: ["*"]
+        operations: [CREATE, UPDATE, DELETE]
+        resources: [persistentvolumes]
+  matchConditions:
+    - name: is-a-relight-node
+      expression: request.userInfo.username.startsWith('system:serviceaccount:relight-system:csi-node-')
+  variables:
+    - name: node
+      expression: request.userInfo.username.substring(size('system:serviceaccount:relight-system:csi-node-'))
+  validations:
+    - message: a node may touch only the PVs of local.csi.relight.dev that are tied to itself
+      reason: Forbidden
+      expression: >-
+        [object, oldObject].all(pv, pv == null || (
+          has(pv.spec.csi) && pv.spec.csi.driver == 'local.csi.relight.dev' &&
+          has(pv.spec.nodeAffinity) && pv.spec.nodeAffinity.required.nodeSelectorTerms.all(term,
+            has(term.matchExpressions) && term.matchExpressions.exists(rule,
+              rule.key == 'topology.relight.dev/node' && rule.operator == 'In' && rule.values == [variables.node]))))
+    # A secret named by a PV is handed to the driver, and so to whoever holds the node.
+    - message: a new PV must be named for its claim, be labelled for its own node, and name no secret
+      reason: Forbidden
+      expression: >-
+        request.operation != 'CREATE' || (
+          has(object.spec.claimRef) && has(object.spec.claimRef.uid) &&
+          object.metadata.name == 'pvc-' + object.spec.claimRef.uid &&
+          object.spec.csi.volumeHandle == object.metadata.name &&
+          object.metadata.?labels[?'topology.relight.dev/node'].orValue('') == variables.node &&
+          !has(object.spec.csi.nodePublishSecretRef) && !has(object.spec.csi.nodeStageSecretRef) &&
+          !has(object.spec.csi.nodeExpandSecretRef) && !has(object.spec.csi.controllerPublishSecretRef) &&
+          !has(object.spec.csi.controllerExpandSecretRef))
+    - message: a node may not give a PV another claim, class, policy, labels or secrets
+      reason: Forbidden
+      expression: >-
+        request.operation != 'UPDATE' || (
+          object.spec.csi == oldObject.spec.csi && object.spec.?claimRef == oldObject.spec.?claimRef &&
+          object.spec.?storageClassName == oldObject.spec.?storageClassName &&
+          object.spec.persistentVolumeReclaimPolicy == oldObject.spec.persistentVolumeReclaimPolicy &&
+          object.metadata.?labels == oldObject.metadata.?labels)
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: relight-csi-volumes
+spec:
+  policyName: relight-csi-volumes
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: relight-csi-claims
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: ["*"]
+        operations: [CREATE, UPDATE, DELETE]
+        resources: [persistentvolumeclaims, persistentvolumeclaims/status]
+  matchConditions:
+    - name: is-a-relight-node
+      expression: request.userInfo.username.startsWith('system:serviceaccount:relight-system:csi-node-')
+  variables:
+    - name: node
+      expression: request.userInfo.username.substring(size('system:serviceaccount:relight-system:csi-node-'))
+  validations:
+    - message: a node may touch only the claims of local.csi.relight.dev that were scheduled to it
+      reason: Forbidden
+      expression: >-
+        request.operation == 'UPDATE' &&
+        oldObject.metadata.?annotations[?'volume.kubernetes.io/selected-node'].orValue('') == variables.node &&
+        oldObject.metadata.?annotations[?'volume.kubernetes.io/storage-provisioner'].orValue('') == 'local.csi.relight.dev'
+    - message: a node may only set a claim's status, or hand an unbound claim back to the scheduler
+      reason: Forbidden
+      expression: >-
+        object.spec == oldObject.spec && object.metadata.?labels == oldObject.metadata.?labels &&
+        object.metadata.?finalizers == oldObject.metadata.?finalizers &&
+        object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences &&
+        object.metadata.annotations.all(key,
+          key in oldObject.metadata.annotations && object.metadata.annotations[key] == oldObject.metadata.annotations[key]) &&
+        oldObject.metadata.annotations.all(key, key in object.metadata.annotations ||
+          (key == 'volume.kubernetes.io/selected-node' && !has(oldObject.spec.volumeName)))
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: relight-csi-claims
+spec:
+  policyName: relight-csi-claims
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: relight-csi-capacities
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [storage.k8s.io]
+        apiVersions: ["*"]
+        operations: [CREATE, UPDATE, DELETE]
+        resources: [csistoragecapacities]
+  matchConditions:
+    - name: is-a-relight-node
+      expression: request.userInfo.username.startsWith('system:serviceaccount:relight-system:csi-node-')
+  variables:
+    - name: node
+      expression: request.userInfo.username.substring(size('system:serviceaccount:relight-system:csi-node-'))
+  validations:
+    - message: a node may state only its own capacity
+      reason: Forbidden
+      expression: >-
+        request.namespace == 'relight-system' && object != null &&
+        object.metadata.name.startsWith(variables.node + '.') && size(object.metadata.name) == size(variables.node) + 37 &&
+        object.?nodeTopology.?matchLabels[?'topology.relight.dev/node'].orValue('') == variables.node
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: relight-csi-capacities
+spec:
+  policyName: relight-csi-capacities
+  validationActions: [Deny]

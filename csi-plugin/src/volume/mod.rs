@@ -1,0 +1,14 @@
+//! Operations on one volume. Each can be repeated, and finishes what a crash interrupted.
+//!
+//! They block, and expect that no other runs on the same volume: see [`crate::driver`].
+
+pub mod create;
+pub mod delete;
+pub mod grow;
+pub mod health;
+mod image;
+pub mod mount_flags;
+pub mod mounts;
+pub mod publish;
+mod quota;
+pub mod wish;

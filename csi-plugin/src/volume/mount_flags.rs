@@ -1,0 +1,133 @@
+//! A StorageClass's `mountOptions`, sorted into those for the mount and those for the filesystem.
+
+use rustix::mount::MountAttrFlags as Attribute;
+
+use crate::error::{Error, Result};
+
+/// Each with the flags that it clears, and those that it sets.
+const GENERIC: [(&str, Attribute, Attribute); 17] = {
+    const NONE: Attribute = Attribute::empty();
+    const ATIME: Attribute = Attribute::MOUNT_ATTR__ATIME;
+    [
+        ("defaults", NONE, NONE),
+        ("rw", NONE, NONE),
+        ("async", NONE, NONE),
+        ("nodiscard", NONE, NONE),
+        ("ro", NONE, Attribute::MOUNT_ATTR_RDONLY),
+        ("nosuid", NONE, Attribute::MOUNT_ATTR_NOSUID),
+        ("suid", Attribute::MOUNT_ATTR_NOSUID, NONE),
+        ("nodev", NONE, Attribute::MOUNT_ATTR_NODEV),
+        ("dev", Attribute::MOUNT_ATTR_NODEV, NONE),
+        ("noexec", NONE, Attribute::MOUNT_ATTR_NOEXEC),
+        ("exec", Attribute::MOUNT_ATTR_NOEXEC, NONE),
+        ("nosymfollow", NONE, Attribute::MOUNT_ATTR_NOSYMFOLLOW),
+        ("nodiratime", NONE, Attribute::MOUNT_ATTR_NODIRATIME),
+        ("noatime", ATIME, Attribute::MOUNT_ATTR_NOATIME),
+        ("strictatime", ATIME, Attribute::MOUNT_ATTR_STRICTATIME),
+        ("relatime", ATIME, NONE),
+        ("atime", ATIME, NONE),
+    ]
+};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct MountFlags {
+    pub attributes: Attribute,
+    /// For ext4 or XFS itself, so only an image can have them.
+    pub filesystem: Vec<String>,
+}
+
+impl Default for MountFlags {
+    fn default() -> Self {
+        Self { attributes: Attribute::empty(), filesystem: Vec::new() }
+    }
+}
+
+impl MountFlags {
+    pub fn parse(options: &[String]) -> Result<Self> {
+        let mut flags = Self::default();
+        for option in options
+            .iter()
+            .flat_map(|list| list.split(','))
+            .map(str::trim)
+            .filter(|option| !option.is_empty())
+        {
+            if let Some((_, clears, sets)) = GENERIC.iter().find(|(name, ..)| *name == option) {
+                flags.attributes = flags.attributes.difference(*clears).union(*sets);
+            } else if let Some(harm) = harm(option) {
+                return Err(Error::Invalid(format!(
+                    "the mount option {:?} {harm}; remove it",
+                    name(option)
+                )));
+            } else {
+                flags.filesystem.push(option.into());
+            }
+        }
+        Ok(flags)
+    }
+
+    pub fn is_read_only(&self) -> bool {
+        self.attributes.contains(Attribute::MOUNT_ATTR_RDONLY)
+    }
+
+    /// The restrictions asked for, by the names that the table of mounts shows.
+    pub fn restrictions(&self) -> impl Iterator<Item = &'static str> {
+        let asked = GENERIC.iter().filter(|(_, _, sets)| self.attributes.intersects(*sets));
+        asked.map(|(name, ..)| *name).filter(|name| name.starts_with("no"))
+    }
+
+    /// Fails if a folder, which has no filesystem of its own, cannot have these flags.
+    pub fn check_for_folder(&self) -> Result<()> {
+        match self.filesystem.first() {
+            None => Ok(()),
+            Some(option) => Err(Error::Invalid(format!(
+                "the mount option {:?} needs the image back end",
+                name(option)
+            ))),
+        }
+    }
+}
+
+/// Without the value, which the specification warns may be a secret.
+fn name(option: &str) -> &str {
+    option.split_once('=').map_or(option, |(name, _)| name)
+}
+
+fn harm(option: &str) -> Option<&'static str> {
+    match name(option) {
+        "discard" => Some("would give the volume's space back"),
+        "nobarrier" | "norecovery" | "noload" => Some("loses acknowledged writes in a power cut"),
+        "barrier" if option != "barrier" && option != "barrier=1" => {
+            Some("loses acknowledged writes in a power cut")
+        }
+        "source" | "logdev" | "rtdev" | "journal_dev" | "journal_path" => {
+            Some("reaches outside the volume")
+        }
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(options: &[&str]) -> Result<MountFlags> {
+        MountFlags::parse(&options.iter().map(|&option| option.into()).collect::<Vec<_>>())
+    }
+
+    #[test]
+    fn options_are_sorted_and_the_last_word_wins() {
+        let flags =
+            parse(&["noexec, strictatime,nodev", "commit=30", "", "noatime", "dev"]).unwrap();
+        assert_eq!(flags.restrictions().collect::<Vec<_>>(), ["noexec", "noatime"]);
+        assert_eq!(flags.filesystem, ["commit=30"]);
+        assert!(!flags.is_read_only());
+    }
+
+    #[test]
+    fn a_harmful_option_is_refused_by_name_and_without_its_value() {
+        for option in ["discard", "nobarrier", "barrier=0", "logdev=hunter2"] {
+            let message = parse(&[option]).unwrap_err().to_string();
+            assert!(message.contains(name(option)) && !message.contains("hunter2"), "{message}");
+        }
+    }
+}

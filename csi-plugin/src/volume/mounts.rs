@@ -1,0 +1,94 @@
+//! Which mounts are which volume's, by the kernel's account alone.
+
+use std::collections::HashMap;
+use std::io;
+use std::path::{Component, Path, PathBuf};
+
+use common::durable::{self, missing_is_fine};
+use common::mountinfo::{self, Mount};
+
+use crate::error::{Error, Result};
+use crate::kernel::loop_device;
+use crate::pool::{self, VolumeId};
+
+#[derive(Debug)]
+pub struct Mounts(Vec<Entry>);
+
+#[derive(Debug)]
+pub struct Entry {
+    pub mount: Mount,
+    pub volume: Option<VolumeId>,
+    /// The loop device that this mounts the node of, or a filesystem on.
+    pub device: Option<u32>,
+    /// It is the node of a loop device that is attached to nothing any more.
+    pub stale: bool,
+}
+
+impl Mounts {
+    pub fn read() -> io::Result<Self> {
+        let mounts = mountinfo::read()?;
+        let loops = loop_device::list()?;
+        let by_device: HashMap<_, _> =
+            loops.iter().map(|found| (found.device, found.number)).collect();
+        let by_number: HashMap<_, _> =
+            loops.iter().map(|found| (found.number, pool::volume_of(&found.file))).collect();
+        let dev =
+            mounts.iter().rfind(|mount| mount.point == Path::new("/dev")).map(|mount| mount.device);
+
+        let entries = mounts.into_iter().map(|mount| {
+            let node = mount
+                .root
+                .file_name()
+                .filter(|_| Some(mount.device) == dev)
+                .and_then(loop_device::number_of);
+            let device = node.or(by_device.get(&mount.device).copied());
+            let image = device.and_then(|number| by_number.get(&number).cloned().flatten());
+            let stale = node.is_some_and(|number| !by_number.contains_key(&number));
+            Entry { volume: image.or_else(|| pool::volume_of(&mount.root)), device, stale, mount }
+        });
+        Ok(Self(entries.collect()))
+    }
+
+    /// Every mount of the volume or of a part of it, the kubelet's for subPaths included.
+    pub fn of(&self, id: &VolumeId) -> impl Iterator<Item = &Mount> {
+        self.0
+            .iter()
+            .filter(move |entry| entry.volume.as_ref() == Some(id))
+            .map(|entry| &entry.mount)
+    }
+
+    /// The topmost mount on `point`.
+    pub fn at(&self, point: &Path) -> Option<&Entry> {
+        self.0.iter().rfind(|entry| entry.mount.point == point)
+    }
+
+    pub fn uses_device(&self, number: u32) -> bool {
+        self.0.iter().any(|entry| entry.device == Some(number))
+    }
+}
+
+/// A caller's path as the table of mounts would show it, or `None` if its folder does not exist.
+///
+/// The folders above may be links, as the kubelet's root often is. The last part is never followed.
+pub fn real_target(path: &str) -> Result<Option<PathBuf>> {
+    let path = Path::new(path);
+    let plain = path.is_absolute()
+        && !path.components().any(|part| part == Component::ParentDir)
+        && !path.as_os_str().as_encoded_bytes().contains(&0);
+    let name = path.file_name().filter(|_| plain);
+    let name = name.ok_or_else(|| {
+        Error::Invalid(format!("the path {path:?} must be absolute, and without \"..\""))
+    })?;
+    Ok(missing_is_fine(fs_err::canonicalize(durable::parent(path)))?
+        .map(|folder| folder.join(name)))
+}
+
+/// The mount of volume `id` at the caller's `path`.
+pub fn published_at(id: &VolumeId, path: &str) -> Result<Mount> {
+    let mounts = Mounts::read()?;
+    let entry = real_target(path).ok().flatten().and_then(|point| mounts.at(&point));
+    let entry = entry.filter(|entry| entry.volume.as_ref() == Some(id));
+    entry
+        .map(|entry| entry.mount.clone())
+        .ok_or_else(|| Error::NotFound(format!("volume {id} is not published at {path:?}")))
+}

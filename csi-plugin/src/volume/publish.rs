@@ -1,0 +1,211 @@
+//! Giving a volume to a pod, and taking it back. Neither formats, creates or removes data.
+
+use std::io;
+use std::path::Path;
+
+use common::durable::missing_is_fine;
+use rustix::mount::MountAttrFlags;
+
+use super::mount_flags::MountFlags;
+use super::mounts::{self, Entry, Mounts};
+use super::wish::Wish;
+use super::{create, image, quota};
+use crate::error::{Error, Result};
+use crate::kernel::loop_device;
+use crate::kernel::mount::{self, Detached};
+use crate::pool::{Backend, Filesystem, Pool, Volume, VolumeId};
+
+/// How a pod wants a volume.
+#[derive(Clone, Debug)]
+pub struct Use {
+    pub wish: Wish,
+    /// No other target may have it meanwhile.
+    pub exclusive: bool,
+}
+
+impl Use {
+    pub fn make_read_only(&mut self) {
+        self.wish.flags.attributes |= MountAttrFlags::MOUNT_ATTR_RDONLY;
+    }
+}
+
+pub fn publish(pool: &Pool, id: &VolumeId, target: &str, wanted: &Use) -> Result<()> {
+    let real_target = mounts::real_target(target)?;
+    let mut volume = pool.get(id)?;
+    let target = real_target.ok_or_else(|| {
+        Error::Blocked(format!("the folder that holds {target:?} does not exist"))
+    })?;
+    if target.starts_with(fs_err::canonicalize(pool.path())?) {
+        return Err(Error::Invalid(format!("the target {} is inside the pool", target.display())));
+    }
+
+    let mounts = Mounts::read()?;
+    match mounts.at(&target) {
+        Some(entry) if entry.stale => mount::unmount(&target)?,
+        Some(entry) => return check_same(entry, &volume, wanted),
+        None => {}
+    }
+    wanted
+        .wish
+        .check(&volume.record)
+        .map_err(|how| Error::Blocked(format!("volume {id} cannot be used so: {how}")))?;
+    if let Some(other) = mounts.of(id).next().filter(|_| wanted.exclusive) {
+        return Err(Error::Blocked(format!(
+            "volume {id} is for one pod at a time, and {} has it",
+            other.point.display()
+        )));
+    }
+
+    create::confirm(&mut volume)?;
+    make_target(&target, volume.record.backend.is_block())?;
+    // After most errors the kubelet never unpublishes, so nothing may be left half done.
+    attach(pool, &volume, &target, &wanted.wish.flags).inspect_err(|_| {
+        if let Err(error) = release_devices(&volume).and(remove_target(&target)) {
+            tracing::warn!("cannot undo the failed publication of {id}: {error}");
+        }
+    })?;
+    tracing::info!("published {id} at {}", target.display());
+    Ok(())
+}
+
+/// Needs neither the record nor the pool, since the kubelet retries a failure for ever.
+pub fn unpublish(pool: Option<&Pool>, id: Option<&VolumeId>, target: &str) -> Result<()> {
+    if let Some(target) = mounts::real_target(target)? {
+        while let Some(entry) = Mounts::read()?.at(&target) {
+            let Some(id) = id.filter(|id| entry.stale || entry.volume.as_ref() == Some(id)) else {
+                return Err(Error::Blocked(format!(
+                    "what is mounted on {} is not this volume",
+                    target.display()
+                )));
+            };
+            mount::unmount(&target)?;
+            tracing::info!("unpublished {id} from {}", target.display());
+            if let Some(number) = entry.device {
+                loop_device::renew(number);
+            }
+        }
+        remove_target(&target)?;
+    }
+    match pool.zip(id).and_then(|(pool, id)| pool.find(id).ok().flatten()) {
+        Some(volume) => Ok(release_devices(&volume)?),
+        None => Ok(()),
+    }
+}
+
+/// Lets go of the image's devices that no mount uses. One that is open elsewhere goes when it is closed.
+pub(super) fn release_devices(volume: &Volume) -> io::Result<()> {
+    let Some(devices) =
+        missing_is_fine(image::devices(volume))?.filter(|devices| !devices.is_empty())
+    else {
+        return Ok(());
+    };
+    let mounts = Mounts::read()?;
+    for device in devices.into_iter().filter(|device| !mounts.uses_device(device.number())) {
+        let number = device.number();
+        device.set_stays(false)?;
+        drop(device);
+        loop_device::renew(number);
+    }
+    Ok(())
+}
+
+fn check_same(entry: &Entry, volume: &Volume, wanted: &Use) -> Result<()> {
+    let (mount, flags) = (&entry.mount, &wanted.wish.flags);
+    let differs =
+        |how| Err(Error::Differs(format!("{} is already mounted {how}", mount.point.display())));
+    if entry.volume.as_ref() != Some(&volume.id) {
+        differs("with something else")
+    } else if wanted.wish.check(&volume.record).is_err() {
+        differs("as another kind of volume")
+    } else if mount.has("ro") != flags.is_read_only()
+        || !flags.restrictions().all(|name| mount.has(name))
+    {
+        differs("with other flags")
+    } else {
+        Ok(())
+    }
+}
+
+fn attach(pool: &Pool, volume: &Volume, target: &Path, flags: &MountFlags) -> Result<()> {
+    let is_image = matches!(volume.record.backend, Backend::Image { .. });
+    let source = if is_image { volume.folder.image() } else { volume.folder.data() };
+    let found = missing_is_fine(fs_err::symlink_metadata(&source))?;
+    if !found.is_some_and(|found| if is_image { found.is_file() } else { found.is_dir() }) {
+        return Err(Error::Blocked(format!(
+            "{} is missing or has been replaced; restore it",
+            source.display()
+        )));
+    }
+
+    let mount = match volume.record.backend {
+        Backend::Image { filesystem: Filesystem::None } => {
+            image::mend(&source)?;
+            // A read-only bind of a device node still takes writes: the device itself must refuse.
+            let device = image::device(volume, Filesystem::None, flags.is_read_only())?;
+            device.set_stays(true)?;
+            Detached::bind(device.path())?
+        }
+        Backend::Image { filesystem } => {
+            image::mend(&source)?;
+            // Writable underneath also for a reader: the journal may need replaying, and a writer may join.
+            Detached::filesystem(
+                filesystem.name(),
+                image::device(volume, filesystem, false)?.path(),
+                &flags.filesystem,
+            )?
+        }
+        Backend::Quota { project } => {
+            // A pod that has its data and no limit is better off than one that has neither.
+            if let Err(error) = restore_limit(pool, volume, project) {
+                tracing::warn!("volume {} has no size limit: {error}", volume.id);
+            }
+            Detached::bind(&source)?
+        }
+        Backend::Directory => Detached::bind(&source)?,
+    };
+    mount.restrict(flags.attributes)?;
+    Ok(mount.attach(target)?)
+}
+
+/// Limits are not in the files, so a repair of the filesystem or a restore can lose them.
+fn restore_limit(pool: &Pool, volume: &Volume, project: u32) -> io::Result<()> {
+    if quota::check(pool, &volume.folder.data(), project)?.limit == 0 {
+        quota::limit(&quota::of(pool)?, project, volume.record.capacity_bytes)?;
+    }
+    Ok(())
+}
+
+fn make_target(target: &Path, block: bool) -> Result<()> {
+    match missing_is_fine(fs_err::symlink_metadata(target))? {
+        None if block => drop(fs_err::File::create_new(target)?),
+        None => fs_err::create_dir(target)?,
+        Some(found) if if block { found.is_file() } else { found.is_dir() } => {}
+        Some(_) => {
+            let kind = if block { "a plain file" } else { "a folder" };
+            return Err(Error::Invalid(format!(
+                "the target {} exists and is not {kind}",
+                target.display()
+            )));
+        }
+    }
+    Ok(())
+}
+
+/// Only if it is empty: whatever was written there with nothing mounted may be the only copy.
+fn remove_target(target: &Path) -> io::Result<()> {
+    let removed = match missing_is_fine(fs_err::symlink_metadata(target))? {
+        None => Ok(()),
+        Some(found) if found.is_dir() => fs_err::remove_dir(target),
+        Some(found) if found.is_file() && found.len() == 0 => fs_err::remove_file(target),
+        Some(_) => Err(io::ErrorKind::DirectoryNotEmpty.into()),
+    };
+    match removed {
+        Err(error) if error.kind() == io::ErrorKind::DirectoryNotEmpty => {
+            Err(io::Error::other(format!(
+                "{} holds something that is not the volume's, so it stays; move that away",
+                target.display()
+            )))
+        }
+        result => missing_is_fine(result).map(drop),
+    }
+}

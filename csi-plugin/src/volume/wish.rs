@@ -1,0 +1,266 @@
+//! What a caller asks for, and the back end and size that answer it. Nothing here touches the disk.
+
+use super::mount_flags::MountFlags;
+use crate::error::{Error, Result};
+use crate::pool::{Backend, Filesystem, Record};
+use crate::quantity::{self, MIB};
+
+const DEFAULT_SIZE: u64 = 1024 * MIB;
+/// mkfs.xfs refuses less.
+const SMALLEST_XFS: u64 = 300 * MIB;
+/// Much less, and ext4 is made without the journal that brings it through a power cut.
+const SMALLEST_EXT4: u64 = 16 * MIB;
+
+/// The StorageClass parameter `backend`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Choice {
+    #[default]
+    Auto,
+    Quota,
+    Image,
+    Directory,
+}
+
+/// The kind of volume that is wanted.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Wish {
+    pub choice: Choice,
+    /// `Filesystem::None` asks for raw block, and `None` for any filesystem.
+    pub filesystem: Option<Filesystem>,
+    pub flags: MountFlags,
+}
+
+/// What this node can do.
+#[derive(Clone, Copy, Debug)]
+pub struct Means {
+    pub quotas: bool,
+    pub mkfs_xfs: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct SizeRange {
+    pub at_least: u64,
+    pub at_most: Option<u64>,
+}
+
+/// A back end before its details are settled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Plan {
+    Quota,
+    Image(Filesystem),
+    Directory,
+}
+
+impl Wish {
+    pub fn from_parameters<'a>(
+        parameters: impl IntoIterator<Item = (&'a String, &'a String)>,
+    ) -> Result<Self> {
+        let mut wish = Self::default();
+        for (key, value) in parameters {
+            match key.as_str() {
+                "backend" => wish.choice = parse_choice(value)?,
+                "fsType" | "csi.storage.k8s.io/fstype" => wish.want(parse_filesystem(value)?)?,
+                // What an external provisioner adds to say whom the volume is for.
+                "csi.storage.k8s.io/pvc/name"
+                | "csi.storage.k8s.io/pvc/namespace"
+                | "csi.storage.k8s.io/pv/name" => {}
+                _ => {
+                    return Err(Error::Invalid(format!(
+                        "the parameter {key:?} is unknown; there are backend and fsType"
+                    )));
+                }
+            }
+        }
+        Ok(wish)
+    }
+
+    /// Narrows the wish. Raw block overrides a class's filesystem, as one class serves both modes.
+    pub fn want(&mut self, filesystem: Option<Filesystem>) -> Result<()> {
+        match (self.filesystem, filesystem) {
+            (Some(old), Some(new)) if old != new && new != Filesystem::None => Err(Error::Invalid(
+                format!("a volume cannot be both {} and {}", old.name(), new.name()),
+            )),
+            _ => {
+                self.filesystem = filesystem.or(self.filesystem);
+                Ok(())
+            }
+        }
+    }
+
+    pub fn plan(&self, range: SizeRange, means: Means) -> Result<(Plan, u64)> {
+        let fits_quota = self.check_for_folder(Some(Filesystem::Xfs));
+        let plan = match self.choice {
+            Choice::Directory => self.check_for_folder(None).map(|()| Plan::Directory)?,
+            Choice::Quota | Choice::Auto if means.quotas && fits_quota.is_ok() => Plan::Quota,
+            Choice::Quota => {
+                fits_quota?;
+                return Err(Error::NoRoom(
+                    "the quota back end needs a pool on XFS that is mounted with prjquota".into(),
+                ));
+            }
+            // XFS where it fits: it can grow on any host, and ext4 only with CAP_SYS_RESOURCE.
+            Choice::Image | Choice::Auto => Plan::Image(match self.filesystem {
+                Some(filesystem) => filesystem,
+                None if means.mkfs_xfs && range.choose(MIB)? >= SMALLEST_XFS => Filesystem::Xfs,
+                None => Filesystem::Ext4,
+            }),
+        };
+        let smallest = match plan {
+            Plan::Image(Filesystem::Xfs) => SMALLEST_XFS,
+            Plan::Image(Filesystem::Ext4) => SMALLEST_EXT4,
+            _ => MIB,
+        };
+        Ok((plan, range.choose(smallest)?))
+    }
+
+    /// The largest volume of this kind that `available` bytes make.
+    pub fn room(&self, available: u64, means: Means) -> u64 {
+        let everything = SizeRange { at_least: available, at_most: Some(available) };
+        self.plan(everything, means).map_or(0, |(_, size)| size)
+    }
+
+    /// Fails, saying how, if the volume is not of the kind that is wanted.
+    pub fn check(&self, record: &Record) -> Result<(), String> {
+        let backend = record.backend;
+        let chosen = match self.choice {
+            Choice::Auto => true,
+            Choice::Quota => matches!(backend, Backend::Quota { .. }),
+            Choice::Image => matches!(backend, Backend::Image { .. }),
+            Choice::Directory => backend == Backend::Directory,
+        };
+        match backend {
+            _ if !chosen => Err(format!("its back end is {}", backend.name())),
+            _ if backend.is_block() && self.filesystem != Some(Filesystem::None) => {
+                Err("it is a raw block volume".into())
+            }
+            Backend::Image { filesystem }
+                if self.filesystem.is_some_and(|wanted| wanted != filesystem) =>
+            {
+                Err(format!("it holds an {} filesystem", filesystem.name()))
+            }
+            Backend::Image { .. } => Ok(()),
+            Backend::Quota { .. } => {
+                self.check_for_folder(Some(Filesystem::Xfs)).map_err(|error| error.to_string())
+            }
+            Backend::Directory => self.check_for_folder(None).map_err(|error| error.to_string()),
+        }
+    }
+
+    /// `lies_on` is the filesystem that the folder is sure to be on.
+    fn check_for_folder(&self, lies_on: Option<Filesystem>) -> Result<()> {
+        match self.filesystem {
+            Some(Filesystem::None) => {
+                Err(Error::Invalid("raw block needs the image back end".into()))
+            }
+            Some(wanted) if Some(wanted) != lies_on => {
+                Err(Error::Invalid(format!("fsType {} needs the image back end", wanted.name())))
+            }
+            _ => self.flags.check_for_folder(),
+        }
+    }
+}
+
+impl SizeRange {
+    pub fn at_least(bytes: u64) -> Self {
+        Self { at_least: bytes, at_most: None }
+    }
+
+    pub fn contains(self, bytes: u64) -> bool {
+        bytes >= self.at_least && self.at_most.is_none_or(|most| bytes <= most)
+    }
+
+    /// The size to make: whole MiB, and not under `smallest`.
+    pub fn choose(self, smallest: u64) -> Result<u64> {
+        let wanted = match self.at_least {
+            0 => DEFAULT_SIZE.min(self.at_most.unwrap_or(u64::MAX) / MIB * MIB),
+            bytes => bytes,
+        };
+        let size = wanted.max(smallest).checked_next_multiple_of(MIB);
+        size.filter(|size| self.contains(*size) && i64::try_from(*size).is_ok()).ok_or_else(|| {
+            let smallest = quantity::exact(smallest);
+            Error::BadSize(format!(
+                "no size is in the range asked for: sizes are whole MiB, and here from {smallest}"
+            ))
+        })
+    }
+}
+
+fn parse_choice(text: &str) -> Result<Choice> {
+    match text.trim().to_lowercase().as_str() {
+        "auto" => Ok(Choice::Auto),
+        "quota" => Ok(Choice::Quota),
+        "image" => Ok(Choice::Image),
+        "directory" => Ok(Choice::Directory),
+        _ => Err(Error::Invalid(format!(
+            "the backend {text:?} is unknown; there are auto, quota, image and directory"
+        ))),
+    }
+}
+
+pub fn parse_filesystem(text: &str) -> Result<Option<Filesystem>> {
+    match text.trim().to_lowercase().as_str() {
+        "" => Ok(None),
+        "ext4" => Ok(Some(Filesystem::Ext4)),
+        "xfs" => Ok(Some(Filesystem::Xfs)),
+        _ => Err(Error::Invalid(format!("the fsType {text:?} is unknown; there are ext4 and xfs"))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PLAIN: Means = Means { quotas: false, mkfs_xfs: true };
+    const QUOTAS: Means = Means { quotas: true, mkfs_xfs: true };
+
+    fn plan(
+        choice: Choice,
+        filesystem: Option<Filesystem>,
+        mib: u64,
+        means: Means,
+    ) -> Result<(Plan, u64)> {
+        let wish = Wish { choice, filesystem, ..Wish::default() };
+        wish.plan(SizeRange::at_least(mib * MIB), means).map(|(plan, size)| (plan, size / MIB))
+    }
+
+    #[test]
+    fn auto_is_a_quota_where_one_will_do_and_else_an_image_and_never_a_directory() {
+        let auto = |filesystem, mib, means| plan(Choice::Auto, filesystem, mib, means).unwrap();
+        assert_eq!(auto(None, 1, QUOTAS), (Plan::Quota, 1));
+        assert_eq!(auto(Some(Filesystem::Ext4), 1, QUOTAS), (Plan::Image(Filesystem::Ext4), 16));
+        assert_eq!(auto(Some(Filesystem::None), 1, QUOTAS), (Plan::Image(Filesystem::None), 1));
+        assert_eq!(auto(None, 299, PLAIN), (Plan::Image(Filesystem::Ext4), 299));
+        assert_eq!(auto(None, 300, PLAIN), (Plan::Image(Filesystem::Xfs), 300));
+        assert_eq!(auto(Some(Filesystem::Xfs), 1, PLAIN), (Plan::Image(Filesystem::Xfs), 300));
+        assert_eq!(
+            auto(None, 300, Means { mkfs_xfs: false, ..PLAIN }),
+            (Plan::Image(Filesystem::Ext4), 300)
+        );
+    }
+
+    #[test]
+    fn a_back_end_that_was_named_is_never_swapped_for_another() {
+        assert!(
+            matches!(plan(Choice::Quota, None, 1, PLAIN), Err(Error::NoRoom(_))),
+            "another node may have it"
+        );
+        assert!(matches!(
+            plan(Choice::Quota, Some(Filesystem::Ext4), 1, QUOTAS),
+            Err(Error::Invalid(_))
+        ));
+        assert!(matches!(
+            plan(Choice::Directory, Some(Filesystem::None), 1, QUOTAS),
+            Err(Error::Invalid(_))
+        ));
+    }
+
+    #[test]
+    fn a_size_is_rounded_up_and_stays_in_its_range() {
+        let choose = |at_least, at_most| SizeRange { at_least, at_most }.choose(MIB).ok();
+        assert_eq!(choose(MIB + 1, None), Some(2 * MIB));
+        assert_eq!(choose(0, None), Some(DEFAULT_SIZE));
+        assert_eq!(choose(0, Some(5 * MIB + 1)), Some(5 * MIB));
+        assert_eq!(choose(MIB + 1, Some(MIB + 2)), None);
+        assert_eq!(choose(i64::MAX.cast_unsigned(), None), None);
+    }
+}
