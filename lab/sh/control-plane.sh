@@ -1,0 +1,50 @@
+# shellcheck shell=bash
+# The network, the certificates and the control plane, which keeps its power when the node is cut.
+
+BIN=$TOOLS/kubernetes/bin
+
+kubectl() { in_net "$BIN/kubectl" --kubeconfig "$LAB/admin.conf" --cache-dir "$LAB/cache" "$@"; }
+
+certificate() { # NAME SUBJECT
+  quietly openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 30 -subj "$2" \
+    -CA "$LAB/ca.crt" -CAkey "$LAB/ca.key" -keyout "$LAB/$1.key" -out "$LAB/$1.crt" \
+    -addext basicConstraints=CA:FALSE -addext extendedKeyUsage=serverAuth,clientAuth \
+    -addext "subjectAltName=IP:127.0.0.1,IP:$NODE_IP"
+  cat >"$LAB/$1.conf" <<CONF
+apiVersion: v1
+kind: Config
+clusters: [{name: lab, cluster: {server: "https://127.0.0.1:6443", certificate-authority-data: $(base64 -w0 "$LAB/ca.crt")}}]
+users: [{name: $1, user: {client-certificate-data: $(base64 -w0 "$LAB/$1.crt"), client-key-data: $(base64 -w0 "$LAB/$1.key")}}]
+contexts: [{name: lab, context: {cluster: lab, user: $1}}]
+current-context: lab
+CONF
+}
+
+start_api() {
+  alive api || spawn api "$BIN/kube-apiserver" --etcd-servers=http://127.0.0.1:2379 --bind-address=127.0.0.1 \
+    --advertise-address="$NODE_IP" --endpoint-reconciler-type=none --service-cluster-ip-range=10.96.0.0/16 \
+    --tls-cert-file="$LAB/admin.crt" --tls-private-key-file="$LAB/admin.key" --client-ca-file="$LAB/ca.crt" \
+    --kubelet-client-certificate="$LAB/admin.crt" --kubelet-client-key="$LAB/admin.key" \
+    --kubelet-preferred-address-types=InternalIP --service-account-issuer=https://127.0.0.1:6443 \
+    --service-account-key-file="$LAB/ca.key" --service-account-signing-key-file="$LAB/ca.key" \
+    --authorization-mode=Node,RBAC --enable-admission-plugins=NodeRestriction --allow-privileged
+  wait_for 90 kubectl get --raw /readyz || { tail "$LAB/api.log" >&2; return 1; }
+}
+
+control_plane() {
+  ip netns add "$NS"
+  in_net ip link set lo up
+  in_net ip link add cni0 type bridge
+  in_net ip address add "$NODE_IP/16" dev cni0
+  in_net ip link set cni0 up
+  quietly openssl req -x509 -newkey rsa:2048 -nodes -days 30 -subj /CN=lab -keyout "$LAB/ca.key" -out "$LAB/ca.crt"
+  certificate admin /O=system:masters/CN=admin
+  certificate kubelet "/O=system:nodes/CN=system:node:$NODE"
+  spawn etcd "$TOOLS/debian/usr/bin/etcd" --data-dir "$LAB/etcd" --listen-client-urls http://127.0.0.1:2379 \
+    --advertise-client-urls http://127.0.0.1:2379 --listen-peer-urls http://127.0.0.1:2380
+  start_api
+  local common=(--kubeconfig "$LAB/admin.conf" --leader-elect=false --secure-port=0)
+  spawn controllers "$BIN/kube-controller-manager" "${common[@]}" --root-ca-file="$LAB/ca.crt" \
+    --service-account-private-key-file="$LAB/ca.key" --flex-volume-plugin-dir="$LAB/flex"
+  spawn scheduler "$BIN/kube-scheduler" "${common[@]}"
+}

@@ -1,0 +1,74 @@
+# shellcheck shell=bash
+# Cutting the node's power. Each step acts only on what the lab itself made.
+
+# ext4 obeys the same request, and until the node has pivoted its root is this machine's. So a
+# folder is opened once, and is shut down only if that descriptor lies on one of the given devices.
+shut_down_filesystem() { # FOLDER LOOP-DEVICE...
+  local folder=$1 device
+  shift
+  {
+    for device; do
+      if [ -b "$device" ] && [ "$(stat -Lc %d /dev/stdin)" = "$(stat -Lc %r "$device")" ]; then
+        xfs_io -x -c shutdown /dev/stdin
+        return
+      fi
+    done
+    say "the node had not reached its disk"
+  } <"$folder"
+}
+
+# The loop devices that a real reboot would release: those whose file lies on the node's disk or on
+# a filesystem that only the node has mounted, and those stacked on these.
+node_loops() {
+  {
+    if has_pivoted; then awk '{print "node", $3}' "/proc/$(pid_of node)/mountinfo"; fi
+    awk '{print "machine", $3}' /proc/self/mountinfo
+    losetup -nO MAJ:MIN -j "$LAB/disk.img" | awk '{print "node", $1}'
+    losetup -nO NAME,MAJ:MIN,BACK-MAJ:MIN | awk '{print "loop", $0}'
+  } | awk '$1 == "node" {own[$2] = 1} $1 == "machine" {own[$2] = 0} $1 == "loop" {self[$2] = $3; back[$2] = $4}
+    END {
+      do {
+        more = 0
+        for (loop in self) if (own[back[loop]] && !seen[loop]++) { print loop; own[self[loop]] = more = 1 }
+      } while (more)
+    }'
+}
+
+# A limit on discards outlives the attachment. Making the device anew (LOOP_CTL_REMOVE, LOOP_CTL_ADD)
+# clears it, and the kernel refuses that if anybody has taken the device meanwhile.
+renew_loop() { # DEVICE
+  perl -e 'open C, "+<", "/dev/loop-control" and ioctl C, 0x4C81, 0 + $ARGV[0] and ioctl C, 0x4C80, 0 + $ARGV[0]; 1' \
+    "${1#/dev/loop}"
+}
+
+freeze_node() {
+  local cgroup
+  cgroup=$(grep "^$(findmnt -nfo TARGET -t cgroup2)/.*$NS\$" "$LAB/cgroups") || return
+  echo 1 >"$cgroup/cgroup.freeze"
+  wait_for 30 grep -qx 'frozen 1' "$cgroup/cgroup.events"
+}
+
+release_loops() { # DEVICE...: with the node dead
+  local loop
+  # Listed again, because those that detached by themselves may be somebody else's by now.
+  for loop in $(node_loops); do losetup -d "$loop" 2>/dev/null || true; done
+  wait_for 30 disk_is_free || return
+  for loop; do renew_loop "$loop"; done
+}
+
+cut_power() {
+  local loops=() loop
+  [ -e "$LAB/disk.img" ] || return 0
+  if alive node; then
+    # Everything stops at one instant, so that no process lives to report the dead disk.
+    freeze_node
+    mapfile -t loops < <(node_loops)
+    shut_down_filesystem "/proc/$(pid_of node)/root" "$(disk_device)"
+    # Those in use only become due for release, which comes when their last user dies.
+    for loop in "${loops[@]}"; do losetup -d "$loop" 2>/dev/null || true; done
+  fi
+  stop node
+  stop power
+  release_loops "${loops[@]}"
+  wait_for 30 remove_cgroups
+}

@@ -1,0 +1,28 @@
+//! `make demo`.
+
+use anyhow::{Context, Result};
+use relight_lab::demo::{self, Narrator};
+use relight_lab::{DAEMONS, Lab, Namespace};
+
+fn main() -> Result<()> {
+    let narrator = Narrator::new(true);
+    narrator.step("Starting a real one-node cluster");
+    let lab = Lab::up()?;
+    let show = || -> Result<()> {
+        narrator.show(&lab.kubectl("get nodes")?);
+        narrator.step("Installing Relight");
+        lab.install()?;
+        narrator.show(&lab.sh(&format!(
+            "for unit in {}; do echo $unit is $(systemctl is-active $unit); done",
+            DAEMONS.join(" ")
+        ))?);
+        demo::run(&Namespace::create(&lab, "demo")?, &narrator)
+    };
+    if let Err(error) = show() {
+        let evidence = lab.save_evidence("demo").context(format!("{error:#}"))?;
+        return Err(error
+            .context(format!("the demo failed; the node's journal is in {}", evidence.display())));
+    }
+    narrator.step("The node recovered. Taking the lab down");
+    Ok(())
+}

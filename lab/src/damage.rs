@@ -1,0 +1,25 @@
+//! Doing by hand, to a node that is off, what a badly timed cut does.
+
+use anyhow::{Result, ensure};
+
+use crate::Lab;
+
+/// Shell patterns, relative to the root of the node's disk.
+pub const CNI_RESULTS: &str = "var/lib/cni/results/*";
+pub const CNI_LEASES: &str = "var/lib/cni/networks/*/10.*";
+pub const CPU_MANAGER_STATE: &str = "var/lib/kubelet/cpu_manager_state";
+
+/// Empties the files that match, and returns their paths. Each pattern has to match something.
+pub fn empty(lab: &Lab, patterns: &[&str]) -> Result<Vec<String>> {
+    let all = patterns.join(" ");
+    lab.on_disk(&format!("for file in {all}; do test -f $file; : >$file; done"))?;
+    let emptied = find_empty(lab, patterns)?;
+    ensure!(!emptied.is_empty(), "nothing matches {all}");
+    Ok(emptied)
+}
+
+pub fn find_empty(lab: &Lab, patterns: &[&str]) -> Result<Vec<String>> {
+    let found =
+        lab.on_disk(&format!("find {} -type f -empty -printf '/%p\\n'", patterns.join(" ")))?;
+    Ok(found.lines().map(String::from).collect())
+}

@@ -1,0 +1,19 @@
+//! The harness that drives `lab/lab`, for the demo, the end-to-end tests and the benchmarks.
+//!
+//! It judges by what kubectl and the node's own tools show, never by what a daemon says of itself.
+#![allow(
+    clippy::indexing_slicing,
+    clippy::print_stdout,
+    reason = "indexing JSON gives null, and this is no daemon"
+)]
+
+pub mod command;
+pub mod damage;
+pub mod demo;
+pub mod manifests;
+mod node;
+mod pods;
+pub mod wait;
+
+pub use self::node::{DAEMONS, Lab, NODE, SCRIPT};
+pub use self::pods::Namespace;

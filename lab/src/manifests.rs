@@ -1,0 +1,86 @@
+//! The objects that the demo and the tests run.
+
+use serde_json::{Value, json};
+
+pub const RESTART_LABEL: &str = "restart-on-reboot";
+pub const KVM: &str = "devices.relight.dev/kvm";
+/// Succeeds in a pod that can use the device.
+pub const OPEN_KVM: &str = "test -c /dev/kvm && exec 3<>/dev/kvm";
+
+/// `object` with `value` at the dotted `path`, in which a number is an index.
+pub fn with(mut object: Value, path: &str, value: Value) -> Value {
+    *path.split('.').fold(&mut object, |inner, key| match key.parse::<usize>() {
+        Ok(index) => &mut inner[index],
+        Err(_) => &mut inner[key],
+    }) = value;
+    object
+}
+
+/// A bare pod that does nothing.
+pub fn pod(name: &str) -> Value {
+    json!({
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {"name": name, "labels": {"app": name}},
+        "spec": {"terminationGracePeriodSeconds": 1, "containers": [{"name": "main", "image": "lab/busybox:1"}]},
+    })
+}
+
+pub fn labelled(pod: Value) -> Value {
+    with(pod, &format!("metadata.labels.{RESTART_LABEL}"), json!("true"))
+}
+
+/// `pod` with `claim` mounted on `/data`.
+pub fn mounting(pod: Value, claim: &str) -> Value {
+    let pod = with(
+        pod,
+        "spec.volumes",
+        json!([{"name": "data", "persistentVolumeClaim": {"claimName": claim}}]),
+    );
+    with(pod, "spec.containers.0.volumeMounts", json!([{"name": "data", "mountPath": "/data"}]))
+}
+
+/// `pod` as a user other than root, with no capabilities.
+pub fn unprivileged(pod: Value) -> Value {
+    let context = json!({"runAsUser": 1000, "runAsGroup": 1000, "allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]}});
+    with(pod, "spec.containers.0.securityContext", context)
+}
+
+pub fn asking_for(pod: Value, resource: &str) -> Value {
+    with(pod, "spec.containers.0.resources.limits", json!({resource: 1}))
+}
+
+/// A Deployment or a StatefulSet of copies of `pod`.
+pub fn workload(kind: &str, pod: &Value, replicas: u32) -> Value {
+    json!({
+        "apiVersion": "apps/v1",
+        "kind": kind,
+        "metadata": {"name": pod["metadata"]["name"]},
+        "spec": {
+            "replicas": replicas,
+            "selector": {"matchLabels": {"app": pod["metadata"]["name"]}},
+            "template": {"metadata": {"labels": pod["metadata"]["labels"]}, "spec": pod["spec"]},
+        },
+    })
+}
+
+pub fn claim(name: &str, size: &str) -> Value {
+    json!({
+        "apiVersion": "v1",
+        "kind": "PersistentVolumeClaim",
+        "metadata": {"name": name},
+        "spec": {"storageClassName": "relight-local", "accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": size}}},
+    })
+}
+
+pub fn class(name: &str, parameters: Value) -> Value {
+    json!({
+        "apiVersion": "storage.k8s.io/v1",
+        "kind": "StorageClass",
+        "metadata": {"name": name},
+        "provisioner": "local.csi.relight.dev",
+        "volumeBindingMode": "WaitForFirstConsumer",
+        "allowVolumeExpansion": true,
+        "parameters": parameters,
+    })
+}

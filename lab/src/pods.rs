@@ -1,0 +1,104 @@
+//! A namespace and the pods in it.
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+
+use crate::{Lab, wait};
+
+#[derive(Clone, Debug)]
+pub struct Namespace<'a> {
+    pub lab: &'a Lab,
+    pub name: String,
+}
+
+impl<'a> Namespace<'a> {
+    pub fn create(lab: &'a Lab, name: &str) -> Result<Self> {
+        lab.kubectl(&format!("create namespace {name}"))?;
+        let this = Self { lab, name: name.into() };
+        wait::until("the namespace has its service account", || {
+            this.get("serviceaccount/default")
+        })?;
+        Ok(this)
+    }
+
+    pub fn apply(&self, objects: &[Value]) -> Result<()> {
+        let list = json!({"apiVersion": "v1", "kind": "List", "items": objects});
+        self.lab
+            .kubectl_with(
+                &["-n", &self.name, "apply", "--validate=false", "-f", "-"],
+                list.to_string().as_bytes(),
+            )
+            .map(drop)
+    }
+
+    pub fn kubectl(&self, line: &str) -> Result<String> {
+        self.lab.kubectl(&format!("-n {} {line}", self.name))
+    }
+
+    pub fn get(&self, what: &str) -> Result<Value> {
+        self.lab.get(&format!("-n {} {what}", self.name))
+    }
+
+    pub fn list(&self, what: &str) -> Result<Vec<Value>> {
+        self.lab.list(&format!("-n {} {what}", self.name))
+    }
+
+    /// Runs `script` in the pod, which may be `deployment/NAME`.
+    pub fn exec(&self, pod: &str, script: &str) -> Result<String> {
+        self.lab.kubectl_with(&["-n", &self.name, "exec", pod, "--", "sh", "-ec", script], b"")
+    }
+
+    /// The pods, if there are `count` and each is Ready in this boot.
+    ///
+    /// After a cut the API server still shows the old status, so the runtime has to agree.
+    pub fn ready_pods(&self, count: usize) -> Result<Vec<Value>> {
+        let pods = self.list("pods")?;
+        ensure!(pods.len() == count, "there are {} pods", pods.len());
+        let tasks = self.lab.sh("ctr -n k8s.io tasks list")?;
+        for pod in &pods {
+            let name = &pod["metadata"]["name"];
+            ensure!(pod["metadata"]["deletionTimestamp"].is_null(), "{name} is being deleted");
+            ensure!(has_condition(pod, "Ready"), "{name} is not Ready: {}", pod["status"]);
+            let container = pod["status"]["containerStatuses"][0]["containerID"]
+                .as_str()
+                .and_then(|id| id.split_once("://"));
+            let (_, id) = container.context("it has no container")?;
+            ensure!(
+                tasks.lines().any(|task| task.starts_with(id) && task.contains("RUNNING")),
+                "{name} was Ready before this boot"
+            );
+        }
+        Ok(pods)
+    }
+
+    pub fn await_ready(&self, count: usize) -> Result<Vec<Value>> {
+        wait::until(&format!("{count} pods are Ready"), || self.ready_pods(count))
+    }
+
+    /// Waits for an event on the object `name` that says `words`.
+    pub fn await_event(&self, name: &str, words: &str) -> Result<()> {
+        wait::until(&format!("{name} has an event with {words:?}"), || {
+            let events =
+                self.kubectl(&format!("get events --field-selector involvedObject.name={name}"))?;
+            ensure!(events.contains(words), "it has:\n{events}");
+            Ok(())
+        })
+    }
+
+    /// Deletes the pods and claims, and waits until they and their volumes have gone.
+    pub fn clear(&self) -> Result<()> {
+        self.kubectl(
+            "delete deployments,statefulsets,jobs,poddisruptionbudgets,pods,pvc --all --wait=false",
+        )?;
+        wait::until("the pods, claims and PVs have gone", || {
+            let left = self.kubectl("get pods,pvc,pv -o name")?;
+            ensure!(left.is_empty(), "left: {left}");
+            Ok(())
+        })
+    }
+}
+
+pub(crate) fn has_condition(object: &Value, kind: &str) -> bool {
+    let mut conditions = object["status"]["conditions"].as_array().into_iter().flatten();
+    conditions.any(|condition| condition["type"] == kind && condition["status"] == "True")
+}

@@ -1,0 +1,33 @@
+//! Waiting for a condition, never for a time.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+
+/// Only a failure takes this long, so it is generous enough for a busy machine.
+pub const PATIENCE: Duration = Duration::from_secs(150);
+
+/// Repeats `attempt` until it succeeds. Its last error says what was seen instead.
+pub fn until<T>(what: &str, attempt: impl FnMut() -> Result<T>) -> Result<T> {
+    within(PATIENCE, what, attempt)
+}
+
+pub fn within<T>(
+    patience: Duration,
+    what: &str,
+    mut attempt: impl FnMut() -> Result<T>,
+) -> Result<T> {
+    let started = Instant::now();
+    loop {
+        match attempt() {
+            Ok(value) => return Ok(value),
+            Err(error) if started.elapsed() > patience => {
+                return Err(error).context(format!("gave up waiting until {what}"));
+            }
+            Err(_) => std::thread::sleep(
+                (started.elapsed() / 10)
+                    .clamp(Duration::from_millis(5), Duration::from_millis(250)),
+            ),
+        }
+    }
+}

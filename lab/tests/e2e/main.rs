@@ -1,0 +1,29 @@
+//! The end-to-end tests: Relight under its own units, beside a real kubelet. Run them with `make e2e`.
+#![allow(
+    clippy::indexing_slicing,
+    clippy::print_stdout,
+    reason = "indexing JSON gives null, and this is no daemon"
+)]
+
+mod claims;
+mod daemons;
+mod kvm_device_plugin;
+mod lab_itself;
+mod orphan_reaper;
+mod plugin_watcher;
+mod pod_recovery;
+mod runner;
+
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    runner::run([
+        daemons::tests(),
+        claims::tests(),
+        kvm_device_plugin::tests(),
+        plugin_watcher::tests(),
+        orphan_reaper::tests(),
+        pod_recovery::tests(),
+        lab_itself::tests(),
+    ])
+}
