@@ -13,6 +13,8 @@ use tonic::transport::{Channel, Endpoint, Server};
 
 use crate::socket::{self, SocketFile};
 
+const REMOVAL_CHECK: Duration = Duration::from_secs(5);
+
 /// A socket that already queues connections. Dropping it removes the file.
 #[derive(Debug)]
 pub struct Listener {
@@ -28,14 +30,40 @@ impl Listener {
     }
 
     /// Answers calls, and returns only with the reason why it no longer can.
-    pub async fn serve(self, routes: Routes) -> anyhow::Error {
-        let Self { path, listener, file: _file } = self;
-        let served = async {
-            let incoming = UnixListenerStream::new(tokio::net::UnixListener::from_std(listener)?);
-            anyhow::Ok(Server::builder().serve_with_incoming(routes.prepare(), incoming).await?)
+    ///
+    /// It makes the socket anew each time that `renew` completes, and if its file is removed.
+    /// Connections that are open stay open.
+    pub async fn serve(mut self, routes: Routes, mut renew: impl AsyncFnMut()) -> anyhow::Error {
+        let path = self.path.clone();
+        let error = loop {
+            let Self { listener, file, .. } = self;
+            tokio::select! {
+                error = answer(listener, routes.clone()) => break error,
+                () = renew() => {}
+                () = removal(&file) => tracing::warn!("{} was removed; making it again", path.display()),
+            }
+            drop(file);
+            self = match Self::bind(&path) {
+                Ok(next) => next,
+                Err(error) => break error.into(),
+            };
         };
-        let cause = served.await.err().unwrap_or_else(|| anyhow!("the socket was closed"));
-        cause.context(format!("cannot serve {}", path.display()))
+        error.context(format!("cannot serve {}", path.display()))
+    }
+}
+
+async fn answer(listener: UnixListener, routes: Routes) -> anyhow::Error {
+    let served = async {
+        let incoming = UnixListenerStream::new(tokio::net::UnixListener::from_std(listener)?);
+        anyhow::Ok(Server::builder().serve_with_incoming(routes.prepare(), incoming).await?)
+    };
+    served.await.err().unwrap_or_else(|| anyhow!("the socket was closed"))
+}
+
+/// `kubeadm reset` wipes the kubelet's root under a daemon that keeps running.
+async fn removal(file: &SocketFile) {
+    while !file.is_gone() {
+        tokio::time::sleep(REMOVAL_CHECK).await;
     }
 }
 

@@ -1,18 +1,45 @@
 //! The plugin's side of registration with the kubelet.
+//!
+//! The kubelet does not retry a registration that fails half way, as a CSI driver's does whenever
+//! the API server starts after the kubelet. So the plugin has to offer itself again.
 
 use std::path::Path;
+use std::time::Duration;
 
+use nix::errno::Errno;
+use nix::unistd::Pid;
 use proto::registration::registration_server::{Registration, RegistrationServer};
 use proto::registration::{
     InfoRequest, PluginInfo, RegistrationStatus, RegistrationStatusResponse,
 };
+use tokio::sync::watch;
 use tonic::service::Routes;
+use tonic::transport::server::UdsConnectInfo;
 use tonic::{Request, Response, Result};
 
+use crate::backoff::Backoff;
 use crate::grpc::Listener;
 use crate::kubelet::Kubelet;
+use crate::logging::Lasting;
 use crate::program::UsageError;
-use crate::service;
+
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+/// A registration that has lasted this long has ended the trouble before it.
+const STEADY: Duration = Duration::from_secs(30);
+
+/// What the kubelet thinks of the plugin, as far as the plugin can tell.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Standing {
+    Waiting,
+    Registered {
+        kubelet: Option<Pid>,
+    },
+    /// `why` continues "the kubelet ...".
+    Lost {
+        kubelet: Option<Pid>,
+        why: String,
+    },
+}
 
 /// A plugin as it introduces itself.
 #[derive(Clone, Copy, Debug)]
@@ -30,6 +57,7 @@ pub struct Sockets {
     info: PluginInfo,
     service: Listener,
     registration: Listener,
+    standing: watch::Sender<Standing>,
 }
 
 impl Sockets {
@@ -47,39 +75,103 @@ impl Sockets {
         // In this order: the kubelet calls the service as soon as it sees the registration socket.
         let service = Listener::bind(plugin.endpoint)?;
         let registration = Listener::bind(&kubelet.registration_socket(plugin.name))?;
-        Ok(Self { info, service, registration })
+        Ok(Self { info, service, registration, standing: watch::Sender::new(Standing::Waiting) })
+    }
+
+    pub fn standing(&self) -> watch::Sender<Standing> {
+        self.standing.clone()
     }
 
     /// Serves both sockets, and returns only with the reason why it no longer can.
     pub async fn serve(self, routes: Routes) -> anyhow::Error {
-        let registrar = Routes::new(RegistrationServer::new(Registrar(self.info)));
+        let mut retry = Retry {
+            name: self.info.name.clone(),
+            standing: self.standing.clone(),
+            backoff: Backoff::up_to(LONGEST_PAUSE),
+            lasting: Lasting::default(),
+        };
+        let registrar = Registrar { info: self.info, standing: self.standing };
+        let registrar = Routes::new(RegistrationServer::new(registrar));
         tokio::select! {
-            error = self.registration.serve(registrar) => error,
-            error = self.service.serve(routes) => error,
+            error = self.registration.serve(registrar, async || retry.due().await) => error,
+            error = self.service.serve(routes, std::future::pending) => error,
         }
     }
 }
 
-struct Registrar(PluginInfo);
+/// Decides when to make the registration socket anew, which the kubelet takes for a new plugin.
+struct Retry {
+    name: String,
+    standing: watch::Sender<Standing>,
+    backoff: Backoff,
+    lasting: Lasting,
+}
+
+impl Retry {
+    async fn due(&mut self) {
+        let mut changes = self.standing.subscribe();
+        loop {
+            let standing = changes.borrow_and_update().clone();
+            let pause = match &standing {
+                Standing::Waiting => Duration::MAX,
+                Standing::Registered { .. } => STEADY,
+                Standing::Lost { why, .. } => {
+                    self.lasting.set([format!("the kubelet {why}; offering {} again", self.name)]);
+                    self.backoff.pause()
+                }
+            };
+            if tokio::time::timeout(pause, changes.changed()).await.is_ok() {
+                continue;
+            }
+            if let Standing::Lost { kubelet, .. } = standing {
+                self.standing.send_replace(Standing::Waiting);
+                // The next kubelet finds the socket by itself, and a new one would make it drop the
+                // plugin for a second, just as it admits its pods.
+                if kubelet.is_none_or(is_alive) {
+                    return;
+                }
+            } else {
+                self.backoff.reset();
+                self.lasting.set([]);
+                // `self` holds a sender, so this cannot fail.
+                let _ = changes.changed().await;
+            }
+        }
+    }
+}
+
+/// Whether the process exists, ours to signal or not.
+pub fn is_alive(process: Pid) -> bool {
+    nix::sys::signal::kill(process, None) != Err(Errno::ESRCH)
+}
+
+struct Registrar {
+    info: PluginInfo,
+    standing: watch::Sender<Standing>,
+}
 
 #[tonic::async_trait]
 impl Registration for Registrar {
+    /// It changes nothing, since others than the kubelet ask too.
     async fn get_info(&self, _: Request<InfoRequest>) -> Result<Response<PluginInfo>> {
-        Ok(Response::new(self.0.clone()))
+        Ok(Response::new(self.info.clone()))
     }
 
     async fn notify_registration_status(
         &self,
         request: Request<RegistrationStatus>,
     ) -> Result<Response<RegistrationStatusResponse>> {
-        let (name, verdict) = (&self.0.name, request.into_inner());
-        if verdict.plugin_registered {
-            tracing::info!("the kubelet registered {name}");
+        let peer =
+            request.extensions().get::<UdsConnectInfo>().and_then(|peer| peer.peer_cred?.pid());
+        // Zero is a process in another PID namespace.
+        let kubelet = peer.filter(|pid| *pid > 0).map(Pid::from_raw);
+        let verdict = request.into_inner();
+        self.standing.send_replace(if verdict.plugin_registered {
+            tracing::info!("the kubelet registered {}", self.info.name);
+            Standing::Registered { kubelet }
         } else {
-            let problem = format!("the kubelet refused {name}: {}", verdict.error);
-            tracing::error!("{problem}");
-            service::status(&problem);
-        }
+            Standing::Lost { kubelet, why: format!("refused it ({:.500})", verdict.error) }
+        });
         Ok(Response::new(RegistrationStatusResponse {}))
     }
 }

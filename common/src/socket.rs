@@ -101,6 +101,13 @@ pub struct SocketFile {
     pinned: File,
 }
 
+impl SocketFile {
+    /// Whether the file has been removed or replaced, so that no client can reach the socket.
+    pub fn is_gone(&self) -> bool {
+        matches!(is_pinned(&self.path, &self.pinned), Ok(false))
+    }
+}
+
 impl Drop for SocketFile {
     fn drop(&mut self) {
         let removed = Lock::acquire(durable::parent(&self.path), LOCK_PATIENCE)
@@ -153,10 +160,14 @@ fn state_of(pinned: &File) -> io::Result<State> {
     }
 }
 
-fn unlink_pinned(path: &Path, pinned: &File) -> io::Result<bool> {
+fn is_pinned(path: &Path, pinned: &File) -> io::Result<bool> {
     let ours = pinned.metadata()?;
-    let same = missing_is_fine(fs_err::symlink_metadata(path))?
-        .is_some_and(|found| (found.dev(), found.ino()) == (ours.dev(), ours.ino()));
+    let found = missing_is_fine(fs_err::symlink_metadata(path))?;
+    Ok(found.is_some_and(|found| (found.dev(), found.ino()) == (ours.dev(), ours.ino())))
+}
+
+fn unlink_pinned(path: &Path, pinned: &File) -> io::Result<bool> {
+    let same = is_pinned(path, pinned)?;
     if same {
         missing_is_fine(fs_err::remove_file(path))?;
     }

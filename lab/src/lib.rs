@@ -13,7 +13,9 @@ pub mod demo;
 pub mod manifests;
 mod node;
 mod pods;
+pub mod verdict;
 pub mod wait;
+pub mod writers;
 
 pub use self::node::{DAEMONS, Lab, NODE, SCRIPT};
 pub use self::pods::Namespace;

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 
 /// Only a failure takes this long, so it is generous enough for a busy machine.
-pub const PATIENCE: Duration = Duration::from_secs(150);
+pub const PATIENCE: Duration = Duration::from_secs(120);
 
 /// Repeats `attempt` until it succeeds. Its last error says what was seen instead.
 pub fn until<T>(what: &str, attempt: impl FnMut() -> Result<T>) -> Result<T> {

@@ -112,7 +112,7 @@ fn explain(error: &api::Error) -> String {
         // Without the server's words, which differ for each of the three watches.
         api::Error::Refused { code: code @ (401 | 403), .. } => {
             format!(
-                "not provisioning: the API server refuses our credential ({code}); run `csi-plugin setup` again"
+                "not provisioning: the API server refuses our credential ({code}); if that lasts, run `csi-plugin setup` again"
             )
         }
         _ => format!("not provisioning: {error}"),

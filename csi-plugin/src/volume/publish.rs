@@ -35,9 +35,7 @@ pub fn publish(pool: &Pool, id: &VolumeId, target: &str, wanted: &Use) -> Result
     let target = real_target.ok_or_else(|| {
         Error::Blocked(format!("the folder that holds {target:?} does not exist"))
     })?;
-    if target.starts_with(fs_err::canonicalize(pool.path())?) {
-        return Err(Error::Invalid(format!("the target {} is inside the pool", target.display())));
-    }
+    check_outside(pool, &target)?;
 
     let mounts = Mounts::read()?;
     match mounts.at(&target) {
@@ -71,6 +69,7 @@ pub fn publish(pool: &Pool, id: &VolumeId, target: &str, wanted: &Use) -> Result
 /// Needs neither the record nor the pool, since the kubelet retries a failure for ever.
 pub fn unpublish(pool: Option<&Pool>, id: Option<&VolumeId>, target: &str) -> Result<()> {
     if let Some(target) = mounts::real_target(target)? {
+        pool.map_or(Ok(()), |pool| check_outside(pool, &target))?;
         while let Some(entry) = Mounts::read()?.at(&target) {
             let Some(id) = id.filter(|id| entry.stale || entry.volume.as_ref() == Some(id)) else {
                 return Err(Error::Blocked(format!(
@@ -105,6 +104,13 @@ pub(super) fn release_devices(volume: &Volume) -> io::Result<()> {
         device.set_stays(false)?;
         drop(device);
         loop_device::renew(number);
+    }
+    Ok(())
+}
+
+fn check_outside(pool: &Pool, target: &Path) -> Result<()> {
+    if pool.path().canonicalize().is_ok_and(|pool| target.starts_with(pool)) {
+        return Err(Error::Invalid(format!("the target {} is inside the pool", target.display())));
     }
     Ok(())
 }

@@ -6,7 +6,11 @@ use relight_lab::{NODE, Namespace, wait};
 use serde_json::{Value, json};
 
 crate::runner::tests! {
-    OnNode: a_claim_gets_a_volume_with_a_real_limit_that_goes_with_it;
+    OnNode: a_claim_gets_a_volume_with_a_real_limit_that_goes_with_it,
+        modes_options_and_ephemeral_volumes_work_through_the_kubelet,
+        read_write_once_pod_passes_from_pod_to_pod,
+        a_claim_grows_under_its_pod,
+        a_claim_that_cannot_be_served_says_why;
 }
 
 pub const POOL: &str = "/var/lib/relight/volumes";
@@ -52,4 +56,165 @@ fn a_claim_gets_a_volume_with_a_real_limit_that_goes_with_it(
 
     namespace.clear()?;
     lab.sh(&format!("test -z \"$(find {POOL} -mindepth 2; losetup -a | grep {id})\"")).map(drop)
+}
+
+pub fn of_class(claim: Value, class: &str) -> Value {
+    with(claim, "spec.storageClassName", json!(class))
+}
+
+/// A claim for raw block, and a pod that has it as `/dev/data`.
+pub fn raw(name: &str) -> [Value; 2] {
+    let pod = with(mounting(pod(name), name), "spec.containers.0.volumeMounts", json!([]));
+    let pod = with(
+        pod,
+        "spec.containers.0.volumeDevices",
+        json!([{"name": "data", "devicePath": "/dev/data"}]),
+    );
+    [with(claim(name, "16Mi"), "spec.volumeMode", json!("Block")), pod]
+}
+
+fn modes_options_and_ephemeral_volumes_work_through_the_kubelet(
+    namespace: &Namespace<'_>,
+) -> Result<()> {
+    let lab = namespace.lab;
+    let owner = with(
+        unprivileged(mounting(pod("owner"), "files")),
+        "spec.securityContext.fsGroup",
+        json!(2000),
+    );
+    let reader = with(
+        mounting(pod("reader"), "files"),
+        "spec.volumes.0.persistentVolumeClaim.readOnly",
+        json!(true),
+    );
+    let part = with(
+        mounting(pod("part"), "files"),
+        "spec.containers.0.volumeMounts.0.subPath",
+        json!("sub"),
+    );
+    let template = json!({"name": "data", "ephemeral": {"volumeClaimTemplate": {"spec": claim("", "16Mi")["spec"]}}});
+    namespace.apply(&[
+        with(class("folders", json!({"backend": "directory"})), "mountOptions", json!(["noexec"])),
+        of_class(claim("files", "1Mi"), "folders"),
+        owner,
+        with(mounting(pod("scratch"), ""), "spec.volumes.0", template),
+    ])?;
+    namespace.apply(&raw("raw"))?;
+    namespace.await_ready(3)?;
+    namespace.exec("owner", "mkdir /data/sub; echo shared >/data/sub/file; test $(stat -c %g /data/sub/file) = 2000; grep '/data .*noexec' /proc/mounts")?;
+    namespace.exec("scratch", "grep '/data ext4' /proc/mounts; echo x >/data/file")?;
+    namespace.exec(
+        "raw",
+        "echo raw | dd of=/dev/data conv=fsync; test $(blockdev --getsize64 /dev/data) = 16777216",
+    )?;
+
+    namespace.apply(&[reader, part])?;
+    namespace.await_ready(5)?;
+    ensure!(
+        namespace.exec("reader", "if touch /data/no; then exit 1; fi; cat /data/sub/file")?
+            == "shared"
+    );
+    ensure!(namespace.exec("part", "cat /data/file")? == "shared");
+
+    lab.sh("sync -f /")?;
+    lab.cut()?;
+    lab.boot()?;
+    namespace.await_ready(5)?;
+    ensure!(
+        namespace.exec("raw", "head -c 3 /dev/data")? == "raw"
+            && namespace.exec("part", "cat /data/file")? == "shared"
+    );
+    wait::until("the kubelet has the volume's statistics", || {
+        let metrics = lab.kubectl(&format!("get --raw /api/v1/nodes/{NODE}/proxy/metrics"))?;
+        ensure!(
+            metrics.lines().any(|line| line.starts_with("kubelet_volume_stats_capacity_bytes")
+                && line.contains("scratch-data"))
+        );
+        Ok(())
+    })?;
+
+    namespace.clear()?;
+    lab.kubectl("delete storageclass folders")?;
+    lab.sh(&format!("test -z \"$(find {POOL} -mindepth 2; losetup -a | grep {POOL})\"")).map(drop)
+}
+
+fn read_write_once_pod_passes_from_pod_to_pod(namespace: &Namespace<'_>) -> Result<()> {
+    let exclusive = with(claim("data", "16Mi"), "spec.accessModes", json!(["ReadWriteOncePod"]));
+    namespace.apply(&[exclusive, mounting(pod("first"), "data")])?;
+    namespace.await_ready(1)?;
+    namespace.exec("first", "echo handed >/data/file")?;
+    namespace.apply(&[mounting(pod("second"), "data")])?;
+    namespace.await_event("second", "ReadWriteOncePod")?;
+    namespace.kubectl("delete pod first")?;
+    namespace.await_ready(1)?;
+    ensure!(namespace.exec("second", "cat /data/file")? == "handed");
+    Ok(())
+}
+
+fn a_claim_grows_under_its_pod(namespace: &Namespace<'_>) -> Result<()> {
+    namespace.apply(&[claim("data", "300Mi"), mounting(pod("app"), "data")])?;
+    namespace.await_ready(1)?;
+    ensure!(namespace.exec("app", "echo kept >/data/file; fallocate -l 400M /data/large").is_err());
+
+    namespace.apply(&[claim("data", "600Mi")])?;
+    namespace
+        .kubectl("wait pvc/data --for=jsonpath={.status.capacity.storage}=600Mi --timeout=120s")?;
+    ensure!(namespace.exec("app", "fallocate -l 400M /data/large; cat /data/file")? == "kept");
+    ensure!(
+        namespace.lab.get(&format!("pv/{}", volume_of(namespace, "data")?))?["spec"]["capacity"]["storage"]
+            == "600Mi"
+    );
+    ensure!(namespace.await_ready(1)?[0]["status"]["containerStatuses"][0]["restartCount"] == 0);
+
+    namespace.apply(&[claim("data", "1Ti")])?;
+    namespace.await_event("data", "no room")?;
+    // A growth that cannot be had must not keep the next pod from its data.
+    namespace.kubectl("delete pod app")?;
+    namespace.apply(&[mounting(pod("next"), "data")])?;
+    namespace.await_ready(1)?;
+    namespace.exec("next", "test -s /data/file").map(drop)
+}
+
+fn a_claim_that_cannot_be_served_says_why(namespace: &Namespace<'_>) -> Result<()> {
+    let lab = namespace.lab;
+    let chosen = json!({"volume.kubernetes.io/selected-node": NODE});
+    namespace.apply(&[
+        class("typo", json!({"backnd": "image"})),
+        with(class("eager", json!({})), "volumeBindingMode", json!("Immediate")),
+        with(claim("many", "1Mi"), "spec.accessModes", json!(["ReadWriteMany"])),
+        with(
+            claim("clone", "1Mi"),
+            "spec.dataSource",
+            json!({"kind": "PersistentVolumeClaim", "name": "many"}),
+        ),
+        of_class(claim("typo", "1Mi"), "typo"),
+        of_class(claim("eager", "1Mi"), "eager"),
+        // As if the scheduler had chosen on a capacity that was out of date.
+        with(claim("late", "1Ti"), "metadata.annotations", chosen),
+        claim("huge", "1Ti"),
+    ])?;
+    namespace.apply(&["many", "clone", "typo", "huge"].map(|name| mounting(pod(name), name)))?;
+    for (name, words) in [
+        ("many", "ReadWriteMany is not supported"),
+        ("clone", "dataSource is not supported"),
+        ("typo", "\"backnd\" is unknown"),
+        ("eager", "needs WaitForFirstConsumer"),
+        ("late", "no room for 1Ti"),
+        ("huge", "enough free storage"),
+    ] {
+        namespace.await_event(name, words)?;
+    }
+    ensure!(
+        namespace.get("pvc/late")?["metadata"]["annotations"]["volume.kubernetes.io/selected-node"]
+            .is_null()
+    );
+    ensure!(
+        lab.list("pv")?.is_empty() && lab.sh(&format!("find {POOL} -mindepth 2"))?.is_empty(),
+        "a volume was made"
+    );
+    lab.kubectl("delete storageclass typo eager")?;
+    wait::until("their capacities have gone", || {
+        ensure!(lab.list("csistoragecapacities -A")?.len() == 1);
+        Ok(())
+    })
 }

@@ -93,7 +93,10 @@ fn four_are_ready_before_the_kubelet_with_the_api_down(
             "{daemon} was not ready before {before} started"
         );
     }
+    // The kubelet needs the API server to register a CSI driver, and never tries again by itself.
+    lab.await_log("csi-plugin", "the kubelet refused")?;
     lab.set_api(true)?;
+    lab.await_log("csi-plugin", "the kubelet registered")?;
     lab.await_log("csi-plugin", "provisioning the claims")?;
     lab.await_log("pod-recovery", "restarted in this boot")?;
     lab.await_node()

@@ -4,7 +4,7 @@ use anyhow::{Result, anyhow, ensure};
 use relight_lab::manifests::{self, KVM, OPEN_KVM};
 use relight_lab::{Lab, Namespace};
 
-use crate::runner::Skip;
+use relight_lab::verdict::Skip;
 
 crate::runner::tests! {
     OnNode: an_unprivileged_pod_opens_the_device_before_and_after_a_cut;

@@ -6,6 +6,9 @@
 )]
 
 mod claims;
+mod csi_contract;
+mod csi_credential;
+mod csi_faults;
 mod daemons;
 mod kvm_device_plugin;
 mod lab_itself;
@@ -20,6 +23,9 @@ fn main() -> ExitCode {
     runner::run([
         daemons::tests(),
         claims::tests(),
+        csi_faults::tests(),
+        csi_credential::tests(),
+        csi_contract::tests(),
         kvm_device_plugin::tests(),
         plugin_watcher::tests(),
         orphan_reaper::tests(),

@@ -20,7 +20,7 @@ fn empty_cni_files_strand_a_pod_and_an_address_until_they_are_removed(
     lab.cut()?;
     let torn = damage::empty(lab, &[CNI_RESULTS, CNI_LEASES])?;
     lab.boot_without(&["orphan-reaper"])?;
-    namespace.await_event("app", "FailedKillPod")?;
+    lab.await_log("kubelet", "cached result")?;
     ensure!(namespace.ready_pods(1).is_err(), "the pod is well without the reaper");
 
     lab.cut()?;

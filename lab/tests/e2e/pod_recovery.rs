@@ -72,7 +72,7 @@ fn a_credential_that_is_missing_and_then_rotated_is_picked_up(
     // As on a kubeadm node, the kubeconfig never changes: it names a link to the current certificate.
     lab.sh(r#"cd /run/joining
         for part in certificate key; do grep -o "client-$part-data: [^,}]*" /etc/kubernetes/kubelet.conf | cut -d' ' -f2 | base64 -d; done >valid.pem
-        openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=expired -keyout - -config /dev/null >old.pem
+        openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=expired -keyout - -config /dev/null -addext basicConstraints=CA:FALSE >old.pem
         ln -s old.pem current.pem
         sed -E 's/client-(certificate|key)-data: [^,}]*/client-\1: current.pem/g' /etc/kubernetes/kubelet.conf >new
         mv new kubelet.conf"#)?;

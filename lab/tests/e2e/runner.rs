@@ -2,10 +2,10 @@
 
 use std::process::ExitCode;
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::Instant;
 
 use anyhow::Result;
-use libtest_mimic::{Arguments, Completion, Trial};
+use libtest_mimic::{Arguments, Trial};
+use relight_lab::verdict::{self, Skip};
 use relight_lab::{Lab, Namespace};
 
 pub struct Test {
@@ -19,16 +19,6 @@ pub enum Body {
     OnNode(fn(&Namespace<'_>) -> Result<()>),
     /// Runs with no lab up.
     Alone(fn() -> Result<()>),
-}
-
-/// The error with which a test says that it cannot run here.
-#[derive(Debug)]
-pub struct Skip(pub String);
-
-impl std::fmt::Display for Skip {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.0.fmt(f)
-    }
 }
 
 /// Lists functions as tests, named for their module and themselves.
@@ -51,19 +41,14 @@ pub fn run(groups: impl IntoIterator<Item = Vec<Test>>) -> ExitCode {
     let trials = tests.into_iter().enumerate().map(|(number, Test { name, body })| {
         let (shared, name) = (Arc::clone(&shared), name.trim_start_matches("e2e::"));
         Trial::ignorable_test(name, move || {
-            let started = Instant::now();
-            let result = attempt(
-                &mut shared.lock().unwrap_or_else(PoisonError::into_inner),
-                number,
-                name,
-                body,
-            );
-            print!("{:3} s, ", started.elapsed().as_secs());
-            match result.map_err(anyhow::Error::downcast::<Skip>) {
-                Ok(()) => Ok(Completion::Completed),
-                Err(Ok(reason)) => Ok(Completion::ignored_with(reason)),
-                Err(Err(error)) => Err(format!("{error:#}").into()),
-            }
+            verdict::of(|| {
+                attempt(
+                    &mut shared.lock().unwrap_or_else(PoisonError::into_inner),
+                    number,
+                    name,
+                    body,
+                )
+            })
         })
     });
     let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };

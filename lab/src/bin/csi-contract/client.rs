@@ -1,0 +1,198 @@
+//! A blocking CSI client.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use proto::csi::controller_client::ControllerClient;
+use proto::csi::node_client::NodeClient;
+use proto::csi::volume_capability::access_mode::Mode;
+use proto::csi::volume_capability::{AccessMode, AccessType, BlockVolume, MountVolume};
+use proto::csi::*;
+use tonic::transport::Channel;
+use tonic::{Code, Response, Status};
+
+pub const MIB: i64 = 1 << 20;
+
+pub type Answer<T> = Result<T, Status>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Quota,
+    Ext4,
+    Xfs,
+    Block,
+    Directory,
+}
+
+impl Kind {
+    pub const ALL: [Self; 5] = [Self::Quota, Self::Ext4, Self::Xfs, Self::Block, Self::Directory];
+
+    pub fn size(self) -> i64 {
+        if self == Self::Xfs { 300 * MIB } else { 16 * MIB }
+    }
+
+    pub fn is_image(self) -> bool {
+        matches!(self, Self::Ext4 | Self::Xfs | Self::Block)
+    }
+
+    pub fn parameters(self) -> HashMap<String, String> {
+        let backend =
+            if self.is_image() { "image".into() } else { format!("{self:?}").to_lowercase() };
+        [("backend".into(), backend)].into()
+    }
+
+    pub fn capability(self, mode: Mode, flags: &[&str]) -> VolumeCapability {
+        let fs_type =
+            if self.is_image() { format!("{self:?}").to_lowercase() } else { String::new() };
+        let mount =
+            MountVolume { fs_type, mount_flags: flags.iter().map(|&flag| flag.into()).collect() };
+        let access_type = if self == Self::Block {
+            AccessType::Block(BlockVolume {})
+        } else {
+            AccessType::Mount(mount)
+        };
+        VolumeCapability {
+            access_type: Some(access_type),
+            access_mode: Some(AccessMode { mode: mode.into() }),
+        }
+    }
+
+    pub fn shared(self) -> VolumeCapability {
+        self.capability(Mode::SingleNodeMultiWriter, &[])
+    }
+
+    pub fn order(self, name: &str) -> CreateVolumeRequest {
+        CreateVolumeRequest {
+            name: name.into(),
+            capacity_range: at_least(self.size()),
+            volume_capabilities: vec![self.shared()],
+            parameters: self.parameters(),
+            ..Default::default()
+        }
+    }
+
+    /// Where a test keeps its mark in a volume that is published at `target`.
+    pub fn file(self, target: &Path) -> PathBuf {
+        if self == Self::Block { target.into() } else { target.join("file") }
+    }
+}
+
+pub fn at_least(bytes: i64) -> Option<CapacityRange> {
+    Some(CapacityRange { required_bytes: bytes, limit_bytes: 0 })
+}
+
+/// Fails unless `answer` is an error with `code`.
+#[track_caller]
+pub fn refused<T: std::fmt::Debug>(code: Code, answer: Answer<T>) -> Result<()> {
+    let here = std::panic::Location::caller();
+    ensure!(
+        answer.as_ref().is_err_and(|status| status.code() == code),
+        "{here}: expected {code:?}, and got {answer:?}"
+    );
+    Ok(())
+}
+
+#[derive(Clone, Debug)]
+pub struct Client {
+    pub socket: PathBuf,
+}
+
+impl Client {
+    /// One call on a connection of its own, as the kubelet makes them.
+    pub fn call<T>(&self, call: impl AsyncFnOnce(Channel) -> Answer<Response<T>>) -> Answer<T> {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let answer = runtime.block_on(async {
+            tokio::time::timeout(
+                Duration::from_secs(120),
+                call(common::grpc::channel(&self.socket)),
+            )
+            .await
+        });
+        answer.map_err(|_| Status::deadline_exceeded("no answer"))?.map(Response::into_inner)
+    }
+
+    pub fn create(&self, request: CreateVolumeRequest) -> Answer<Volume> {
+        let answer =
+            self.call(async |channel| ControllerClient::new(channel).create_volume(request).await)?;
+        Ok(answer.volume.unwrap_or_default())
+    }
+
+    pub fn delete(&self, id: &str) -> Answer<()> {
+        let request = DeleteVolumeRequest { volume_id: id.into() };
+        self.call(async |channel| ControllerClient::new(channel).delete_volume(request).await)
+            .map(drop)
+    }
+
+    pub fn grow(&self, id: &str, capacity_range: Option<CapacityRange>) -> Answer<i64> {
+        let request = ControllerExpandVolumeRequest {
+            volume_id: id.into(),
+            capacity_range,
+            volume_capability: None,
+        };
+        Ok(self
+            .call(async |channel| {
+                ControllerClient::new(channel).controller_expand_volume(request).await
+            })?
+            .capacity_bytes)
+    }
+
+    pub fn list(&self, max_entries: i32, token: &str) -> Answer<(Vec<String>, String)> {
+        let request = ListVolumesRequest { max_entries, starting_token: token.into() };
+        let page =
+            self.call(async |channel| ControllerClient::new(channel).list_volumes(request).await)?;
+        Ok((
+            page.entries.into_iter().filter_map(|entry| Some(entry.volume?.volume_id)).collect(),
+            page.next_token,
+        ))
+    }
+
+    pub fn capacity(&self, request: GetCapacityRequest) -> Answer<i64> {
+        Ok(self
+            .call(async |channel| ControllerClient::new(channel).get_capacity(request).await)?
+            .available_capacity)
+    }
+
+    pub fn room(&self) -> Answer<i64> {
+        self.capacity(GetCapacityRequest {
+            parameters: Kind::Directory.parameters(),
+            ..Default::default()
+        })
+    }
+
+    pub fn publish(
+        &self,
+        id: &str,
+        target: &Path,
+        capability: VolumeCapability,
+        readonly: bool,
+    ) -> Answer<()> {
+        let (volume_id, target_path) = (id.into(), target.display().to_string());
+        let request = NodePublishVolumeRequest {
+            volume_id,
+            target_path,
+            volume_capability: Some(capability),
+            readonly,
+        };
+        self.call(async |channel| NodeClient::new(channel).node_publish_volume(request).await)
+            .map(drop)
+    }
+
+    pub fn unpublish(&self, id: &str, target: &Path) -> Answer<()> {
+        let request = NodeUnpublishVolumeRequest {
+            volume_id: id.into(),
+            target_path: target.display().to_string(),
+        };
+        self.call(async |channel| NodeClient::new(channel).node_unpublish_volume(request).await)
+            .map(drop)
+    }
+
+    pub fn stats(&self, id: &str, target: &Path) -> Answer<NodeGetVolumeStatsResponse> {
+        let request = NodeGetVolumeStatsRequest {
+            volume_id: id.into(),
+            volume_path: target.display().to_string(),
+        };
+        self.call(async |channel| NodeClient::new(channel).node_get_volume_stats(request).await)
+    }
+}

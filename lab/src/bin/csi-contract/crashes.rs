@@ -1,0 +1,155 @@
+//! The daemon is killed, or the power cut, before each step of each operation.
+
+use anyhow::{Context, Result, ensure};
+use relight_lab::wait;
+
+use crate::backends::{check_can_grow, size_at};
+use crate::client::{Answer, Client, Kind, MIB, at_least};
+use crate::rig::{self, Rig};
+use crate::{EachKind, named, stepper};
+
+pub const TESTS: &[EachKind] = named![
+    create_survives_crashes,
+    publish_survives_crashes,
+    grow_survives_crashes,
+    delete_survives_crashes
+];
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Fault {
+    Kill,
+    Cut,
+}
+
+/// For each fault and step: `prepare`, crash in `operation`, restart, `recover`, and look for leaks.
+/// `recover` is told whether the operation had been acknowledged.
+fn at_each_step(
+    rig: &mut Rig,
+    prepare: impl Fn(&Rig) -> Result<()>,
+    operation: impl Fn(&Client) -> Answer<()> + Sync,
+    recover: impl Fn(&Rig, bool) -> Result<()>,
+) -> Result<()> {
+    let room = rig.csi.room()?;
+    for fault in [Fault::Kill, Fault::Cut] {
+        for step in 0.. {
+            let mut round = || {
+                prepare(rig)?;
+                let mut answer = Ok(());
+                let last_rites = || if fault == Fault::Cut { rig.fail_disk() } else { Ok(()) };
+                let interrupted = stepper::kill_at(
+                    rig.pid()?,
+                    step,
+                    || answer = operation(&rig.csi),
+                    &last_rites,
+                )?;
+                rig.forget_daemon();
+                ensure!(
+                    interrupted || (answer.is_ok() && step >= 2),
+                    "it ended by itself with {answer:?}"
+                );
+                if fault == Fault::Cut {
+                    rig.unmount_all()?;
+                    rig.mount_disk()?;
+                }
+                rig.start()?;
+                // Space comes back even if nobody ever retries.
+                wait::until("the leftovers are swept", || {
+                    rig.sh("test -z \"$(find disk/pool/creating disk/pool/deleting -mindepth 1)\"")
+                })?;
+                recover(rig, !interrupted)?;
+                rig.csi.unpublish("v", &rig.target("v"))?;
+                rig.csi.delete("v")?;
+                rig.check_no_leak(room).map(|()| interrupted)
+            };
+            if !round().with_context(|| format!("{fault:?} before step {step}"))? {
+                break;
+            }
+        }
+    }
+    Ok(())
+}
+
+fn exists(rig: &Rig) -> Result<bool> {
+    Ok(rig.csi.list(0, "")?.0 == ["v"])
+}
+
+fn publish_and_check(rig: &Rig, kind: Kind) -> Result<()> {
+    rig.csi.publish("v", &rig.target("v"), kind.shared(), false)?;
+    ensure!(
+        rig.mounts()?.len() == 1 && rig.loops()?.len() == usize::from(kind.is_image()),
+        "it is mounted or attached twice"
+    );
+    rig::check_mark(kind, &rig.target("v"))
+}
+
+fn filled_and_unpublished(rig: &Rig, kind: Kind) -> Result<()> {
+    Ok(rig.csi.unpublish("v", &rig.in_use(kind, "v")?)?)
+}
+
+fn create_survives_crashes(rig: &mut Rig, kind: Kind) -> Result<()> {
+    at_each_step(
+        rig,
+        |_| Ok(()),
+        |csi| csi.create(kind.order("v")).map(drop),
+        |rig, acknowledged| {
+            ensure!(!acknowledged || exists(rig)?, "an acknowledged volume is gone");
+            let size = size_at(kind, &rig.in_use(kind, "v")?)?;
+            ensure!(kind == Kind::Directory || size <= kind.size(), "it has no limit");
+            Ok(())
+        },
+    )
+}
+
+fn publish_survives_crashes(rig: &mut Rig, kind: Kind) -> Result<()> {
+    let target = rig.target("v");
+    let publish = |csi: &Client| csi.publish("v", &target, kind.shared(), true);
+    let there_and_back = |csi: &Client| publish(csi).and_then(|()| csi.unpublish("v", &target));
+    at_each_step(
+        rig,
+        |rig| filled_and_unpublished(rig, kind),
+        there_and_back,
+        |rig, _| {
+            publish(&rig.csi)?;
+            ensure!(rig::write_mark(kind, &target).is_err(), "a read-only volume took a write");
+            ensure!(rig.mounts()?.len() == 1 && rig.loops()?.len() == usize::from(kind.is_image()));
+            rig::check_mark(kind, &target)
+        },
+    )
+}
+
+fn grow_survives_crashes(rig: &mut Rig, kind: Kind) -> Result<()> {
+    check_can_grow(kind)?;
+    let larger = kind.size() + 100 * MIB;
+    let grow = |csi: &Client| csi.grow("v", at_least(larger)).map(drop);
+    at_each_step(
+        rig,
+        |rig| rig.in_use(kind, "v").map(drop),
+        grow,
+        |rig, acknowledged| {
+            // The pod comes back before anybody retries, and what was acknowledged needs no retry.
+            publish_and_check(rig, kind)?;
+            if !acknowledged {
+                grow(&rig.csi)?;
+            }
+            ensure!(size_at(kind, &rig.target("v"))? > kind.size(), "it has not grown");
+            ensure!(rig.csi.grow("v", at_least(1))? == larger, "its record has not grown");
+            rig::check_mark(kind, &rig.target("v"))
+        },
+    )
+}
+
+fn delete_survives_crashes(rig: &mut Rig, kind: Kind) -> Result<()> {
+    at_each_step(
+        rig,
+        |rig| filled_and_unpublished(rig, kind),
+        |csi| csi.delete("v"),
+        |rig, acknowledged| {
+            // It is whole, or it is gone.
+            if exists(rig)? {
+                ensure!(!acknowledged, "a deleted volume is back");
+                publish_and_check(rig, kind)?;
+            }
+            Ok(())
+        },
+    )
+}

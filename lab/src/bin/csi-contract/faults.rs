@@ -1,0 +1,185 @@
+//! A pool in trouble, and callers that mean harm or slip.
+
+use anyhow::{Result, ensure};
+use proto::csi::ProbeRequest;
+use proto::csi::identity_client::IdentityClient;
+use relight_lab::wait;
+use tonic::Code;
+
+use crate::client::{Kind, MIB, refused};
+use crate::rig::{Rig, check_mark};
+use crate::{Once, named};
+
+pub const TESTS: &[Once] = named![
+    a_pool_whose_disk_did_not_mount_is_refused_until_it_comes,
+    fstab_and_mount_units_are_heeded_before_there_is_any_pool,
+    a_damaged_record_stops_no_other_volume_and_loses_nothing,
+    no_id_name_or_path_reaches_outside,
+    files_in_an_unmounted_target_are_kept,
+    trouble_shows_in_the_condition_and_holes_are_filled,
+    the_reserve_follows_whether_the_filesystem_is_shared,
+    volumes_made_at_once_never_exceed_the_pool,
+];
+
+fn a_pool_whose_disk_did_not_mount_is_refused_until_it_comes(rig: &mut Rig) -> Result<()> {
+    let (kind, target) = (Kind::Ext4, rig.in_use(Kind::Ext4, "v")?);
+    rig.stop()?;
+    rig.unmount_all()?;
+    rig.start()?;
+    refused(Code::Unavailable, rig.csi.create(kind.order("v")))?;
+    refused(Code::Unavailable, rig.csi.publish("v", &target, kind.shared(), false))?;
+    refused(Code::Unavailable, rig.csi.delete("v"))?;
+    refused(Code::Unavailable, rig.csi.list(0, ""))?;
+    refused(
+        Code::FailedPrecondition,
+        rig.csi.call(async |channel| IdentityClient::new(channel).probe(ProbeRequest {}).await),
+    )?;
+    rig.csi.unpublish("v", &target)?;
+    rig.status()?.expect(1, "mount its disk")?;
+    ensure!(rig.sh("ls -A disk")?.is_empty(), "something was made under the mount point");
+
+    rig.mount_disk()?;
+    rig.csi.publish("v", &target, kind.shared(), false)?;
+    check_mark(kind, &target)
+}
+
+fn fstab_and_mount_units_are_heeded_before_there_is_any_pool(rig: &mut Rig) -> Result<()> {
+    for (file, content) in [
+        ("/etc/fstab", "LABEL=data $PWD/disk xfs nofail 0 0"),
+        ("/run/systemd/system/data.mount", "Where=$PWD/disk"),
+    ] {
+        rig.stop()?;
+        rig.unmount_all()?;
+        rig.sh(&format!("rm -r kubelet; mkdir -p $(dirname {file}); test ! -e {file}; echo \"{content}\" >{file}"))?;
+        let result = rig.start().and_then(|()| rig.status()?.expect(1, file)).and_then(|_| {
+            refused(Code::Unavailable, rig.csi.create(Kind::Directory.order("v")))?;
+            ensure!(rig.sh("ls -A disk")?.is_empty(), "a pool was started under the mount point");
+            rig.mount_disk()?;
+            Ok(rig.csi.create(Kind::Directory.order("v"))?)
+        });
+        fs_err::remove_file(file)?;
+        result?;
+    }
+    Ok(())
+}
+
+fn a_damaged_record_stops_no_other_volume_and_loses_nothing(rig: &mut Rig) -> Result<()> {
+    let (kind, target) = (Kind::Ext4, rig.in_use(Kind::Ext4, "v")?);
+    rig.sh(": >disk/pool/live/v/volume.json")?;
+    rig.stop()?;
+    rig.start()?;
+    ensure!(
+        rig.csi.stats("v", &target)?.volume_condition.is_some_and(|condition| condition.abnormal)
+    );
+    rig.csi.unpublish("v", &target)?;
+    refused(Code::FailedPrecondition, rig.csi.publish("v", &target, kind.shared(), false))?;
+    refused(Code::FailedPrecondition, rig.csi.create(kind.order("v")))?;
+    refused(Code::FailedPrecondition, rig.csi.delete("v"))?;
+    rig.in_use(kind, "w")?;
+    ensure!(rig.csi.list(0, "")?.0 == ["v", "w"]);
+    rig.status()?.expect(3, "the data is untouched")?;
+
+    // As the manual says.
+    rig.sh(r#"echo '{"format": 1, "name": "v", "capacityBytes": 16777216, "backend": "image", "filesystem": "ext4"}' >disk/pool/live/v/volume.json"#)?;
+    rig.csi.publish("v", &target, kind.shared(), false)?;
+    check_mark(kind, &target)
+}
+
+fn no_id_name_or_path_reaches_outside(rig: &mut Rig) -> Result<()> {
+    let kind = Kind::Directory;
+    rig.csi.create(kind.order("v"))?;
+    rig.sh("cp -r disk/pool/live/v disk/outside; echo precious >disk/outside/data/file; mkdir empty; ln -s $PWD/empty pods/link; ln -s ../../outside disk/pool/live/link")?;
+    let tree = || rig.sh("find disk/outside empty pods | sort; ls disk disk/pool");
+    let before = tree()?;
+
+    let outside = rig.folder.join("disk/outside").display().to_string();
+    for name in ["../../outside", "..", ".", "v/../../../outside", &outside, "a\nb", "v\0"] {
+        refused(Code::NotFound, rig.csi.publish(name, &rig.target("t"), kind.shared(), false))?;
+        rig.csi.delete(name)?;
+        let id = rig.csi.create(kind.order(name))?.volume_id;
+        ensure!(
+            rig.pool().join("live").join(&id).join("volume.json").exists() && !id.contains('/'),
+            "{id}"
+        );
+        rig.csi.delete(&id)?;
+    }
+    refused(
+        Code::FailedPrecondition,
+        rig.csi.publish("link", &rig.target("t"), kind.shared(), false),
+    )?;
+    refused(Code::FailedPrecondition, rig.csi.delete("link"))?;
+    for target in [
+        rig.target("../empty"),
+        rig.target("link"),
+        "relative".into(),
+        "/".into(),
+        rig.pool().join("live/v/data"),
+    ] {
+        refused(Code::InvalidArgument, rig.csi.publish("v", &target, kind.shared(), false))?;
+        ensure!(rig.csi.unpublish("v", &target).is_err(), "{target:?}");
+    }
+    ensure!(
+        tree()? == before && rig.mounts()?.is_empty() && rig.pool().join("live/v/data").exists()
+    );
+    Ok(())
+}
+
+fn files_in_an_unmounted_target_are_kept(rig: &mut Rig) -> Result<()> {
+    rig.sh("mkdir pods/v; echo precious >pods/v/written-with-nothing-mounted")?;
+    let target = rig.in_use(Kind::Ext4, "v")?;
+    ensure!(
+        rig.csi
+            .unpublish("v", &target)
+            .is_err_and(|status| status.message().contains("move that away"))
+    );
+    ensure!(rig.sh("cat pods/v/*")? == "precious");
+    Ok(())
+}
+
+fn trouble_shows_in_the_condition_and_holes_are_filled(rig: &mut Rig) -> Result<()> {
+    let (kind, target) = (Kind::Xfs, rig.in_use(Kind::Xfs, "v")?);
+    let condition =
+        || anyhow::Ok(rig.csi.stats("v", &target)?.volume_condition.unwrap_or_default());
+    rig.sh("fallocate -p -o 290M -l 8M disk/pool/live/v/image")?;
+    ensure!(condition()?.abnormal && condition()?.message.contains("holes"));
+    rig.csi.unpublish("v", &target)?;
+    rig.csi.publish("v", &target, kind.shared(), false)?;
+    ensure!(!condition()?.abnormal);
+    check_mark(kind, &target)?;
+
+    rig.fail_disk()?;
+    ensure!(condition()?.abnormal);
+    wait::until("the pod can still leave", || Ok(rig.csi.unpublish("v", &target)?))
+}
+
+fn the_reserve_follows_whether_the_filesystem_is_shared(rig: &mut Rig) -> Result<()> {
+    let (all, total) = (rig.csi.room()?, crate::backends::size_at(Kind::Directory, &rig.pool())?);
+    rig.reserve = None;
+    for (prepare, percent) in [("true", 2), ("mv kubelet disk/; ln -s disk/kubelet kubelet", 20)] {
+        rig.stop()?;
+        rig.sh(prepare)?;
+        rig.start()?;
+        let reserved = all - rig.csi.room()?;
+        ensure!(
+            (reserved - total * percent / 100).abs() <= 2 * MIB,
+            "{reserved} of {total} is not {percent}%"
+        );
+    }
+    Ok(())
+}
+
+fn volumes_made_at_once_never_exceed_the_pool(rig: &mut Rig) -> Result<()> {
+    let size = rig.csi.room()? * 2 / 7;
+    let made = std::thread::scope(|scope| {
+        let create = |name: &'static str| {
+            let mut order = if rig.quotas { Kind::Quota } else { Kind::Block }.order(name);
+            order.capacity_range = crate::client::at_least(size);
+            scope.spawn(|| rig.csi.create(order))
+        };
+        ["a", "b", "c", "d", "e", "f"]
+            .map(create)
+            .map(|thread| thread.join().is_ok_and(|answer| answer.is_ok()))
+    });
+    ensure!(made.iter().filter(|made| **made).count() == 3, "{made:?}");
+    Ok(())
+}

@@ -1,0 +1,52 @@
+//! Tests csi-plugin through its socket, with real mounts and no Kubernetes.
+//!
+//! The end-to-end tests run this on the lab node, and in a virtual machine whose kernel has project
+//! quotas. Either way, whatever it leaves goes with the machine.
+#![allow(clippy::indexing_slicing, reason = "this is a test")]
+
+mod backends;
+mod client;
+mod crashes;
+mod faults;
+mod rig;
+mod specification;
+mod stepper;
+
+use std::path::Path;
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use libtest_mimic::{Arguments, Trial};
+use relight_lab::verdict;
+
+use crate::client::Kind;
+use crate::rig::Rig;
+
+/// A test that runs once for each kind of volume.
+type EachKind = (&'static str, fn(&mut Rig, Kind) -> Result<()>);
+type Once = (&'static str, fn(&mut Rig) -> Result<()>);
+
+macro_rules! named {
+    ($($function:ident),+ $(,)?) => { &[$((stringify!($function), $function)),+] };
+}
+pub(crate) use named;
+
+fn main() -> Result<ExitCode> {
+    ensure!(
+        Path::new("/.is-a-lab-node").exists(),
+        "this mounts and shuts down filesystems, so it runs only in the lab"
+    );
+    let mut trials = Vec::new();
+    for &(name, test) in specification::TESTS.iter().chain(faults::TESTS) {
+        trials.push(Trial::ignorable_test(name, move || verdict::of(|| Rig::with(test))));
+    }
+    for kind in Kind::ALL {
+        for &(name, test) in backends::TESTS.iter().chain(crashes::TESTS) {
+            let test = move |rig: &mut Rig| rig.check_has(kind).and_then(|()| test(rig, kind));
+            let name = format!("{kind:?}::{name}").to_lowercase();
+            trials.push(Trial::ignorable_test(name, move || verdict::of(|| Rig::with(test))));
+        }
+    }
+    Ok(libtest_mimic::run(&Arguments { test_threads: Some(1), ..Arguments::from_args() }, trials)
+        .exit_code())
+}

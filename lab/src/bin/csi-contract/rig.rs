@@ -1,0 +1,235 @@
+//! One daemon, with a disk of its own for the pool.
+
+use std::io::Write;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command};
+
+use anyhow::{Context, Result, ensure};
+use nix::sys::signal::{Signal, killpg};
+use nix::unistd::Pid;
+use relight_lab::command::{self, Output, sh};
+use relight_lab::verdict::Skip;
+use relight_lab::wait;
+
+use crate::client::{Client, Kind};
+
+const MARK: &[u8] = b"acknowledged";
+
+pub struct Rig {
+    pub csi: Client,
+    pub folder: PathBuf,
+    /// The loop device that holds the pool's filesystem. The rig attached it.
+    disk: String,
+    pub quotas: bool,
+    pub reserve: Option<&'static str>,
+    daemon: Option<Child>,
+}
+
+impl Rig {
+    /// Runs `test`, and adds the end of the daemon's log to its failure.
+    pub fn with(test: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        let scratch = tempfile::tempdir_in("/var/tmp")?.keep();
+        let at = scratch.display();
+        let disk = sh(&format!(
+            "cd {at}; mkdir disk pods; truncate -s 1G disk.img; mkfs.xfs -q -K disk.img; losetup -f; losetup $(losetup -f) disk.img"
+        ))?;
+        let quotas = sh(&format!("mount -t xfs -o prjquota {disk} {at}/disk")).is_ok();
+        let csi = Client { socket: scratch.join("csi.sock") };
+        let mut rig = Self { csi, folder: scratch, disk, quotas, reserve: Some("0"), daemon: None };
+        if !quotas {
+            rig.mount_disk()?;
+        }
+        let result = rig.start().and_then(|()| test(&mut rig));
+        let log = rig.log();
+        rig.stop()?;
+        rig.unmount_all()?;
+        sh(&format!("losetup -d {}; rm -r {}", rig.disk, rig.folder.display()))?;
+        result.with_context(|| {
+            log.lines()
+                .skip(log.lines().count().saturating_sub(8))
+                .map(|line| format!("{line}\n"))
+                .collect::<String>()
+        })
+    }
+
+    pub fn check_has(&self, kind: Kind) -> Result<()> {
+        ensure!(
+            kind != Kind::Quota || self.quotas,
+            Skip("this kernel has no project quotas".into())
+        );
+        Ok(())
+    }
+
+    pub fn pool(&self) -> PathBuf {
+        self.folder.join("disk/pool")
+    }
+
+    pub fn target(&self, name: &str) -> PathBuf {
+        self.folder.join("pods").join(name)
+    }
+
+    pub fn log(&self) -> String {
+        fs_err::read_to_string(self.folder.join("log")).unwrap_or_default()
+    }
+
+    /// Runs `script` in the rig's folder.
+    pub fn sh(&self, script: &str) -> Result<String> {
+        sh(&format!("cd {}; {script}", self.folder.display()))
+    }
+
+    fn program(&self, verb: &str) -> Command {
+        let mut program = Command::new("csi-plugin");
+        program
+            .args([verb, "--node-name", "here", "--log-level", "trace"])
+            .args(self.reserve.map(|amount| format!("--reserve={amount}")));
+        program
+            .env("RELIGHT_CONFIG_DIR", &self.folder)
+            .env("RELIGHT_KUBECONFIG", self.folder.join("none"));
+        program
+            .env("RELIGHT_POOL", self.pool())
+            .env("RELIGHT_KUBELET_ROOT", self.folder.join("kubelet"));
+        program
+    }
+
+    pub fn status(&self) -> Result<Output> {
+        command::attempt(&mut self.program("status"), b"")
+    }
+
+    /// Starts the daemon, and waits until it has looked at the pool.
+    pub fn start(&mut self) -> Result<()> {
+        let log =
+            std::fs::File::options().create(true).append(true).open(self.folder.join("log"))?;
+        let mut daemon = self.program("run");
+        self.daemon = Some(
+            daemon.arg("--endpoint").arg(&self.csi.socket).stderr(log).process_group(0).spawn()?,
+        );
+        wait::until("the daemon answers", || match self.csi.room() {
+            Err(status) if !status.message().contains("pool") => Err(status.into()),
+            _ => Ok(()),
+        })
+    }
+
+    pub fn pid(&self) -> Result<Pid> {
+        Ok(Pid::from_raw(
+            self.daemon.as_ref().context("the daemon is not running")?.id().cast_signed(),
+        ))
+    }
+
+    /// Kills the daemon and its mkfs, as systemd would.
+    pub fn stop(&mut self) -> Result<()> {
+        if let Ok(pid) = self.pid() {
+            killpg(pid, Signal::SIGKILL)?;
+        }
+        self.daemon.take().map(|mut daemon| daemon.wait()).transpose()?;
+        Ok(())
+    }
+
+    /// Forgets a daemon that its tracer has killed and reaped.
+    pub fn forget_daemon(&mut self) {
+        self.daemon = None;
+    }
+
+    /// Drops the disk's unsynced writes. Aimed at any other filesystem this would take the machine
+    /// down, so the folder is opened once, and that very descriptor is checked and shut down.
+    pub fn fail_disk(&self) -> Result<()> {
+        let root = std::fs::File::open(self.folder.join("disk"))?;
+        ensure!(
+            root.metadata()?.dev() == fs_err::metadata(&self.disk)?.rdev(),
+            "the rig's disk is not mounted"
+        );
+        ensure!(
+            Command::new("xfs_io")
+                .args(["-x", "-c", "shutdown", "/proc/self/fd/0"])
+                .stdin(root)
+                .status()?
+                .success()
+        );
+        Ok(())
+    }
+
+    pub fn mount_disk(&self) -> Result<()> {
+        self.sh(&format!(
+            "mount -t xfs {} {} disk",
+            if self.quotas { "-o prjquota" } else { "" },
+            self.disk
+        ))
+        .map(drop)
+    }
+
+    /// What a reboot does to the rig's mounts and loop devices.
+    pub fn unmount_all(&self) -> Result<()> {
+        for point in self.mounts()?.iter().rev() {
+            sh(&format!("umount {}", point.display()))?;
+        }
+        for device in self.loops()? {
+            sh(&format!("losetup -d {device}"))?;
+        }
+        wait::until("the disk is free", || self.sh("! mountpoint -q disk || umount disk")).map(drop)
+    }
+
+    /// The mount points in the rig's folder, other than the disk's.
+    pub fn mounts(&self) -> Result<Vec<PathBuf>> {
+        let points = common::mountinfo::read()?.into_iter().map(|mount| mount.point);
+        Ok(points
+            .filter(|point| point.starts_with(&self.folder) && *point != self.folder.join("disk"))
+            .collect())
+    }
+
+    /// The loop devices whose file is in the pool.
+    pub fn loops(&self) -> Result<Vec<String>> {
+        let mut devices = Vec::new();
+        for entry in fs_err::read_dir("/sys/block")? {
+            let entry = entry?;
+            let file =
+                std::fs::read_to_string(entry.path().join("loop/backing_file")).unwrap_or_default();
+            if Path::new(&file).starts_with(self.pool()) {
+                devices.push(format!("/dev/{}", entry.file_name().display()));
+            }
+        }
+        Ok(devices)
+    }
+
+    /// Makes the volume `name`, publishes it at the target of that name, and leaves a synced mark in it.
+    pub fn in_use(&self, kind: Kind, name: &str) -> Result<PathBuf> {
+        let target = self.target(name);
+        self.csi.create(kind.order(name))?;
+        self.csi.publish(name, &target, kind.shared(), false)?;
+        write_mark(kind, &target)?;
+        Ok(target)
+    }
+
+    /// Waits until the pool is empty and has `room` again, with no mount or loop device left.
+    pub fn check_no_leak(&self, room: i64) -> Result<()> {
+        wait::until("nothing is left", || {
+            ensure!(
+                self.mounts()?.is_empty() && self.loops()?.is_empty(),
+                "{:?} {:?}",
+                self.mounts(),
+                self.loops()
+            );
+            let left = self.sh("find disk/pool -mindepth 2; find pods -mindepth 1")?;
+            ensure!(left.is_empty(), "{left}");
+            ensure!(
+                self.csi.room()? >= room - crate::client::MIB,
+                "the room is {}, and was {room}",
+                self.csi.room()?
+            );
+            Ok(())
+        })
+    }
+}
+
+pub fn write_mark(kind: Kind, target: &Path) -> Result<()> {
+    let mut file = fs_err::OpenOptions::new().write(true).create(true).open(kind.file(target))?;
+    file.write_all(MARK)?;
+    Ok(file.sync_all()?)
+}
+
+pub fn check_mark(kind: Kind, target: &Path) -> Result<()> {
+    let mut found = [0; MARK.len()];
+    fs_err::File::open(kind.file(target))?.file().read_exact_at(&mut found, 0)?;
+    ensure!(found == MARK, "an acknowledged write is lost");
+    Ok(())
+}

@@ -1,0 +1,98 @@
+//! Kills the daemon just before its Nth change to the system, with no help from the daemon.
+
+use anyhow::{Result, anyhow};
+use nix::libc;
+use nix::sys::ptrace::{self, Options};
+use nix::sys::signal::{Signal, killpg};
+use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
+use nix::unistd::Pid;
+
+const CHANGES: &[libc::c_long] = &[
+    libc::SYS_mkdirat,
+    libc::SYS_unlinkat,
+    libc::SYS_renameat2,
+    libc::SYS_fsync,
+    libc::SYS_syncfs,
+    libc::SYS_fallocate,
+    libc::SYS_ftruncate,
+    libc::SYS_ioctl,
+    libc::SYS_wait4,
+    libc::SYS_fsconfig,
+    libc::SYS_mount_setattr,
+    libc::SYS_move_mount,
+    libc::SYS_umount2,
+    libc::SYS_quotactl_fd,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_mkdir,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_rename,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_rmdir,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_unlink,
+];
+
+/// Runs `call` while `daemon` is traced. At change number `step`, or after the call if it makes
+/// fewer, runs `last_rites` and kills the daemon. Returns whether the call was interrupted.
+pub fn kill_at(
+    daemon: Pid,
+    step: usize,
+    call: impl FnOnce() + Send,
+    last_rites: &(dyn Fn() -> Result<()> + Sync),
+) -> Result<bool> {
+    let options = Options::PTRACE_O_TRACESYSGOOD | Options::PTRACE_O_TRACECLONE;
+    for thread in fs_err::read_dir(format!("/proc/{daemon}/task"))? {
+        let thread = Pid::from_raw(thread?.file_name().to_string_lossy().parse()?);
+        // It may have ended, or have been born traced.
+        let _ = ptrace::seize(thread, options).and_then(|()| ptrace::interrupt(thread));
+    }
+    let end = std::sync::OnceLock::new();
+    let finish = |interrupted| {
+        end.get_or_init(|| {
+            last_rites()
+                .and(killpg(daemon, Signal::SIGKILL).map_err(Into::into))
+                .map(|()| interrupted)
+        });
+    };
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            call();
+            finish(false);
+        });
+        let mut changes = 0;
+        // The daemon leads a process group, so this reaps nobody else's child.
+        while let Ok(status) = waitpid(Pid::from_raw(-daemon.as_raw()), Some(WaitPidFlag::__WALL)) {
+            let (thread, signal) = match status {
+                WaitStatus::PtraceSyscall(thread) if is_about_to_change(thread) => {
+                    changes += 1;
+                    if changes > step {
+                        finish(true);
+                    }
+                    (thread, None)
+                }
+                WaitStatus::PtraceSyscall(thread) | WaitStatus::PtraceEvent(thread, ..) => {
+                    (thread, None)
+                }
+                WaitStatus::Stopped(thread, signal) => (thread, Some(signal)),
+                _ => continue,
+            };
+            // It fails only for a thread that has been killed.
+            let _ = ptrace::syscall(thread, signal);
+        }
+    });
+    end.into_inner().ok_or_else(|| anyhow!("the daemon was not killed"))?
+}
+
+fn is_about_to_change(thread: Pid) -> bool {
+    let entering =
+        ptrace::syscall_info(thread).is_ok_and(|info| info.op == libc::PTRACE_SYSCALL_INFO_ENTRY);
+    let call = || {
+        std::fs::read_to_string(format!("/proc/{thread}/syscall"))
+            .ok()?
+            .split(' ')
+            .next()?
+            .parse()
+            .ok()
+    };
+    entering && call().is_some_and(|number| CHANGES.contains(&number))
+}

@@ -1,0 +1,124 @@
+//! `csi-plugin setup`, and what a node's credential can do.
+
+use anyhow::{Result, ensure};
+use relight_lab::manifests::{claim, mounting, pod, with};
+use relight_lab::{NODE, Namespace, wait};
+use serde_json::{Value, json};
+
+use crate::claims::volume_of;
+
+crate::runner::tests! {
+    OnNode: setup_can_be_repeated_printed_and_run_for_another_node,
+        a_node_can_touch_only_its_own_volumes;
+}
+
+const KUBECTL: &str = "/opt/kubernetes/kubectl";
+
+fn setup_can_be_repeated_printed_and_run_for_another_node(
+    Namespace { lab, .. }: &Namespace<'_>,
+) -> Result<()> {
+    let credential =
+        || lab.sh("cd /etc/relight; stat -c %a csi-plugin.kubeconfig; cat csi-plugin.kubeconfig");
+    let before = credential()?;
+    let said = lab.sh("csi-plugin setup")?;
+    ensure!(!said.contains("created") && !said.contains("configured"), "{said}");
+    ensure!(
+        credential()? == before && before.starts_with("600\n") && !before.contains("client-key")
+    );
+
+    let manifests =
+        lab.sh("csi-plugin setup --dry-run --kubeconfig /nowhere --node-name edge-2")?;
+    ensure!(
+        lab.kubectl("get serviceaccount -n relight-system csi-node-edge-2").is_err(),
+        "a dry run made something"
+    );
+    lab.kubectl_with(
+        &["apply", "--server-side", "--dry-run=server", "-f", "-"],
+        manifests.as_bytes(),
+    )?;
+
+    lab.try_sh("csi-plugin setup --node-name edge-2")?
+        .expect(1, "is not the credential of node edge-2")?;
+    lab.try_sh("csi-plugin setup --node-kubeconfig /etc/kubernetes/admin.conf")?
+        .expect(1, "is not the credential")?;
+    lab.try_sh("csi-plugin setup --kubeconfig /etc/kubernetes/kubelet.conf")?.expect(1, "403")?;
+    ensure!(credential()? == before);
+    Ok(())
+}
+
+fn a_node_can_touch_only_its_own_volumes(namespace: &Namespace<'_>) -> Result<()> {
+    let lab = namespace.lab;
+    namespace.apply(&[claim("data", "16Mi"), mounting(pod("app"), "data")])?;
+    namespace.await_ready(1)?;
+    let id = volume_of(namespace, "data")?;
+    lab.sh("csi-plugin setup --node-name other --node-kubeconfig /run/other.kubeconfig")?;
+    let attempt = |credential: &str, line: &str| {
+        lab.try_sh(&format!("{KUBECTL} --kubeconfig {credential} -n {} {line}", namespace.name))
+    };
+    let (own, other) = ("/etc/relight/csi-plugin.kubeconfig", "/run/other.kubeconfig");
+    let create = |object: &Value| {
+        format!("create --dry-run=server --validate=false -f - <<'END'\n{object}\nEND")
+    };
+    let patch = |what: &str, change: Value| {
+        format!("patch {what} --dry-run=server --type=merge -p '{change}'")
+    };
+
+    let mut pv = lab.get(&format!("pv/{id}"))?;
+    pv["metadata"] = json!({"name": "pvc-1", "labels": pv["metadata"]["labels"]});
+    let pv =
+        with(with(pv, "spec.claimRef.uid", json!("1")), "spec.csi.volumeHandle", json!("pvc-1"));
+    let capacity = lab.list("csistoragecapacities -A")?[0]["metadata"]["name"]
+        .as_str()
+        .unwrap_or_default()
+        .to_owned();
+    let for_the_owner_alone = [
+        create(&pv),
+        patch(&format!("pv {id}"), json!({"spec": {"capacity": {"storage": "1Gi"}}})),
+        format!("delete pv {id} --dry-run=server --wait=false"),
+        patch("pvc data --subresource=status", json!({"status": {"capacity": {"storage": "1Gi"}}})),
+        format!(
+            "apply --server-side --force-conflicts --dry-run=server --validate=false -n relight-system -f - <<'END'\n{}\nEND",
+            json!({
+                "apiVersion": "storage.k8s.io/v1", "kind": "CSIStorageCapacity", "metadata": {"name": capacity},
+                "storageClassName": "relight-local", "nodeTopology": {"matchLabels": {"topology.relight.dev/node": NODE}}, "capacity": "0",
+            })
+        ),
+    ];
+    for line in &for_the_owner_alone {
+        attempt(own, line)?.expect(0, "")?;
+        wait::until("the other node's binding holds", || {
+            attempt(other, line)?.expect(1, "ValidatingAdmissionPolicy")
+        })?;
+    }
+
+    let host_path =
+        with(with(pv.clone(), "spec.csi", Value::Null), "spec.hostPath", json!({"path": "/"}));
+    for line in [
+        create(&host_path),
+        create(&with(pv.clone(), "spec.csi.driver", json!("other.example.com"))),
+        create(&with(pv.clone(), "spec.nodeAffinity", Value::Null)),
+        create(&with(
+            pv.clone(),
+            "spec.csi.nodePublishSecretRef",
+            json!({"namespace": "kube-system", "name": "token"}),
+        )),
+        patch(&format!("pv {id}"), json!({"spec": {"claimRef": {"name": "another"}}})),
+        patch("pvc data", json!({"spec": {"resources": {"requests": {"storage": "1Gi"}}}})),
+        patch(
+            "pvc data",
+            json!({"metadata": {"annotations": {"volume.kubernetes.io/selected-node": "other"}}}),
+        ),
+        patch("pvc data", json!({"metadata": {"finalizers": null}})),
+    ] {
+        attempt(own, &line)?.expect(1, "ValidatingAdmissionPolicy")?;
+    }
+    for line in [
+        "get secrets -A",
+        "get pods",
+        "delete pvc data --dry-run=server",
+        "delete storageclass relight-local --dry-run=server",
+    ] {
+        attempt(own, line)?.expect(1, "Forbidden")?;
+    }
+    Ok(())
+}
