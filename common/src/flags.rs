@@ -53,17 +53,22 @@ impl NodeName {
 /// Trims and lowers as the kubelet does. The check also keeps the name inert in a selector.
 fn node_name(text: &str) -> Result<String, &'static str> {
     let name = text.trim().to_lowercase();
-    let is_label = |label: &str| {
-        !label.is_empty()
-            && !label.starts_with('-')
-            && !label.ends_with('-')
-            && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
-    };
-    if name.len() <= 253 && name.split('.').all(is_label) {
+    if is_dns_name(&name) {
         Ok(name)
     } else {
         Err("a node name is a DNS name: up to 253 letters, digits, '-' and '.'")
     }
+}
+
+/// Kubernetes' "DNS subdomain".
+pub fn is_dns_name(name: &str) -> bool {
+    let is_label = |label: &str| {
+        !label.is_empty()
+            && !label.starts_with('-')
+            && !label.ends_with('-')
+            && label.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
+    };
+    name.len() <= 253 && name.split('.').all(is_label)
 }
 
 #[cfg(test)]

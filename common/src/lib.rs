@@ -5,6 +5,7 @@ pub mod api;
 pub mod backoff;
 pub mod durable;
 pub mod flags;
+pub mod folder_watch;
 pub mod grpc;
 pub mod kubelet;
 pub mod lock;

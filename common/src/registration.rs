@@ -115,6 +115,9 @@ impl Retry {
             let pause = match &standing {
                 Standing::Waiting => Duration::MAX,
                 Standing::Registered { .. } => STEADY,
+                // The next kubelet finds the socket by itself, and a new one would make it drop the
+                // plugin for a second, just as it admits its pods.
+                Standing::Lost { kubelet, .. } if has_gone(*kubelet) => Duration::MAX,
                 Standing::Lost { why, .. } => {
                     self.lasting.set([format!("the kubelet {why}; offering {} again", self.name)]);
                     self.backoff.pause()
@@ -124,10 +127,8 @@ impl Retry {
                 continue;
             }
             if let Standing::Lost { kubelet, .. } = standing {
-                self.standing.send_replace(Standing::Waiting);
-                // The next kubelet finds the socket by itself, and a new one would make it drop the
-                // plugin for a second, just as it admits its pods.
-                if kubelet.is_none_or(is_alive) {
+                if !has_gone(kubelet) {
+                    self.standing.send_replace(Standing::Waiting);
                     return;
                 }
             } else {
@@ -140,9 +141,8 @@ impl Retry {
     }
 }
 
-/// Whether the process exists, ours to signal or not.
-pub fn is_alive(process: Pid) -> bool {
-    nix::sys::signal::kill(process, None) != Err(Errno::ESRCH)
+fn has_gone(kubelet: Option<Pid>) -> bool {
+    kubelet.is_some_and(|pid| nix::sys::signal::kill(pid, None) == Err(Errno::ESRCH))
 }
 
 struct Registrar {

@@ -35,6 +35,19 @@ pub struct Report<R> {
     pub items: Vec<R>,
     /// What needs a person, each with the way out. Any entry makes the exit code 3.
     pub attention: Vec<String>,
+    /// What is worth knowing, and stops nothing.
+    pub warnings: Vec<String>,
+}
+
+impl<R> Default for Report<R> {
+    fn default() -> Self {
+        Self {
+            summary: String::new(),
+            items: Vec::new(),
+            attention: Vec::new(),
+            warnings: Vec::new(),
+        }
+    }
 }
 
 impl<R: Row> Report<R> {
@@ -58,6 +71,9 @@ impl<R: Row> Report<R> {
             writeln!(table)?;
         }
         writeln!(table, "{}", text::printable(&self.summary))?;
+        for warning in &self.warnings {
+            writeln!(table, "Warning: {}", text::printable(warning))?;
+        }
         for advice in &self.attention {
             writeln!(table, "Needs attention: {}", text::printable(advice))?;
         }
@@ -88,7 +104,12 @@ mod tests {
     #[test]
     fn columns_line_up_and_a_name_cannot_break_them() {
         let items = vec![["a\tb\nc", "dead"], ["d", "live"]];
-        let report = Report { summary: "2 things".into(), items, attention: vec!["look".into()] };
+        let report = Report {
+            summary: "2 things".into(),
+            items,
+            attention: vec!["look".into()],
+            ..Report::default()
+        };
         let expected = "NAME      STATE\na\\tb\\nc   dead\nd         live\n\n2 things\nNeeds attention: look\n";
         assert_eq!(report.table().unwrap(), expected);
     }

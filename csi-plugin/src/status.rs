@@ -61,7 +61,7 @@ impl Row for Item {
 
 pub async fn report(settings: &Settings, own: &OwnKubeconfig) -> anyhow::Result<Report<Item>> {
     let location = settings.location();
-    let mut report = Report { summary: String::new(), items: Vec::new(), attention: Vec::new() };
+    let mut report = Report::default();
     let Some(pool) = Pool::inspect(&location)? else {
         report.summary = format!(
             "There is no pool in {} yet; `csi-plugin run` starts one.",

@@ -5,6 +5,8 @@
 
 mod cli;
 mod device;
+mod health;
+mod host;
 mod kvm;
 mod plugin;
 mod run;

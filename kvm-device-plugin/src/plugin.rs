@@ -1,34 +1,36 @@
 //! The device plugin service.
 
-use std::path::PathBuf;
 use std::pin::Pin;
 
 use proto::device_plugin::device_plugin_server::DevicePlugin;
 use proto::device_plugin::{
-    AllocateRequest, AllocateResponse, ContainerAllocateResponse, Device, DevicePluginOptions,
-    DeviceSpec, Empty, ListAndWatchResponse,
+    AllocateRequest, AllocateResponse, ContainerAllocateResponse, DevicePluginOptions, DeviceSpec,
+    Empty, ListAndWatchResponse,
 };
 use tokio::sync::watch;
 use tokio_stream::wrappers::WatchStream;
 use tokio_stream::{Stream, StreamExt};
 use tonic::{Request, Response, Result, Status};
 
+use crate::device::{Device, Kind};
+
 pub struct Plugin {
+    pub device: Device,
     pub slots: u16,
-    /// The node that pods get.
-    pub node: PathBuf,
     pub healthy: watch::Receiver<bool>,
+    /// Each open `ListAndWatch` stream holds a receiver of this.
+    pub listeners: watch::Sender<()>,
 }
 
 /// The same on every boot and in every release: a pod is admitted again only if its ID is back.
-fn slot_id(slot: u16) -> String {
-    format!("kvm-{slot}")
+fn slot_id(kind: Kind, slot: u16) -> String {
+    format!("{}-{slot}", kind.name())
 }
 
 impl Plugin {
     fn has(&self, id: &str) -> bool {
-        let slot = id.strip_prefix("kvm-").and_then(|slot| slot.parse().ok());
-        slot.is_some_and(|slot| slot < self.slots && slot_id(slot) == id)
+        let slot = id.rsplit_once('-').and_then(|(_, slot)| slot.parse().ok());
+        slot.is_some_and(|slot| slot < self.slots && slot_id(self.device.kind, slot) == id)
     }
 }
 
@@ -47,11 +49,14 @@ impl DevicePlugin for Plugin {
         &self,
         _: Request<Empty>,
     ) -> Result<Response<Self::ListAndWatchStream>> {
-        let slots = self.slots;
+        let (kind, slots, listener) = (self.device.kind, self.slots, self.listeners.subscribe());
         let lists = WatchStream::new(self.healthy.clone()).map(move |healthy| {
+            let _held_by_the_stream = &listener;
             let health = if healthy { "Healthy" } else { "Unhealthy" };
-            let devices =
-                (0..slots).map(|slot| Device { id: slot_id(slot), health: health.into() });
+            let devices = (0..slots).map(|slot| proto::device_plugin::Device {
+                id: slot_id(kind, slot),
+                health: health.into(),
+            });
             Ok(ListAndWatchResponse { devices: devices.collect() })
         });
         Ok(Response::new(Box::pin(lists)))
@@ -68,8 +73,8 @@ impl DevicePlugin for Plugin {
             return Err(Status::invalid_argument(format!("there is no device {id:?}")));
         }
         let device = DeviceSpec {
-            container_path: "/dev/kvm".into(),
-            host_path: self.node.to_string_lossy().into_owned(),
+            container_path: self.device.kind.path().into(),
+            host_path: self.device.copy.to_string_lossy().into_owned(),
             permissions: "rw".into(),
         };
         let answer = ContainerAllocateResponse { devices: vec![device] };
@@ -85,7 +90,8 @@ mod tests {
 
     fn plugin() -> (watch::Sender<bool>, Plugin) {
         let (health, healthy) = watch::channel(true);
-        (health, Plugin { slots: 2, node: "/node".into(), healthy })
+        let device = Device { kind: Kind::Kvm, host: "/host".into(), copy: "/node".into() };
+        (health, Plugin { device, slots: 2, healthy, listeners: watch::Sender::new(()) })
     }
 
     async fn allocate(ids: &[&str]) -> Result<AllocateResponse> {
@@ -117,7 +123,7 @@ mod tests {
 
     #[tokio::test]
     async fn an_id_that_was_never_listed_is_refused() {
-        for id in ["kvm-2", "kvm-01", "kvm-+1", "0", ""] {
+        for id in ["kvm-2", "kvm-01", "kvm-+1", "tun-0", "0", ""] {
             assert_eq!(
                 allocate(&[id]).await.unwrap_err().code(),
                 tonic::Code::InvalidArgument,

@@ -1,68 +1,86 @@
 //! The daemon.
 
+use std::convert::Infallible;
 use std::time::Duration;
 
-use common::logging::Lasting;
 use common::program::Outcome;
-use common::registration::{self, Sockets};
+use common::registration::{self, Sockets, Standing};
 use common::service::{self, Stop};
+use futures::future::select_all;
 use proto::device_plugin::device_plugin_server::DevicePluginServer;
 use tokio::sync::watch;
 use tonic::service::Routes;
 
-use crate::cli::{DOMAIN, RESOURCE, Settings};
-use crate::device::Device;
+use crate::cli::Settings;
+use crate::health::Monitor;
+use crate::host::Host;
 use crate::plugin::Plugin;
 
-const RECHECK: Duration = Duration::from_secs(10);
+/// For a kubelet that has registered us to open its stream, or for one that is stopping to be gone.
+const STREAM_PATIENCE: Duration = Duration::from_secs(2);
 
 pub async fn run(settings: &Settings) -> anyhow::Result<Outcome> {
     let stop = Stop::listen()?;
-    let identity = registration::Plugin {
-        kind: "DevicePlugin",
-        name: RESOURCE,
-        version: "v1beta1",
-        endpoint: &settings.kubelet.plugin_folder(DOMAIN).join("kvm.sock"),
-    };
-    let sockets = Sockets::bind(&settings.kubelet, identity)?;
+    let mut monitor = Monitor::new(Host::at(&settings.host_root));
+    let mut servers = Vec::new();
+    for device in settings.devices() {
+        let resource = settings.resource(device.kind);
+        let endpoint = settings
+            .kubelet
+            .plugin_folder(&settings.domain)
+            .join(format!("{}.sock", device.kind.name()));
+        let identity = registration::Plugin {
+            kind: "DevicePlugin",
+            name: &resource,
+            version: "v1beta1",
+            endpoint: &endpoint,
+        };
+        let sockets = Sockets::bind(&settings.kubelet, identity)?;
+        let healthy = monitor.add(device.clone(), resource);
+        let plugin =
+            Plugin { device, slots: settings.slots, healthy, listeners: watch::Sender::new(()) };
+        servers.push(Box::pin(serve(sockets, plugin)));
+    }
 
-    // Checked before the first call is answered, so that the kubelet's first list is the truth.
-    let device = Device::new(settings);
-    let mut problems = Lasting::default();
-    let (health, healthy) = watch::channel(offer(&device, settings.slots, &mut problems));
-    let plugin = Plugin { slots: settings.slots, node: device.copy.clone(), healthy };
-    service::ready();
-
-    let recheck = async {
-        loop {
-            tokio::time::sleep(RECHECK).await;
-            // Creating a VM is costly, so a device that worked and is still there is left in peace.
-            if !(*health.borrow() && device.host.exists() && device.copy.exists()) {
-                let healthy = offer(&device, settings.slots, &mut problems);
-                health.send_if_modified(|was| std::mem::replace(was, healthy) != healthy);
-            }
-        }
-    };
     let work = async {
+        // No call is answered before this, so the kubelet's first list is the truth.
+        monitor.settle().await;
+        service::ready();
         tokio::select! {
-            error = sockets.serve(Routes::new(DevicePluginServer::new(plugin))) => error,
-            never = recheck => never,
+            (error, ..) = select_all(servers) => error,
+            never = monitor.follow() => match never {},
         }
     };
     stop.or(work).await.map_or(Ok(Outcome::Fine), Err)
 }
 
-/// Gets the device ready for pods, and says whether that worked.
-fn offer(device: &Device, slots: u16, problems: &mut Lasting) -> bool {
-    let result = device.examine().and_then(|number| device.expose(number));
-    let line = match &result {
-        Ok(()) => format!("offering {} as {slots} of {RESOURCE}", device.host.display()),
-        Err(error) => format!("offering nothing: {error:#}"),
-    };
-    service::status(&line);
-    if result.is_ok() {
-        tracing::info!("{line}");
+async fn serve(sockets: Sockets, plugin: Plugin) -> anyhow::Error {
+    let guard = notice_ended_streams(sockets.standing(), plugin.listeners.clone());
+    tokio::select! {
+        error = sockets.serve(Routes::new(DevicePluginServer::new(plugin))) => error,
+        never = guard => match never {},
     }
-    problems.set(result.is_err().then_some(line));
-    result.is_ok()
+}
+
+/// The kubelet never reopens a `ListAndWatch` stream. It keeps the registration, and has no devices.
+async fn notice_ended_streams(
+    standing: watch::Sender<Standing>,
+    listeners: watch::Sender<()>,
+) -> Infallible {
+    let mut changes = standing.subscribe();
+    loop {
+        // We hold a sender, so these waits cannot fail.
+        let _ = changes.wait_for(|now| matches!(now, Standing::Registered { .. })).await;
+        listeners.closed().await;
+        changes.mark_unchanged();
+        if tokio::time::timeout(STREAM_PATIENCE, changes.changed()).await.is_err()
+            && listeners.is_closed()
+        {
+            standing.send_modify(|now| {
+                if let Standing::Registered { kubelet } = *now {
+                    *now = Standing::Lost { kubelet, why: "has stopped listening".into() };
+                }
+            });
+        }
+    }
 }

@@ -25,7 +25,7 @@ impl Row for Item {
 
 pub fn report(sight: &Sight) -> Report<Item> {
     let summary = format!("{} found.", text::count(sight.torn.len(), "torn file"));
-    let mut report = Report { summary, items: Vec::new(), attention: sight.errors.clone() };
+    let mut report = Report { summary, attention: sight.errors.clone(), ..Report::default() };
     for torn in &sight.torn {
         let action = match judge(torn, &sight.activity) {
             Verdict::Remove => "remove",

@@ -26,7 +26,7 @@ impl Row for Item {
 }
 
 pub fn report(sight: &Sight) -> Report<Item> {
-    let mut report = Report { summary: summary(sight), items: Vec::new(), attention: Vec::new() };
+    let mut report = Report { summary: summary(sight), ..Report::default() };
     for socket in &sight.sockets {
         let verdict = judge(socket, sight.kubelet_runs);
         report.items.push(Item {

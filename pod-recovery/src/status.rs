@@ -41,8 +41,7 @@ pub async fn report(settings: &Settings) -> anyhow::Result<Report<Item>> {
     let reason = "it is labelled restart-on-reboot=true";
     let restarted =
         ledger.restarted.values().map(|pod| Item { pod: pod.clone(), state: "restarted", reason });
-    let mut report =
-        Report { summary: String::new(), items: restarted.collect(), attention: Vec::new() };
+    let mut report = Report { items: restarted.collect(), ..Report::default() };
     if !settings.kubeconfig.try_exists()? {
         report.summary =
             format!("Nothing to recover: {} does not exist.", settings.kubeconfig.display());

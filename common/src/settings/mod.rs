@@ -117,6 +117,7 @@ fn check(flag: &Arg, value: &str) -> Result<(), String> {
         .long(flag.get_long().unwrap_or("value").to_owned())
         .action(ArgAction::Set)
         .value_parser(flag.get_value_parser().clone())
+        .value_delimiter(flag.get_value_delimiter())
         .ignore_case(flag.is_ignore_case_set());
     let argument = format!("--{}={value}", alone.get_long().unwrap_or_default());
     let command = Command::new("check").no_binary_name(true).disable_help_flag(true).arg(alone);

@@ -1,0 +1,117 @@
+//! Keeping each device's health true, and its copy in place.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use common::folder_watch::FolderWatch;
+use common::logging::Lasting;
+use common::{durable, service};
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+use crate::device::{Device, Fingerprint, Kind};
+use crate::host::Host;
+
+/// With the unit's stop time-out, this has to stay within the 5 s for which we may hold the kubelet back.
+const MODULE_PATIENCE: Duration = Duration::from_secs(3);
+/// Also how often a device that does not work is tried again, as not every cure makes an event.
+const RESCAN: Duration = Duration::from_secs(30);
+
+pub struct Monitor {
+    host: Host,
+    watch: FolderWatch,
+    devices: Vec<Watched>,
+    lasting: Lasting,
+}
+
+struct Watched {
+    device: Device,
+    resource: String,
+    healthy: watch::Sender<bool>,
+    examined: Option<(Fingerprint, Instant, Result<u64, String>)>,
+}
+
+impl Monitor {
+    pub fn new(host: Host) -> Self {
+        Self {
+            host,
+            watch: FolderWatch::default(),
+            devices: Vec::new(),
+            lasting: Lasting::default(),
+        }
+    }
+
+    pub fn add(&mut self, device: Device, resource: String) -> watch::Receiver<bool> {
+        let (healthy, receiver) = watch::channel(false);
+        self.devices.push(Watched { device, resource, healthy, examined: None });
+        receiver
+    }
+
+    /// The first look. If KVM is still loading it waits, since the kubelet would fail every VM pod
+    /// for good on a first list that says "unhealthy".
+    pub async fn settle(&mut self) {
+        let deadline = Instant::now() + MODULE_PATIENCE;
+        loop {
+            let problems = self.look();
+            let waits =
+                |watched: &Watched| watched.device.kind == Kind::Kvm && !*watched.healthy.borrow();
+            let left = deadline.saturating_duration_since(Instant::now());
+            if left.is_zero() || !self.devices.iter().any(waits) || !self.host.kvm_may_be_loading()
+            {
+                return self.report(problems);
+            }
+            // Briefly, as a driver that comes to a node that is already there makes no event.
+            self.watch.changed(left.min(Duration::from_millis(50))).await;
+        }
+    }
+
+    pub async fn follow(&mut self) -> Infallible {
+        loop {
+            self.watch.changed(RESCAN).await;
+            let problems = self.look();
+            self.report(problems);
+        }
+    }
+
+    fn look(&mut self) -> Vec<String> {
+        let mut problems = Vec::new();
+        for Watched { device, resource, healthy, examined } in &mut self.devices {
+            self.watch.add(durable::parent(&device.host));
+            self.watch.add(durable::parent(&device.copy));
+            let now = device.fingerprint(&self.host);
+            let still_true = examined.take().filter(|(then, time, number)| {
+                *then == now && (number.is_ok() || time.elapsed() < RESCAN)
+            });
+            let (.., number) = examined.insert(still_true.unwrap_or_else(|| {
+                tracing::debug!("examining {}", device.host.display());
+                (
+                    now,
+                    Instant::now(),
+                    device.examine(&self.host).map_err(|error| format!("{error:#}")),
+                )
+            }));
+            let result = number
+                .clone()
+                .and_then(|number| device.expose(number).map_err(|error| format!("{error:#}")));
+            if healthy
+                .send_if_modified(|was| std::mem::replace(was, result.is_ok()) != result.is_ok())
+                && result.is_ok()
+            {
+                tracing::info!("offering {} as {resource}", device.host.display());
+            }
+            problems.extend(result.err().map(|why| format!("{resource} is unhealthy: {why}")));
+        }
+        problems
+    }
+
+    fn report(&mut self, problems: Vec<String>) {
+        let offered: Vec<_> =
+            self.devices.iter().map(|watched| watched.resource.as_str()).collect();
+        service::status(&if problems.is_empty() {
+            format!("offering {}", offered.join(", "))
+        } else {
+            problems.join("; ")
+        });
+        self.lasting.set(problems.into_iter().chain(self.watch.failure()));
+    }
+}
