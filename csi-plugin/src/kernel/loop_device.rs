@@ -28,6 +28,7 @@ nix::ioctl_write_int_bad!(remove, sys::LOOP_CTL_REMOVE);
 nix::ioctl_write_ptr_bad!(configure, sys::LOOP_CONFIGURE, loop_config);
 nix::ioctl_read_bad!(get_status, sys::LOOP_GET_STATUS64, loop_info64);
 nix::ioctl_write_ptr_bad!(set_status, sys::LOOP_SET_STATUS64, loop_info64);
+nix::ioctl_none_bad!(clear, sys::LOOP_CLR_FD);
 nix::ioctl_none_bad!(set_capacity, sys::LOOP_SET_CAPACITY);
 
 /// An attached device, as sysfs lists it.
@@ -43,26 +44,28 @@ pub struct Attachment {
 pub fn list() -> io::Result<Vec<Attachment>> {
     let mut attachments = Vec::new();
     for entry in fs_err::read_dir("/sys/block")? {
-        let entry = entry?;
-        let Some(number) = number_of(&entry.file_name()) else { continue };
-        let read = |name| match std::fs::read(entry.path().join(name)) {
-            Err(error) if is_gone(&error) => Ok(Vec::new()),
-            result => result.doing(|| format!("read {name} of loop{number}")),
-        };
-        let file = read("loop/backing_file")?;
-        let Some(file) = file.strip_suffix(b"\n") else { continue };
-        let numbers = String::from_utf8_lossy(&read("dev")?).into_owned();
-        let Some(Ok(minor)) = numbers.trim().split_once(':').map(|(_, minor)| minor.parse()) else {
-            continue;
-        };
-        let file = OsStr::from_bytes(file.strip_suffix(b" (deleted)").unwrap_or(file)).into();
-        attachments.push(Attachment {
-            number,
-            device: nix::sys::stat::makedev(MAJOR, minor),
-            file,
-        });
+        if let Some(number) = number_of(&entry?.file_name()) {
+            attachments.extend(attachment(number)?);
+        }
     }
     Ok(attachments)
+}
+
+fn attachment(number: u32) -> io::Result<Option<Attachment>> {
+    let read = |name| match std::fs::read(sysfs(number, name)) {
+        Err(error) if is_gone(&error) => Ok(Vec::new()),
+        result => result.doing(|| format!("read {name} of loop{number}")),
+    };
+    let file = read("loop/backing_file")?;
+    let Some(file) = file.strip_suffix(b"\n") else { return Ok(None) };
+    let file = OsStr::from_bytes(file.strip_suffix(b" (deleted)").unwrap_or(file)).into();
+    let numbers = String::from_utf8_lossy(&read("dev")?).into_owned();
+    let minor = numbers.trim().split_once(':').and_then(|(_, minor)| minor.parse().ok());
+    Ok(minor.map(|minor| Attachment {
+        number,
+        device: nix::sys::stat::makedev(MAJOR, minor),
+        file,
+    }))
 }
 
 /// The N of `loopN`.
@@ -79,7 +82,7 @@ pub struct Loop {
 
 impl Loop {
     /// Attaches `image`. The device detaches itself with its last user, unless it is told to
-    /// [stay](Self::set_stays), so a crash leaks nothing.
+    /// [stay](Self::stay), so a crash leaks nothing.
     pub fn attach(image: &Path, sector: u32, read_only: bool) -> io::Result<Self> {
         let file = OpenOptions::new().read(true).write(!read_only).open(image)?;
         // SAFETY: the structure is plain integers, for which zero is valid.
@@ -143,14 +146,14 @@ impl Loop {
         Ok(self.status()?.lo_flags & READ_ONLY != 0)
     }
 
-    /// Whether the device stays attached with no user. A mounted filesystem is a user, and a bind
-    /// mount of the device's node is not.
-    pub fn set_stays(&self, stays: bool) -> io::Result<()> {
+    /// Keeps the device attached with no user. A mounted filesystem is a user, and a bind mount of
+    /// the device's node is not.
+    pub fn stay(&self) -> io::Result<()> {
         let mut status = self.status()?;
-        if stays == (status.lo_flags & AUTOCLEAR == 0) {
+        if status.lo_flags & AUTOCLEAR == 0 {
             return Ok(());
         }
-        status.lo_flags ^= AUTOCLEAR;
+        status.lo_flags &= !AUTOCLEAR;
         // SAFETY: the descriptor is open, and `status` outlives the call.
         unsafe { set_status(self.device.as_raw_fd(), &status) }
             .doing(|| format!("configure loop{}", self.number))?;
@@ -178,6 +181,22 @@ impl Loop {
         unsafe { get_status(self.device.as_raw_fd(), &mut status) }?;
         Ok(status)
     }
+}
+
+/// Detaches the device if `is_ours` accepts its file. One that is open elsewhere goes when it is
+/// closed. This asks nothing of the file's disk, which may be dead.
+pub fn release(number: u32, is_ours: impl FnOnce(&Path) -> bool) -> io::Result<()> {
+    // Opened first, so that it cannot pass to another file between the check and the call.
+    match std::fs::File::open(node(number)) {
+        Ok(device) if attachment(number)?.is_some_and(|found| is_ours(&found.file)) => {
+            // SAFETY: the descriptor is open, and the call takes no argument.
+            unsafe { clear(device.as_raw_fd()) }.doing(|| format!("detach loop{number}"))?;
+        }
+        Err(error) if !is_gone(&error) => return Err(error).doing(|| format!("open loop{number}")),
+        _ => {}
+    }
+    renew(number);
+    Ok(())
 }
 
 /// Makes a device that we have finished with anew, since [`Loop::forbid_discard`] would otherwise

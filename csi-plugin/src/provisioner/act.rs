@@ -48,7 +48,13 @@ impl Hands<'_> {
                 return Ok(());
             }
         };
-        if let Some(error) = result.as_ref().err().filter(|error| error.is::<Error>()) {
+        // A conflict is settled by the retry, and an API server that is away takes no event.
+        let worth_telling = |error: &&anyhow::Error| {
+            error
+                .downcast_ref::<api::Error>()
+                .is_none_or(|error| error.code().is_some_and(|code| code != 409))
+        };
+        if let Some(error) = result.as_ref().err().filter(worth_telling) {
             // The failure itself is what gets logged and retried.
             let _ =
                 self.warn(object, reason, &format!("node {}: {error:#}", self.driver.node())).await;

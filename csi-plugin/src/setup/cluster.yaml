@@ -37,7 +37,7 @@ rules:
     verbs: [get, list, watch, patch]
   - apiGroups: [""]
     resources: [persistentvolumeclaims/status]
-    verbs: [patch]
+    verbs: [get, patch]
   - apiGroups: [""]
     resources: [events]
     verbs: [create]

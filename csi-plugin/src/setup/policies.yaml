@@ -1,4 +1,4 @@
-# Admission policies need Kubernetes 1.30.
+# Admission policies need Kubernetes 1.30. Defaults are spelt out, or a server-side apply sees a change.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -6,10 +6,14 @@ metadata:
 spec:
   failurePolicy: Fail
   matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
+    objectSelector: {}
     resourceRules:
       - apiGroups: [""]
         apiVersions: ["*"]
         operations: [CREATE, UPDATE, DELETE]
+        scope: "*"
         resources: [persistentvolumes]
   matchConditions:
     - name: is-a-relight-node
@@ -62,10 +66,14 @@ metadata:
 spec:
   failurePolicy: Fail
   matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
+    objectSelector: {}
     resourceRules:
       - apiGroups: [""]
         apiVersions: ["*"]
         operations: [CREATE, UPDATE, DELETE]
+        scope: "*"
         resources: [persistentvolumeclaims, persistentvolumeclaims/status]
   matchConditions:
     - name: is-a-relight-node
@@ -106,10 +114,14 @@ metadata:
 spec:
   failurePolicy: Fail
   matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
+    objectSelector: {}
     resourceRules:
       - apiGroups: [storage.k8s.io]
         apiVersions: ["*"]
         operations: [CREATE, UPDATE, DELETE]
+        scope: "*"
         resources: [csistoragecapacities]
   matchConditions:
     - name: is-a-relight-node

@@ -13,7 +13,7 @@ use super::{create, image, quota};
 use crate::error::{Error, Result};
 use crate::kernel::loop_device;
 use crate::kernel::mount::{self, Detached};
-use crate::pool::{Backend, Filesystem, Pool, Volume, VolumeId};
+use crate::pool::{self, Backend, Filesystem, Pool, Volume, VolumeId};
 
 /// How a pod wants a volume.
 #[derive(Clone, Debug)]
@@ -79,8 +79,10 @@ pub fn unpublish(pool: Option<&Pool>, id: Option<&VolumeId>, target: &str) -> Re
             };
             mount::unmount(&target)?;
             tracing::info!("unpublished {id} from {}", target.display());
-            if let Some(number) = entry.device {
-                loop_device::renew(number);
+            if let Some(number) = entry.device
+                && !Mounts::read()?.uses_device(number)
+            {
+                release(number, id)?;
             }
         }
         remove_target(&target)?;
@@ -91,21 +93,19 @@ pub fn unpublish(pool: Option<&Pool>, id: Option<&VolumeId>, target: &str) -> Re
     }
 }
 
-/// Lets go of the image's devices that no mount uses. One that is open elsewhere goes when it is closed.
+/// Lets go of the image's devices that no mount uses.
 pub(super) fn release_devices(volume: &Volume) -> io::Result<()> {
-    let Some(devices) =
-        missing_is_fine(image::devices(volume))?.filter(|devices| !devices.is_empty())
-    else {
-        return Ok(());
-    };
-    let mounts = Mounts::read()?;
-    for device in devices.into_iter().filter(|device| !mounts.uses_device(device.number())) {
-        let number = device.number();
-        device.set_stays(false)?;
-        drop(device);
-        loop_device::renew(number);
+    let devices = missing_is_fine(image::devices(volume))?.unwrap_or_default();
+    for number in devices.into_iter().map(|device| device.number()).collect::<Vec<_>>() {
+        if !Mounts::read()?.uses_device(number) {
+            release(number, &volume.id)?;
+        }
     }
     Ok(())
+}
+
+fn release(device: u32, id: &VolumeId) -> io::Result<()> {
+    loop_device::release(device, |file| pool::volume_of(file).as_ref() == Some(id))
 }
 
 fn check_outside(pool: &Pool, target: &Path) -> Result<()> {
@@ -148,7 +148,7 @@ fn attach(pool: &Pool, volume: &Volume, target: &Path, flags: &MountFlags) -> Re
             image::mend(&source)?;
             // A read-only bind of a device node still takes writes: the device itself must refuse.
             let device = image::device(volume, Filesystem::None, flags.is_read_only())?;
-            device.set_stays(true)?;
+            device.stay()?;
             Detached::bind(device.path())?
         }
         Backend::Image { filesystem } => {
