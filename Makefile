@@ -9,7 +9,7 @@ BUILT := $(CARGO_TARGET_DIR)/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
 LAB_PROFILE ?= dev
 export RELIGHT_LAB_STAGE := $(abspath $(CARGO_TARGET_DIR)/stage)
 
-.PHONY: build install demo test lint unit e2e tools stage
+.PHONY: build install demo bench test lint unit e2e tools stage
 .NOTPARALLEL:
 
 build:
@@ -25,6 +25,12 @@ install: build
 demo: tools stage
 	$(CARGO) build --locked --workspace
 	lab/lab session "$(CARGO_TARGET_DIR)/debug/demo"
+
+# `make bench ONLY=word` runs the benchmarks with that word in their names.
+bench: LAB_PROFILE = release
+bench: tools stage
+	$(CARGO) build --locked --workspace
+	lab/lab session "$(CARGO_TARGET_DIR)/debug/bench" $(ONLY)
 
 test: lint unit e2e
 

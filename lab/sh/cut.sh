@@ -25,7 +25,10 @@ node_loops() {
     awk '{print "machine", $3}' /proc/self/mountinfo
     losetup -nO MAJ:MIN -j "$LAB/disk.img" | awk '{print "node", $1}'
     losetup -nO NAME,MAJ:MIN,BACK-MAJ:MIN | awk '{print "loop", $0}'
-  } | awk '$1 == "node" {own[$2] = 1} $1 == "machine" {own[$2] = 0} $1 == "loop" {self[$2] = $3; back[$2] = $4}
+    # A device whose filesystem has been shut down shows only its file's name.
+    losetup -nO NAME,BACK-FILE | awk -v ours="/var/tmp/$NS." 'index($2, ours) == 1 {print "named", $1}'
+  } | awk '$1 == "named" && !seen[$2]++ {print $2}
+    $1 == "node" {own[$2] = 1} $1 == "machine" {own[$2] = 0} $1 == "loop" {self[$2] = $3; back[$2] = $4}
     END {
       do {
         more = 0

@@ -24,7 +24,7 @@ make_disk() { # runs in a mount namespace of its own
   mkdir -p "$r"
   mount -o loop "$LAB/disk.img" "$r"
   cd "$r" || return
-  touch .is-a-lab-node
+  echo "$NS" >.is-a-lab-node
   cp -r --no-preserve=all "$HERE/node/." .
   mkdir -p usr .usr/{upper,work} proc sys dev run tmp root opt/kubernetes var/{lib,log/journal,tmp} \
     etc/{kubernetes/manifests,systemd/system/multi-user.target.wants}

@@ -26,7 +26,7 @@ make_initramfs() { # DIR SCRIPT PROGRAM...
   mkdir -p "$root"/{bin,usr/bin,dev,etc,proc,sys,var/tmp} "$root${modules#"$VM"}"
   cp "$busybox" "$root/bin/"
   cp /etc/mke2fs.conf "$root/etc/"
-  for program in "$@" $(type -P mkfs.xfs mkfs.ext4 xfs_io mount umount losetup fallocate fstrim blkdiscard); do
+  for program in "$@" $(type -P sh mkfs.xfs mkfs.ext4 xfs_io mount umount losetup fallocate fstrim blkdiscard); do
     cp "$program" "$root/usr/bin/"
     ldd "$program" | grep -o '/[^ ]*' | xargs cp --parents -L -t "$root"
   done
@@ -34,7 +34,7 @@ make_initramfs() { # DIR SCRIPT PROGRAM...
     (cd "$modules" && grep "/$module.ko:" modules.dep | tr -d : | xargs cp --parents -t "$root${modules#"$VM"}" modules.dep)
   done
   printf '%s\n' "$script" >"$root/script"
-  touch "$root/.is-a-lab-node"
+  echo "$NS" >"$root/.is-a-lab-node"
   cat >"$root/init" <<'INIT'
 #!/bin/busybox sh
 /bin/busybox --install -s /bin

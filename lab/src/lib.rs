@@ -13,6 +13,7 @@ pub mod demo;
 pub mod manifests;
 mod node;
 mod pods;
+pub mod spread;
 pub mod verdict;
 pub mod wait;
 pub mod writers;

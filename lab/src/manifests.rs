@@ -50,6 +50,25 @@ pub fn asking_for(pod: Value, resource: &str) -> Value {
     with(pod, "spec.containers.0.resources.limits", json!({resource: 1}))
 }
 
+/// `pod` with the node's programs and libraries under `/usr`, so that it can run `lab-probe`.
+pub fn with_node_programs(pod: Value) -> Value {
+    let folders =
+        [("usr", "/usr", "/usr"), ("lib", "/usr/lib", "/lib"), ("lib64", "/usr/lib64", "/lib64")];
+    let pod = with(
+        pod,
+        "spec.volumes",
+        json!(folders.map(|(name, path, _)| json!({"name": name, "hostPath": {"path": path}}))),
+    );
+    with(
+        pod,
+        "spec.containers.0.volumeMounts",
+        json!(
+            folders
+                .map(|(name, _, path)| json!({"name": name, "mountPath": path, "readOnly": true}))
+        ),
+    )
+}
+
 /// A Deployment or a StatefulSet of copies of `pod`.
 pub fn workload(kind: &str, pod: &Value, replicas: u32) -> Value {
     json!({

@@ -124,6 +124,13 @@ impl Lab {
         })
     }
 
+    /// Cuts the power once the node's own files are on its disk, and boots.
+    pub fn power_cycle(&self) -> Result<()> {
+        self.sh("sync -f /")?;
+        self.cut()?;
+        self.boot()
+    }
+
     /// Saves the journal of every boot, and the cluster's objects, whether the node is on or off.
     pub fn save_evidence(&self, name: &str) -> Result<PathBuf> {
         let folder = Self::stage()?.with_file_name("lab-failures").join(name.replace("::", "-"));

@@ -116,9 +116,7 @@ fn modes_options_and_ephemeral_volumes_work_through_the_kubelet(
     );
     ensure!(namespace.exec("part", "cat /data/file")? == "shared");
 
-    lab.sh("sync -f /")?;
-    lab.cut()?;
-    lab.boot()?;
+    lab.power_cycle()?;
     namespace.await_ready(5)?;
     ensure!(
         namespace.exec("raw", "head -c 3 /dev/data")? == "raw"

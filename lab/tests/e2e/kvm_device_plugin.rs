@@ -1,29 +1,244 @@
 //! kvm-device-plugin.
 
-use anyhow::{Result, anyhow, ensure};
-use relight_lab::manifests::{self, KVM, OPEN_KVM};
-use relight_lab::{Lab, Namespace};
+use std::path::Path;
+use std::process::Command;
 
+use anyhow::{Result, ensure};
+use relight_lab::manifests::{KVM, OPEN_KVM, asking_for, pod, unprivileged, with_node_programs};
 use relight_lab::verdict::Skip;
+use relight_lab::{Lab, Namespace, command, wait};
 
 crate::runner::tests! {
-    OnNode: an_unprivileged_pod_opens_the_device_before_and_after_a_cut;
+    OnNode: an_unprivileged_pod_runs_a_guest_before_and_after_a_cut,
+        a_container_starts_with_the_daemon_stopped_and_its_folder_nodev,
+        other_devices_and_another_domain_can_be_offered,
+        health_follows_the_device,
+        readiness_waits_for_a_module_that_is_loading_and_not_for_one_that_cannot,
+        it_is_back_after_a_kubelet_restart_without_registering_twice,
+        it_is_back_after_its_own_restart_under_a_running_kubelet,
+        it_is_back_after_a_refused_registration,
+        it_is_back_after_its_stream_or_its_sockets_are_lost;
 }
 
-fn an_unprivileged_pod_opens_the_device_before_and_after_a_cut(
+const PROBE: &str = env!("CARGO_BIN_EXE_lab-probe");
+const UNIT: &str = "kvm-device-plugin";
+const FOLDER: &str = "/var/lib/kubelet/plugins/devices.relight.dev";
+
+fn prepare(lab: &Lab) -> Result<()> {
+    Lab::why_no_kvm().map_or(Ok(()), |reason| Err(Skip(reason)))?;
+    lab.put(Path::new(PROBE), "/usr/bin/lab-probe")?;
+    await_slots(lab, KVM, 1000)
+}
+
+fn await_slots(lab: &Lab, resource: &str, count: usize) -> Result<()> {
+    let check =
+        format!("found=$(lab-probe allocatable {resource}); echo $found; test $found = {count}");
+    wait::until(&format!("the kubelet has {count} of {resource}"), || lab.sh(&check)).map(drop)
+}
+
+fn times_logged(lab: &Lab, words: &str) -> Result<usize> {
+    Ok(lab.journal(UNIT)?.matches(words).count())
+}
+
+fn an_unprivileged_pod_runs_a_guest_before_and_after_a_cut(
     namespace: &Namespace<'_>,
 ) -> Result<()> {
-    Lab::why_no_kvm().map_or(Ok(()), |reason| Err(anyhow!(Skip(reason))))?;
     let lab = namespace.lab;
-    let [vm, other] = ["vm", "other"].map(|name| manifests::unprivileged(manifests::pod(name)));
-    namespace.apply(&[manifests::asking_for(vm, KVM), other])?;
-    namespace.await_ready(2)?;
-    namespace.exec("vm", OPEN_KVM)?;
-    ensure!(namespace.exec("other", OPEN_KVM).is_err(), "a pod that did not ask has the device");
+    prepare(lab)?;
+    let on_host = command::attempt(Command::new(PROBE).arg("guest"), b"")?.stdout;
+    if !on_host.ends_with("computed 42") {
+        print!("this machine runs no guest, so the test goes as far as {on_host:?}; ");
+    }
+    let host_node = || lab.sh("stat -c '%a %u %g' /dev/kvm");
+    let before = host_node()?;
 
-    lab.sh("sync -f /")?;
-    lab.cut()?;
-    lab.boot()?;
-    namespace.await_ready(2)?;
-    namespace.exec("vm", OPEN_KVM).map(drop)
+    namespace.apply(&[
+        asking_for(with_node_programs(unprivileged(pod("vm"))), KVM),
+        unprivileged(pod("other")),
+    ])?;
+    for boot in 0..2 {
+        if boot > 0 {
+            lab.power_cycle()?;
+        }
+        namespace.await_ready(2)?;
+        let in_pod = namespace.exec("vm", "test $(id -u) != 0; grep -q 'CapEff:.0*$' /proc/self/status; /usr/bin/lab-probe guest || true")?;
+        ensure!(
+            in_pod == on_host && in_pod.contains("created a VM"),
+            "the pod got as far as {in_pod:?}"
+        );
+        ensure!(
+            namespace.exec("other", OPEN_KVM).is_err(),
+            "a pod that did not ask has the device"
+        );
+    }
+    ensure!(host_node()? == before);
+    lab.try_sh(&format!("setpriv --reuid 1000 stat {FOLDER}/dev/kvm"))?
+        .expect(1, "Permission denied")?;
+    lab.try_sh("kvm-device-plugin status")?.expect(0, &format!("{}/vm\n", namespace.name)).map(drop)
+}
+
+fn a_container_starts_with_the_daemon_stopped_and_its_folder_nodev(
+    namespace: &Namespace<'_>,
+) -> Result<()> {
+    let lab = namespace.lab;
+    prepare(lab)?;
+    lab.sh(&format!(
+        "systemctl stop {UNIT}; mount -t tmpfs -o nodev none {FOLDER}; systemctl start {UNIT}"
+    ))?;
+    await_slots(lab, KVM, 1000)?;
+    namespace.apply(&[asking_for(unprivileged(pod("vm")), KVM)])?;
+    namespace.await_ready(1)?;
+
+    lab.sh(&format!("rm -r {FOLDER}/dev"))?;
+    wait::until("the node is made again", || lab.sh(&format!("test -c {FOLDER}/dev/kvm")))?;
+    lab.sh(&format!("systemctl stop {UNIT}"))?;
+    await_slots(lab, KVM, 0)?;
+    lab.try_sh("kvm-device-plugin status")?.expect(3, "the kubelet has 0")?;
+    // The container may go before this has its answer.
+    let _ = namespace.exec("vm", "kill 1");
+    wait::until("the container has restarted", || {
+        ensure!(namespace.ready_pods(1)?[0]["status"]["containerStatuses"][0]["restartCount"] == 1);
+        Ok(())
+    })?;
+    namespace.exec("vm", OPEN_KVM)?;
+    lab.sh(&format!("umount {FOLDER}; systemctl start {UNIT}")).map(drop)
+}
+
+fn other_devices_and_another_domain_can_be_offered(namespace: &Namespace<'_>) -> Result<()> {
+    let lab = namespace.lab;
+    prepare(lab)?;
+    ensure!(Path::new("/dev/net/tun").exists(), Skip("this machine has no /dev/net/tun".into()));
+    let settings = r"RELIGHT_DOMAIN=devices.kubevirt.io\r\nRELIGHT_SLOTS = 7\r\nRELIGHT_DEVICE=/dev/net/tun, /dev/vhost-net\r\n";
+    lab.sh(&format!("printf '{settings}' >/etc/relight/{UNIT}.env; systemctl restart {UNIT}"))?;
+    let both = serde_json::json!({"devices.kubevirt.io/kvm": 1, "devices.kubevirt.io/tun": 2});
+    namespace.apply(&[relight_lab::manifests::with(
+        unprivileged(pod("vm")),
+        "spec.containers.0.resources.limits",
+        both,
+    )])?;
+    namespace.await_ready(1)?;
+    namespace.exec("vm", &format!("{OPEN_KVM}; test -c /dev/net/tun; exec 4<>/dev/net/tun"))?;
+    await_slots(lab, "devices.kubevirt.io/tun", 7)?;
+
+    // The lab's node has no such device, and that troubles no other.
+    await_slots(lab, "devices.kubevirt.io/vhost-net", 0)?;
+    lab.try_sh("kvm-device-plugin status")?.expect(3, "/dev/vhost-net does not exist")?;
+    lab.sh(&format!("rm /etc/relight/{UNIT}.env; sync -f /; systemctl restart {UNIT}")).map(drop)
+}
+
+fn health_follows_the_device(Namespace { lab, .. }: &Namespace<'_>) -> Result<()> {
+    prepare(lab)?;
+    for (harm, why) in
+        [("true", "does not exist"), ("cp -a /dev/null /dev/kvm", "does not answer as KVM")]
+    {
+        lab.sh(&format!("mv /dev/kvm /dev/away; {harm}"))?;
+        await_slots(lab, KVM, 0)?;
+        lab.try_sh("kvm-device-plugin status")?.expect(3, why)?;
+        lab.sh("mv /dev/away /dev/kvm")?;
+        await_slots(lab, KVM, 1000)?;
+    }
+    Ok(())
+}
+
+fn readiness_waits_for_a_module_that_is_loading_and_not_for_one_that_cannot(
+    Namespace { lab, .. }: &Namespace<'_>,
+) -> Result<()> {
+    prepare(lab)?;
+    let run = "kvm-device-plugin --host-root /run/host --kubelet-root /run/host/kubelet --log-level debug";
+    let start = |unit: &str, flags: &str, wait: &str| {
+        lab.sh(&format!("mkdir -p /run/host/proc /run/host/dev; echo 'flags : {flags}' >/run/host/proc/cpuinfo; systemd-run {wait} --collect -p Type=notify -u {unit} {run} run"))
+    };
+    // The device comes after the first look. Had the daemon not waited, it would have called it unhealthy.
+    start("loading", "vmx", "--no-block")?;
+    lab.sh("until journalctl -u loading | grep -q examining; do sleep 0.01; done; cp -a /dev/kvm /run/host/dev/")?;
+    lab.await_log("loading", "offering")?;
+    ensure!(!lab.journal("loading")?.contains("unhealthy"));
+    lab.sh("systemctl stop loading; rm /run/host/dev/kvm")?;
+
+    for (unit, flags, cause) in [
+        ("never", "svm", "modprobe kvm_amd"),
+        ("nested", "hypervisor", "nested virtualisation off"),
+    ] {
+        start(unit, flags, "")?;
+        lab.try_sh(&format!("systemctl is-active {unit}; {run} status"))?.expect(3, cause)?;
+        lab.await_log(unit, cause)?;
+        lab.sh(&format!("systemctl stop {unit}"))?;
+    }
+    lab.sh("rm -r /run/host").map(drop)
+}
+
+fn it_is_back_after_a_kubelet_restart_without_registering_twice(
+    Namespace { lab, .. }: &Namespace<'_>,
+) -> Result<()> {
+    prepare(lab)?;
+    let socket = || lab.sh("stat -c '%i %z' /var/lib/kubelet/plugins_registry/*kvm@reg.sock");
+    let before = socket()?;
+    for stop in ["systemctl restart kubelet", "systemctl kill -s KILL kubelet"] {
+        let registered = times_logged(lab, "the kubelet registered")?;
+        lab.sh(stop)?;
+        wait::until("the new kubelet has registered it", || {
+            ensure!(times_logged(lab, "the kubelet registered")? > registered);
+            Ok(())
+        })?;
+        await_slots(lab, KVM, 1000)?;
+    }
+    ensure!(
+        socket()? == before,
+        "the socket was made anew, which costs the kubelet its devices for a second"
+    );
+    Ok(())
+}
+
+/// This is also the case of a kubelet that starts first.
+fn it_is_back_after_its_own_restart_under_a_running_kubelet(
+    Namespace { lab, .. }: &Namespace<'_>,
+) -> Result<()> {
+    prepare(lab)?;
+    lab.sh(&format!("systemctl stop {UNIT}; systemctl restart kubelet"))?;
+    await_slots(lab, KVM, 0)?;
+    // A new number of slots each time shows that the list is the new process's.
+    for (slots, restart) in [(5, "start"), (6, "restart"), (7, "kill -s KILL"), (1000, "restart")] {
+        lab.sh(&format!(
+            "echo RELIGHT_SLOTS={slots} >/etc/relight/{UNIT}.env; systemctl {restart} {UNIT}"
+        ))?;
+        await_slots(lab, KVM, slots)?;
+    }
+    lab.sh(&format!("rm /etc/relight/{UNIT}.env; sync -f /")).map(drop)
+}
+
+fn it_is_back_after_a_refused_registration(Namespace { lab, .. }: &Namespace<'_>) -> Result<()> {
+    prepare(lab)?;
+    // This kubelet sees the registration socket, and not the service behind it.
+    lab.sh(&format!(
+        r"mkdir -p /run/systemd/system/kubelet.service.d
+        printf '[Service]\nTemporaryFileSystem={FOLDER}\n' >/run/systemd/system/kubelet.service.d/blind.conf
+        systemctl daemon-reload; systemctl restart kubelet"
+    ))?;
+    lab.await_log(UNIT, "the kubelet refused")?;
+    lab.sh(&format!("nsenter -m -t $(systemctl show kubelet -P MainPID) umount {FOLDER}"))?;
+    await_slots(lab, KVM, 1000)?;
+    lab.power_cycle()?;
+    lab.await_node()
+}
+
+fn it_is_back_after_its_stream_or_its_sockets_are_lost(
+    Namespace { lab, .. }: &Namespace<'_>,
+) -> Result<()> {
+    prepare(lab)?;
+    let processes = || lab.sh(&format!("systemctl show kubelet {UNIT} -P MainPID"));
+    let before = processes()?;
+    for harm in [
+        format!("lab-probe sever $(systemctl show {UNIT} -P MainPID) kvm.sock"),
+        format!("rm /var/lib/kubelet/plugins_registry/*kvm@reg.sock {FOLDER}/kvm.sock"),
+    ] {
+        let registered = times_logged(lab, "the kubelet registered")?;
+        lab.sh(&harm)?;
+        wait::until("it is registered again", || {
+            ensure!(times_logged(lab, "the kubelet registered")? > registered);
+            Ok(())
+        })?;
+        await_slots(lab, KVM, 1000)?;
+    }
+    ensure!(processes()? == before, "something had to restart");
+    Ok(())
 }

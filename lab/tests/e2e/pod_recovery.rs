@@ -43,9 +43,7 @@ fn labelled_pods_with_a_controller_are_restarted_once_in_each_boot(
     ])?;
     let mut pods = namespace.await_ready(4)?;
     for _ in 0..2 {
-        lab.sh("sync -f /")?;
-        lab.cut()?;
-        lab.boot()?;
+        lab.power_cycle()?;
         lab.await_log("pod-recovery", DONE)?;
         let before = std::mem::replace(&mut pods, namespace.await_ready(4)?);
         ensure!(

@@ -7,6 +7,7 @@ staticPodPath: /etc/kubernetes/manifests
 cgroupDriver: cgroupfs
 failSwapOn: false
 makeIPTablesUtilChains: false
+volumeStatsAggPeriod: 2s
 oomScoreAdj: 0
 imageGCHighThresholdPercent: 100
 evictionHard: {nodefs.available: "0%"}

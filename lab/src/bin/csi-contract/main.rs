@@ -2,7 +2,7 @@
 //!
 //! The end-to-end tests run this on the lab node, and in a virtual machine whose kernel has project
 //! quotas. Either way, whatever it leaves goes with the machine.
-#![allow(clippy::indexing_slicing, reason = "this is a test")]
+#![allow(clippy::indexing_slicing, clippy::print_stdout, reason = "this is a test")]
 
 mod backends;
 mod client;
@@ -10,6 +10,7 @@ mod crashes;
 mod faults;
 mod rig;
 mod specification;
+mod speed;
 mod stepper;
 
 use std::path::Path;
@@ -36,6 +37,9 @@ fn main() -> Result<ExitCode> {
         Path::new("/.is-a-lab-node").exists(),
         "this mounts and shuts down filesystems, so it runs only in the lab"
     );
+    if std::env::args().nth(1).is_some_and(|verb| verb == "--speed") {
+        return Rig::with(speed::compare).map(|()| ExitCode::SUCCESS);
+    }
     let mut trials = Vec::new();
     for &(name, test) in specification::TESTS.iter().chain(faults::TESTS) {
         trials.push(Trial::ignorable_test(name, move || verdict::of(|| Rig::with(test))));

@@ -30,7 +30,10 @@ pub struct Rig {
 impl Rig {
     /// Runs `test`, and adds the end of the daemon's log to its failure.
     pub fn with(test: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
-        let scratch = tempfile::tempdir_in("/var/tmp")?.keep();
+        // With the lab's name in their paths, it knows the loop devices even of a disk that is shut down.
+        let lab = fs_err::read_to_string("/.is-a-lab-node")?;
+        let scratch =
+            tempfile::TempDir::with_prefix_in(format!("{}.", lab.trim()), "/var/tmp")?.keep();
         let at = scratch.display();
         let disk = sh(&format!(
             "cd {at}; mkdir disk pods; truncate -s 1G disk.img; mkfs.xfs -q -K disk.img; losetup -f; losetup $(losetup -f) disk.img"
@@ -166,7 +169,11 @@ impl Rig {
         for device in self.loops()? {
             sh(&format!("losetup -d {device}"))?;
         }
-        wait::until("the disk is free", || self.sh("! mountpoint -q disk || umount disk")).map(drop)
+        let disk = self.folder.join("disk");
+        if common::mountinfo::read()?.iter().any(|mount| mount.point == disk) {
+            wait::until("the disk is free", || self.sh("umount disk"))?;
+        }
+        Ok(())
     }
 
     /// The mount points in the rig's folder, other than the disk's.

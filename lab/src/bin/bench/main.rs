@@ -1,0 +1,55 @@
+//! `make bench`: the figures in the docs, each on a fresh node with a release build.
+#![allow(
+    clippy::indexing_slicing,
+    clippy::print_stdout,
+    reason = "indexing JSON gives null, and this is no daemon"
+)]
+
+mod devices;
+mod volumes;
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use relight_lab::{Lab, Namespace};
+
+type Benchmark = fn(&Namespace<'_>) -> Result<()>;
+
+const ALL: [(&str, Benchmark); 6] = [
+    ("csi-provisioning", volumes::provisioning),
+    ("csi-memory", volumes::memory),
+    ("csi-cuts", volumes::cuts),
+    ("csi-speed", volumes::speed),
+    ("kvm-cuts", devices::cuts),
+    ("kvm-health", devices::health_and_memory),
+];
+
+fn main() -> Result<()> {
+    let only = std::env::args().nth(1).unwrap_or_default();
+    println!("Figures are \"median (least to most)\".");
+    for (name, benchmark) in ALL.iter().filter(|(name, _)| name.contains(&only)) {
+        println!("\n{name}");
+        let lab = Lab::up()?;
+        lab.install()?;
+        benchmark(&Namespace::create(&lab, "bench")?).or_else(|error| {
+            Err(error.context(format!(
+                "the node's journal is in {}",
+                lab.save_evidence(name)?.display()
+            )))
+        })?;
+    }
+    Ok(())
+}
+
+/// A field of the unit's /proc/PID/status, such as `VmRSS`, in MiB.
+fn mebibytes(lab: &Lab, unit: &str, field: &str) -> Result<f64> {
+    let script = format!(
+        "awk '$1 == \"{field}:\" {{print $2}}' /proc/$(systemctl show {unit} -P MainPID)/status"
+    );
+    Ok(lab.sh(&script)?.parse::<f64>()? / 1024.0)
+}
+
+/// Another of the lab's programs.
+fn sibling(name: &str) -> Result<PathBuf> {
+    Ok(std::env::current_exe().context("cannot find myself")?.with_file_name(name))
+}

@@ -1,0 +1,144 @@
+//! csi-plugin's figures.
+
+use std::process::Command;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use relight_lab::manifests::{claim, mounting, pod, with};
+use relight_lab::writers::Writers;
+use relight_lab::{Lab, NODE, Namespace, SCRIPT, command, spread, wait};
+use serde_json::{Value, json};
+
+use crate::{mebibytes, sibling};
+
+const UNIT: &str = "csi-plugin";
+
+/// Claims as they are once the scheduler has chosen `node`.
+fn claims(count: usize, node: &str, provisioner: Option<&str>) -> Vec<Value> {
+    let mut annotations = json!({"volume.kubernetes.io/selected-node": node});
+    if let Some(name) = provisioner {
+        annotations["volume.kubernetes.io/storage-provisioner"] = json!(name);
+    }
+    (0..count)
+        .map(|number| {
+            with(
+                claim(&format!("{node}-{number}"), "16Mi"),
+                "metadata.annotations",
+                annotations.clone(),
+            )
+        })
+        .collect()
+}
+
+fn create(namespace: &Namespace<'_>, objects: &[Value]) -> Result<()> {
+    let list = json!({"apiVersion": "v1", "kind": "List", "items": objects}).to_string();
+    namespace
+        .lab
+        .kubectl_with(
+            &["-n", &namespace.name, "create", "--validate=false", "-f", "-"],
+            list.as_bytes(),
+        )
+        .map(drop)
+}
+
+pub fn provisioning(namespace: &Namespace<'_>) -> Result<()> {
+    for (title, provisioner) in [
+        ("100 claims to 100 PVs", None),
+        (
+            "the same, with the controller manager's annotation already on them",
+            Some("local.csi.relight.dev"),
+        ),
+    ] {
+        let (mut submitted, mut done) = (Vec::new(), Vec::new());
+        for _ in 0..3 {
+            let started = Instant::now();
+            create(namespace, &claims(100, NODE, provisioner))?;
+            submitted.push(started.elapsed().as_secs_f64());
+            wait::until("there are 100 PVs", || {
+                ensure!(namespace.lab.kubectl("get pv --no-headers")?.lines().count() == 100);
+                Ok(())
+            })?;
+            done.push(started.elapsed().as_secs_f64());
+            namespace.clear()?;
+        }
+        println!(
+            "{title}: {} s, of which kubectl's creating the claims is {} s",
+            spread::of(done),
+            spread::of(submitted)
+        );
+    }
+    Ok(())
+}
+
+pub fn memory(namespace: &Namespace<'_>) -> Result<()> {
+    let lab = namespace.lab;
+    namespace.apply(&[claim("data", "1Gi"), mounting(pod("app"), "data")])?;
+    namespace.await_ready(1)?;
+    let mut idle = Vec::new();
+    for _ in 0..3 {
+        lab.power_cycle()?;
+        namespace.await_ready(1)?;
+        idle.push(mebibytes(lab, UNIT, "VmRSS")?);
+    }
+    println!("idle, with one volume in use: {} MiB", spread::of(idle.clone()));
+
+    let others = [
+        claims(5000, "elsewhere", Some("local.csi.relight.dev")),
+        claims(5000, NODE, Some("other.example.com")),
+    ];
+    // Of a class that does not exist, so that the controller manager leaves their annotations alone.
+    let others = others.map(|claims| {
+        claims
+            .into_iter()
+            .map(|claim| with(claim, "spec.storageClassName", json!("other")))
+            .collect::<Vec<_>>()
+    });
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = others
+            .iter()
+            .flat_map(|claims| claims.chunks(1250))
+            .map(|part| scope.spawn(|| create(namespace, part)))
+            .collect();
+        threads.into_iter().try_for_each(|thread| {
+            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        })
+    })?;
+    println!(
+        "peak while 10,000 claims of other nodes and drivers arrive: {:+.2} MiB",
+        mebibytes(lab, UNIT, "VmHWM")? - idle[2]
+    );
+    lab.power_cycle()?;
+    lab.await_log(UNIT, "provisioning the claims")?;
+    println!(
+        "peak of a start that lists them: {:+.2} MiB",
+        mebibytes(lab, UNIT, "VmHWM")? - idle[2]
+    );
+    Ok(())
+}
+
+pub fn cuts(namespace: &Namespace<'_>) -> Result<()> {
+    let mut writers = Writers::start(namespace)?;
+    let rounds = (0..20).map(|_| writers.cut_under_load()).collect::<Result<Vec<_>>>()?;
+    let (lost, acknowledged) =
+        rounds.iter().fold((0, 0), |sum, round| (sum.0 + round.lost, sum.1 + round.acknowledged));
+    println!("fsynced writes lost over 20 cuts under load: {lost} of {acknowledged}");
+    ensure!(lost == 0, "writes were lost");
+    Ok(())
+}
+
+pub fn speed(Namespace { lab, .. }: &Namespace<'_>) -> Result<()> {
+    let suite = sibling("csi-contract")?;
+    lab.put(&suite, "/usr/bin/csi-contract")?;
+    println!("{}", lab.sh("csi-contract --speed")?);
+    lab.cut()?;
+    let mut vm = Command::new(SCRIPT);
+    vm.args(["vm", "csi-contract --speed"])
+        .arg(suite)
+        .arg(Lab::stage()?.join("usr/bin/csi-plugin"));
+    let emulated = command::run(&mut vm, b"")?;
+    emulated
+        .lines()
+        .filter(|line| line.starts_with("Quota"))
+        .for_each(|line| println!("{line}, under emulation"));
+    Ok(())
+}
