@@ -157,7 +157,8 @@ impl Loop {
         // SAFETY: the descriptor is open, and `status` outlives the call.
         unsafe { set_status(self.device.as_raw_fd(), &status) }
             .doing(|| format!("configure loop{}", self.number))?;
-        Ok(())
+        // Older kernels, 6.1 among them, allow discards again on any change of status.
+        if status.lo_flags & READ_ONLY == 0 { self.forbid_discard() } else { Ok(()) }
     }
 
     /// Keeps `fstrim`, `blkdiscard` and the zeroing of ranges from punching holes in the file.

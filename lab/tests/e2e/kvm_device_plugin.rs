@@ -89,7 +89,7 @@ fn a_container_starts_with_the_daemon_stopped_and_its_folder_nodev(
     namespace.apply(&[asking_for(unprivileged(pod("vm")), KVM)])?;
     namespace.await_ready(1)?;
 
-    lab.sh(&format!("rm -r {FOLDER}/dev"))?;
+    lab.sh(&format!("rm {FOLDER}/dev/kvm"))?;
     wait::until("the node is made again", || lab.sh(&format!("test -c {FOLDER}/dev/kvm")))?;
     lab.sh(&format!("systemctl stop {UNIT}"))?;
     await_slots(lab, KVM, 0)?;
