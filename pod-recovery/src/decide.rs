@@ -8,6 +8,8 @@ pub enum Verdict {
     Restart(Method),
     /// It asks for a restart, and must not get one for this reason.
     Spare(&'static str),
+    /// It is owed a restart, and cannot have one now.
+    Hold(&'static str),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,8 +32,12 @@ pub fn judge(pod: &PodFacts, ledger: &Ledger) -> Option<Verdict> {
         Owner::Nobody => Verdict::Spare("it has no controller, so nothing would recreate it"),
         Owner::Node => Verdict::Spare("it mirrors a static pod, which deleting does not restart"),
         Owner::Job => Verdict::Spare("deleting it would count against its Job's back-off limit"),
+        Owner::Other => Verdict::Spare("its owner is not of a kind that is known to recreate it"),
         Owner::Controller if !ledger.boot_pass => {
             Verdict::Spare("pod-recovery first started long after this boot (see --boot-pass)")
+        }
+        Owner::Controller if pod.shut_out => {
+            Verdict::Hold("the node is cordoned or tainted, so its replacement could not come here")
         }
         Owner::Controller if pod.ready => Verdict::Restart(Method::Evict),
         Owner::Controller => Verdict::Restart(Method::Delete),
@@ -49,6 +55,8 @@ mod tests {
     fn verdict(pointer: &str, value: Value) -> Option<Verdict> {
         let mut world = json!({
             "ledger": {"format": 1, "bootId": "b", "bootPass": true, "firstList": ["u"], "restarted": {}},
+            "node": {"spec": {}},
+            "spec": {"containers": [], "tolerations": [{"key": "gpu", "value": "yes"}, {"key": "any", "operator": "Exists"}]},
             "metadata": {
                 "uid": "u", "labels": {"restart-on-reboot": "true"}, "annotations": {}, "deletionTimestamp": null,
                 "ownerReferences": [{"apiVersion": "", "kind": "ReplicaSet", "name": "", "uid": "", "controller": true}],
@@ -57,7 +65,8 @@ mod tests {
         });
         *world.pointer_mut(pointer).unwrap() = value;
         let ledger = serde_json::from_value(world["ledger"].clone()).unwrap();
-        judge(&PodFacts::from(&serde_json::from_value::<Pod>(world).unwrap()), &ledger)
+        let node = serde_json::from_value(world["node"].clone()).unwrap();
+        judge(&PodFacts::new(&serde_json::from_value::<Pod>(world).unwrap(), &node), &ledger)
     }
 
     #[test]
@@ -74,6 +83,7 @@ mod tests {
             ("/metadata/ownerReferences/0/controller", json!(false)),
             ("/metadata/ownerReferences/0/kind", json!("Node")),
             ("/metadata/ownerReferences/0/kind", json!("Job")),
+            ("/metadata/ownerReferences/0/kind", json!("VirtualMachineInstance")),
             ("/metadata/annotations", json!({"kubernetes.io/config.mirror": "abc"})),
             ("/metadata/annotations", json!({"relight.dev/recover": "False"})),
             ("/status/phase", json!("Succeeded")),
@@ -84,6 +94,24 @@ mod tests {
                 "{pointer} {value}"
             );
         }
+    }
+
+    #[test]
+    fn a_pod_is_held_while_its_replacement_could_not_come_to_the_node() {
+        let held = |spec| matches!(verdict("/node/spec", spec), Some(Verdict::Hold(_)));
+        let tainted = |key, value, effect| {
+            held(json!({"taints": [{"key": key, "value": value, "effect": effect}]}))
+        };
+        assert!(
+            held(json!({"unschedulable": true}))
+                && tainted("other", "", "NoSchedule")
+                && tainted("gpu", "no", "NoExecute")
+        );
+        assert!(
+            !tainted("gpu", "yes", "NoSchedule")
+                && !tainted("any", "x", "NoSchedule")
+                && !tainted("other", "", "PreferNoSchedule")
+        );
     }
 
     #[test]

@@ -28,6 +28,12 @@ pub struct Ledger {
     pub boot_pass: bool,
     /// The UIDs in this boot's first list: the pods from before the boot.
     pub first_list: Option<BTreeSet<String>>,
+    /// The uptime at which the pass ends, done or not. A restart weeks later would help nobody.
+    #[serde(default)]
+    pub ends_at: Option<Duration>,
+    /// Nothing was left to do.
+    #[serde(default)]
+    pub complete: bool,
     /// By UID.
     pub restarted: BTreeMap<String, PodName>,
 }
@@ -62,6 +68,8 @@ impl Ledger {
             boot_id: boot.id.clone(),
             boot_pass: boot.uptime < LATE,
             first_list: None,
+            ends_at: None,
+            complete: false,
             restarted: BTreeMap::new(),
         }))
     }

@@ -25,7 +25,9 @@ use crate::{act, look};
 
 /// How long `--once` bears with an API server that says no. One that is starting does, briefly.
 const REFUSAL_PATIENCE: Duration = Duration::from_secs(10);
-/// How long `--once` waits for a disruption budget.
+/// How long a pod may wait for its disruption budget, or for the node to be uncordoned.
+const PASS_LENGTH: Duration = Duration::from_secs(15 * 60);
+/// The same for `--once`.
 const BUDGET_PATIENCE: Duration = Duration::from_secs(120);
 
 pub async fn run(settings: &Settings, Run { flags, boot_pass }: Run) -> anyhow::Result<Outcome> {
@@ -45,7 +47,9 @@ pub async fn run(settings: &Settings, Run { flags, boot_pass }: Run) -> anyhow::
         once: flags.once,
         dry_run: flags.dry_run,
     };
-    pass.ledger.boot_pass |= boot_pass;
+    if boot_pass {
+        (pass.ledger.boot_pass, pass.ledger.ends_at) = (true, None);
+    }
     // Now, so that the pass is still owed if the API takes hours and we are restarted meanwhile.
     pass.save()?;
     service::ready();
@@ -129,12 +133,23 @@ impl Pass<'_> {
 
     /// Looks, decides and acts until nothing is left to do.
     async fn restart_pods(&mut self) -> anyhow::Result<Outcome> {
-        let mut backoff = Backoff::up_to(Duration::from_secs(30));
+        let mut backoff = Backoff::up_to(Duration::from_secs(10));
         let mut lasting = Lasting::default();
         let started = Instant::now();
         loop {
-            let problems = match look::list_pods(&self.credential, &self.node).await {
-                Ok(pods) => self.act_on(&pods).await?,
+            let boot = Boot::now()?;
+            if self.ledger.ends_at.is_some_and(|end| boot.uptime > end) {
+                let summary =
+                    "this boot's pass has ended; `pod-recovery status` shows what it left";
+                tracing::info!("{summary}");
+                service::status(summary);
+                return Ok(Outcome::attention_if(!self.ledger.complete));
+            }
+            let problems = match look::look(&self.credential, &self.node, &boot.id).await {
+                Ok(Some(pods)) => self.act_on(&pods, &boot).await?,
+                Ok(None) => {
+                    vec!["the Node reports another boot; is its name another machine's too?".into()]
+                }
                 Err(error) => vec![format!("cannot list this node's pods: {error}")],
             };
             let Some(problem) = problems.first() else { break };
@@ -145,6 +160,8 @@ impl Pass<'_> {
             }
             tokio::time::sleep(backoff.pause()).await;
         }
+        self.ledger.complete = self.ledger.boot_pass;
+        self.save()?;
         let summary =
             format!("{} restarted in this boot", text::count(self.ledger.restarted.len(), "pod"));
         tracing::info!("{summary}");
@@ -153,10 +170,13 @@ impl Pass<'_> {
     }
 
     /// Returns what has to be tried again.
-    async fn act_on(&mut self, pods: &[PodFacts]) -> anyhow::Result<Vec<String>> {
+    async fn act_on(&mut self, pods: &[PodFacts], boot: &Boot) -> anyhow::Result<Vec<String>> {
         let first = self.ledger.first_list.is_none();
-        if first && self.ledger.boot_pass {
-            self.ledger.first_list = Some(pods.iter().map(|pod| pod.uid.clone()).collect());
+        if self.ledger.boot_pass && self.ledger.ends_at.is_none() {
+            self.ledger
+                .first_list
+                .get_or_insert_with(|| pods.iter().map(|pod| pod.uid.clone()).collect());
+            self.ledger.ends_at = Some(boot.uptime + PASS_LENGTH);
             self.save()?;
         }
         let mut problems = Vec::new();
@@ -167,6 +187,12 @@ impl Pass<'_> {
                     tracing::info!("not restarting {name}: {why}")
                 }
                 None | Some(Verdict::Spare(_)) => {}
+                Some(Verdict::Hold(why)) if self.dry_run => {
+                    tracing::info!("would wait with {name}: {why}")
+                }
+                Some(Verdict::Hold(why)) => {
+                    problems.push(format!("not restarting {name} yet: {why}"))
+                }
                 Some(Verdict::Restart(_)) if self.dry_run => {
                     tracing::info!("would restart {name}: {WHY}")
                 }

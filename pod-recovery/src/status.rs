@@ -1,10 +1,8 @@
 //! `status`: what was done in this boot, and what remains.
 
 use anyhow::Context;
-use common::api::{self, Credential};
+use common::api::Credential;
 use common::report::{Report, Row};
-use k8s_openapi::api::core::v1::Node;
-use kube::Api;
 use serde::Serialize;
 
 use crate::boot::Boot;
@@ -50,16 +48,19 @@ pub async fn report(settings: &Settings) -> anyhow::Result<Report<Item>> {
 
     let name = settings.node.resolve()?;
     let credential = Credential::new(&settings.kubeconfig);
-    let node =
-        api::request(Api::<Node>::all(credential.client().await?).get(&name)).await.with_context(
-            || format!("cannot get the Node {name} (see --node-name and --kubeconfig)"),
-        )?;
-    if look::reports_boot(&node, &boot.id) {
-        for pod in look::list_pods(&credential, &name).await? {
+    let pods = look::look(&credential, &name, &boot.id).await;
+    if let Some(pods) = pods.with_context(|| {
+        format!("cannot look at the Node {name} (see --node-name and --kubeconfig)")
+    })? {
+        for pod in pods {
             match judge(&pod, &ledger) {
                 None => {}
                 Some(Verdict::Spare(reason)) => {
                     report.items.push(Item { pod: pod.name, state: "spared", reason })
+                }
+                Some(Verdict::Hold(reason)) => {
+                    report.attention.push(format!("{} has not been restarted: {reason}; uncordon the node, and delete the pod if it stays", pod.name));
+                    report.items.push(Item { pod: pod.name, state: "pending", reason });
                 }
                 Some(Verdict::Restart(_)) => {
                     report.attention.push(format!(

@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 crate::runner::tests! {
     OnNode: labelled_pods_with_a_controller_are_restarted_once_in_each_boot,
+        on_a_cordoned_node_pods_stay_until_it_is_open_again,
         a_credential_that_is_missing_and_then_rotated_is_picked_up,
         a_forced_pass_keeps_to_a_disruption_budget;
 }
@@ -56,6 +57,22 @@ fn labelled_pods_with_a_controller_are_restarted_once_in_each_boot(
     lab.sh("systemctl stop pod-recovery; systemctl restart kubelet; pod-recovery run --once; systemctl start pod-recovery")?;
     ensure!(replaced(&pods, &namespace.await_ready(4)?).is_empty(), "a restart repeated the pass");
     lab.try_sh("pod-recovery status")?.expect(0, "2 restarted, 0 pending, 1 spared").map(drop)
+}
+
+fn on_a_cordoned_node_pods_stay_until_it_is_open_again(namespace: &Namespace<'_>) -> Result<()> {
+    let lab = namespace.lab;
+    namespace.apply(&[workload("Deployment", &labelled(pod("web")), 1)])?;
+    let before = namespace.await_ready(1)?;
+    lab.kubectl("cordon node1")?;
+    lab.power_cycle()?;
+    lab.await_log("pod-recovery", "cordoned")?;
+    ensure!(replaced(&before, &namespace.await_ready(1)?).is_empty());
+    lab.try_sh("pod-recovery status")?.expect(3, "uncordon")?;
+
+    lab.kubectl("uncordon node1")?;
+    lab.await_log("pod-recovery", DONE)?;
+    ensure!(replaced(&before, &namespace.await_ready(1)?) == ["web"]);
+    Ok(())
 }
 
 fn a_credential_that_is_missing_and_then_rotated_is_picked_up(
