@@ -24,6 +24,14 @@ hierarchies() {
 }
 
 enter_namespaces() { # MASKED-UNIT...
+  # The time namespace makes the node's uptime, and so its boot time, start now.
+  exec unshare --mount --uts --ipc --pid --time --boottime "-$(cut -d. -f1 /proc/uptime)" \
+    --fork --kill-child "$SELF" _cgroups "$@"
+}
+
+# Only PID 1 enters. Its parent would stay in the node's top cgroup, out of systemd's reach, and a
+# v2 cgroup that holds a process can pass no controller on to the kubelet's.
+enter_cgroups() { # MASKED-UNIT...
   local mount options parent file controller
   while read -r mount options parent; do
     parent=$mount${parent%/}
@@ -39,9 +47,7 @@ enter_namespaces() { # MASKED-UNIT...
     fi
     echo $$ >"$parent/$NS/cgroup.procs"
   done <<<"$(hierarchies)"
-  # The time namespace makes the node's uptime, and so its boot time, start now.
-  exec unshare --mount --uts --ipc --pid --cgroup --time --boottime "-$(cut -d. -f1 /proc/uptime)" \
-    --fork --kill-child "$SELF" _init "$@"
+  exec unshare --cgroup "$SELF" _init "$@"
 }
 
 remove_cgroups() {
@@ -83,8 +89,8 @@ mount_sys() { # ROOT
 mount_proc() { # ROOT
   local name
   mount -t proc proc "$1/proc"
-  # The kubelet writes these machine-wide settings: give it private copies, and a new boot ID.
-  for name in vm/overcommit_memory vm/panic_on_oom kernel/panic kernel/panic_on_oops \
+  # systemd and the kubelet write these machine-wide settings: give them private copies, and a new boot ID.
+  for name in fs/file-max fs/nr_open vm/overcommit_memory vm/panic_on_oom kernel/panic kernel/panic_on_oops \
     kernel/keys/root_maxkeys kernel/keys/root_maxbytes kernel/random/boot_id; do
     [ -e "/proc/sys/$name" ] || continue
     cat "/proc/sys/${name/boot_id/uuid}" >"$1/run/.${name//\//-}"

@@ -51,7 +51,7 @@ end_session() { # PROCESS-GROUP
 
 session() { # COMMAND...
   tools
-  exec 9>"$TOOLS/session-$NS.lock"
+  exec 9>"/run/$NS.lock"
   flock -n 9 || { say "waiting for another session on $LAB to end"; flock 9; }
   (down_if_sessions) # one that was killed outright could not clean up
   [ ! -e "$LAB" ] || die "$LAB is in use; run 'lab/lab down' first, or set LAB to another folder"

@@ -6,7 +6,8 @@ INSTALLED=(ca-certificates dbus e2fsprogs iproute2 iptables openssl procps shell
 UNPACKED=(busybox-static containerd containernetworking-plugins etcd-server runc)
 
 check_machine() {
-  command -v apt-get >/dev/null || die "the lab is built from Debian 12's packages, and this machine has no apt-get"
+  grep -qsx 'VERSION_CODENAME=bookworm' /etc/os-release ||
+    die "the lab is built from Debian 12's packages and this machine's /usr; run it in a Debian 12 VM"
   findmnt -nt cgroup2 >/dev/null ||
     die "the lab needs cgroup v2 mounted, alone or beside v1; boot without systemd.legacy_systemd_cgroup_controller"
   [ -w "$(findmnt -nfo TARGET -t cgroup2)" ] ||

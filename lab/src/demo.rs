@@ -51,8 +51,6 @@ pub fn run(namespace: &Namespace<'_>, narrator: &Narrator) -> Result<()> {
     let before = start_pods(namespace, narrator)?;
 
     narrator.step("Cutting the power");
-    // The cut would tear some of these by chance. With all of them on the disk, the damage is the same each time.
-    lab.sh("sync -f /")?;
     lab.cut()?;
     let torn = damage::empty(lab, &TORN)?;
     narrator.show(&format!("A badly timed cut leaves files empty. To be sure of that, the demo emptied these {} itself:", torn.len()));
@@ -73,9 +71,10 @@ pub fn run(namespace: &Namespace<'_>, narrator: &Narrator) -> Result<()> {
     await_recovery(namespace, &before)?;
     let seconds = powered_on.elapsed().as_secs_f32();
     for daemon in DAEMONS {
-        narrator.show(&format!("{daemon}:"));
+        narrator
+            .show(&format!("{daemon} is {}:", lab.sh(&format!("systemctl is-active {daemon}"))?));
         let journal = lab.journal(daemon)?;
-        let lines = if journal.is_empty() { "(found nothing to do)" } else { &journal };
+        let lines = if journal.is_empty() { "(it has logged nothing)" } else { &journal };
         lines.lines().for_each(|line| narrator.show(&format!("  {line}")));
     }
 
@@ -105,6 +104,9 @@ fn start_pods(namespace: &Namespace<'_>, narrator: &Narrator) -> Result<Before> 
     let pods = namespace.await_ready(objects.len() - 1)?;
     narrator.show(&namespace.kubectl("get pods")?);
 
+    // With the node's own files on the disk the damage is the same each time. The volume's data
+    // comes after this, so that only its own fsync saves it.
+    namespace.lab.sh("sync -f /")?;
     let checksum = namespace.exec(
         "writer",
         &format!("dd if=/dev/urandom of=/data/precious bs=1M count=8 conv=fsync; {CHECKSUM}"),

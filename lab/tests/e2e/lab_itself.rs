@@ -5,10 +5,18 @@ use std::process::{Command, Stdio};
 use anyhow::{Result, ensure};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use relight_lab::{SCRIPT, command, wait};
+use relight_lab::{Namespace, SCRIPT, command, wait};
 
 crate::runner::tests! {
+    OnNode: the_nodes_top_cgroup_holds_no_process;
     Alone: a_session_that_is_interrupted_or_fails_leaves_nothing;
+}
+
+/// On a host with cgroup v2 alone, the kubelet would otherwise get no controllers.
+fn the_nodes_top_cgroup_holds_no_process(namespace: &Namespace<'_>) -> Result<()> {
+    let processes = namespace.lab.sh("cat $(findmnt -nfo TARGET -t cgroup2)/cgroup.procs")?;
+    ensure!(processes.is_empty(), "it holds {processes}");
+    Ok(())
 }
 
 fn a_session_that_is_interrupted_or_fails_leaves_nothing() -> Result<()> {
