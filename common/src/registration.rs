@@ -175,3 +175,32 @@ impl Registration for Registrar {
         Ok(Response::new(RegistrationStatusResponse {}))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use tokio::time::Instant;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn refusals_back_off_and_a_kubelet_that_has_gone_gets_no_new_socket() {
+        let standing = watch::Sender::new(Standing::Waiting);
+        let mut retry = Retry {
+            name: String::new(),
+            standing: standing.clone(),
+            backoff: Backoff::up_to(LONGEST_PAUSE),
+            lasting: Lasting::default(),
+        };
+        let mut pause_after = async |kubelet| {
+            standing.send_replace(Standing::Lost { kubelet: Some(kubelet), why: String::new() });
+            let started = Instant::now();
+            tokio::time::timeout(STEADY, retry.due()).await.ok().map(|()| started.elapsed())
+        };
+        let mut pauses = Vec::new();
+        for _ in 0..8 {
+            pauses.push(pause_after(Pid::this()).await.unwrap());
+        }
+        assert!(pauses[0] < Duration::from_secs(1) && pauses[7] >= LONGEST_PAUSE / 2, "{pauses:?}");
+        assert_eq!(pause_after(Pid::from_raw(i32::MAX)).await, None);
+    }
+}

@@ -17,6 +17,9 @@ const MODULE_PATIENCE: Duration = Duration::from_secs(3);
 /// Also how often a device that does not work is tried again, as not every cure makes an event.
 const RESCAN: Duration = Duration::from_secs(30);
 
+/// Lets whoever is removing our folder finish, before we fill it again.
+const DEBOUNCE: Duration = Duration::from_millis(200);
+
 pub struct Monitor {
     host: Host,
     watch: FolderWatch,
@@ -60,6 +63,7 @@ impl Monitor {
             {
                 return self.report(problems);
             }
+            tracing::debug!("waiting for the KVM module");
             // Briefly, as a driver that comes to a node that is already there makes no event.
             self.watch.changed(left.min(Duration::from_millis(50))).await;
         }
@@ -68,6 +72,7 @@ impl Monitor {
     pub async fn follow(&mut self) -> Infallible {
         loop {
             self.watch.changed(RESCAN).await;
+            tokio::time::sleep(DEBOUNCE).await;
             let problems = self.look();
             self.report(problems);
         }

@@ -72,10 +72,8 @@ pub async fn look(settings: &Settings) -> Sight {
     let results = list(&settings.cni_root.join("results"), &mut errors);
     candidates.extend(results.into_iter().map(|path| (Kind::CniResult, path)));
     for network in list(&settings.cni_root.join("networks"), &mut errors) {
-        if network.symlink_metadata().is_ok_and(|found| found.is_dir()) {
-            let leases = list(&network, &mut errors).into_iter().filter(|path| is_address(path));
-            candidates.extend(leases.map(|path| (Kind::CniLease, path)));
-        }
+        let leases = list(&network, &mut errors).into_iter().filter(|path| is_address(path));
+        candidates.extend(leases.map(|path| (Kind::CniLease, path)));
     }
 
     let mut torn = Vec::new();
@@ -111,13 +109,22 @@ fn is_address(path: &Path) -> bool {
         .is_some_and(|name| name.parse::<IpAddr>().is_ok())
 }
 
+/// The entries of a real folder, other than dot files. A link leads to somebody else's files.
 fn list(folder: &Path, errors: &mut Vec<String>) -> Vec<PathBuf> {
+    if folder.symlink_metadata().is_ok_and(|found| !found.is_dir()) {
+        return Vec::new();
+    }
     let paths = fs_err::read_dir(folder)
         .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>());
-    let mut paths = missing_is_fine(paths).unwrap_or_else(|error| {
-        errors.push(error.to_string());
-        None
+    let mut paths = missing_is_fine(paths)
+        .unwrap_or_else(|error| {
+            errors.push(error.to_string());
+            None
+        })
+        .unwrap_or_default();
+    paths.retain(|path| {
+        path.file_name().is_some_and(|name| !name.as_encoded_bytes().starts_with(b"."))
     });
-    paths.iter_mut().for_each(|paths| paths.sort());
-    paths.unwrap_or_default()
+    paths.sort();
+    paths
 }

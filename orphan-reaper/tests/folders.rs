@@ -72,6 +72,14 @@ fn blank_files_go_and_nothing_else_does() {
 }
 
 #[test]
+fn a_link_in_place_of_a_cni_folder_is_not_followed() {
+    let root = node();
+    fs::rename(root.path().join("cni/results"), root.path().join("moved")).unwrap();
+    symlink("../moved", root.path().join("cni/results")).unwrap();
+    assert_eq!((reaper(root.path(), "run --once").0, torn_left(root.path())), (0, 1));
+}
+
+#[test]
 fn a_runtime_that_does_not_answer_is_not_taken_for_an_idle_one() {
     let root = node();
     let _silent = UnixListener::bind(root.path().join("cri.sock")).unwrap();

@@ -101,6 +101,7 @@ fn a_flag_beats_the_environment_which_beats_the_files() {
             .unwrap()
             .contains(words)
     };
+    assert!(says(watcher(root, "status").env("RELIGHT_KUBELET_ROOT", ""), "from-the-file"));
     assert!(says(watcher(root, "status").env_remove("RELIGHT_KUBELET_ROOT"), "from-the-file"));
     assert!(says(
         watcher(root, "status").env("RELIGHT_KUBELET_ROOT", "variable"),

@@ -5,7 +5,7 @@
 
 mod file;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -60,7 +60,9 @@ pub fn load(
                 Some(value) => flag.default_value(value),
                 None => flag,
             };
-            let matches = map_flags(command, &with_default).try_get_matches_from(arguments)?;
+            let command = map_flags(command, &with_default);
+            let matches =
+                map_flags(command, &without_empty_variable).try_get_matches_from(arguments)?;
             Ok(Settings { matches, warnings })
         }
         // Whoever is mending a broken file needs the help most.
@@ -86,6 +88,7 @@ fn read_files(
     let mut values = BTreeMap::new();
     for (name, shared) in [(SHARED_FILE, true), (own_file.as_str(), false)] {
         let path = folder.join(name);
+        let mut in_this_file = BTreeSet::new();
         for Assignment { line, key, value } in file::read(&path)? {
             let mistake = |problem| Error::Line { path: path.clone(), line, problem };
             match flags.get(key.as_str()) {
@@ -93,6 +96,14 @@ fn read_files(
                 Some(_) if value.is_empty() => _ = values.remove(&key),
                 Some(flag) => {
                     check(flag, &value).map_err(|why| mistake(format!("{key}: {why}")))?;
+                    // A flag that can be repeated can be repeated here too.
+                    let repeated = !in_this_file.insert(key.clone());
+                    let value = match (flag.get_value_delimiter(), values.get(&key)) {
+                        (Some(comma), Some(earlier)) if repeated => {
+                            format!("{earlier}{comma}{value}")
+                        }
+                        _ => value,
+                    };
                     values.insert(key, value);
                 }
                 None if shared && NODE_WIDE.contains(&key.as_str()) => {}
@@ -137,6 +148,11 @@ fn with_variable(flag: Arg) -> Arg {
     }
 }
 
+fn without_empty_variable(flag: Arg) -> Arg {
+    let value = flag.get_env().and_then(std::env::var_os);
+    if value.is_some_and(|value| value.is_empty()) { flag.env(None) } else { flag }
+}
+
 fn variable(flag: &Arg) -> Option<&str> {
     flag.get_env()?.to_str()
 }
@@ -161,6 +177,8 @@ mod tests {
     struct Cli {
         #[arg(long, global = true, default_value_t = 1)]
         slots: u32,
+        #[arg(long, value_delimiter = ',')]
+        device: Vec<String>,
         #[command(subcommand)]
         verb: Verb,
     }
@@ -196,6 +214,13 @@ mod tests {
         assert_eq!(slots("RELIGHT_SLOTS=2", "RELIGHT_SLOTS=3", "demo run --slots 4"), 4);
         assert_eq!(slots("RELIGHT_SLOTS=2", "RELIGHT_SLOTS=3", "demo --slots 4 run"), 4);
         assert_eq!(slots("RELIGHT_SLOTS=2", "RELIGHT_SLOTS=", "demo run"), 1);
+    }
+
+    #[test]
+    fn a_repeated_key_adds_to_a_list_and_replaces_anything_else() {
+        let own = "RELIGHT_DEVICE=a,b\nRELIGHT_SLOTS=2\nRELIGHT_DEVICE=c\nRELIGHT_SLOTS=3";
+        let (cli, _) = parse("RELIGHT_DEVICE=shared", own, &[], "demo run").unwrap();
+        assert_eq!((cli.device.join(" "), cli.slots), ("a b c".into(), 3));
     }
 
     #[test]

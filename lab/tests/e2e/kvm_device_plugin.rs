@@ -128,14 +128,19 @@ fn other_devices_and_another_domain_can_be_offered(namespace: &Namespace<'_>) ->
 
 fn health_follows_the_device(Namespace { lab, .. }: &Namespace<'_>) -> Result<()> {
     prepare(lab)?;
+    // Shorter than the daemon's rescan, so that only an event can make it pass.
+    let follows = |count| {
+        let check = format!("test $(lab-probe allocatable {KVM}) = {count}");
+        wait::within(std::time::Duration::from_secs(20), "the kubelet has heard", || lab.sh(&check))
+    };
     for (harm, why) in
         [("true", "does not exist"), ("cp -a /dev/null /dev/kvm", "does not answer as KVM")]
     {
         lab.sh(&format!("mv /dev/kvm /dev/away; {harm}"))?;
-        await_slots(lab, KVM, 0)?;
+        follows(0)?;
         lab.try_sh("kvm-device-plugin status")?.expect(3, why)?;
         lab.sh("mv /dev/away /dev/kvm")?;
-        await_slots(lab, KVM, 1000)?;
+        follows(1000)?;
     }
     Ok(())
 }
@@ -162,15 +167,19 @@ fn readiness_waits_for_a_module_that_is_loading_and_not_for_one_that_cannot(
         start(unit, flags, "")?;
         lab.try_sh(&format!("systemctl is-active {unit}; {run} status"))?.expect(3, cause)?;
         lab.await_log(unit, cause)?;
+        ensure!(lab.journal(unit)?.contains("waiting for the KVM module") == (unit == "never"));
         lab.sh(&format!("systemctl stop {unit}"))?;
     }
     lab.sh("rm -r /run/host").map(drop)
 }
 
 fn it_is_back_after_a_kubelet_restart_without_registering_twice(
-    Namespace { lab, .. }: &Namespace<'_>,
+    namespace: &Namespace<'_>,
 ) -> Result<()> {
+    let lab = namespace.lab;
     prepare(lab)?;
+    namespace.apply(&[asking_for(unprivileged(pod("vm")), KVM)])?;
+    namespace.await_ready(1)?;
     let socket = || lab.sh("stat -c '%i %z' /var/lib/kubelet/plugins_registry/*kvm@reg.sock");
     let before = socket()?;
     for stop in ["systemctl restart kubelet", "systemctl kill -s KILL kubelet"] {
@@ -186,7 +195,8 @@ fn it_is_back_after_a_kubelet_restart_without_registering_twice(
         socket()? == before,
         "the socket was made anew, which costs the kubelet its devices for a second"
     );
-    Ok(())
+    namespace.await_ready(1)?;
+    namespace.exec("vm", OPEN_KVM).map(drop)
 }
 
 /// This is also the case of a kubelet that starts first.
