@@ -5,6 +5,8 @@ use std::io;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
+use rustix::fs::{AtFlags, CWD, StatxFlags};
+
 use crate::small_file;
 
 /// Room for the kernel's default maximum of 100,000 mounts.
@@ -20,6 +22,8 @@ pub struct Mount {
     pub point: PathBuf,
     /// Of this mount, whatever those of the filesystem's other mounts are.
     options: String,
+    /// ext4 has met an error, and takes no more writes. Newer kernels show that in no other way.
+    pub has_failed: bool,
 }
 
 impl Mount {
@@ -32,6 +36,12 @@ impl Mount {
 /// Every mount that this process can see. A line that does not parse fails the whole table.
 pub fn read() -> io::Result<Vec<Mount>> {
     parse(&small_file::read(Path::new("/proc/self/mountinfo"), SIZE_LIMIT)?)
+}
+
+/// The mount that `path` is on.
+pub fn holding<'a>(path: &Path, mounts: &'a [Mount]) -> Option<&'a Mount> {
+    let id = rustix::fs::statx(CWD, path, AtFlags::empty(), StatxFlags::MNT_ID).ok()?.stx_mnt_id;
+    mounts.iter().find(|mount| mount.id == id)
 }
 
 fn parse(table: &[u8]) -> io::Result<Vec<Mount>> {
@@ -56,6 +66,10 @@ fn parse_line(line: &[u8]) -> Option<Mount> {
         root: unescape(fields.next()?),
         point: unescape(fields.next()?),
         options: str::from_utf8(fields.next()?).ok()?.into(),
+        has_failed: fields
+            .next_back()?
+            .split(|&byte| byte == b',')
+            .any(|option| option == b"emergency_ro" || option == b"shutdown"),
     })
 }
 

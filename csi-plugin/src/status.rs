@@ -139,9 +139,14 @@ async fn volumes_with_pv(
     node: &str,
 ) -> Result<HashSet<VolumeId>, api::Error> {
     let mut volumes = Mirror::new(credential, Default::default(), |pv: &PersistentVolume| {
-        objects::handle(pv, node).is_some()
+        objects::possible_handle(pv, node).is_some()
     });
     let listed = tokio::time::timeout(API_PATIENCE, volumes.changed()).await;
     listed.map_err(|_| api::Error::Unreachable(format!("no answer in {API_PATIENCE:?}")))??;
-    Ok(volumes.objects().into_iter().flatten().filter_map(|pv| objects::handle(pv, node)).collect())
+    Ok(volumes
+        .objects()
+        .into_iter()
+        .flatten()
+        .filter_map(|pv| objects::possible_handle(pv, node))
+        .collect())
 }

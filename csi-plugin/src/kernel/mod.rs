@@ -1,6 +1,7 @@
 //! The system calls that no crate wraps for us. All of this program's `unsafe` is below here.
 #![allow(unsafe_code, reason = "ioctls and bare system calls")]
 
+pub mod extents;
 pub mod loop_device;
 pub mod mount;
 pub mod quota;

@@ -23,6 +23,7 @@ use std::time::Duration;
 
 use common::durable::{self, missing_is_fine};
 use common::lock::Lock;
+use common::mountinfo;
 use uuid::Uuid;
 
 pub use self::id::VolumeId;
@@ -82,6 +83,7 @@ impl Pool {
                 durable::create_folder(&location.path, 0o700)?;
             }
             let lock = Lock::acquire(&location.path, Duration::from_secs(1))?;
+            check_path(&location.path)?;
             let id = identity::establish(location)?;
             for stage in Stage::ALL {
                 durable::create_folder(&location.path.join(stage.folder()), 0o700)?;
@@ -206,6 +208,22 @@ pub fn volume_of(path: &Path) -> Option<VolumeId> {
         }
         _ => None,
     })
+}
+
+/// Fails if [`volume_of`] would be misled by the pool's own path, as the table of mounts or sysfs shows it.
+fn check_path(pool: &Path) -> anyhow::Result<()> {
+    let (real, mounts) = (fs_err::canonicalize(pool)?, mountinfo::read()?);
+    let in_filesystem = mountinfo::holding(&real, &mounts)
+        .and_then(|mount| Some(mount.root.join(real.strip_prefix(&mount.point).ok()?)));
+    for path in in_filesystem.iter().chain([&real]) {
+        let found = volume_of(&path.join(LIVE).join("volume").join(DATA));
+        anyhow::ensure!(
+            found == VolumeId::parse("volume"),
+            "{} looks like a part of a volume (live/NAME/data); choose another --pool",
+            path.display()
+        );
+    }
+    Ok(())
 }
 
 #[cfg(test)]

@@ -18,9 +18,12 @@ pub struct Record {
     pub capacity_bytes: u64,
     #[serde(flatten)]
     pub backend: Backend,
-    /// Whom it was made for. It outlives the cluster's own memory of that.
+    /// Whose it is. It outlives the cluster's own memory of that.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub claim: Option<Claim>,
+    /// The PV that we made for it, or last saw bound. No other can have its data removed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pv_uid: Option<String>,
     /// True from creation until its PV is known to exist or it is first published: it has never
     /// held data. That tells a PV that was never made from one that was lost.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]

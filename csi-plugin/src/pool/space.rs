@@ -7,12 +7,12 @@ use std::str::FromStr;
 use std::sync::{MutexGuard, PoisonError};
 
 use common::mountinfo::{self, Mount};
-use rustix::fs::{AtFlags, CWD, StatxFlags};
 
-use super::Pool;
+use super::{Pool, Stage};
 use crate::error::{Doing, Error, Result};
 use crate::kernel::quota::Quotas;
 use crate::quantity::{self, MIB};
+use std::os::unix::fs::MetadataExt;
 
 /// The XFS projects that volumes use: far above the kubelet's, which start at 2^20.
 pub const PROJECTS: Range<u32> = 0x5200_0000..0x5300_0000;
@@ -80,7 +80,8 @@ impl Pool {
         };
         let reserved = reserve.of(total);
         // An image has taken its space already. A quota has only been promised it.
-        let free = disk.f_bavail.saturating_mul(disk.f_frsize).saturating_sub(self.unused_quota()?);
+        let free = disk.f_bavail.saturating_mul(disk.f_frsize);
+        let free = free.saturating_sub(self.unused_quota()?).saturating_sub(self.holes()?);
         Ok(Space { total, reserved, available: free.saturating_sub(reserved) / MIB * MIB })
     }
 
@@ -112,6 +113,17 @@ impl Pool {
         Ok(unused.fold(0, u64::saturating_add))
     }
 
+    /// What images lack after a restore from a backup, and will take when they are next mounted.
+    fn holes(&self) -> io::Result<u64> {
+        let images = self
+            .ids(Stage::Live)?
+            .into_iter()
+            .filter_map(|id| self.folder(Stage::Live, &id).image().symlink_metadata().ok());
+        Ok(images
+            .map(|image| image.len().saturating_sub(image.blocks() * 512))
+            .fold(0, u64::saturating_add))
+    }
+
     fn shares_a_filesystem(&self) -> io::Result<bool> {
         let mounts = mountinfo::read()?;
         let Some(ours) = filesystem_of(self.path(), &mounts) else { return Ok(true) };
@@ -123,8 +135,7 @@ impl Pool {
 
 /// By way of the mount, because `st_dev` differs between the subvolumes of one btrfs.
 fn filesystem_of(path: &Path, mounts: &[Mount]) -> Option<u64> {
-    let id = rustix::fs::statx(CWD, path, AtFlags::empty(), StatxFlags::MNT_ID).ok()?.stx_mnt_id;
-    mounts.iter().find(|mount| mount.id == id).map(|mount| mount.device)
+    mountinfo::holding(path, mounts).map(|mount| mount.device)
 }
 
 #[cfg(test)]

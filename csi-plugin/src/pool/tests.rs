@@ -159,3 +159,10 @@ fn a_pod_cannot_pass_its_folder_off_as_another_volume() {
     assert_eq!(volume_of(Path::new("/pool/live/a/data/live/b/data")), Some(id("a")));
     assert_eq!(volume_of(Path::new("/pool/creating/a/image")), None);
 }
+
+#[test]
+fn a_pool_whose_own_path_looks_like_a_volume_is_refused() {
+    let (folder, location) = scratch();
+    let location = Location { path: folder.path().join("live/k8s/data/pool"), ..location };
+    assert!(refusal(&location).contains("looks like a part of a volume"));
+}

@@ -4,8 +4,8 @@ use anyhow::{Context, ensure};
 use common::api::{self, Credential};
 use k8s_openapi::api::core::v1::{ObjectReference, PersistentVolume, PersistentVolumeClaim};
 use k8s_openapi::api::storage::v1::CSIStorageCapacity;
-use kube::Api;
 use kube::api::{Patch, PatchParams, PostParams};
+use kube::{Api, ResourceExt};
 use serde_json::json;
 
 use super::objects::{self, SELECTED_NODE};
@@ -13,7 +13,7 @@ use super::task::{Task, name_of};
 use crate::driver::Driver;
 use crate::error::Error;
 use crate::names::{DRIVER, NAMESPACE, TOPOLOGY_KEY};
-use crate::pool::VolumeId;
+use crate::pool::{Claim, Pool, Record, VolumeId};
 use crate::quantity;
 use crate::volume::create::{self, Order};
 use crate::volume::grow;
@@ -36,6 +36,9 @@ impl Hands<'_> {
                 (self.grow(claim, pv, id, *size).await, claim, "VolumeResizeFailed")
             }
             Task::Reclaim(pv) => (self.reclaim(pv).await, pv, "VolumeFailedDelete"),
+            Task::Adopt { id, pv_uid, claim } => {
+                return Ok(self.adopt(id, Some(pv_uid.clone()), claim.clone()).await?);
+            }
             Task::Unpin(pv) => return self.unpin(pv).await,
             Task::Settle(id, claim) => return self.settle(id, claim).await,
             Task::Advertise { class, class_uid, bytes } => {
@@ -95,27 +98,37 @@ impl Hands<'_> {
         let pv = serde_json::from_value(objects::persistent_volume(
             &volume, &owner, policy, pool, node,
         ))?;
-        match api::request(volumes.create(&PostParams::default(), &pv)).await {
+        let pv = match api::request(volumes.create(&PostParams::default(), &pv)).await {
             Err(error) if error.code() == Some(409) => {
-                let existing = api::request(volumes.get(id.as_str())).await?;
-                ensure!(
-                    objects::handle(&existing, node).as_ref() == Some(&id),
-                    "the PV {id} exists, and is not this node's"
-                );
+                api::request(volumes.get(id.as_str())).await?
             }
-            result => drop(result?),
-        }
-        self.confirm(&id).await?;
+            result => result?,
+        };
+        ensure!(
+            objects::handle(&pv, node).as_ref() == Some(&id),
+            "the PV {id} exists, and is not this node's"
+        );
+        self.adopt(&id, pv.uid(), owner).await?;
         let size = quantity::exact(volume.record.capacity_bytes);
         let message = format!("made {id} on node {node}: {size}, {}", volume.record.backend.name());
         let _ = self.event(claim, "Normal", "ProvisioningSucceeded", &message).await;
         Ok(())
     }
 
-    pub(super) async fn confirm(self, id: &VolumeId) -> Result<(), Error> {
-        self.driver
-            .change(id, |pool, id| pool.find(id)?.as_mut().map_or(Ok(()), create::confirm))
-            .await
+    /// Notes in the volume's record which PV and claim it has.
+    pub(super) async fn adopt(
+        self,
+        id: &VolumeId,
+        pv_uid: Option<String>,
+        claim: Claim,
+    ) -> Result<(), Error> {
+        let note = move |pool: &Pool, id: &VolumeId| {
+            let Some(volume) = pool.find(id)? else { return Ok(()) };
+            let record =
+                Record { pv_uid, claim: Some(claim), provisional: false, ..volume.record.clone() };
+            Ok(if record == volume.record { Ok(()) } else { volume.folder.save(&record) }?)
+        };
+        self.driver.change(id, note).await
     }
 
     /// The filesystem grows here too, so the kubelet has nothing left to do and no pod has to restart.

@@ -9,7 +9,7 @@ use kube::{Resource, ResourceExt};
 use super::objects;
 use super::survey::Survey;
 use super::task::Task;
-use crate::names::FINALIZER;
+use crate::names::{DRIVER, FINALIZER};
 use crate::pool::{Claim, Filesystem};
 use crate::volume::create::Order;
 use crate::volume::mount_flags::MountFlags;
@@ -22,6 +22,8 @@ pub struct View<'a> {
     pub volumes: Vec<&'a PersistentVolume>,
     pub classes: Vec<&'a StorageClass>,
     pub survey: &'a Survey,
+    /// The PVs that the pool's records are known to name, each with its claim, all by UID.
+    pub adopted: &'a HashMap<String, String>,
 }
 
 pub fn decide(view: &View<'_>) -> Vec<Task> {
@@ -73,10 +75,11 @@ fn advertise(class: &StorageClass, survey: &Survey) -> Task {
 }
 
 fn for_volume(pv: &PersistentVolume, view: &View<'_>) -> Option<Task> {
+    let id = objects::handle(pv, view.node)?;
     if objects::is_released_for_deletion(pv) {
-        let handle = objects::handle(pv, view.node);
         let twin = view.volumes.iter().find(|other| {
-            other.metadata.uid != pv.metadata.uid && objects::handle(other, view.node) == handle
+            other.metadata.uid != pv.metadata.uid
+                && objects::possible_handle(other, view.node).as_ref() == Some(&id)
         });
         if twin.is_none() {
             return Some(Task::Reclaim(pv.object_ref(&())));
@@ -96,7 +99,14 @@ fn for_volume(pv: &PersistentVolume, view: &View<'_>) -> Option<Task> {
         && pv.finalizers().iter().any(|name| name == FINALIZER);
     let may_yet_be_released =
         objects::has_policy_delete(pv) && matches!(objects::phase(pv), "Bound" | "Pending");
-    (pinned && !may_yet_be_released).then(|| Task::Unpin(pv.object_ref(&())))
+    if pinned && !may_yet_be_released {
+        return Some(Task::Unpin(pv.object_ref(&())));
+    }
+    let (pv_uid, claim_uid) = (pv.metadata.uid.as_ref()?, objects::claim_of(pv)?.uid.as_ref()?);
+    if objects::phase(pv) != "Bound" || view.adopted.get(pv_uid) == Some(claim_uid) {
+        return None;
+    }
+    Some(Task::Adopt { id, pv_uid: pv_uid.clone(), claim: objects::owner(pv)? })
 }
 
 fn for_bound_claim(
@@ -104,11 +114,24 @@ fn for_bound_claim(
     pv: &PersistentVolume,
     node: &str,
 ) -> Option<Task> {
-    let size = objects::requested(claim)?;
-    let has = objects::storage(claim.status.as_ref()?.capacity.as_ref())?;
-    let id = objects::handle(pv, node).filter(|_| {
-        size > has && objects::claim_of(pv).is_some_and(|owner| owner.uid == claim.metadata.uid)
-    })?;
+    let size = objects::growth(claim)?;
+    let id = objects::handle(pv, node)
+        .filter(|_| objects::claim_of(pv).is_some_and(|owner| owner.uid == claim.metadata.uid))?;
+    // Our credential may write only to claims that say that they are this node's.
+    if objects::selected_node(claim).is_none()
+        || !claim.annotations().contains_key(objects::PROVISIONER)
+    {
+        let why = format!(
+            "it was bound by hand; to let it grow, annotate it with {}={node} and {}={DRIVER}",
+            objects::SELECTED_NODE,
+            objects::PROVISIONER
+        );
+        return Some(Task::Refuse {
+            object: claim.object_ref(&()),
+            reason: "VolumeResizeFailed",
+            why,
+        });
+    }
     Some(Task::Grow { claim: claim.object_ref(&()), pv: pv.name_any(), id, size })
 }
 

@@ -11,6 +11,7 @@ mod schedule;
 mod survey;
 mod task;
 
+use std::collections::HashMap;
 use std::convert::Infallible;
 use std::time::Duration;
 
@@ -18,7 +19,7 @@ use common::api::{self, Credential, Mirror};
 use common::logging::Lasting;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
-use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
+use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use k8s_openapi::api::storage::v1::StorageClass;
 use kube::runtime::watcher::Config;
 use tokio::sync::watch;
@@ -30,7 +31,7 @@ use self::schedule::Schedule;
 use self::survey::Surveyor;
 use self::task::Task;
 use crate::driver::Driver;
-use crate::names::{DRIVER, TOPOLOGY_KEY};
+use crate::names::DRIVER;
 
 /// Enough to overlap mkfs and fsync with the API server's latency.
 const AT_ONCE: usize = 8;
@@ -48,9 +49,10 @@ pub async fn run(
     // No selector can match an annotation, so every claim passes through here, and few are kept.
     let mut claims =
         Mirror::new(credential, Config::default(), |claim| objects::concerns(claim, node));
-    let ours = Config::default().labels(&format!("{TOPOLOGY_KEY}={node}"));
-    let mut volumes =
-        Mirror::new(credential, ours, |pv: &PersistentVolume| objects::handle(pv, node).is_some());
+    // Not by our label: a PV that was written by hand may lack it, and still has to keep its data.
+    let mut volumes = Mirror::new(credential, Config::default(), |pv| {
+        objects::possible_handle(pv, node).is_some()
+    });
     let mut classes = Mirror::new(credential, Config::default(), |class: &StorageClass| {
         class.provisioner == DRIVER
     });
@@ -58,6 +60,7 @@ pub async fn run(
     let hands = Hands { driver, credential };
     let mut surveyor = Surveyor::new(driver);
     let mut schedule = Schedule::default();
+    let mut adopted = HashMap::new();
     let mut running = FuturesUnordered::new();
     let mut lasting = Lasting::default();
     loop {
@@ -70,6 +73,9 @@ pub async fn run(
             Some((task, result)) = running.next() => {
                 if let Task::Provision { .. } | Task::Grow { .. } | Task::Reclaim(_) | Task::Settle(..) = task {
                     surveyor.hurry(SURVEY_AFTER_CHANGE, Result::is_err(&result));
+                }
+                if let (Task::Adopt { pv_uid, claim, .. }, Ok(())) = (&task, &result) {
+                    adopted.insert(pv_uid.clone(), claim.uid.clone());
                 }
                 schedule.finish(&task, result, Instant::now());
                 Ok(())
@@ -93,8 +99,13 @@ pub async fn run(
         }
 
         let claims: Vec<&PersistentVolumeClaim> = claims.collect();
+        let volumes: Vec<_> = volumes.collect();
+        // Mostly PVs that have gone. Noting the others again costs one read each.
+        if adopted.len() > 2 * volumes.len() {
+            adopted.clear();
+        }
         let view =
-            View { node, claims, volumes: volumes.collect(), classes: classes.collect(), survey };
+            View { node, claims, volumes, classes: classes.collect(), survey, adopted: &adopted };
         for task in schedule.admit(decide::decide(&view), AT_ONCE - running.len(), Instant::now()) {
             running.push(
                 async move { (hands.carry_out(&task).await, task) }

@@ -25,23 +25,54 @@ pub fn bound_to(claim: &PersistentVolumeClaim) -> Option<&str> {
     claim.spec.as_ref()?.volume_name.as_deref().filter(|name| !name.is_empty())
 }
 
-/// Whether the claim is this node's, or is for our driver and no node's yet.
+/// Whether there may be something for this node to do about the claim.
 pub fn concerns(claim: &PersistentVolumeClaim, node: &str) -> bool {
-    claim.annotations().get(PROVISIONER).is_some_and(|name| name == DRIVER)
-        && selected_node(claim).map_or(bound_to(claim).is_none(), |selected| selected == node)
+    let provisioner = claim.annotations().get(PROVISIONER);
+    let not_anothers = selected_node(claim).is_none_or(|selected| selected == node);
+    // One that was bound by hand has neither annotation.
+    let wanted = match bound_to(claim) {
+        Some(_) => growth(claim).is_some() && provisioner.is_none_or(|name| name == DRIVER),
+        None => provisioner.is_some_and(|name| name == DRIVER),
+    };
+    not_anothers && wanted
+}
+
+/// The size that a bound claim asks for, if it has less.
+pub fn growth(claim: &PersistentVolumeClaim) -> Option<u64> {
+    let has = storage(claim.status.as_ref()?.capacity.as_ref())?;
+    requested(claim).filter(|size| *size > has)
 }
 
 /// The volume behind a PV of this driver that is tied to this node.
 pub fn handle(pv: &PersistentVolume, node: &str) -> Option<VolumeId> {
-    let spec = pv.spec.as_ref()?;
-    let terms = &spec.node_affinity.as_ref()?.required.as_ref()?.node_selector_terms;
+    possible_handle(pv, node).filter(|_| nodes_of(pv).is_some_and(|names| names == [node]))
+}
+
+/// The same for any PV that is not tied to another node, however it was written.
+pub fn possible_handle(pv: &PersistentVolume, node: &str) -> Option<VolumeId> {
+    let csi = pv.spec.as_ref()?.csi.as_ref().filter(|csi| csi.driver == DRIVER)?;
+    VolumeId::parse(&csi.volume_handle)
+        .filter(|_| nodes_of(pv).is_none_or(|names| names.iter().any(|name| name == node)))
+}
+
+fn nodes_of(pv: &PersistentVolume) -> Option<&[String]> {
+    let terms = &pv.spec.as_ref()?.node_affinity.as_ref()?.required.as_ref()?.node_selector_terms;
     let mut rules = terms.iter().flat_map(|term| term.match_expressions.iter().flatten());
-    let here = rules.any(|rule| {
-        rule.key == TOPOLOGY_KEY
-            && rule.operator == "In"
-            && rule.values.as_deref().is_some_and(|names| names == [node])
-    });
-    VolumeId::parse(&spec.csi.as_ref().filter(|csi| here && csi.driver == DRIVER)?.volume_handle)
+    rules.find(|rule| rule.key == TOPOLOGY_KEY && rule.operator == "In")?.values.as_deref()
+}
+
+/// What a volume's record keeps of a bound PV.
+pub fn owner(pv: &PersistentVolume) -> Option<Claim> {
+    let spec = pv.spec.clone()?;
+    let claim = spec.claim_ref?;
+    Some(Claim {
+        namespace: claim.namespace?,
+        name: claim.name?,
+        uid: claim.uid?,
+        storage_class: spec.storage_class_name.unwrap_or_default(),
+        access_modes: spec.access_modes.unwrap_or_default(),
+        mount_options: spec.mount_options.unwrap_or_default(),
+    })
 }
 
 pub fn claim_of(pv: &PersistentVolume) -> Option<&ObjectReference> {

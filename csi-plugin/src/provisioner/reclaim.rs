@@ -10,8 +10,10 @@ use super::act::Hands;
 use super::{decide, objects};
 use crate::error::Error;
 use crate::names::FINALIZER;
-use crate::pool::{Claim, VolumeId};
+use crate::pool::{Claim, Pool, VolumeId};
 use crate::volume::delete;
+
+const WAY_BACK: &str = "first set the PV's policy to Retain, and then see `csi-plugin recover`";
 
 impl Hands<'_> {
     pub(super) async fn reclaim(self, seen: &ObjectReference) -> anyhow::Result<()> {
@@ -30,23 +32,30 @@ impl Hands<'_> {
             claim.filter(|claim| objects::bound_to(claim) == pv.metadata.name.as_deref())
         {
             let why = format!(
-                "the claim {} still names this PV, so the data stays; see `csi-plugin recover`",
+                "the claim {} still names this PV, so the data stays; {WAY_BACK}",
                 claim.name_any()
             );
             return Err(Error::Blocked(why).into());
         }
 
-        let its_pool = objects::pool_of(&pv).cloned();
-        self.driver
-            .change(&id, move |pool, id| match its_pool {
-                // Finding no data here would say nothing about the data there.
-                Some(other) if other != pool.id.to_string() && pool.find(id)?.is_none() => Err(Error::Blocked(format!(
-                    "its data is in pool {other}, and this node now has pool {}; if that is gone, set the policy to Retain and delete the PV",
-                    pool.id
-                ))),
-                _ => delete::delete(pool, id, "its PV was released, with policy Delete"),
-            })
-            .await?;
+        let (its_pool, pv_uid) = (objects::pool_of(&pv).cloned(), pv.uid());
+        let remove = move |pool: &Pool, id: &VolumeId| match (pool.find(id)?, its_pool) {
+            // Finding no data here would say nothing about the data there.
+            (None, Some(other)) if other != pool.id.to_string() => Err(Error::Blocked(format!(
+                "its data is in pool {other}, and this node now has pool {}; if that is gone, set \
+                 the policy to Retain and delete the PV",
+                pool.id
+            ))),
+            // A PV that is applied again from a saved manifest is Released at once: it names a claim
+            // that has gone. Whoever applied it wants the data back.
+            (Some(volume), _) if volume.record.pv_uid != pv_uid && !volume.record.provisional => {
+                Err(Error::Blocked(format!(
+                    "this PV was never seen bound, so the data stays; {WAY_BACK}"
+                )))
+            }
+            _ => delete::delete(pool, id, "its PV was released, with policy Delete"),
+        };
+        self.driver.change(&id, remove).await?;
 
         // The finalizer goes first: a crash in between leaves a PV that is reclaimed again.
         self.remove_finalizer(&pv).await?;
@@ -70,8 +79,8 @@ impl Hands<'_> {
     pub(super) async fn settle(self, id: &VolumeId, owner: &Claim) -> anyhow::Result<()> {
         let node = self.driver.node();
         let pv = api::request(self.volumes().await?.get_opt(id.as_str())).await?;
-        if pv.is_some_and(|pv| objects::handle(&pv, node).as_ref() == Some(id)) {
-            return Ok(self.confirm(id).await?);
+        if let Some(pv) = pv.filter(|pv| objects::handle(pv, node).as_ref() == Some(id)) {
+            return Ok(self.adopt(id, pv.uid(), owner.clone()).await?);
         }
         let claim = api::request(self.claims(&owner.namespace).await?.get_opt(&owner.name)).await?;
         if claim.is_some_and(|claim| {

@@ -26,6 +26,8 @@ struct Entry {
     goal: Goal,
     /// `None` while it runs.
     not_before: Option<Instant>,
+    /// Any change of goal counts, however small.
+    exact: bool,
     backoff: Backoff,
     problem: Lasting,
 }
@@ -37,11 +39,21 @@ impl Schedule {
         let mut admitted = Vec::new();
         for task in tasks {
             let (subject, goal) = (task.subject(), task.goal());
+            if self.entries.contains_key(&subject) {
+                continue;
+            }
             let mut entry = match old.remove(&subject) {
-                Some(entry) if entry.not_before.is_none() || entry.goal.is_close_to(&goal) => entry,
+                Some(entry)
+                    if entry.not_before.is_none()
+                        || entry.goal == goal
+                        || (!entry.exact && entry.goal.is_close_to(&goal)) =>
+                {
+                    entry
+                }
                 _ => Entry {
                     goal: goal.clone(),
                     not_before: Some(now),
+                    exact: false,
                     backoff: Backoff::up_to(LONGEST_PAUSE),
                     problem: Lasting::default(),
                 },
@@ -63,6 +75,10 @@ impl Schedule {
     }
 
     pub fn finish(&mut self, task: &Task, result: anyhow::Result<()>, now: Instant) {
+        // The scheduler would otherwise send the claim straight back, on a capacity that is nearly true.
+        if matches!(task, Task::Provision { .. }) && result.is_err() {
+            self.entries.values_mut().for_each(|entry| entry.exact = true);
+        }
         let Some(entry) = self.entries.get_mut(&task.subject()) else { return };
         let pause = match (&result, task) {
             (Err(_), _) => entry.backoff.pause(),
@@ -104,6 +120,27 @@ mod tests {
         schedule.finish(&advertise("a", 1), Err(anyhow::anyhow!("no")), now);
         assert!(schedule.admit(both(), 5, now).is_empty());
         assert_eq!(schedule.admit(both(), 5, now + LONGEST_PAUSE).len(), 1);
+    }
+
+    #[test]
+    fn after_a_claim_did_not_fit_any_change_of_capacity_is_stated() {
+        let (mut schedule, now) = (Schedule::default(), Instant::now());
+        schedule.admit(vec![advertise("a", 1000), advertise("a", 1000)], 5, now);
+        schedule.finish(&advertise("a", 1000), Ok(()), now);
+        let order = crate::volume::create::Order {
+            name: String::new(),
+            wish: Default::default(),
+            size: Default::default(),
+            claim: None,
+            provisional: true,
+        };
+        let provision = Task::Provision {
+            claim: Default::default(),
+            order: order.into(),
+            policy: String::new(),
+        };
+        schedule.finish(&provision, Err(anyhow::anyhow!("no room")), now);
+        assert_eq!(schedule.admit(vec![advertise("a", 999), advertise("a", 999)], 5, now).len(), 1);
     }
 
     #[test]

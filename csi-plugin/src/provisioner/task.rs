@@ -26,6 +26,12 @@ pub enum Task {
         id: VolumeId,
         size: u64,
     },
+    /// Notes in the pool that this PV is bound, and to whom.
+    Adopt {
+        id: VolumeId,
+        pv_uid: String,
+        claim: Claim,
+    },
     /// Deletes a released PV and its data.
     Reclaim(ObjectReference),
     /// Lets a PV that is being deleted go, and keeps its data.
@@ -67,6 +73,7 @@ impl Task {
             | Self::Refuse { object, .. }
             | Self::Reclaim(object)
             | Self::Unpin(object) => object.uid.clone().unwrap_or_default(),
+            Self::Adopt { pv_uid, .. } => pv_uid.clone(),
             Self::Settle(_, claim) => claim.uid.clone(),
             Self::Advertise { class_uid, .. } => format!("capacity {class_uid}"),
         }
@@ -76,6 +83,7 @@ impl Task {
         match self {
             Self::Provision { .. } => Goal::Named("provision"),
             Self::Reclaim(_) => Goal::Named("reclaim"),
+            Self::Adopt { .. } => Goal::Named("adopt"),
             Self::Unpin(_) => Goal::Named("unpin"),
             Self::Settle(..) => Goal::Named("settle"),
             Self::Refuse { why, .. } => Goal::Message(why.clone()),
@@ -92,6 +100,7 @@ impl fmt::Display for Task {
             Self::Refuse { object, .. } => write!(f, "write an event on {}", name_of(object)),
             Self::Grow { claim, .. } => write!(f, "grow {}", name_of(claim)),
             Self::Reclaim(pv) | Self::Unpin(pv) => write!(f, "delete {}", name_of(pv)),
+            Self::Adopt { id, .. } => write!(f, "note whose {id} is"),
             Self::Settle(id, _) => write!(f, "tell whether {id} is wanted"),
             Self::Advertise { class, .. } => write!(f, "state the capacity for class {class}"),
         }

@@ -75,8 +75,14 @@ fn check_same(record: &Record, order: &Order) -> Result<(), String> {
 fn build(pool: &Pool, draft: &Folder, order: &Order, plan: Plan, size: u64) -> Result<Record> {
     let save = |backend| {
         let (name, claim) = (order.name.clone(), order.claim.clone());
-        let record =
-            Record { name, capacity_bytes: size, backend, claim, provisional: order.provisional };
+        let record = Record {
+            name,
+            capacity_bytes: size,
+            backend,
+            claim,
+            pv_uid: None,
+            provisional: order.provisional,
+        };
         draft.save(&record).map(|()| record)
     };
     let room = pool.make_room(size)?;

@@ -1,6 +1,7 @@
 //! How full a volume is, and whether anything is wrong with it.
 
 use std::io;
+use std::path::Path;
 
 use common::mountinfo::Mount;
 use common::tree;
@@ -13,11 +14,9 @@ use crate::pool::{Backend, Pool, Volume};
 /// What a person should know about the volume, with the way out. `mount` is any one of its mounts.
 pub fn problem(pool: &Pool, volume: &Volume, mount: Option<&Mount>) -> Option<String> {
     let stored = match volume.record.backend {
-        Backend::Image { .. } => image::has_holes(&volume.folder.image()).map(|holes| {
-            holes.then(|| {
-                "its image has holes, so a full pool could lose writes; restart its pod".to_owned()
-            })
-        }),
+        Backend::Image { .. } => {
+            image_problem(&volume.folder.image()).map(|problem| problem.map(String::from))
+        }
         Backend::Quota { project } => {
             Ok(match quota::check(pool, &volume.folder.data(), project) {
                 Ok(usage) => {
@@ -32,12 +31,23 @@ pub fn problem(pool: &Pool, volume: &Volume, mount: Option<&Mount>) -> Option<St
     stored.unwrap_or_else(|error| Some(error.to_string())).or_else(mounted)
 }
 
+fn image_problem(path: &Path) -> io::Result<Option<&'static str>> {
+    Ok(if image::has_holes(path)? {
+        Some("its image has holes, so a full pool could lose writes; restart its pod")
+    } else {
+        image::shares_blocks(path)?.then_some("its image shares blocks with a copy, so a full pool would fail its writes; restart its pod")
+    })
+}
+
 /// After an I/O error XFS fails every call, and ext4 turns read-only.
 fn mount_problem(mount: &Mount) -> Option<String> {
     let way_out = "read the kernel's log, and restart its pods";
     match fs_err::symlink_metadata(&mount.point).and_then(|_| measure(mount)) {
         Err(error) => Some(format!("its filesystem has failed ({error}); {way_out}")),
-        Ok(disk) if disk.f_flag.contains(StatVfsMountFlags::RDONLY) && !mount.has("ro") => {
+        Ok(disk)
+            if mount.has_failed
+                || (disk.f_flag.contains(StatVfsMountFlags::RDONLY) && !mount.has("ro")) =>
+        {
             Some(format!("its filesystem has turned read-only; {way_out}"))
         }
         Ok(_) => None,

@@ -16,7 +16,7 @@ use rustix::thread::CapabilitySet;
 use crate::error::{Doing, Error, Result};
 use crate::kernel::loop_device::{self, Loop};
 use crate::kernel::mount::Detached;
-use crate::kernel::resize;
+use crate::kernel::{extents, resize};
 use crate::pool::{self, Filesystem, Volume};
 use crate::quantity::MIB;
 
@@ -98,9 +98,25 @@ pub fn has_holes(path: &Path) -> io::Result<bool> {
     Ok(file.blocks() * 512 < file.len())
 }
 
-/// Fills any holes, such as a restore from a backup leaves. The content stays as it is.
+/// A write to a shared block needs a new one, just as a write to a hole does.
+pub fn shares_blocks(path: &Path) -> io::Result<bool> {
+    extents::are_shared(&File::open(path)?)
+}
+
+/// Gives the file blocks of its own wherever a restore or a copy left it without. The content stays.
 pub fn mend(path: &Path) -> io::Result<()> {
-    if has_holes(path)? { fill(&open(path)?) } else { Ok(()) }
+    if has_holes(path)? {
+        fill(&open(path)?)?;
+    }
+    if shares_blocks(path)? {
+        let file = open(path)?;
+        let unshare = FallocateFlags::UNSHARE_RANGE | FallocateFlags::KEEP_SIZE;
+        // Not fatal: it takes as much room as the copy, and a write that finds none fails honestly.
+        if let Err(error) = rustix::fs::fallocate(&file, unshare, 0, file.metadata()?.len()) {
+            tracing::warn!("{} still shares blocks with a copy: {error}", path.display());
+        }
+    }
+    Ok(())
 }
 
 /// Lengthens the file to `size`. On failure it is as long as it was.

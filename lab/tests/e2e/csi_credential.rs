@@ -9,7 +9,8 @@ use crate::claims::volume_of;
 
 crate::runner::tests! {
     OnNode: setup_can_be_repeated_printed_and_run_for_another_node,
-        a_node_can_touch_only_its_own_volumes;
+        a_node_can_touch_only_its_own_volumes,
+        a_revoked_credential_stays_revoked;
 }
 
 const KUBECTL: &str = "/opt/kubernetes/kubectl";
@@ -121,4 +122,18 @@ fn a_node_can_touch_only_its_own_volumes(namespace: &Namespace<'_>) -> Result<()
         attempt(own, line)?.expect(1, "Forbidden")?;
     }
     Ok(())
+}
+
+fn a_revoked_credential_stays_revoked(Namespace { lab, .. }: &Namespace<'_>) -> Result<()> {
+    let setup = |file| {
+        lab.sh(&format!("csi-plugin setup --node-name stolen --node-kubeconfig /run/{file}"))
+    };
+    let read = |file| lab.try_sh(&format!("{KUBECTL} --kubeconfig /run/{file} get pv"));
+    setup("old")?;
+    lab.kubectl("delete -n relight-system --ignore-not-found secret/csi-node-stolen serviceaccount/csi-node-stolen")?;
+    setup("new")?;
+    wait::until("only the new one works", || {
+        read("new")?.expect(0, "").and(read("old")?.expect(1, "logged in"))
+    })
+    .map(drop)
 }

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use relight_lab::manifests::{claim, class, mounting, pod, with};
 use relight_lab::writers::Writers;
-use relight_lab::{NODE, Namespace, wait};
+use relight_lab::{Lab, NODE, Namespace, wait};
 use serde_json::json;
 
 use crate::claims::{POOL, of_class, raw, volume_of};
@@ -12,7 +12,10 @@ crate::runner::tests! {
     OnNode: a_stateful_set_keeps_every_acknowledged_write_over_cuts,
         pods_do_not_notice_the_daemon_restart,
         only_a_released_pv_with_policy_delete_removes_data,
-        a_volume_whose_pv_could_not_be_made_is_reused_or_discarded;
+        a_volume_whose_pv_could_not_be_made_is_reused_or_discarded,
+        a_pv_from_a_saved_manifest_or_with_a_twin_removes_nothing,
+        growth_and_deletion_are_finished_after_a_cut_between_their_steps,
+        a_claim_that_was_bound_by_hand_is_told_how_to_grow;
 }
 
 fn a_stateful_set_keeps_every_acknowledged_write_over_cuts(
@@ -96,9 +99,7 @@ fn only_a_released_pv_with_policy_delete_removes_data(namespace: &Namespace<'_>)
     namespace.await_ready(2)?;
     for (name, id) in [("retained", retained), ("lost", lost)] {
         ensure!(namespace.exec(name, "cat /data/file")? == name);
-        lab.kubectl(&format!(
-            r#"patch pv {id} -p {{"spec":{{"persistentVolumeReclaimPolicy":"Delete"}}}}"#
-        ))?;
+        set_policy(lab, &id, "Delete")?;
     }
     namespace.clear()?;
     lab.kubectl("delete storageclass keep")?;
@@ -135,4 +136,112 @@ fn a_volume_whose_pv_could_not_be_made_is_reused_or_discarded(
     wait::until("the claim is bound", || volume_of(namespace, "wanted"))?;
     ensure!(volumes(1)? == kept, "the volume was made twice");
     lab.await_node()
+}
+
+/// A claim `data` whose volume holds a file, and that no pod uses. Returns the volume.
+fn filled(namespace: &Namespace<'_>, size: &str) -> Result<String> {
+    namespace.apply(&[claim("data", size), mounting(pod("app"), "data")])?;
+    namespace.await_ready(1)?;
+    namespace.exec("app", "echo precious >/data/file")?;
+    namespace.kubectl("delete pod app")?;
+    volume_of(namespace, "data")
+}
+
+fn set_policy(lab: &Lab, pv: &str, policy: &str) -> Result<()> {
+    lab.kubectl(&format!(
+        r#"patch pv {pv} -p {{"spec":{{"persistentVolumeReclaimPolicy":"{policy}"}}}}"#
+    ))
+    .map(drop)
+}
+
+fn a_pv_from_a_saved_manifest_or_with_a_twin_removes_nothing(
+    namespace: &Namespace<'_>,
+) -> Result<()> {
+    let (lab, id) = (namespace.lab, filled(namespace, "16Mi")?);
+    let events = Namespace { lab, name: "default".into() };
+    let mut saved = lab.get(&format!("pv/{id}"))?;
+    saved["metadata"] = json!({"name": id, "annotations": saved["metadata"]["annotations"]});
+
+    // With no label, and tied to the node in another way.
+    let twin = with(
+        with(saved.clone(), "metadata", json!({"name": "twin"})),
+        "spec.claimRef",
+        json!(null),
+    );
+    let twin = with(
+        twin,
+        "spec.nodeAffinity.required.nodeSelectorTerms.0.matchExpressions.0.key",
+        json!("kubernetes.io/hostname"),
+    );
+    namespace.apply(&[with(twin, "spec.persistentVolumeReclaimPolicy", json!("Retain"))])?;
+    namespace.kubectl("delete pvc data")?;
+    events.await_event(&id, "the PV twin has the same volume")?;
+    lab.kubectl(&format!("delete pv {id}"))?;
+    lab.kubectl("delete pv twin")?;
+
+    namespace.apply(&[saved])?;
+    events.await_event(&id, "never seen bound")?;
+    namespace.apply(&[with(claim("data", "16Mi"), "spec.volumeName", json!(id))])?;
+    events.await_event(&id, "still names this PV")?;
+
+    // As the events say.
+    set_policy(lab, &id, "Retain")?;
+    namespace.kubectl(&format!("delete pvc/data pv/{id}"))?;
+    lab.kubectl_with(
+        &["apply", "-f", "-"],
+        lab.sh(&format!("csi-plugin recover {id}"))?.as_bytes(),
+    )?;
+    namespace.apply(&[mounting(pod("app"), "data")])?;
+    namespace.await_ready(1)?;
+    ensure!(namespace.exec("app", "cat /data/file")? == "precious");
+    set_policy(lab, &id, "Delete")
+}
+
+/// The daemon is stopped between two steps by taking away its right to the second.
+fn growth_and_deletion_are_finished_after_a_cut_between_their_steps(
+    namespace: &Namespace<'_>,
+) -> Result<()> {
+    let (lab, id) = (namespace.lab, filled(namespace, "300Mi")?);
+    let cut_before = |rule: usize, verbs: &str, start: &dyn Fn() -> Result<()>| {
+        lab.kubectl(&format!(r#"patch clusterrole relight-csi-node --type=json -p [{{"op":"replace","path":"/rules/{rule}/verbs","value":[{verbs}]}}]"#))?;
+        lab.power_cycle()?;
+        lab.await_log("csi-plugin", "provisioning the claims")?;
+        start()?;
+        lab.await_log("csi-plugin", "is forbidden")?;
+        lab.cut()?;
+        lab.boot()?;
+        lab.sh("csi-plugin setup")
+    };
+    for (rule, verbs, size) in [(0, r#""get","list","watch""#, "400Mi"), (2, r#""get""#, "500Mi")] {
+        cut_before(rule, verbs, &|| namespace.apply(&[claim("data", size)]))?;
+        namespace.kubectl(&format!(
+            "wait pvc/data --for=jsonpath={{.status.capacity.storage}}={size} --timeout=120s"
+        ))?;
+    }
+    cut_before(0, r#""get","list","watch","patch""#, &|| {
+        namespace.kubectl("delete pvc data").map(drop)
+    })?;
+    namespace.clear()?;
+    lab.sh(&format!("test ! -e {POOL}/live/{id}"))?;
+    lab.await_node()
+}
+
+fn a_claim_that_was_bound_by_hand_is_told_how_to_grow(namespace: &Namespace<'_>) -> Result<()> {
+    let (lab, id) = (namespace.lab, filled(namespace, "300Mi")?);
+    set_policy(lab, &id, "Retain")?;
+    namespace.kubectl("delete pvc data")?;
+    lab.kubectl(&format!(r#"patch pv {id} --type=merge -p {{"spec":{{"claimRef":null}}}}"#))?;
+    let heir = |size| with(claim("heir", size), "spec.volumeName", json!(id));
+    namespace.apply(&[heir("300Mi")])?;
+    wait::until("the pool names the new claim", || {
+        lab.try_sh("csi-plugin status")?.expect(0, " heir ")
+    })?;
+    wait::until("the claim is bound, and so may ask for more", || {
+        namespace.apply(&[heir("400Mi")])
+    })?;
+    namespace.await_event("heir", "to let it grow, annotate it")?;
+    namespace.kubectl("annotate pvc heir volume.kubernetes.io/selected-node=node1 volume.kubernetes.io/storage-provisioner=local.csi.relight.dev")?;
+    namespace
+        .kubectl("wait pvc/heir --for=jsonpath={.status.capacity.storage}=400Mi --timeout=120s")?;
+    set_policy(lab, &id, "Delete")
 }

@@ -7,7 +7,7 @@ use crate::volume::wish::Means;
 
 fn claim() -> Value {
     json!({
-        "metadata": {"namespace": "n", "name": "c", "uid": "1", "annotations": {objects::SELECTED_NODE: "here"}},
+        "metadata": {"namespace": "n", "name": "c", "uid": "1", "annotations": {objects::SELECTED_NODE: "here", objects::PROVISIONER: DRIVER}},
         "spec": {"storageClassName": "s", "accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "2Gi"}}},
     })
 }
@@ -58,6 +58,7 @@ fn tasks(claims: &[Value], volumes: &[Value], class: Value, provisional: bool) -
         volumes: volumes.iter().collect(),
         classes: vec![&class],
         survey: &survey,
+        adopted: &[("9".into(), "1".into()), ("8".into(), "1".into())].into(),
     };
     let line = |task: &Task| match task {
         Task::Refuse { why, .. } => format!("refuse: {why}"),

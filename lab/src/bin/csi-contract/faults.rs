@@ -17,6 +17,7 @@ pub const TESTS: &[Once] = named![
     no_id_name_or_path_reaches_outside,
     files_in_an_unmounted_target_are_kept,
     trouble_shows_in_the_condition_and_holes_are_filled,
+    a_failed_ext4_shows_in_the_condition,
     the_reserve_follows_whether_the_filesystem_is_shared,
     volumes_made_at_once_never_exceed_the_pool,
 ];
@@ -140,16 +141,38 @@ fn trouble_shows_in_the_condition_and_holes_are_filled(rig: &mut Rig) -> Result<
     let (kind, target) = (Kind::Xfs, rig.in_use(Kind::Xfs, "v")?);
     let condition =
         || anyhow::Ok(rig.csi.stats("v", &target)?.volume_condition.unwrap_or_default());
-    rig.sh("fallocate -p -o 290M -l 8M disk/pool/live/v/image")?;
-    ensure!(condition()?.abnormal && condition()?.message.contains("holes"));
-    rig.csi.unpublish("v", &target)?;
-    rig.csi.publish("v", &target, kind.shared(), false)?;
-    ensure!(!condition()?.abnormal);
-    check_mark(kind, &target)?;
+    let room = rig.csi.room()?;
+    for (harm, words) in [
+        ("fallocate -p -o 280M -l 16M disk/pool/live/v/image", "holes"),
+        ("xfs_io -f -c 'reflink disk/pool/live/v/image 280m 0 16m' disk/copy", "shares blocks"),
+    ] {
+        // Blocks that were never written are not shared.
+        rig.sh(&format!("dd if=/dev/zero of=disk/pool/live/v/image bs=1M seek=280 count=16 conv=notrunc,fsync; {harm}"))?;
+        ensure!(
+            condition()?.abnormal && condition()?.message.contains(words),
+            "{:?}",
+            condition()?
+        );
+        ensure!(rig.csi.room()? <= room, "its space counts as free");
+        rig.csi.unpublish("v", &target)?;
+        rig.csi.publish("v", &target, kind.shared(), false)?;
+        ensure!(!condition()?.abnormal);
+        check_mark(kind, &target)?;
+    }
 
     rig.fail_disk()?;
     ensure!(condition()?.abnormal);
     wait::until("the pod can still leave", || Ok(rig.csi.unpublish("v", &target)?))
+}
+
+fn a_failed_ext4_shows_in_the_condition(rig: &mut Rig) -> Result<()> {
+    let target = rig.in_use(Kind::Ext4, "v")?;
+    let device = rig.loops()?.concat();
+    rig.sh(&format!("echo test >/sys/fs/ext4/$(basename {device})/trigger_fs_error"))?;
+    ensure!(
+        rig.csi.stats("v", &target)?.volume_condition.is_some_and(|condition| condition.abnormal)
+    );
+    rig.status()?.expect(3, "read-only").map(drop)
 }
 
 fn the_reserve_follows_whether_the_filesystem_is_shared(rig: &mut Rig) -> Result<()> {

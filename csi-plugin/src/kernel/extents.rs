@@ -1,0 +1,64 @@
+//! Whether a file shares blocks with another, as `cp` makes it do on XFS and btrfs.
+
+use std::io;
+use std::os::fd::AsRawFd;
+
+use fs_err::File;
+use nix::errno::Errno;
+
+// From <linux/fiemap.h>.
+const LAST: u32 = 0x1;
+const SHARED: u32 = 0x2000;
+const AT_ONCE: u32 = 128;
+
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+struct Extent {
+    logical: u64,
+    physical: u64,
+    length: u64,
+    reserved: [u64; 2],
+    flags: u32,
+    more_reserved: [u32; 3],
+}
+
+#[repr(C)]
+pub struct Map {
+    start: u64,
+    length: u64,
+    flags: u32,
+    mapped: u32,
+    room: u32,
+    reserved: u32,
+    extents: [Extent; AT_ONCE as usize],
+}
+
+// The number counts the 32 bytes before the extents.
+nix::ioctl_readwrite_bad!(fiemap, nix::request_code_readwrite!(b'f', 11, 32), Map);
+
+pub fn are_shared(file: &File) -> io::Result<bool> {
+    let mut start = 0;
+    loop {
+        let extents = [Extent::default(); AT_ONCE as usize];
+        let mut map = Map {
+            start,
+            length: u64::MAX,
+            flags: 0,
+            mapped: 0,
+            room: AT_ONCE,
+            reserved: 0,
+            extents,
+        };
+        // SAFETY: the descriptor is open, and the kernel writes no more extents than `room` says.
+        match unsafe { fiemap(file.as_raw_fd(), &mut map) } {
+            Err(Errno::EOPNOTSUPP) => return Ok(false),
+            result => result?,
+        };
+        let found = map.extents.get(..map.mapped as usize).unwrap_or_default();
+        match found.last() {
+            _ if found.iter().any(|extent| extent.flags & SHARED != 0) => return Ok(true),
+            Some(last) if last.flags & LAST == 0 => start = last.logical + last.length,
+            _ => return Ok(false),
+        }
+    }
+}
