@@ -38,6 +38,8 @@ lint: tools
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --locked --workspace --all-targets --test e2e -- -D warnings
 	shellcheck -ax lab/lab .ci/run
+	lab/lab ruff check lab
+	lab/lab ruff format --check lab
 
 unit:
 	$(CARGO) test --locked --workspace

@@ -1,8 +1,9 @@
 //! Compiles the contracts with protox, so that building needs no `protoc`.
 
-const CONTRACTS: [&str; 5] = [
+const CONTRACTS: [&str; 6] = [
     "cri.proto",
     "csi.proto",
+    "csi_v0.proto",
     "deviceplugin.proto",
     "pluginregistration.proto",
     "podresources.proto",

@@ -31,6 +31,19 @@ pub struct RunFlags {
 }
 
 #[derive(Clone, Debug, clap::Args)]
+pub struct KubeletCredential {
+    /// The kubelet's own kubeconfig
+    #[arg(
+        long,
+        global = true,
+        value_name = "PATH",
+        default_value = "/etc/kubernetes/kubelet.conf"
+    )]
+    #[arg(value_parser = absolute_path())]
+    pub kubeconfig: PathBuf,
+}
+
+#[derive(Clone, Debug, clap::Args)]
 pub struct NodeName {
     /// This node's name in the cluster [default: the host name in lower case]
     #[arg(long, global = true, value_name = "NAME", value_parser = node_name)]

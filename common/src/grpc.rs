@@ -85,6 +85,8 @@ pub async fn within<T>(
     let answer = tokio::time::timeout(limit, call).await.ok();
     match answer.with_context(|| format!("no answer in {limit:?}"))? {
         Ok(response) => Ok(response.into_inner()),
-        Err(status) => Err(anyhow!("{:?}: {}", status.code(), status.message())),
+        Err(status) => {
+            Err(anyhow!("{:?}: {}", status.code(), crate::text::brief(status.message())))
+        }
     }
 }

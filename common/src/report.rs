@@ -15,8 +15,15 @@ pub struct Output {
     output: Format,
 }
 
+impl Output {
+    pub fn is_json(self) -> bool {
+        matches!(self.output, Format::Json)
+    }
+}
+
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 enum Format {
+    #[value(alias = "text")]
     Table,
     Json,
 }

@@ -16,6 +16,14 @@ pub fn printable(text: &str) -> String {
     safe
 }
 
+/// At most a line's worth of text that may be of any length.
+pub fn brief(text: &str) -> String {
+    match text.char_indices().nth(256).and_then(|(end, _)| text.get(..end)) {
+        Some(start) => format!("{start}..."),
+        None => text.into(),
+    }
+}
+
 /// An error and its causes on one line, without those that the line already quotes.
 pub fn causes(error: &dyn Error) -> String {
     let mut line = error.to_string();

@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # What the lab needs of this machine, and fetching what is missing.
 
-INSTALLED=(ca-certificates dbus e2fsprogs iproute2 iptables openssl procps shellcheck systemd xfsprogs)
+INSTALLED=(ca-certificates dbus e2fsprogs iproute2 iptables openssl procps python3-grpcio shellcheck systemd xfsprogs)
 # Unpacked, not installed: these would start services on this machine.
 UNPACKED=(busybox-static containerd containernetworking-plugins etcd-server runc)
 
@@ -69,6 +69,16 @@ records = asyncio.run(rattler.solve(["conda-forge"], sys.argv[2:], virtual_packa
 asyncio.run(rattler.install(records, sys.argv[1], show_progress=False))' "$prefix" "$@"
 }
 
+conda_unpack() { # NAME SPEC...
+  local prefix=$TOOLS/$1
+  shift
+  [ ! -e "$prefix/.complete" ] || return 0
+  say "unpacking conda-forge's $* in $prefix"
+  rm -rf "$prefix"
+  conda_install "$prefix" "$@"
+  touch "$prefix/.complete"
+}
+
 tools() {
   check_machine
   apt_install "${INSTALLED[@]}"
@@ -78,10 +88,6 @@ tools() {
     quietly apt-get update
     apt_unpack "$TOOLS/debian" "${UNPACKED[@]}"
   fi
-  if [ ! -e "$TOOLS/kubernetes/.complete" ]; then
-    say "unpacking conda-forge's Kubernetes $KUBERNETES in $TOOLS"
-    rm -rf "$TOOLS/kubernetes"
-    conda_install "$TOOLS/kubernetes" "kubernetes-server=$KUBERNETES" "kubernetes-client=$KUBERNETES"
-    touch "$TOOLS/kubernetes/.complete"
-  fi
+  conda_unpack kubernetes "kubernetes-server=$KUBERNETES" "kubernetes-client=$KUBERNETES"
+  conda_unpack ruff "ruff=0.14"
 }

@@ -48,6 +48,11 @@ impl Lab {
         lab(&["run", "sh", "-ec", script])
     }
 
+    /// Runs `script` on the node, with `input` on its standard input.
+    pub fn sh_with(&self, script: &str, input: &str) -> Result<String> {
+        command::run(Command::new(SCRIPT).args(["run", "sh", "-ec", script]), input.as_bytes())
+    }
+
     pub fn try_sh(&self, script: &str) -> Result<Output> {
         command::attempt(Command::new(SCRIPT).args(["run", "sh", "-ec", script]), b"")
     }

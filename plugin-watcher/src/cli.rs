@@ -1,6 +1,9 @@
 //! The command line.
 
-use common::flags::RunFlags;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use common::flags::{self, KubeletCredential, NodeName, RunFlags};
 use common::kubelet::Kubelet;
 use common::report::Output;
 
@@ -8,15 +11,61 @@ use common::report::Output;
 #[command(version, about)]
 pub struct Cli {
     #[command(flatten)]
-    pub kubelet: Kubelet,
+    pub settings: Settings,
     #[command(subcommand)]
     pub verb: Verb,
 }
 
+#[derive(Debug, clap::Args)]
+pub struct Settings {
+    #[command(flatten)]
+    pub kubelet: Kubelet,
+    #[command(flatten)]
+    pub node: NodeName,
+    #[command(flatten)]
+    pub api: KubeletCredential,
+    /// Where to keep count of repairs
+    #[arg(long, global = true, value_name = "PATH", default_value = "/run/relight/plugin-watcher")]
+    #[arg(value_parser = flags::absolute_path())]
+    pub run_dir: PathBuf,
+}
+
 #[derive(Debug, clap::Subcommand)]
 pub enum Verb {
-    /// Remove dead registration sockets while no kubelet runs
-    Run(RunFlags),
-    /// List the registration sockets
+    /// Remove dead sockets, and make the kubelet register the plugins that it has lost
+    Run(Run),
+    /// List each socket with its plugin and its state
     Status(Output),
+    /// Register plugins as a kubelet would, and print each step
+    StandIn(StandIn),
+}
+
+#[derive(Clone, Copy, Debug, clap::Args)]
+pub struct Run {
+    #[command(flatten)]
+    pub flags: RunFlags,
+    #[command(flatten)]
+    pub patience: Patience,
+}
+
+#[derive(Clone, Copy, Debug, clap::Args)]
+pub struct Patience {
+    /// How long a socket stays dead beside a running kubelet before it is removed
+    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = humantime::parse_duration)]
+    pub dead_after: Duration,
+    /// How long the kubelet lacks a live plugin before the first repair
+    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = humantime::parse_duration)]
+    pub grace: Duration,
+}
+
+#[derive(Clone, Copy, Debug, clap::Args)]
+pub struct StandIn {
+    /// Follow the rules of Kubernetes 1.13, which watched plugins/ too and spoke CSI 0.3
+    #[arg(long)]
+    pub legacy: bool,
+    /// Exit when every socket has had a verdict; the code is 3 unless all registered
+    #[arg(long)]
+    pub once: bool,
+    #[command(flatten)]
+    pub output: Output,
 }

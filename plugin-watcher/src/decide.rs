@@ -1,24 +1,223 @@
-//! What may be done with one socket.
+//! What to do about a socket, given how long it has been as it is.
 
-use crate::look::{Life, Socket};
+use std::time::Duration;
 
-#[derive(Debug, PartialEq, Eq)]
-pub enum Verdict {
-    Leave,
+use tokio::time::Instant;
+
+use crate::assess::{Finding, REPAIR_FOLLOWS, State};
+use crate::cli::Patience;
+use crate::look::{Account, Socket};
+use crate::repairs::Repairs;
+
+/// A device may really be unhealthy, and each repair costs the kubelet the plugin for a second.
+pub const MOST_REPAIRS: u32 = 3;
+/// For the kubelet to act on a repair, however short the grace period.
+pub const SETTLE: Duration = Duration::from_secs(5);
+/// A plugin that has been registered for this long earns its repairs back.
+const STEADY: Duration = Duration::from_secs(10 * 60);
+/// The kubelet gives up on the API server a little over two seconds into a CSI registration.
+const REGISTRATION_TRIES_FOR: Duration = Duration::from_millis(3500);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    Nothing,
+    /// Something will be due, if it stays as it is.
+    Wait(Duration),
     Remove,
-    /// With the way out.
-    Report(String),
+    Repair,
 }
 
-pub fn judge(socket: &Socket, kubelet_runs: bool) -> Verdict {
-    let path = socket.path.display();
-    match &socket.life {
-        Life::Live => Verdict::Leave,
-        Life::Unknown(error) => Verdict::Report(format!("cannot examine {path}: {error}")),
-        // Its plugin may be binding that very path, and other vendors take no lock.
-        Life::Dead if kubelet_runs => Verdict::Report(format!(
-            "{path} is dead; restart its plugin, or remove the file if that plugin is gone for good"
-        )),
-        Life::Dead => Verdict::Remove,
+/// One socket under one kubelet, over time.
+#[derive(Clone, Copy, Debug)]
+pub struct Track {
+    state: State,
+    since: Instant,
+    /// When we saw the two meet, for as long as the API server has been down ever since.
+    met_in_outage: Option<Instant>,
+    pub repairs: Repairs,
+}
+
+impl Track {
+    /// `seen_to_meet` is false for a pair that may be older than this process.
+    pub fn new(repairs: Repairs, seen_to_meet: bool, now: Instant) -> Self {
+        Self {
+            state: State::Unknown,
+            since: now,
+            met_in_outage: seen_to_meet.then_some(now),
+            repairs,
+        }
+    }
+
+    /// Takes in a new look, and returns the finding as the history corrects it.
+    pub fn observe(
+        &mut self,
+        socket: &Socket,
+        finding: Finding,
+        account: &Account,
+        now: Instant,
+    ) -> Finding {
+        let is_csi = matches!(&socket.info, Some(Ok(info)) if info.kind == "CSIPlugin");
+        match &account.drivers {
+            Some(Err(unknown)) if is_csi && unknown.api_down => {
+                self.repairs.owed |=
+                    self.met_in_outage.is_some_and(|met| now - met > REGISTRATION_TRIES_FOR);
+            }
+            _ if socket.info.is_some() => self.met_in_outage = None,
+            _ => {}
+        }
+        let finding = correct(finding, self.repairs);
+        if finding.state != self.state {
+            (self.state, self.since) = (finding.state, now);
+        } else if self.state == State::Registered && now - self.since > STEADY {
+            self.repairs = Repairs::default();
+        }
+        finding
+    }
+
+    pub fn decide(
+        &self,
+        socket: &Socket,
+        kubelet_runs: bool,
+        patience: Patience,
+        now: Instant,
+    ) -> Action {
+        let after = |wait: Duration, action| match wait.saturating_sub(now - self.since) {
+            Duration::ZERO => action,
+            left => Action::Wait(left),
+        };
+        match self.state {
+            State::Dead if socket.found.is_link => Action::Nothing,
+            // Its plugin may be binding that very path, and other vendors take no lock.
+            State::Dead if kubelet_runs => after(patience.dead_after, Action::Remove),
+            State::Dead => Action::Remove,
+            // We know that it failed, so there is nothing to wait for.
+            State::Waiting if kubelet_runs && self.repairs.owed => Action::Repair,
+            State::Waiting if kubelet_runs => match self.repairs.done {
+                0 => after(patience.grace, Action::Repair),
+                done if done < MOST_REPAIRS => after(
+                    patience.grace.saturating_mul(3_u32.pow(done)).max(SETTLE),
+                    Action::Repair,
+                ),
+                _ => Action::Nothing,
+            },
+            _ => Action::Nothing,
+        }
+    }
+
+    pub fn note_repair(&mut self, now: Instant) {
+        self.repairs = Repairs { done: self.repairs.done + 1, owed: false };
+        self.since = now;
+    }
+
+    /// Whether the API server's return matters to this socket.
+    pub fn awaits_api(&self) -> bool {
+        self.state == State::Unknown && (self.repairs.owed || self.met_in_outage.is_some())
+    }
+}
+
+/// Adds to a finding what only the history of repairs can tell.
+pub fn correct(finding: Finding, repairs: Repairs) -> Finding {
+    match finding.state {
+        // The CSINode's entry is then the last boot's.
+        State::Registered if repairs.owed => Finding::wrong(
+            State::Waiting,
+            "the kubelet met it while the API server was down, and does not try again",
+            REPAIR_FOLLOWS,
+        ),
+        State::Waiting if repairs.done >= MOST_REPAIRS && finding.way_out.is_some() => {
+            Finding::wrong(
+                State::Waiting,
+                format!("{}, also after {MOST_REPAIRS} repairs", finding.reason),
+                "read the plugin's log and the kubelet's; if the kubelet's never names the socket, restart the kubelet",
+            )
+        }
+        _ => finding,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::info::Info;
+    use crate::look::Unknown;
+
+    const PATIENCE: Patience =
+        Patience { dead_after: Duration::from_secs(20), grace: Duration::from_secs(30) };
+
+    /// The seconds at which something is done to a CSI driver whose state each second is `script`'s.
+    /// `Unknown` stands for an API server that is down.
+    fn acts(seen_to_meet: bool, script: impl Fn(u64) -> State) -> Vec<u64> {
+        let socket = Socket {
+            info: Some(Ok(Info { kind: "CSIPlugin".into(), ..Info::default() })),
+            ..Socket::default()
+        };
+        let start = Instant::now();
+        let mut track = Track::new(Repairs::default(), seen_to_meet, start);
+        let acts = (0..3000).filter(|&second| {
+            let (now, state) = (start + Duration::from_secs(second), script(second));
+            let drivers = if state == State::Unknown {
+                Err(Unknown { why: String::new(), api_down: true })
+            } else {
+                Ok(Default::default())
+            };
+            track.observe(
+                &socket,
+                Finding::wrong(state, "", ""),
+                &Account { drivers: Some(drivers), devices: None },
+                now,
+            );
+            let action = track.decide(&socket, true, PATIENCE, now);
+            if action == Action::Repair {
+                track.note_repair(now);
+            }
+            matches!(action, Action::Repair | Action::Remove)
+        });
+        acts.collect()
+    }
+
+    #[test]
+    fn repairs_wait_back_off_and_end() {
+        assert_eq!(acts(true, |_| State::Waiting), [30, 120, 390]);
+    }
+
+    #[test]
+    fn a_plugin_that_flaps_gets_no_more_until_it_has_been_steady() {
+        let flapping = |second| if second % 400 < 10 { State::Registered } else { State::Waiting };
+        assert_eq!(acts(true, flapping), [40, 130, 680]);
+        assert_eq!(
+            acts(true, |second| if (400..1100).contains(&second) {
+                State::Registered
+            } else {
+                State::Waiting
+            })
+            .len(),
+            6
+        );
+    }
+
+    #[test]
+    fn only_a_missing_plugin_or_a_dead_socket_is_touched() {
+        for state in [
+            State::Registered,
+            State::Unknown,
+            State::Invalid,
+            State::Duplicate,
+            State::NotAnswering,
+            State::DeprecatedFolder,
+        ] {
+            assert!(acts(true, |_| state).is_empty(), "{state:?}");
+        }
+        assert_eq!(acts(true, |_| State::Dead)[0], 20);
+    }
+
+    #[test]
+    fn a_listed_driver_is_repaired_once_only_if_it_was_seen_to_arrive_in_an_outage() {
+        let outage = |range: std::ops::Range<u64>| {
+            move |second| if range.contains(&second) { State::Unknown } else { State::Registered }
+        };
+        assert_eq!(acts(true, outage(0..60)), [60]);
+        assert!(acts(true, outage(0..2)).is_empty(), "the kubelet was still trying");
+        assert!(acts(true, outage(10..60)).is_empty(), "it was registered before");
+        assert!(acts(false, outage(0..60)).is_empty(), "it may have been registered for months");
     }
 }

@@ -1,77 +1,199 @@
-//! What is in `plugins_registry`.
+//! What each socket's plugin says of itself, and what the kubelet really has.
 
-use std::io;
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::collections::{HashMap, HashSet};
+use std::path::PathBuf;
+use std::time::Duration;
 
-use common::durable::missing_is_fine;
+use common::api::{self, Credential};
 use common::kubelet::Kubelet;
-use common::mountinfo;
-use common::socket::{self, State};
+use common::{grpc, socket};
+use futures::StreamExt;
+use k8s_openapi::api::storage::v1::CSINode;
+use kube::Api;
+use proto::pod_resources::AllocatableResourcesRequest;
+use proto::pod_resources::pod_resources_lister_client::PodResourcesListerClient;
+use tokio::time::Instant;
 
-#[derive(Debug)]
+use crate::cli::Settings;
+use crate::info::{self, Info, Silence};
+use crate::walk::{Found, Identity};
+
+/// Enough for many hung plugins to wait side by side, and far below the limit on descriptors.
+const ASKED_AT_ONCE: usize = 128;
+const ASK_AGAIN: Duration = Duration::from_secs(20);
+const WITNESS_PATIENCE: Duration = Duration::from_secs(2);
+/// A storm of events in the folders must not become one of requests.
+const ACCOUNT_LIFE: Duration = Duration::from_secs(1);
+
+#[derive(Debug, Default)]
 pub struct Sight {
-    pub kubelet_runs: bool,
+    /// Tells this kubelet from the next. `None` if none runs.
+    pub kubelet: Option<Identity>,
     pub sockets: Vec<Socket>,
+    pub account: Account,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Socket {
-    pub path: PathBuf,
-    pub life: Life,
+    pub found: Found,
+    /// `None` if it was not asked.
+    pub info: Option<Result<Info, Silence>>,
+    pub endpoint_served: bool,
 }
 
-#[derive(Debug, PartialEq, Eq)]
-pub enum Life {
-    Live,
-    Dead,
-    /// It, or the folder at this path, could not be examined.
-    Unknown(String),
+/// What the kubelet has. `None` where nobody asked.
+#[derive(Clone, Debug, Default)]
+pub struct Account {
+    pub drivers: Option<Result<HashSet<String>, Unknown>>,
+    /// The resources with at least one healthy device.
+    pub devices: Option<Result<HashSet<String>, Unknown>>,
 }
 
-pub fn look(kubelet: &Kubelet) -> anyhow::Result<Sight> {
-    let mut sockets = Vec::new();
-    // The table of mounts has real paths, and the kubelet's root may be a link.
-    if let Some(registry) = missing_is_fine(fs_err::canonicalize(kubelet.plugins_registry()))? {
-        let mounts: Vec<_> = mountinfo::read()?.into_iter().map(|mount| mount.point).collect();
-        let mut folders = Vec::new();
-        examine(&registry, &mounts, &mut folders, &mut sockets)?;
-        while let Some(folder) = folders.pop() {
-            if let Err(error) =
-                missing_is_fine(examine(&folder, &mounts, &mut folders, &mut sockets))
-            {
-                sockets.push(Socket { path: folder, life: Life::Unknown(error.to_string()) });
+#[derive(Clone, Debug)]
+pub struct Unknown {
+    pub why: String,
+    /// There was no API server to talk to, and so none for the kubelet either.
+    pub api_down: bool,
+}
+
+/// The kubelet makes its sockets anew at each start.
+pub fn kubelet_identity(kubelet: &Kubelet) -> std::io::Result<Option<Identity>> {
+    let identity =
+        || kubelet.pod_resources_socket().metadata().map(Identity::from).unwrap_or_default();
+    Ok(kubelet.is_running()?.then(identity))
+}
+
+/// Remembers answers, so that a healthy plugin is asked once in its life.
+pub struct Observer<'a> {
+    settings: &'a Settings,
+    credential: Credential,
+    answers: HashMap<(PathBuf, Identity), (Instant, Result<Info, Silence>)>,
+    account: Option<(Instant, Account)>,
+}
+
+impl<'a> Observer<'a> {
+    pub fn new(settings: &'a Settings) -> Self {
+        Self {
+            settings,
+            credential: Credential::new(&settings.api.kubeconfig),
+            answers: HashMap::new(),
+            account: None,
+        }
+    }
+
+    pub async fn look(&mut self, found: Vec<Found>, kubelet: Option<Identity>) -> Sight {
+        let present: HashSet<_> = found.iter().map(key).collect();
+        self.answers.retain(|key, (asked, answer)| {
+            present.contains(key)
+                && (!matches!(answer, Err(Silence::NoAnswer(_))) || asked.elapsed() < ASK_AGAIN)
+        });
+        let (deprecated, current): (Vec<_>, Vec<_>) =
+            found.into_iter().partition(|found| found.deprecated);
+        let mut sockets = self.ask(current).await;
+
+        // Most sockets in the old folder are the endpoints of plugins in the new, and are left in peace.
+        let endpoints = sockets
+            .iter()
+            .filter_map(|socket| socket.info.as_ref()?.as_ref().ok()?.endpoint.canonicalize().ok());
+        let endpoints: HashSet<_> = endpoints.collect();
+        let others = deprecated
+            .into_iter()
+            .filter(|found| found.alive && !endpoints.contains(&found.path))
+            .collect();
+        let has = |kind: &str| {
+            kubelet.is_some()
+                && sockets
+                    .iter()
+                    .any(|socket| matches!(&socket.info, Some(Ok(info)) if info.kind == kind))
+        };
+        let (drivers, devices) = (has("CSIPlugin"), has("DevicePlugin"));
+        let account = self.account(drivers, devices).await;
+        sockets.extend(
+            self.ask(others).await.into_iter().filter(|socket| matches!(socket.info, Some(Ok(_)))),
+        );
+        Sight { kubelet, sockets, account }
+    }
+
+    async fn ask(&mut self, found: Vec<Found>) -> Vec<Socket> {
+        let new: Vec<_> = found
+            .iter()
+            .filter(|found| found.alive)
+            .map(key)
+            .filter(|key| !self.answers.contains_key(key))
+            .collect();
+        let asking = futures::stream::iter(new).map(async |key| {
+            let answer = info::ask(&key.0).await;
+            (key, (Instant::now(), answer))
+        });
+        self.answers.extend(asking.buffer_unordered(ASKED_AT_ONCE).collect::<Vec<_>>().await);
+
+        let socket = |found: Found| {
+            let info = self.answers.get(&key(&found)).map(|(_, answer)| answer.clone());
+            let endpoint_served = matches!(&info, Some(Ok(info)) if socket::is_served(&info.endpoint).unwrap_or(false));
+            Socket { found, info, endpoint_served }
+        };
+        found.into_iter().map(socket).collect()
+    }
+
+    async fn account(&mut self, drivers: bool, devices: bool) -> Account {
+        let suits = |account: &Account| {
+            account.drivers.is_some() == drivers && account.devices.is_some() == devices
+        };
+        if let Some((_, account)) = self
+            .account
+            .as_ref()
+            .filter(|(taken, account)| taken.elapsed() < ACCOUNT_LIFE && suits(account))
+        {
+            return account.clone();
+        }
+        let (drivers, devices) = tokio::join!(
+            async { if drivers { Some(self.drivers().await) } else { None } },
+            async { if devices { Some(self.devices().await) } else { None } },
+        );
+        self.account.insert((Instant::now(), Account { drivers, devices })).1.clone()
+    }
+
+    /// The kubelet's credential may get its CSINode, and not watch it.
+    async fn drivers(&self) -> Result<HashSet<String>, Unknown> {
+        let unknown =
+            |why, api_down| Unknown { why: format!("cannot read the CSINode: {why}"), api_down };
+        let name =
+            self.settings.node.resolve().map_err(|error| unknown(error.to_string(), false))?;
+        let get = async {
+            api::request(Api::<CSINode>::all(self.credential.client().await?).get(&name)).await
+        };
+        match tokio::time::timeout(WITNESS_PATIENCE, get).await {
+            Ok(Ok(node)) => Ok(node.spec.drivers.into_iter().map(|driver| driver.name).collect()),
+            Ok(Err(error @ api::Error::Unreachable(_))) => Err(unknown(error.to_string(), true)),
+            Ok(Err(error)) => {
+                Err(unknown(format!("{error}; check --node-name and --kubeconfig"), false))
             }
+            Err(_) => Err(unknown("the API server does not answer".into(), true)),
         }
     }
-    sockets.sort_by(|a, b| a.path.cmp(&b.path));
-    Ok(Sight { kubelet_runs: kubelet.is_running()?, sockets })
+
+    async fn devices(&self) -> Result<HashSet<String>, Unknown> {
+        let mut kubelet = PodResourcesListerClient::new(grpc::channel(
+            &self.settings.kubelet.pod_resources_socket(),
+        ));
+        let answer = grpc::within(
+            WITNESS_PATIENCE,
+            kubelet.get_allocatable_resources(AllocatableResourcesRequest {}),
+        )
+        .await;
+        let answer = answer.map_err(|error| Unknown {
+            why: format!("cannot ask the kubelet for its devices: {error:#}"),
+            api_down: false,
+        })?;
+        Ok(answer
+            .devices
+            .into_iter()
+            .filter(|group| !group.device_ids.is_empty())
+            .map(|group| group.resource_name)
+            .collect())
+    }
 }
 
-fn examine(
-    folder: &Path,
-    mounts: &[PathBuf],
-    folders: &mut Vec<PathBuf>,
-    sockets: &mut Vec<Socket>,
-) -> io::Result<()> {
-    for entry in fs_err::read_dir(folder)? {
-        let entry = entry?;
-        let path = entry.path();
-        if mounts.contains(&path) {
-            continue;
-        }
-        // The kubelet skips dot files, and yet walks the dot folders that exist at its start.
-        if missing_is_fine(entry.file_type())?.is_some_and(|kind| kind.is_dir()) {
-            folders.push(path);
-        } else if !entry.file_name().as_bytes().starts_with(b".") {
-            let life = match socket::probe(&path) {
-                Ok(State::Absent | State::NotASocket) => continue,
-                Ok(State::Live) => Life::Live,
-                Ok(State::Dead) => Life::Dead,
-                Err(error) => Life::Unknown(error.to_string()),
-            };
-            sockets.push(Socket { path, life });
-        }
-    }
-    Ok(())
+fn key(found: &Found) -> (PathBuf, Identity) {
+    (found.path.clone(), found.identity)
 }

@@ -1,21 +1,29 @@
-//! Clears dead plugin sockets before the kubelet starts.
+//! Sees that every kubelet plugin on the node registers, and says why when one does not.
 //!
-//! The kubelet never removes one. It backs off on its path for up to two minutes, and a driver that
-//! comes back to that path waits out the rest while its pods hang.
+//! [`walk`] and [`look`] gather the facts, [`assess`] gives each socket a state, [`decide`] adds
+//! time to that, and [`act`] removes and repairs. [`stand_in`] plays the kubelet's part instead.
 
+mod act;
+mod assess;
 mod cli;
 mod decide;
+mod info;
 mod look;
+mod repairs;
+mod rules;
 mod run;
+mod stand_in;
 mod status;
+mod walk;
 
 use std::process::ExitCode;
 
 use crate::cli::{Cli, Verb};
 
 fn main() -> ExitCode {
-    common::program::main(&[], async |Cli { kubelet, verb }| match verb {
-        Verb::Run(flags) => run::run(&kubelet, flags).await,
-        Verb::Status(output) => status::report(&look::look(&kubelet)?).print(output),
+    common::program::main(&[], async |Cli { settings, verb }| match verb {
+        Verb::Run(run) => run::run(&settings, run).await,
+        Verb::Status(output) => status::report(&settings).await?.print(output),
+        Verb::StandIn(options) => stand_in::run(&settings.kubelet, options).await,
     })
 }

@@ -1,61 +1,235 @@
 //! The daemon.
 
+use std::collections::HashMap;
+use std::path::PathBuf;
 use std::time::Duration;
 
-use common::flags::RunFlags;
-use common::kubelet::Kubelet;
+use anyhow::bail;
+use common::folder_watch::FolderWatch;
 use common::logging::Lasting;
 use common::program::Outcome;
 use common::service::{self, Stop};
-use common::socket::{self, State};
+use common::{durable, socket};
+use tokio::time::Instant;
 
-use crate::decide::{Verdict, judge};
-use crate::{look, status};
+use crate::assess::{Finding, State, assess};
+use crate::cli::{Run, Settings};
+use crate::decide::{Action, MOST_REPAIRS, SETTLE, Track};
+use crate::look::{self, Observer, Sight, Socket};
+use crate::repairs::{Pair, Tally};
+use crate::walk::{self, Walk};
+use crate::{act, status};
 
+/// Neither a socket's death nor a lost registration makes an event.
 const RESCAN: Duration = Duration::from_secs(30);
-const WHY: &str = "it is dead, and no kubelet runs";
+/// While something is pending.
+const RECHECK: Duration = Duration::from_secs(2);
+/// Lets a burst of events end, and a plugin that has just bound its socket start to listen.
+const DEBOUNCE: Duration = Duration::from_millis(100);
 
-pub async fn run(kubelet: &Kubelet, flags: RunFlags) -> anyhow::Result<Outcome> {
+pub async fn run(settings: &Settings, options: Run) -> anyhow::Result<Outcome> {
     let stop = Stop::listen()?;
-    let mut lasting = Lasting::default();
-    let work = async {
-        loop {
-            let outcome = pass(kubelet, flags.dry_run, &mut lasting);
-            if flags.once {
-                return outcome;
-            }
-            if let Err(error) = outcome {
-                lasting.set([format!("{error:#}")]);
-            }
-            service::ready();
-            tokio::time::sleep(RESCAN).await;
-        }
+    let mut watcher = Watcher {
+        settings,
+        options,
+        observer: Observer::new(settings),
+        watch: FolderWatch::default(),
+        tracks: None,
+        tally: Tally::load(&settings.run_dir),
+        handled: HashMap::new(),
+        ready: false,
     };
-    stop.or(work).await.unwrap_or(Ok(Outcome::Fine))
+    match stop.or(watcher.run()).await {
+        Some(result) => result,
+        None if options.flags.once => bail!("stopped before the pass was done"),
+        None => Ok(Outcome::Fine),
+    }
 }
 
-fn pass(kubelet: &Kubelet, dry_run: bool, lasting: &mut Lasting) -> anyhow::Result<Outcome> {
-    let mut sight = look::look(kubelet)?;
-    let (mut problems, mut plans) = (Vec::new(), Vec::new());
-    sight.sockets.retain(|socket| {
-        let path = socket.path.display();
-        match judge(socket, sight.kubelet_runs) {
-            Verdict::Leave => {}
-            Verdict::Report(problem) => problems.push(problem),
-            Verdict::Remove if dry_run => plans.push(format!("would remove {path}: {WHY}")),
-            Verdict::Remove => match socket::remove_if_dead(&socket.path) {
-                Ok(State::Dead) => {
-                    tracing::info!("removed {path}: {WHY}");
-                    return false;
+struct Watcher<'a> {
+    settings: &'a Settings,
+    options: Run,
+    observer: Observer<'a>,
+    watch: FolderWatch,
+    /// `None` until the first pass has ended.
+    tracks: Option<HashMap<(PathBuf, Pair), Track>>,
+    tally: Tally,
+    /// For `--once` and `--dry-run`, which act on each socket one time: when that was.
+    handled: HashMap<PathBuf, Instant>,
+    ready: bool,
+}
+
+#[derive(Default)]
+struct Pass {
+    problems: Vec<String>,
+    /// How soon to look again, if something is pending.
+    pending: Option<Duration>,
+    awaits_api: bool,
+}
+
+impl Pass {
+    fn look_again_in(&mut self, wait: Duration) {
+        self.pending = Some(self.pending.unwrap_or(RESCAN).min(wait));
+    }
+}
+
+impl Watcher<'_> {
+    async fn run(&mut self) -> anyhow::Result<Outcome> {
+        let mut lasting = Lasting::default();
+        loop {
+            let pass = match self.pass().await {
+                Err(error) if self.options.flags.once => return Err(error),
+                Err(error) => Pass { problems: vec![format!("{error:#}")], ..Pass::default() },
+                Ok(pass) => pass,
+            };
+            self.become_ready();
+            let outcome = Outcome::attention_if(!pass.problems.is_empty());
+            lasting.set(pass.problems.into_iter().chain(self.watch.failure()));
+            if self.options.flags.once && pass.pending.is_none() {
+                return Ok(outcome);
+            }
+            let idle = if pass.awaits_api { RECHECK } else { RESCAN };
+            self.watch.changed(pass.pending.unwrap_or(idle).min(idle)).await;
+            tokio::time::sleep(DEBOUNCE).await;
+        }
+    }
+
+    fn become_ready(&mut self) {
+        if !std::mem::replace(&mut self.ready, true) {
+            service::ready();
+        }
+    }
+
+    async fn pass(&mut self) -> anyhow::Result<Pass> {
+        let kubelet = &self.settings.kubelet;
+        self.watch.add(durable::parent(&kubelet.pod_resources_socket()));
+        let Walk { sockets, parked, errors } = walk::walk(kubelet, Some(&mut self.watch))?;
+        let mut pass = Pass { problems: errors, ..Pass::default() };
+        if self.unpark(&parked, &mut pass) {
+            return Box::pin(self.pass()).await;
+        }
+
+        let running = look::kubelet_identity(kubelet)?;
+        let sight = if running.is_some() || self.options.flags.once {
+            // The kubelet has started, so there is nothing to hold it back for.
+            self.become_ready();
+            self.observer.look(sockets, running).await
+        } else {
+            // This is the pass that the kubelet waits for, so it asks nobody anything.
+            let sockets = sockets
+                .into_iter()
+                .filter(|found| !found.deprecated)
+                .map(|found| Socket { found, ..Socket::default() });
+            Sight { sockets: sockets.collect(), ..Sight::default() }
+        };
+
+        let (now, earlier) = (Instant::now(), self.tracks.take());
+        let (mut tracks, mut states) = (HashMap::new(), Vec::new());
+        for (socket, finding) in sight.sockets.iter().zip(assess(&sight)) {
+            let key = (socket.found.path.clone(), (socket.found.identity, running));
+            let known = earlier.as_ref().and_then(|tracks| tracks.get(&key).copied());
+            let mut track =
+                known.unwrap_or_else(|| Track::new(self.tally.of(key.1), earlier.is_some(), now));
+            let finding = track.observe(socket, finding, &sight.account, now);
+            pass.awaits_api |= track.awaits_api();
+            let action = track.decide(socket, running.is_some(), self.options.patience, now);
+            if !self.carry_out(action, socket, &finding, &mut track, &mut pass) {
+                states.push(finding.state);
+                tracks.insert(key, track);
+            }
+        }
+        if !self.options.flags.dry_run {
+            let saved = self.tally.replace(
+                &self.settings.run_dir,
+                tracks.iter().map(|((_, pair), track)| (*pair, track.repairs)),
+            );
+            pass.problems
+                .extend(saved.err().map(|error| format!("cannot keep count of repairs: {error}")));
+        }
+        self.tracks = Some(tracks);
+        service::status(&status::summary(&states, running.is_some()));
+        Ok(pass)
+    }
+
+    /// Returns whether any socket moved, which outdates the walk.
+    fn unpark(&self, parked: &[PathBuf], pass: &mut Pass) -> bool {
+        let mut moved = false;
+        for path in parked {
+            match (!self.options.flags.dry_run).then(|| act::unpark(path)) {
+                None => pass
+                    .problems
+                    .push(format!("would put {} back: a repair was interrupted", path.display())),
+                Some(Ok(true)) => {
+                    tracing::info!("put {} back: a repair was interrupted", path.display());
+                    moved = true;
+                }
+                Some(Ok(false)) => {}
+                Some(Err(error)) => {
+                    pass.problems.push(format!("cannot put {} back: {error}", path.display()))
+                }
+            }
+        }
+        moved
+    }
+
+    /// Returns whether the socket has gone.
+    fn carry_out(
+        &mut self,
+        action: Action,
+        socket: &Socket,
+        finding: &Finding,
+        track: &mut Track,
+        pass: &mut Pass,
+    ) -> bool {
+        let (path, reason, flags) =
+            (socket.found.path.display(), &finding.reason, self.options.flags);
+        match (action, self.handled.get(&socket.found.path)) {
+            (_, Some(_)) if flags.dry_run => {}
+            (_, Some(repaired))
+                if finding.state == State::Waiting && repaired.elapsed() < SETTLE =>
+            {
+                pass.look_again_in(RECHECK / 4)
+            }
+            (Action::Nothing, _) | (_, Some(_)) => pass.problems.extend(finding.advice(socket)),
+            (Action::Wait(left), _) => {
+                pass.look_again_in(if flags.once { left.min(RECHECK) } else { left })
+            }
+            (Action::Remove | Action::Repair, _) if flags.dry_run => {
+                let verb = if action == Action::Remove {
+                    "remove"
+                } else {
+                    "have the kubelet register again"
+                };
+                tracing::info!("would {verb} {path}: {reason}");
+                self.handled.insert(socket.found.path.clone(), Instant::now());
+            }
+            (Action::Remove, _) => match socket::remove_if_dead(&socket.found.path) {
+                Ok(socket::State::Dead) => {
+                    tracing::info!("removed {path}: it is dead");
+                    return true;
                 }
                 Ok(_) => {}
-                Err(error) => problems.push(format!("cannot remove {path}: {error}")),
+                Err(error) => pass.problems.push(format!("cannot remove {path}: {error}")),
             },
+            (Action::Repair, _) => {
+                // Counted even if it fails, so that failures back off and end too.
+                track.note_repair(Instant::now());
+                match act::register_again(&socket.found) {
+                    Ok(true) => tracing::info!(
+                        "had the kubelet register {path} again ({} of {MOST_REPAIRS}): {reason}",
+                        track.repairs.done
+                    ),
+                    Ok(false) => {}
+                    Err(error) => {
+                        tracing::warn!("cannot have the kubelet register {path} again: {error}")
+                    }
+                }
+                if flags.once {
+                    self.handled.insert(socket.found.path.clone(), Instant::now());
+                }
+                pass.look_again_in(RECHECK);
+            }
         }
-        true
-    });
-    service::status(&status::summary(&sight));
-    let outcome = Outcome::attention_if(!problems.is_empty());
-    lasting.set(problems.into_iter().chain(plans));
-    Ok(outcome)
+        false
+    }
 }

@@ -2,11 +2,15 @@
 #![cfg(test)]
 
 use std::fs;
+use std::io::{BufRead, BufReader};
 use std::os::unix::fs::symlink;
-use std::os::unix::net::UnixListener;
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
-use std::process::{Command, Output};
+use std::process::{Command, Output, Stdio};
+use std::time::{Duration, Instant};
 
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use tempfile::TempDir;
 
 fn watcher(root: &Path, line: &str) -> Command {
@@ -16,6 +20,7 @@ fn watcher(root: &Path, line: &str) -> Command {
         .env_clear()
         .env("RELIGHT_CONFIG_DIR", root)
         .env("RELIGHT_KUBELET_ROOT", root);
+    command.env("RELIGHT_RUN_DIR", root.join("run")).env("RELIGHT_KUBECONFIG", root.join("none"));
     command
 }
 
@@ -59,29 +64,134 @@ fn dead_sockets_go_and_nothing_else_does() {
     fs::write(root.join("plugins_registry/file.sock"), "").unwrap();
     symlink("../elsewhere", root.join("plugins_registry/folder-link")).unwrap();
     symlink("../elsewhere/dead.sock", root.join("plugins_registry/link.sock")).unwrap();
+    dead(root, "plugins/vendor/csi.sock");
+    dead(root, "device-plugins/kubelet.sock");
     let kept = tree(root);
     dead(root, "plugins_registry/de\nad\x1b[2J.sock");
     dead(root, "plugins_registry/a/.b/dead.sock");
     let all = tree(root);
 
-    for line in ["status", "run --once --dry-run"] {
+    for (line, words) in [("status", "removes it"), ("run --once --dry-run", "would remove")] {
         let output = run(root, line);
         let said = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
-        assert_eq!(said.matches("remove").count(), 2, "{said}");
+        assert_eq!(said.matches(words).count(), 2, "{said}");
         assert!(said.contains(r"de\nad\u{1b}[2J.sock"), "{said}");
         assert_eq!(tree(root), all);
     }
-    assert_eq!(run(root, "run --once").status.code(), Some(0));
+    assert_eq!(
+        run(root, "run --once").status.code(),
+        Some(3),
+        "the link and the mute socket need a person"
+    );
     assert_eq!(tree(root), kept);
 }
 
+/// A daemon that is killed when the test ends.
+struct Daemon(std::process::Child);
+
+impl Drop for Daemon {
+    fn drop(&mut self) {
+        self.0.kill().unwrap();
+        self.0.wait().unwrap();
+    }
+}
+
+/// It gives up before the daemon's rescan would come, so only an event or a poll can make it pass.
+fn await_removal(root: &Path, path: &str) {
+    let started = Instant::now();
+    while root.join(path).exists() {
+        assert!(started.elapsed() < Duration::from_secs(25), "{path} is still there");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
 #[test]
-fn beside_a_running_kubelet_a_dead_socket_is_only_reported() {
+fn beside_a_running_kubelet_a_dead_socket_stays_until_its_time() {
     let scratch = TempDir::new().unwrap();
-    let _kubelet = listen(scratch.path(), "pod-resources/kubelet.sock");
-    dead(scratch.path(), "plugins_registry/dead.sock");
-    assert_eq!(run(scratch.path(), "run --once").status.code(), Some(3));
-    assert_eq!(tree(scratch.path()).len(), 2);
+    let root = scratch.path();
+    let _kubelet = listen(root, "pod-resources/kubelet.sock");
+    dead(root, "plugins_registry/dead.sock");
+    // It has ended its first pass when it complains of this one.
+    let _mute = listen(root, "plugins_registry/mute.sock");
+    let mut patient =
+        Daemon(watcher(root, "run --dead-after 1h").stderr(Stdio::piped()).spawn().unwrap());
+    let first = BufReader::new(patient.0.stderr.take().unwrap()).lines().next().unwrap().unwrap();
+    assert!(
+        first.contains("not answering") && root.join("plugins_registry/dead.sock").exists(),
+        "{first}"
+    );
+    run(root, "run --once --dead-after 10ms");
+    assert!(!root.join("plugins_registry/dead.sock").exists());
+}
+
+#[test]
+fn it_follows_a_folder_that_is_absent_replaced_or_flooded() {
+    let scratch = TempDir::new().unwrap();
+    let root = &scratch.path().join("not/yet");
+    let daemon = Daemon(watcher(root, "run").stderr(Stdio::null()).spawn().unwrap());
+    let signal = |signal| kill(Pid::from_raw(daemon.0.id().cast_signed()), signal).unwrap();
+    let leave_dead = |path| {
+        dead(root, path);
+        await_removal(root, path);
+    };
+    leave_dead("plugins_registry/a/first");
+    fs::rename(root.join("plugins_registry"), root.join("old")).unwrap();
+    leave_dead("plugins_registry/second");
+    leave_dead("plugins_registry/third");
+
+    signal(Signal::SIGSTOP);
+    let queue: usize = fs::read_to_string("/proc/sys/fs/inotify/max_queued_events")
+        .unwrap()
+        .trim()
+        .parse()
+        .unwrap();
+    let [here, there] =
+        ["plugins_registry/.here", "plugins_registry/.there"].map(|name| root.join(name));
+    fs::write(&here, "").unwrap();
+    for _ in 0..queue.min(200_000) / 4 + 1 {
+        fs::rename(&here, &there).and_then(|()| fs::rename(&there, &here)).unwrap();
+    }
+    dead(root, "plugins_registry/b/lost-in-the-flood");
+    signal(Signal::SIGCONT);
+    await_removal(root, "plugins_registry/b/lost-in-the-flood");
+    leave_dead("plugins_registry/b/after-the-flood");
+}
+
+#[test]
+fn out_of_watches_it_says_so_and_rescans() {
+    let scratch = TempDir::new().unwrap();
+    let root = scratch.path();
+    // In a user namespace of its own the limit is the daemon's alone.
+    let script = r#"echo 0 >/proc/sys/user/max_inotify_watches && exec "$0" run"#;
+    let mut starved = Command::new("unshare");
+    starved.args(["-Ur", "sh", "-c", script, env!("CARGO_BIN_EXE_plugin-watcher")]);
+    starved
+        .env("RELIGHT_CONFIG_DIR", root)
+        .env("RELIGHT_KUBELET_ROOT", root)
+        .stderr(Stdio::piped());
+    let mut daemon = Daemon(starved.spawn().unwrap());
+    let first = BufReader::new(daemon.0.stderr.take().unwrap()).lines().next().unwrap().unwrap();
+    assert!(first.contains("fs.inotify.max_user_watches"), "{first}");
+    dead(root, "plugins_registry/dead.sock");
+    await_removal(root, "plugins_registry/dead.sock");
+}
+
+#[test]
+fn a_repair_that_was_killed_half_way_is_finished_and_replaces_no_successor() {
+    let scratch = TempDir::new().unwrap();
+    let root = scratch.path();
+    let stranded = listen(root, "plugins_registry/.relight-parked.a.sock");
+    dead(root, "plugins_registry/.relight-parked.b.sock");
+    let successor = listen(root, "plugins_registry/b.sock");
+    run(root, "run --once");
+    assert_eq!(tree(root), ["plugins_registry/a.sock", "plugins_registry/b.sock"]);
+    for (listener, path) in
+        [(stranded, "plugins_registry/a.sock"), (successor, "plugins_registry/b.sock")]
+    {
+        let _client = UnixStream::connect(root.join(path)).unwrap();
+        listener.set_nonblocking(true).unwrap();
+        listener.accept().unwrap();
+    }
 }
 
 #[test]

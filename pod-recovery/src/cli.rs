@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use common::flags::{self, NodeName, RunFlags};
+use common::flags::{self, KubeletCredential, NodeName, RunFlags};
 use common::report::Output;
 
 #[derive(Debug, clap::Parser)]
@@ -18,15 +18,8 @@ pub struct Cli {
 pub struct Settings {
     #[command(flatten)]
     pub node: NodeName,
-    /// The kubelet's own kubeconfig
-    #[arg(
-        long,
-        global = true,
-        value_name = "PATH",
-        default_value = "/etc/kubernetes/kubelet.conf"
-    )]
-    #[arg(value_parser = flags::absolute_path())]
-    pub kubeconfig: PathBuf,
+    #[command(flatten)]
+    pub api: KubeletCredential,
     /// Where to keep what was done in this boot
     #[arg(long, global = true, value_name = "PATH", default_value = "/run/relight/pod-recovery")]
     #[arg(value_parser = flags::absolute_path())]

@@ -32,8 +32,8 @@ const BUDGET_PATIENCE: Duration = Duration::from_secs(120);
 
 pub async fn run(settings: &Settings, Run { flags, boot_pass }: Run) -> anyhow::Result<Outcome> {
     let stop = Stop::listen()?;
-    if flags.once && !settings.kubeconfig.try_exists()? {
-        tracing::info!("nothing to recover: {} does not exist", settings.kubeconfig.display());
+    if flags.once && !settings.api.kubeconfig.try_exists()? {
+        tracing::info!("nothing to recover: {} does not exist", settings.api.kubeconfig.display());
         return Ok(Outcome::Fine);
     }
     let node = settings.node.resolve()?;
@@ -42,7 +42,7 @@ pub async fn run(settings: &Settings, Run { flags, boot_pass }: Run) -> anyhow::
     let mut pass = Pass {
         settings,
         node,
-        credential: Credential::new(&settings.kubeconfig),
+        credential: Credential::new(&settings.api.kubeconfig),
         ledger: Ledger::load(&settings.run_dir, &boot)?,
         once: flags.once,
         dry_run: flags.dry_run,

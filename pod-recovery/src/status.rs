@@ -40,14 +40,14 @@ pub async fn report(settings: &Settings) -> anyhow::Result<Report<Item>> {
     let restarted =
         ledger.restarted.values().map(|pod| Item { pod: pod.clone(), state: "restarted", reason });
     let mut report = Report { items: restarted.collect(), ..Report::default() };
-    if !settings.kubeconfig.try_exists()? {
+    if !settings.api.kubeconfig.try_exists()? {
         report.summary =
-            format!("Nothing to recover: {} does not exist.", settings.kubeconfig.display());
+            format!("Nothing to recover: {} does not exist.", settings.api.kubeconfig.display());
         return Ok(report);
     }
 
     let name = settings.node.resolve()?;
-    let credential = Credential::new(&settings.kubeconfig);
+    let credential = Credential::new(&settings.api.kubeconfig);
     let pods = look::look(&credential, &name, &boot.id).await;
     if let Some(pods) = pods.with_context(|| {
         format!("cannot look at the Node {name} (see --node-name and --kubeconfig)")

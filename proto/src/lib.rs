@@ -15,6 +15,11 @@ pub mod csi {
     tonic::include_proto!("csi.v1");
 }
 
+/// The Container Storage Interface, 0.3.
+pub mod csi_v0 {
+    tonic::include_proto!("csi.v0");
+}
+
 /// The kubelet's device plugin interface, v1beta1.
 pub mod device_plugin {
     tonic::include_proto!("v1beta1");

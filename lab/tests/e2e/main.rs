@@ -16,6 +16,7 @@ mod orphan_reaper;
 mod plugin_watcher;
 mod pod_recovery;
 mod runner;
+mod stand_in;
 
 use std::process::ExitCode;
 
@@ -28,6 +29,7 @@ fn main() -> ExitCode {
         csi_contract::tests(),
         kvm_device_plugin::tests(),
         plugin_watcher::tests(),
+        stand_in::tests(),
         orphan_reaper::tests(),
         pod_recovery::tests(),
         lab_itself::tests(),

@@ -6,6 +6,7 @@
 )]
 
 mod devices;
+mod plugins;
 mod volumes;
 
 use std::path::PathBuf;
@@ -15,13 +16,16 @@ use relight_lab::{Lab, Namespace};
 
 type Benchmark = fn(&Namespace<'_>) -> Result<()>;
 
-const ALL: [(&str, Benchmark); 6] = [
+const ALL: [(&str, Benchmark); 9] = [
     ("csi-provisioning", volumes::provisioning),
     ("csi-memory", volumes::memory),
     ("csi-cuts", volumes::cuts),
     ("csi-speed", volumes::speed),
     ("kvm-cuts", devices::cuts),
     ("kvm-health", devices::health_and_memory),
+    ("watcher-return", plugins::late_return),
+    ("watcher-quiet", plugins::quiet),
+    ("watcher-status", plugins::status),
 ];
 
 fn main() -> Result<()> {

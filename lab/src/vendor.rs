@@ -1,0 +1,80 @@
+//! Another vendor's plugins on the node: `lab/test-plugin.py`, under a unit.
+
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use anyhow::{Result, ensure};
+use serde_json::{Value, json};
+
+use crate::manifests::with;
+use crate::{Lab, wait};
+
+pub const REGISTRY: &str = "/var/lib/kubelet/plugins_registry";
+
+/// A plugin with the socket `id` in the kubelet's registry, which is also its endpoint.
+pub fn plugin(id: &str, kind: &str, name: &str, versions: &[&str]) -> Value {
+    json!({"socket": format!("{REGISTRY}/{id}"), "type": kind, "name": name, "versions": versions})
+}
+
+pub fn csi(id: &str) -> Value {
+    plugin(id, "CSIPlugin", &format!("{id}.example.com"), &["1.0.0"])
+}
+
+pub fn device(id: &str) -> Value {
+    plugin(id, "DevicePlugin", &format!("example.com/{id}"), &["v1beta1"])
+}
+
+pub fn quirky(plugin: Value, quirk: &str) -> Value {
+    with(plugin, "quirk", json!(quirk))
+}
+
+pub struct Vendor<'a> {
+    lab: &'a Lab,
+    unit: String,
+}
+
+impl<'a> Vendor<'a> {
+    pub fn start(lab: &'a Lab, plugins: &[Value]) -> Result<Self> {
+        static STARTED: AtomicU32 = AtomicU32::new(0);
+        let unit = format!("vendor-{}", STARTED.fetch_add(1, Ordering::Relaxed));
+        lab.sh_with("cat >/run/test-plugin.py", include_str!("../test-plugin.py"))?;
+        let start = format!(
+            "cat >/run/{unit}.json; systemd-run --collect -p LimitNOFILE=8192 -u {unit} /usr/bin/python3 /run/test-plugin.py /run/{unit}.json"
+        );
+        lab.sh_with(&start, &json!(plugins).to_string())?;
+        lab.await_log(&unit, "ready")?;
+        Ok(Self { lab, unit })
+    }
+
+    /// Every call so far, as "ID EVENT".
+    pub fn log(&self) -> Result<String> {
+        self.lab.journal(&self.unit)
+    }
+
+    /// How often the plugin has seen `event`, which is "ID EVENT".
+    pub fn count(&self, event: &str) -> Result<usize> {
+        Ok(self.log()?.lines().filter(|line| *line == event).count())
+    }
+
+    pub fn await_count(&self, event: &str, times: usize) -> Result<()> {
+        wait::until(&format!("{event} has happened {times} times"), || {
+            ensure!(self.count(event)? >= times, "{}", self.log()?);
+            Ok(())
+        })
+    }
+
+    /// Leaves the sockets behind, dead.
+    pub fn kill(&self) -> Result<()> {
+        self.lab.sh(&format!("systemctl stop {}", self.unit)).map(drop)
+    }
+
+    /// Kills it and removes its sockets.
+    pub fn remove(self) -> Result<()> {
+        self.kill()?;
+        self.lab
+            .sh(&format!(
+                "grep -o '\"socket\":\"[^\"]*' /run/{}.json | cut -d'\"' -f4 | xargs rm -f",
+                self.unit
+            ))
+            .map(drop)
+    }
+}

@@ -1,0 +1,68 @@
+//! Asking a plugin what it is. Its answer is outside input.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use common::{grpc, text};
+use proto::registration::InfoRequest;
+use proto::registration::registration_client::RegistrationClient;
+use tonic::Code;
+
+/// The kubelet's own limit.
+const PATIENCE: Duration = Duration::from_secs(1);
+/// A real answer has a few hundred bytes.
+const SIZE_LIMIT: usize = 8 << 10;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Info {
+    pub kind: String,
+    pub name: String,
+    pub versions: Vec<String>,
+    /// The registration socket itself, if the plugin named none.
+    pub endpoint: PathBuf,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Silence {
+    /// It speaks gRPC, and has no registration service.
+    NotAPlugin,
+    Garbled(String),
+    NoAnswer(String),
+}
+
+impl std::fmt::Display for Silence {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::NotAPlugin => write!(f, "it has no registration service"),
+            Self::Garbled(how) => write!(f, "its answer to GetInfo is unusable ({how})"),
+            Self::NoAnswer(how) => write!(f, "GetInfo failed ({how})"),
+        }
+    }
+}
+
+pub async fn ask(socket: &Path) -> Result<Info, Silence> {
+    let mut client =
+        RegistrationClient::new(grpc::channel(socket)).max_decoding_message_size(SIZE_LIMIT);
+    let answer = tokio::time::timeout(PATIENCE, client.get_info(InfoRequest {})).await;
+    match answer.map_err(|_| Silence::NoAnswer(format!("no answer in {PATIENCE:?}")))? {
+        Ok(answer) => {
+            let info = answer.into_inner();
+            let endpoint =
+                if info.endpoint.is_empty() { socket.into() } else { info.endpoint.into() };
+            Ok(Info {
+                kind: info.r#type,
+                name: info.name,
+                versions: info.supported_versions,
+                endpoint,
+            })
+        }
+        Err(status) => Err(match (status.code(), text::brief(status.message())) {
+            (Code::Unimplemented, _) => Silence::NotAPlugin,
+            (Code::OutOfRange, _) => {
+                Silence::Garbled(format!("it is larger than {} KiB", SIZE_LIMIT >> 10))
+            }
+            (Code::Internal, message) if message.contains("decode") => Silence::Garbled(message),
+            (code, message) => Silence::NoAnswer(format!("{code:?}: {message}")),
+        }),
+    }
+}

@@ -1,0 +1,87 @@
+//! The count of repairs, kept under `/run` so that a restart does not renew it and `status` can show it.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use common::{durable, small_file};
+use serde::{Deserialize, Serialize};
+
+use crate::walk::Identity;
+
+const FORMAT: u32 = 1;
+const SIZE_LIMIT: u64 = 1 << 20;
+
+/// A socket, and the kubelet that it is to register with. A new one of either starts afresh.
+pub type Pair = (Identity, Option<Identity>);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Repairs {
+    pub done: u32,
+    /// Its registration is known to have failed, whatever the CSINode says.
+    pub owed: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Tally(Vec<(Pair, Repairs)>);
+
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    format: u32,
+    repairs: Vec<(Pair, Repairs)>,
+}
+
+impl Tally {
+    /// Empty if the file is missing or unusable: that costs a few more repairs at worst.
+    pub fn load(folder: &Path) -> Self {
+        let json = small_file::read(&file_in(folder), SIZE_LIMIT).unwrap_or_default();
+        let stored =
+            serde_json::from_slice::<Stored>(&json).ok().filter(|stored| stored.format == FORMAT);
+        Self(stored.map(|stored| stored.repairs).unwrap_or_default())
+    }
+
+    pub fn of(&self, pair: Pair) -> Repairs {
+        self.0
+            .iter()
+            .find(|(known, _)| *known == pair)
+            .map(|(_, repairs)| *repairs)
+            .unwrap_or_default()
+    }
+
+    /// Writes only if something has changed.
+    pub fn replace(
+        &mut self,
+        folder: &Path,
+        all: impl Iterator<Item = (Pair, Repairs)>,
+    ) -> io::Result<()> {
+        let mut repairs: Vec<_> =
+            all.filter(|(_, repairs)| *repairs != Repairs::default()).collect();
+        repairs.sort_by_key(|(pair, _)| *pair);
+        if repairs != self.0 {
+            self.0.clone_from(&repairs);
+            durable::create_folder(folder, 0o700)?;
+            durable::write_json(&file_in(folder), &Stored { format: FORMAT, repairs })?;
+        }
+        Ok(())
+    }
+}
+
+fn file_in(folder: &Path) -> PathBuf {
+    folder.join("repairs.json")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn format_1_is_read() {
+        let folder = tempfile::tempdir().unwrap();
+        let json =
+            r#"{"format":1,"repairs":[[[{"made":[0,0],"inode":0},null],{"done":2,"owed":true}]]}"#;
+        std::fs::write(file_in(folder.path()), json).unwrap();
+        assert_eq!(
+            Tally::load(folder.path()).of((Identity::default(), None)),
+            Repairs { done: 2, owed: true }
+        );
+    }
+}

@@ -1,0 +1,154 @@
+//! Which plugins a kubelet accepts.
+
+use common::flags::is_dns_name;
+use common::text::brief;
+
+use crate::info::Info;
+
+/// The only versions that 1.13 allowed in the deprecated folder.
+const DEPRECATED_CSI: [&str; 4] = ["0.1.0", "0.2.0", "0.3.0", "0.4.0"];
+const DRA_SERVICES: [&str; 2] = ["v1.DRAPlugin", "v1beta1.DRAPlugin"];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rules {
+    /// Kubernetes 1.34.
+    Today,
+    /// Kubernetes 1.13.
+    Legacy,
+}
+
+/// A plugin that has passed validation, with the version in which it will be spoken to.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Accepted {
+    Csi(Version),
+    Device,
+    Dra(&'static str),
+}
+
+/// Ordered by its numbers.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Version(Vec<u64>);
+
+impl Version {
+    /// As Kubernetes' "generic" versions: an optional `v`, two or more numbers, and then anything.
+    fn parse(text: &str) -> Option<Self> {
+        let text = text.trim_start();
+        let text = text.strip_prefix('v').unwrap_or(text);
+        let numeric = text.split(|c: char| !c.is_ascii_digit() && c != '.').next()?;
+        let parts: Vec<_> = numeric.split('.').take_while(|part| !part.is_empty()).collect();
+        if parts.len() < 2
+            || parts.first().is_some_and(|major| major.len() > 1 && major.starts_with('0'))
+        {
+            return None;
+        }
+        let mut numbers =
+            parts.iter().map(|part| part.parse().ok()).collect::<Option<Vec<u64>>>()?;
+        // So that 1.0 equals 1.0.0.
+        while numbers.last() == Some(&0) {
+            numbers.pop();
+        }
+        Some(Self(numbers))
+    }
+
+    pub fn major(&self) -> u64 {
+        self.0.first().copied().unwrap_or(0)
+    }
+}
+
+impl std::fmt::Display for Version {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let numbers = self.0.iter().chain([&0; 3]).take(self.0.len().max(3));
+        f.write_str(&numbers.map(u64::to_string).collect::<Vec<_>>().join("."))
+    }
+}
+
+pub fn validate(info: &Info, rules: Rules, in_deprecated_folder: bool) -> Result<Accepted, String> {
+    let lists = |wanted: &str| info.versions.iter().any(|version| version == wanted);
+    let unusable = |needed| {
+        format!(
+            "its versions are [{}], and the kubelet needs {needed}",
+            brief(&info.versions.join(", "))
+        )
+    };
+    match (info.kind.as_str(), rules) {
+        ("CSIPlugin", _) if in_deprecated_folder && !DEPRECATED_CSI.into_iter().any(lists) => {
+            Err("only a CSI 0.x driver may use the deprecated folder".into())
+        }
+        ("CSIPlugin", _) => {
+            let usable = |version: &Version| {
+                version.major() == 1 || (version.major() == 0 && rules == Rules::Legacy)
+            };
+            let highest =
+                info.versions.iter().filter_map(|text| Version::parse(text)).filter(usable).max();
+            highest.map(Accepted::Csi).ok_or_else(|| unusable("1.x"))
+        }
+        ("DevicePlugin", _) if !lists("v1beta1") => Err(unusable("v1beta1")),
+        ("DevicePlugin", _) if !is_extended_resource(&info.name) => {
+            Err("its name is no extended resource's, such as example.com/device".into())
+        }
+        ("DevicePlugin", _) => Ok(Accepted::Device),
+        ("DRAPlugin", Rules::Today) => DRA_SERVICES
+            .into_iter()
+            .find(|service| lists(service))
+            .map(Accepted::Dra)
+            .ok_or_else(|| unusable("v1.DRAPlugin or v1beta1.DRAPlugin")),
+        (other, _) => Err(format!("the kubelet has no handler for the type {:?}", brief(other))),
+    }
+}
+
+/// The kubelet does not check this itself: it fails later, when the API server refuses the CSINode.
+pub fn check_driver_name(name: &str) -> Result<(), String> {
+    if name.len() <= 63 && is_dns_name(&name.to_lowercase()) {
+        Ok(())
+    } else {
+        Err("a CSI driver's name is a DNS name of up to 63 characters".into())
+    }
+}
+
+fn is_extended_resource(name: &str) -> bool {
+    let Some((domain, device)) = name.split_once('/') else { return false };
+    let is_edge = |c: char| c.is_ascii_alphanumeric();
+    !name.contains("kubernetes.io/")
+        && !name.starts_with("requests.")
+        && is_dns_name(&format!("requests.{domain}"))
+        && device.len() <= 63
+        && device.starts_with(is_edge)
+        && device.ends_with(is_edge)
+        && device.chars().all(|c| is_edge(c) || "-_.".contains(c))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn csi(versions: &[&str], rules: Rules, deprecated: bool) -> Option<String> {
+        let info = Info {
+            kind: "CSIPlugin".into(),
+            versions: versions.iter().map(|&text| text.into()).collect(),
+            ..Info::default()
+        };
+        match validate(&info, rules, deprecated) {
+            Ok(Accepted::Csi(version)) => Some(version.to_string()),
+            _ => None,
+        }
+    }
+
+    #[test]
+    fn the_highest_usable_csi_version_is_picked() {
+        let today = |versions| csi(versions, Rules::Today, false);
+        assert_eq!(today(&["2.0.0", "1.9", "junk", "v1.10.0-rc1", "0.3.0"]).unwrap(), "1.10.0");
+        for versions in
+            [&[][..], &["0.3.0"], &["2.0.0"], &["1"], &["01.0"], &["1.99999999999999999999"]]
+        {
+            assert_eq!(today(versions), None, "{versions:?}");
+        }
+    }
+
+    #[test]
+    fn kubernetes_1_13_takes_0_3_and_nothing_newer_alone_in_the_deprecated_folder() {
+        assert_eq!(csi(&["0.3.0"], Rules::Legacy, true).unwrap(), "0.3.0");
+        assert_eq!(csi(&["0.3.0", "1.0.0"], Rules::Legacy, true).unwrap(), "1.0.0");
+        assert_eq!(csi(&["1.0.0"], Rules::Legacy, true), None);
+        assert_eq!(csi(&["1.0.0"], Rules::Legacy, false).unwrap(), "1.0.0");
+    }
+}
