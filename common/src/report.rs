@@ -61,7 +61,7 @@ impl<R: Row> Report<R> {
     pub fn print(&self, output: Output) -> anyhow::Result<Outcome> {
         let text = match output.output {
             Format::Table => self.table()?,
-            Format::Json => serde_json::to_string_pretty(self)? + "\n",
+            Format::Json => text::printable_json(&serde_json::to_string_pretty(self)?) + "\n",
         };
         print(&text)?;
         Ok(Outcome::attention_if(!self.attention.is_empty()))

@@ -6,14 +6,24 @@ use std::error::Error;
 pub fn printable(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     for character in text.chars() {
-        let reorders_text = matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-        if character.is_control() || reorders_text {
+        if steers(character) {
             safe.extend(character.escape_default());
         } else {
             safe.push(character);
         }
     }
     safe
+}
+
+/// The same for serialised JSON, whose own escapes stop at U+001F. Its meaning stays the same.
+pub fn printable_json(json: &str) -> String {
+    let escape =
+        |c: char| if c > ' ' && steers(c) { format!("\\u{:04x}", u32::from(c)) } else { c.into() };
+    json.chars().map(escape).collect()
+}
+
+fn steers(character: char) -> bool {
+    character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 /// At most a line's worth of text that may be of any length.
@@ -48,6 +58,14 @@ mod tests {
     #[test]
     fn control_characters_are_escaped_and_letters_are_kept() {
         assert_eq!(printable("é\n\t\x1b[2J\u{202e}"), r"é\n\t\u{1b}[2J\u{202e}");
+    }
+
+    #[test]
+    fn json_is_escaped_further_and_means_the_same() {
+        let name = "é\x7f\u{9b}\u{202e}\n";
+        let json = printable_json(&serde_json::to_string(name).unwrap());
+        assert_eq!(json, r#""é\u007f\u009b\u202e\n""#);
+        assert_eq!(serde_json::from_str::<String>(&json).unwrap(), name);
     }
 
     #[test]

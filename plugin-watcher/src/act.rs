@@ -30,17 +30,32 @@ pub fn home_of(parked: &Path) -> Option<PathBuf> {
 
 /// Returns false if the plugin has made a new socket meanwhile, which needs no help.
 pub fn register_again(socket: &Found) -> io::Result<bool> {
+    let _lock = Lock::acquire(durable::parent(&socket.path), LOCK_PATIENCE)?;
+    park(socket)?.map_or(Ok(false), |parked| move_home(&parked, &socket.path))
+}
+
+/// Removes a dead socket so that the kubelet does not notice. Returns whether it has gone.
+pub fn remove_unseen(socket: &Found) -> io::Result<bool> {
+    let parked = Lock::acquire(durable::parent(&socket.path), LOCK_PATIENCE)
+        .and_then(|_lock| park(socket))?;
+    match parked {
+        Some(parked) if socket::remove_if_dead(&parked)? == socket::State::Dead => Ok(true),
+        Some(parked) => unpark(&parked).map(|_| false),
+        None => Ok(false),
+    }
+}
+
+fn park(socket: &Found) -> io::Result<Option<PathBuf>> {
     let mut name = OsString::from(PARKED);
     name.push(socket.path.file_name().unwrap_or_default());
     let parked = socket.path.with_file_name(name);
-
-    let _lock = Lock::acquire(durable::parent(&socket.path), LOCK_PATIENCE)?;
     if missing_is_fine(fs_err::metadata(&socket.path))?.map(Identity::from) != Some(socket.identity)
     {
-        return Ok(false);
+        return Ok(None);
     }
-    fs_err::rename(&socket.path, &parked)?;
-    move_home(&parked, &socket.path)
+    // With the same flag as the way back, so that a filesystem that lacks it fails before anything moves.
+    rustix::fs::renameat_with(CWD, &socket.path, CWD, &parked, RenameFlags::NOREPLACE)?;
+    Ok(Some(parked))
 }
 
 /// Finishes a repair that was interrupted. Returns whether the socket went back to its place.
@@ -61,5 +76,30 @@ fn move_home(parked: &Path, home: &Path) -> io::Result<bool> {
         Ok(()) => Ok(true),
         Err(Errno::EXIST | Errno::NOENT) => Ok(false),
         Err(errno) => Err(errno.into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixListener;
+
+    use common::kubelet::Kubelet;
+
+    use super::*;
+    use crate::walk::walk;
+
+    #[test]
+    fn a_socket_that_is_left_parked_is_found_and_put_back() {
+        let root = tempfile::tempdir().unwrap();
+        let kubelet = Kubelet::at(root.path());
+        std::fs::create_dir(kubelet.plugins_registry()).unwrap();
+        let _plugin = UnixListener::bind(kubelet.plugins_registry().join("a.sock")).unwrap();
+        let before = walk(&kubelet, None).unwrap().sockets.remove(0);
+
+        park(&before).unwrap();
+        let between = walk(&kubelet, None).unwrap();
+        assert!(between.sockets.is_empty() && unpark(&between.parked[0]).unwrap());
+        let after = walk(&kubelet, None).unwrap().sockets.remove(0);
+        assert_eq!((after.path, after.identity, after.alive), (before.path, before.identity, true));
     }
 }

@@ -116,6 +116,22 @@ pub fn assess(sight: &Sight) -> Vec<Finding> {
     sight.sockets.iter().zip(&candidates).map(finding).collect()
 }
 
+/// Whether the kubelet has replaced this dead socket's plugin with a live one of the same name.
+/// It deregisters by name, so it would take the old socket's removal for the new plugin's.
+pub fn is_superseded(dead: &Socket, sight: &Sight) -> bool {
+    let Some(Ok(old)) = &dead.info else { return false };
+    let mut live = sight.sockets.iter().filter_map(|socket| candidate(socket).ok());
+    live.any(|(new, accepted)| {
+        new.name == old.name
+            && match (accepted, rules::validate(old, Rules::Today, false)) {
+                (Accepted::Device, Ok(Accepted::Device)) => true,
+                // With no higher version it is refused, until the old one has been seen to go.
+                (Accepted::Csi(new), Ok(Accepted::Csi(old))) => new > old,
+                _ => false,
+            }
+    })
+}
+
 /// The plugin, if a kubelet could register it.
 fn candidate(socket: &Socket) -> Result<(&Info, Accepted), Finding> {
     let wrong = |state, reason: &str, way_out| Err(Finding::wrong(state, reason, way_out));

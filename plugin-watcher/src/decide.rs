@@ -35,6 +35,10 @@ pub struct Track {
     /// When we saw the two meet, for as long as the API server has been down ever since.
     met_in_outage: Option<Instant>,
     pub repairs: Repairs,
+    /// It came after the first pass.
+    pub is_newcomer: bool,
+    /// For `--once` and `--dry-run`, which act on a socket one time: when that was.
+    pub handled: Option<Instant>,
 }
 
 impl Track {
@@ -45,6 +49,8 @@ impl Track {
             since: now,
             met_in_outage: seen_to_meet.then_some(now),
             repairs,
+            is_newcomer: seen_to_meet,
+            handled: None,
         }
     }
 
@@ -56,13 +62,15 @@ impl Track {
         account: &Account,
         now: Instant,
     ) -> Finding {
-        let is_csi = matches!(&socket.info, Some(Ok(info)) if info.kind == "CSIPlugin");
         match &account.drivers {
-            Some(Err(unknown)) if is_csi && unknown.api_down => {
+            _ if matches!(&socket.info, Some(Ok(info)) if info.kind != "CSIPlugin") => {
+                (self.met_in_outage, self.repairs.owed) = (None, false)
+            }
+            Some(Ok(_)) => self.met_in_outage = None,
+            Some(Err(unknown)) if unknown.api_down => {
                 self.repairs.owed |=
                     self.met_in_outage.is_some_and(|met| now - met > REGISTRATION_TRIES_FOR);
             }
-            _ if socket.info.is_some() => self.met_in_outage = None,
             _ => {}
         }
         let finding = correct(finding, self.repairs);
@@ -109,9 +117,16 @@ impl Track {
         self.since = now;
     }
 
-    /// Whether the API server's return matters to this socket.
-    pub fn awaits_api(&self) -> bool {
-        self.state == State::Unknown && (self.repairs.owed || self.met_in_outage.is_some())
+    /// How soon to ask the API server again, if its being down matters to this socket.
+    pub fn asks_api_in(&self, now: Instant) -> Option<Duration> {
+        match self.state {
+            State::Unknown if self.repairs.owed => Some(Duration::from_secs(10)),
+            State::Unknown | State::NotAnswering => self
+                .met_in_outage
+                .filter(|met| now - *met < 3 * REGISTRATION_TRIES_FOR)
+                .map(|_| Duration::from_secs(2)),
+            _ => None,
+        }
     }
 }
 

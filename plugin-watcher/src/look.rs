@@ -21,7 +21,8 @@ use crate::walk::{Found, Identity};
 /// Enough for many hung plugins to wait side by side, and far below the limit on descriptors.
 const ASKED_AT_ONCE: usize = 128;
 const ASK_AGAIN: Duration = Duration::from_secs(20);
-const WITNESS_PATIENCE: Duration = Duration::from_secs(2);
+/// The old folder has all sorts of sockets, and those that are no plugin's should be left in peace.
+const ASK_AGAIN_IN_OLD_FOLDER: Duration = Duration::from_secs(60 * 60);
 /// A storm of events in the folders must not become one of requests.
 const ACCOUNT_LIFE: Duration = Duration::from_secs(1);
 
@@ -63,17 +64,23 @@ pub fn kubelet_identity(kubelet: &Kubelet) -> std::io::Result<Option<Identity>> 
     Ok(kubelet.is_running()?.then(identity))
 }
 
-/// Remembers answers, so that a healthy plugin is asked once in its life.
+/// Each with the time at which a plugin that did not answer may be asked again.
+type Answers = HashMap<(PathBuf, Identity), (Instant, Result<Info, Silence>)>;
+
+/// Remembers answers, so that a healthy plugin is asked once.
 pub struct Observer<'a> {
     settings: &'a Settings,
     credential: Credential,
-    answers: HashMap<(PathBuf, Identity), (Instant, Result<Info, Silence>)>,
+    /// For the kubelet and the API server.
+    patience: Duration,
+    answers: Answers,
     account: Option<(Instant, Account)>,
 }
 
 impl<'a> Observer<'a> {
-    pub fn new(settings: &'a Settings) -> Self {
+    pub fn new(settings: &'a Settings, patience: Duration) -> Self {
         Self {
+            patience,
             settings,
             credential: Credential::new(&settings.api.kubeconfig),
             answers: HashMap::new(),
@@ -83,13 +90,13 @@ impl<'a> Observer<'a> {
 
     pub async fn look(&mut self, found: Vec<Found>, kubelet: Option<Identity>) -> Sight {
         let present: HashSet<_> = found.iter().map(key).collect();
-        self.answers.retain(|key, (asked, answer)| {
+        self.answers.retain(|key, (again, answer)| {
             present.contains(key)
-                && (!matches!(answer, Err(Silence::NoAnswer(_))) || asked.elapsed() < ASK_AGAIN)
+                && (!matches!(answer, Err(Silence::NoAnswer(_))) || Instant::now() < *again)
         });
         let (deprecated, current): (Vec<_>, Vec<_>) =
             found.into_iter().partition(|found| found.deprecated);
-        let mut sockets = self.ask(current).await;
+        let mut sockets = ask(&mut self.answers, current, ASK_AGAIN).await;
 
         // Most sockets in the old folder are the endpoints of plugins in the new, and are left in peace.
         let endpoints = sockets
@@ -100,39 +107,23 @@ impl<'a> Observer<'a> {
             .into_iter()
             .filter(|found| found.alive && !endpoints.contains(&found.path))
             .collect();
-        let has = |kind: &str| {
-            kubelet.is_some()
-                && sockets
-                    .iter()
-                    .any(|socket| matches!(&socket.info, Some(Ok(info)) if info.kind == kind))
+        let may_be = |kind: &str| {
+            let is = |socket: &Socket| match &socket.info {
+                Some(Ok(info)) => info.kind == kind,
+                // It may turn out to be a driver, and then it matters whether the API server was up now.
+                Some(Err(Silence::NoAnswer(_))) => kind == "CSIPlugin",
+                _ => false,
+            };
+            kubelet.is_some() && sockets.iter().any(is)
         };
-        let (drivers, devices) = (has("CSIPlugin"), has("DevicePlugin"));
-        let account = self.account(drivers, devices).await;
-        sockets.extend(
-            self.ask(others).await.into_iter().filter(|socket| matches!(socket.info, Some(Ok(_)))),
+        let mut answers = std::mem::take(&mut self.answers);
+        let (account, others) = tokio::join!(
+            self.account(may_be("CSIPlugin"), may_be("DevicePlugin")),
+            ask(&mut answers, others, ASK_AGAIN_IN_OLD_FOLDER),
         );
+        self.answers = answers;
+        sockets.extend(others.into_iter().filter(|socket| matches!(socket.info, Some(Ok(_)))));
         Sight { kubelet, sockets, account }
-    }
-
-    async fn ask(&mut self, found: Vec<Found>) -> Vec<Socket> {
-        let new: Vec<_> = found
-            .iter()
-            .filter(|found| found.alive)
-            .map(key)
-            .filter(|key| !self.answers.contains_key(key))
-            .collect();
-        let asking = futures::stream::iter(new).map(async |key| {
-            let answer = info::ask(&key.0).await;
-            (key, (Instant::now(), answer))
-        });
-        self.answers.extend(asking.buffer_unordered(ASKED_AT_ONCE).collect::<Vec<_>>().await);
-
-        let socket = |found: Found| {
-            let info = self.answers.get(&key(&found)).map(|(_, answer)| answer.clone());
-            let endpoint_served = matches!(&info, Some(Ok(info)) if socket::is_served(&info.endpoint).unwrap_or(false));
-            Socket { found, info, endpoint_served }
-        };
-        found.into_iter().map(socket).collect()
     }
 
     async fn account(&mut self, drivers: bool, devices: bool) -> Account {
@@ -162,13 +153,18 @@ impl<'a> Observer<'a> {
         let get = async {
             api::request(Api::<CSINode>::all(self.credential.client().await?).get(&name)).await
         };
-        match tokio::time::timeout(WITNESS_PATIENCE, get).await {
+        match tokio::time::timeout(self.patience, get).await {
             Ok(Ok(node)) => Ok(node.spec.drivers.into_iter().map(|driver| driver.name).collect()),
-            Ok(Err(error @ api::Error::Unreachable(_))) => Err(unknown(error.to_string(), true)),
-            Ok(Err(error)) => {
-                Err(unknown(format!("{error}; check --node-name and --kubeconfig"), false))
-            }
-            Err(_) => Err(unknown("the API server does not answer".into(), true)),
+            Ok(Err(error)) => Err(match error.code() {
+                // One that is starting refuses everybody for a moment, the kubelet included.
+                Some(code @ (401 | 403 | 404)) => {
+                    unknown(format!("{error}; check --node-name and --kubeconfig"), code != 404)
+                }
+                Some(_) => unknown(error.to_string(), true),
+                None => unknown(error.to_string(), matches!(error, api::Error::Unreachable(_))),
+            }),
+            // Slow is not down: the kubelet waits longer than we do.
+            Err(_) => Err(unknown(format!("no answer in {:?}", self.patience), false)),
         }
     }
 
@@ -177,7 +173,7 @@ impl<'a> Observer<'a> {
             &self.settings.kubelet.pod_resources_socket(),
         ));
         let answer = grpc::within(
-            WITNESS_PATIENCE,
+            self.patience,
             kubelet.get_allocatable_resources(AllocatableResourcesRequest {}),
         )
         .await;
@@ -192,6 +188,28 @@ impl<'a> Observer<'a> {
             .map(|group| group.resource_name)
             .collect())
     }
+}
+
+async fn ask(answers: &mut Answers, found: Vec<Found>, again: Duration) -> Vec<Socket> {
+    let new: Vec<_> = found
+        .iter()
+        .filter(|found| found.alive)
+        .map(key)
+        .filter(|key| !answers.contains_key(key))
+        .collect();
+    let asking = futures::stream::iter(new).map(async |key| {
+        let answer = info::ask(&key.0).await;
+        (key, (Instant::now() + again, answer))
+    });
+    answers.extend(asking.buffer_unordered(ASKED_AT_ONCE).collect::<Vec<_>>().await);
+
+    let socket = |found: Found| {
+        let info = answers.get(&key(&found)).map(|(_, answer)| answer.clone());
+        let endpoint_served =
+            matches!(&info, Some(Ok(info)) if socket::is_served(&info.endpoint).unwrap_or(false));
+        Socket { found, info, endpoint_served }
+    };
+    found.into_iter().map(socket).collect()
 }
 
 fn key(found: &Found) -> (PathBuf, Identity) {

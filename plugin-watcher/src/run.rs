@@ -12,7 +12,7 @@ use common::service::{self, Stop};
 use common::{durable, socket};
 use tokio::time::Instant;
 
-use crate::assess::{Finding, State, assess};
+use crate::assess::{Finding, State, assess, is_superseded};
 use crate::cli::{Run, Settings};
 use crate::decide::{Action, MOST_REPAIRS, SETTLE, Track};
 use crate::look::{self, Observer, Sight, Socket};
@@ -27,16 +27,18 @@ const RECHECK: Duration = Duration::from_secs(2);
 /// Lets a burst of events end, and a plugin that has just bound its socket start to listen.
 const DEBOUNCE: Duration = Duration::from_millis(100);
 
+/// Longer than a connection takes to time out, so that down can be told from slow.
+const WITNESS_PATIENCE: Duration = Duration::from_secs(8);
+
 pub async fn run(settings: &Settings, options: Run) -> anyhow::Result<Outcome> {
     let stop = Stop::listen()?;
     let mut watcher = Watcher {
         settings,
         options,
-        observer: Observer::new(settings),
+        observer: Observer::new(settings, WITNESS_PATIENCE),
         watch: FolderWatch::default(),
         tracks: None,
         tally: Tally::load(&settings.run_dir),
-        handled: HashMap::new(),
         ready: false,
     };
     match stop.or(watcher.run()).await {
@@ -54,8 +56,6 @@ struct Watcher<'a> {
     /// `None` until the first pass has ended.
     tracks: Option<HashMap<(PathBuf, Pair), Track>>,
     tally: Tally,
-    /// For `--once` and `--dry-run`, which act on each socket one time: when that was.
-    handled: HashMap<PathBuf, Instant>,
     ready: bool,
 }
 
@@ -64,7 +64,8 @@ struct Pass {
     problems: Vec<String>,
     /// How soon to look again, if something is pending.
     pending: Option<Duration>,
-    awaits_api: bool,
+    /// The same for what `--once` does not wait for.
+    idle: Option<Duration>,
 }
 
 impl Pass {
@@ -88,7 +89,7 @@ impl Watcher<'_> {
             if self.options.flags.once && pass.pending.is_none() {
                 return Ok(outcome);
             }
-            let idle = if pass.awaits_api { RECHECK } else { RESCAN };
+            let idle = pass.idle.unwrap_or(RESCAN);
             self.watch.changed(pass.pending.unwrap_or(idle).min(idle)).await;
             tokio::time::sleep(DEBOUNCE).await;
         }
@@ -131,9 +132,9 @@ impl Watcher<'_> {
             let mut track =
                 known.unwrap_or_else(|| Track::new(self.tally.of(key.1), earlier.is_some(), now));
             let finding = track.observe(socket, finding, &sight.account, now);
-            pass.awaits_api |= track.awaits_api();
+            pass.idle = pass.idle.into_iter().chain(track.asks_api_in(now)).min();
             let action = track.decide(socket, running.is_some(), self.options.patience, now);
-            if !self.carry_out(action, socket, &finding, &mut track, &mut pass) {
+            if !self.carry_out(action, (socket, &sight), &finding, &mut track, &mut pass) {
                 states.push(finding.state);
                 tracks.insert(key, track);
             }
@@ -174,16 +175,22 @@ impl Watcher<'_> {
 
     /// Returns whether the socket has gone.
     fn carry_out(
-        &mut self,
+        &self,
         action: Action,
-        socket: &Socket,
+        (socket, sight): (&Socket, &Sight),
         finding: &Finding,
         track: &mut Track,
         pass: &mut Pass,
     ) -> bool {
         let (path, reason, flags) =
             (socket.found.path.display(), &finding.reason, self.options.flags);
-        match (action, self.handled.get(&socket.found.path)) {
+        // A plugin that crashes in a loop would otherwise keep `--once` waiting for ever.
+        let action = if flags.once && track.is_newcomer && matches!(action, Action::Wait(_)) {
+            Action::Nothing
+        } else {
+            action
+        };
+        match (action, track.handled) {
             (_, Some(_)) if flags.dry_run => {}
             (_, Some(repaired))
                 if finding.state == State::Waiting && repaired.elapsed() < SETTLE =>
@@ -201,14 +208,14 @@ impl Watcher<'_> {
                     "have the kubelet register again"
                 };
                 tracing::info!("would {verb} {path}: {reason}");
-                self.handled.insert(socket.found.path.clone(), Instant::now());
+                track.handled = Some(Instant::now());
             }
-            (Action::Remove, _) => match socket::remove_if_dead(&socket.found.path) {
-                Ok(socket::State::Dead) => {
+            (Action::Remove, _) => match remove(socket, sight) {
+                Ok(true) => {
                     tracing::info!("removed {path}: it is dead");
                     return true;
                 }
-                Ok(_) => {}
+                Ok(false) => {}
                 Err(error) => pass.problems.push(format!("cannot remove {path}: {error}")),
             },
             (Action::Repair, _) => {
@@ -225,11 +232,19 @@ impl Watcher<'_> {
                     }
                 }
                 if flags.once {
-                    self.handled.insert(socket.found.path.clone(), Instant::now());
+                    track.handled = Some(Instant::now());
                 }
                 pass.look_again_in(RECHECK);
             }
         }
         false
+    }
+}
+
+fn remove(socket: &Socket, sight: &Sight) -> std::io::Result<bool> {
+    if is_superseded(socket, sight) {
+        act::remove_unseen(&socket.found)
+    } else {
+        Ok(socket::remove_if_dead(&socket.found.path)? == socket::State::Dead)
     }
 }

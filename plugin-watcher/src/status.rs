@@ -1,5 +1,7 @@
 //! `status`: each socket, its plugin and its state.
 
+use std::time::Duration;
+
 use common::report::{Report, Row};
 use common::text::{self, brief};
 use serde::Serialize;
@@ -56,7 +58,8 @@ impl Row for Item {
 pub async fn report(settings: &Settings) -> anyhow::Result<Report<Item>> {
     let walk = walk::walk(&settings.kubelet, None)?;
     let kubelet = look::kubelet_identity(&settings.kubelet)?;
-    let sight = Observer::new(settings).look(walk.sockets, kubelet).await;
+    let sight =
+        Observer::new(settings, Duration::from_millis(1500)).look(walk.sockets, kubelet).await;
     let tally = Tally::load(&settings.run_dir);
 
     let mut report = Report { attention: walk.errors, ..Report::default() };

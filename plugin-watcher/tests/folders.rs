@@ -66,6 +66,7 @@ fn dead_sockets_go_and_nothing_else_does() {
     symlink("../elsewhere/dead.sock", root.join("plugins_registry/link.sock")).unwrap();
     dead(root, "plugins/vendor/csi.sock");
     dead(root, "device-plugins/kubelet.sock");
+    symlink("../device-plugins", root.join("plugins_registry/kubelets-own")).unwrap();
     let kept = tree(root);
     dead(root, "plugins_registry/de\nad\x1b[2J.sock");
     dead(root, "plugins_registry/a/.b/dead.sock");
@@ -166,8 +167,7 @@ fn out_of_watches_it_says_so_and_rescans() {
     let mut starved = Command::new("unshare");
     starved.args(["-Ur", "sh", "-c", script, env!("CARGO_BIN_EXE_plugin-watcher")]);
     starved
-        .env("RELIGHT_CONFIG_DIR", root)
-        .env("RELIGHT_KUBELET_ROOT", root)
+        .envs(watcher(root, "run").get_envs().filter_map(|(key, value)| Some((key, value?))))
         .stderr(Stdio::piped());
     let mut daemon = Daemon(starved.spawn().unwrap());
     let first = BufReader::new(daemon.0.stderr.take().unwrap()).lines().next().unwrap().unwrap();
@@ -192,6 +192,19 @@ fn a_repair_that_was_killed_half_way_is_finished_and_replaces_no_successor() {
         listener.set_nonblocking(true).unwrap();
         listener.accept().unwrap();
     }
+}
+
+#[test]
+fn the_stand_in_needs_a_socket_and_refuses_a_link_into_a_live_kubelets_folder() {
+    let scratch = TempDir::new().unwrap();
+    let [live, own] = ["live", "own"].map(|name| scratch.path().join(name));
+    let _sockets = ["pod-resources/kubelet.sock", "plugins_registry/vendor/a.sock"]
+        .map(|path| listen(&live, path));
+    fs::create_dir_all(own.join("plugins_registry")).unwrap();
+    assert_eq!(run(&own, "stand-in --once").status.code(), Some(3));
+    symlink(live.join("plugins_registry/vendor/a.sock"), own.join("plugins_registry/a.sock"))
+        .unwrap();
+    assert_eq!(run(&own, "stand-in --once").status.code(), Some(1));
 }
 
 #[test]

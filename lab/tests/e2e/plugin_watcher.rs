@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 crate::runner::tests! {
     OnNode: a_dead_socket_troubles_a_stock_kubelet_and_is_gone_before_ours_starts,
         beside_a_kubelet_it_removes_the_dead_repairs_the_lost_and_leaves_the_healthy,
+        removing_a_dead_socket_does_not_cost_its_successor_its_registration,
         repairs_of_a_device_that_is_really_unhealthy_end,
         a_driver_that_met_the_kubelet_with_the_api_down_is_repaired_despite_its_old_entry,
         status_has_a_state_for_whatever_a_plugin_does;
@@ -96,7 +97,10 @@ fn beside_a_kubelet_it_removes_the_dead_repairs_the_lost_and_leaves_the_healthy(
     ensure!(said.matches("would ").count() == 3 && said.contains("would remove"), "{said}");
     await_states(lab, &stock)?;
 
+    let asked = vendor.count("driver asked")?;
     configure(lab, "RELIGHT_GRACE=3s RELIGHT_DEAD_AFTER=1s")?;
+    vendor.await_count("lost-driver registered", 1)?;
+    ensure!(vendor.count("driver asked")? == asked + 1, "the daemon asked more than once");
     await_states(
         lab,
         &[
@@ -111,6 +115,32 @@ fn beside_a_kubelet_it_removes_the_dead_repairs_the_lost_and_leaves_the_healthy(
         ensure!(vendor.count(event)? == 1, "a healthy plugin noticed: {event}\n{}", vendor.log()?);
     }
     vendor.remove()?;
+    configure(lab, "")
+}
+
+fn removing_a_dead_socket_does_not_cost_its_successor_its_registration(
+    Namespace { lab, .. }: &Namespace<'_>,
+) -> Result<()> {
+    let old = Vendor::start(lab, &[device("old"), csi("witness")])?;
+    old.await_count("old stream", 1)?;
+    old.await_count("witness registered", 1)?;
+    configure(lab, "RELIGHT_DEAD_AFTER=5s RELIGHT_GRACE=1h")?;
+    wait::until("the daemon knows them", || {
+        lab.try_sh(&format!("systemctl show {UNIT} -P StatusText"))?.expect(0, "4 sockets")
+    })?;
+    old.kill()?;
+    let new = Vendor::start(lab, &[with(device("new"), "name", json!("example.com/old"))])?;
+    new.await_count("new stream", 1)?;
+
+    // The two dead sockets go in one pass, so the kubelet has dealt with both when the driver has gone.
+    wait::until("the kubelet has let the driver go", || {
+        ensure!(!lab.kubectl("get csinode node1 -o yaml")?.contains("witness"));
+        Ok(())
+    })?;
+    lab.sh(&format!("test ! -e {REGISTRY}/old"))?;
+    await_states(lab, &[("new", "registered")])?;
+    ensure!(new.count("new stream")? == 1);
+    new.remove()?;
     configure(lab, "")
 }
 

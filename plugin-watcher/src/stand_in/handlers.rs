@@ -15,7 +15,7 @@ use crate::rules::{self, Accepted};
 
 // The kubelet's own limits.
 const CSI_PATIENCE: Duration = Duration::from_secs(120);
-const DIAL_PATIENCE: Duration = Duration::from_secs(10);
+pub const DIAL_PATIENCE: Duration = Duration::from_secs(10);
 const LONGEST_NODE_ID: usize = 256;
 
 pub fn version(accepted: &Accepted) -> String {

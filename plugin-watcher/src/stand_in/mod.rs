@@ -5,7 +5,7 @@ mod session;
 mod step;
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -21,10 +21,10 @@ use futures::future::{AbortHandle, abortable};
 use futures::stream::FuturesUnordered;
 
 use self::session::{Session, Stage};
-use self::step::{Printer, Step};
+use self::step::Printer;
 use crate::cli::StandIn;
 use crate::rules::Rules;
-use crate::walk::{self, Identity};
+use crate::walk::{self, Found, Identity};
 
 const RESCAN: Duration = Duration::from_secs(5);
 
@@ -51,9 +51,9 @@ async fn follow(kubelet: &Kubelet, stage: &Stage) -> anyhow::Result<Outcome> {
     let mut sessions = FuturesUnordered::new();
     let mut outcome = Outcome::Fine;
     loop {
-        check_no_kubelet(kubelet)?;
         watch.add(durable::parent(&kubelet.pod_resources_socket()));
         let walk = walk::walk(kubelet, Some(&mut watch))?;
+        check_no_kubelet(kubelet, &walk.sockets)?;
         lasting.set(walk.errors.into_iter().chain(watch.failure()));
 
         // Departures first, as in the kubelet, so that a successor is no duplicate.
@@ -63,9 +63,7 @@ async fn follow(kubelet: &Kubelet, stage: &Stage) -> anyhow::Result<Outcome> {
             known.extract_if(|path, (identity, _)| present.get(path) != Some(identity))
         {
             session.abort();
-            if let Some(plugin) = stage.registered.borrow_mut().remove(&path) {
-                stage.printer.print(&path, Some(&plugin.name), &Step::Deregistered);
-            }
+            stage.deregister(&path);
         }
         for found in walk.sockets {
             if !known.contains_key(&found.path) {
@@ -76,6 +74,10 @@ async fn follow(kubelet: &Kubelet, stage: &Stage) -> anyhow::Result<Outcome> {
             }
         }
 
+        if stage.once && known.is_empty() {
+            tracing::warn!("there is no socket in {}", kubelet.plugins_registry().display());
+            outcome = Outcome::NeedsAttention;
+        }
         let changed = watch.changed(RESCAN);
         tokio::pin!(changed);
         loop {
@@ -91,13 +93,16 @@ async fn follow(kubelet: &Kubelet, stage: &Stage) -> anyhow::Result<Outcome> {
 }
 
 /// Two that register the same plugins would steal each other's streams, and one's refusal ends a registrar.
-fn check_no_kubelet(kubelet: &Kubelet) -> anyhow::Result<()> {
-    let behind_link = kubelet
-        .plugins_registry()
-        .canonicalize()
-        .ok()
-        .map(|real| Kubelet::at(durable::parent(&real)));
-    for kubelet in behind_link.iter().chain([kubelet]) {
+fn check_no_kubelet(kubelet: &Kubelet, sockets: &[Found]) -> anyhow::Result<()> {
+    // The folder, or any socket, may be a link into another kubelet's registry.
+    let paths = sockets.iter().map(|found| found.path.clone()).chain([kubelet.plugins_registry()]);
+    let real: Vec<_> = paths.filter_map(|path| path.canonicalize().ok()).collect();
+    let registries = real
+        .iter()
+        .flat_map(|path| path.ancestors())
+        .filter(|folder| folder.ends_with("plugins_registry"));
+    let roots: HashSet<_> = registries.map(durable::parent).chain([kubelet.root()]).collect();
+    for kubelet in roots.into_iter().map(Kubelet::at) {
         let root = kubelet.root().display();
         ensure!(
             !kubelet.is_running()?,

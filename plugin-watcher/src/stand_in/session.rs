@@ -2,14 +2,15 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use common::backoff::Backoff;
-use common::grpc;
 use common::program::Outcome;
+use common::{grpc, socket};
 use proto::registration::RegistrationStatus;
 use proto::registration::registration_client::RegistrationClient;
+use tokio::time::Instant;
 
 use super::handlers;
 use super::step::{Printer, Step};
@@ -30,8 +31,27 @@ pub struct Stage {
     pub registered: RefCell<HashMap<PathBuf, Plugin>>,
 }
 
+impl Stage {
+    /// As the kubelet does it: by name, so that a CSI or device plugin's successor goes too.
+    pub fn deregister(&self, socket: &Path) {
+        let mut registered = self.registered.borrow_mut();
+        let Some(gone) = registered.remove(socket) else { return };
+        self.printer.print(socket, Some(&gone.name), &Step::Deregistered);
+        let is_namesake = |other: &Plugin| {
+            other.name == gone.name
+                && matches!(
+                    (&gone.accepted, &other.accepted),
+                    (Accepted::Csi(_), Accepted::Csi(_)) | (Accepted::Device, Accepted::Device)
+                )
+        };
+        for (socket, other) in registered.extract_if(|_, other| is_namesake(other)) {
+            self.printer.print(&socket, Some(&other.name), &Step::Deregistered);
+        }
+    }
+}
+
 pub struct Plugin {
-    pub name: String,
+    name: String,
     accepted: Accepted,
 }
 
@@ -63,7 +83,7 @@ impl Session<'_> {
 
     async fn attempt(&self) -> End {
         let (found, rules) = (&self.found, self.stage.rules);
-        let info = match info::ask(&found.path).await {
+        let info = match self.ask().await {
             Ok(info) => info,
             // The old folder is full of drivers' endpoints, and of dead sockets that nobody clears.
             Err(silence)
@@ -120,6 +140,23 @@ impl Session<'_> {
             && (accepted != Accepted::Device
                 || handlers::list_devices(&info, self.stage.once, &print).await);
         End::For(Outcome::attention_if(!well))
+    }
+
+    /// Like the kubelet's dial, this bears with a socket that is bound and not listening yet.
+    async fn ask(&self) -> Result<Info, Silence> {
+        let deadline = Instant::now() + handlers::DIAL_PATIENCE;
+        loop {
+            match info::ask(&self.found.path).await {
+                Err(Silence::NoAnswer(how))
+                    if how.contains("refused")
+                        && Instant::now() < deadline
+                        && socket::is_served(&self.found.path).unwrap_or(false) =>
+                {
+                    tokio::time::sleep(Duration::from_millis(100)).await;
+                }
+                answer => return answer,
+            }
+        }
     }
 
     /// Takes the plugin's name, which a CSI driver gets from another only with a higher version.

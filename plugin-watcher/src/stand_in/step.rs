@@ -6,7 +6,7 @@ use std::io::Write;
 use std::path::Path;
 
 use common::report::Output;
-use common::text::{brief, printable};
+use common::text::{brief, printable, printable_json};
 use serde::Serialize;
 
 #[derive(Debug, Serialize)]
@@ -81,7 +81,7 @@ impl fmt::Display for Step {
             Self::Refused { reason } => write!(f, "refused: {reason}"),
             Self::Failed { reason } => write!(f, "failed: {reason}"),
             Self::Ignored { reason } => write!(f, "ignored: {reason}"),
-            Self::Deregistered => write!(f, "deregistered: its socket has gone"),
+            Self::Deregistered => write!(f, "deregistered: a socket of that name has gone"),
         }
     }
 }
@@ -107,9 +107,9 @@ impl Printer {
     pub fn print(&self, socket: &Path, name: Option<&str>, step: &Step) {
         let socket = socket.display().to_string();
         let line = match name {
-            _ if self.output.is_json() => {
-                serde_json::to_string(&Line { socket, name, step }).unwrap_or_default()
-            }
+            _ if self.output.is_json() => printable_json(
+                &serde_json::to_string(&Line { socket, name, step }).unwrap_or_default(),
+            ),
             Some(name) => printable(&format!("{socket}: {} {step}", brief(name))),
             None => printable(&format!("{socket}: {step}")),
         };
