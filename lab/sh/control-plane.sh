@@ -3,7 +3,9 @@
 
 BIN=$TOOLS/kubernetes/bin
 
-kubectl() { in_net "$BIN/kubectl" --kubeconfig "$LAB/admin.conf" --cache-dir "$LAB/cache" "$@"; }
+KUBECTL=(nsenter --net="/run/netns/$NS" "$BIN/kubectl" --kubeconfig "$LAB/admin.conf" --cache-dir "$LAB/cache")
+
+kubectl() { "${KUBECTL[@]}" "$@"; }
 
 certificate() { # NAME SUBJECT
   quietly openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 30 -subj "$2" \

@@ -67,7 +67,13 @@ impl Lab {
     }
 
     pub fn kubectl_with(&self, arguments: &[&str], input: &[u8]) -> Result<String> {
-        command::run(Command::new(SCRIPT).arg("kubectl").args(arguments), input)
+        // `kubectl delete` would wait for ever on a finalizer.
+        command::run(
+            Command::new("timeout")
+                .args(["--foreground", "300", SCRIPT, "kubectl"])
+                .args(arguments),
+            input,
+        )
     }
 
     pub fn get(&self, what: &str) -> Result<Value> {

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
+use k8s_openapi::api::core::v1::{ObjectReference, PersistentVolume, PersistentVolumeClaim};
 use k8s_openapi::api::storage::v1::StorageClass;
 use kube::{Resource, ResourceExt};
 
@@ -57,6 +57,11 @@ pub fn awaits(claim: &PersistentVolumeClaim, uid: &str, node: &str) -> bool {
         && objects::bound_to(claim).is_none()
 }
 
+/// With the version that was judged, so that acting can insist on it.
+fn reference(object: &impl Resource<DynamicType = ()>) -> ObjectReference {
+    ObjectReference { resource_version: object.resource_version(), ..object.object_ref(&()) }
+}
+
 fn volume_name(claim: &PersistentVolumeClaim) -> String {
     format!("pvc-{}", claim.metadata.uid.as_deref().unwrap_or_default())
 }
@@ -82,17 +87,13 @@ fn for_volume(pv: &PersistentVolume, view: &View<'_>) -> Option<Task> {
                 && objects::possible_handle(other, view.node).as_ref() == Some(&id)
         });
         if twin.is_none() {
-            return Some(Task::Reclaim(pv.object_ref(&())));
+            return Some(Task::Reclaim(reference(pv)));
         } else if let Some(twin) = twin.filter(|_| pv.metadata.deletion_timestamp.is_none()) {
             let why = format!(
                 "the PV {} has the same volume, so the data stays; delete this PV",
                 twin.name_any()
             );
-            return Some(Task::Refuse {
-                object: pv.object_ref(&()),
-                reason: "VolumeFailedDelete",
-                why,
-            });
+            return Some(Task::Refuse { object: reference(pv), reason: "VolumeFailedDelete", why });
         }
     }
     let pinned = pv.metadata.deletion_timestamp.is_some()
@@ -100,7 +101,7 @@ fn for_volume(pv: &PersistentVolume, view: &View<'_>) -> Option<Task> {
     let may_yet_be_released =
         objects::has_policy_delete(pv) && matches!(objects::phase(pv), "Bound" | "Pending");
     if pinned && !may_yet_be_released {
-        return Some(Task::Unpin(pv.object_ref(&())));
+        return Some(Task::Unpin(reference(pv)));
     }
     let (pv_uid, claim_uid) = (pv.metadata.uid.as_ref()?, objects::claim_of(pv)?.uid.as_ref()?);
     if objects::phase(pv) != "Bound" || view.adopted.get(pv_uid) == Some(claim_uid) {
@@ -126,13 +127,9 @@ fn for_bound_claim(
             objects::SELECTED_NODE,
             objects::PROVISIONER
         );
-        return Some(Task::Refuse {
-            object: claim.object_ref(&()),
-            reason: "VolumeResizeFailed",
-            why,
-        });
+        return Some(Task::Refuse { object: reference(claim), reason: "VolumeResizeFailed", why });
     }
-    Some(Task::Grow { claim: claim.object_ref(&()), pv: pv.name_any(), id, size })
+    Some(Task::Grow { claim: reference(claim), pv: pv.name_any(), id, size })
 }
 
 fn for_pending_claim(claim: &PersistentVolumeClaim, view: &View<'_>) -> Option<Task> {
@@ -155,11 +152,9 @@ fn for_pending_claim(claim: &PersistentVolumeClaim, view: &View<'_>) -> Option<T
     Some(match order {
         Ok(order) => {
             let policy = class.reclaim_policy.clone().unwrap_or_else(|| "Delete".into());
-            Task::Provision { claim: claim.object_ref(&()), order: Box::new(order), policy }
+            Task::Provision { claim: reference(claim), order: Box::new(order), policy }
         }
-        Err(why) => {
-            Task::Refuse { object: claim.object_ref(&()), reason: "ProvisioningFailed", why }
-        }
+        Err(why) => Task::Refuse { object: reference(claim), reason: "ProvisioningFailed", why },
     })
 }
 
