@@ -195,8 +195,8 @@ fn it_is_back_after_a_kubelet_restart_without_registering_twice(
         socket()? == before,
         "the socket was made anew, which costs the kubelet its devices for a second"
     );
-    namespace.await_ready(1)?;
-    namespace.exec("vm", OPEN_KVM).map(drop)
+    wait::until("the new kubelet has admitted the pod", || namespace.exec("vm", OPEN_KVM))?;
+    namespace.await_ready(1).map(drop)
 }
 
 /// This is also the case of a kubelet that starts first.
