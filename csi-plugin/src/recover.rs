@@ -6,7 +6,6 @@ use common::report;
 use serde_json::json;
 
 use crate::cli::Settings;
-use crate::names::DRIVER;
 use crate::pool::{Pool, VolumeId};
 use crate::provisioner::objects;
 use crate::quantity;
@@ -42,7 +41,7 @@ pub fn print(settings: &Settings, volume: &str) -> anyhow::Result<Outcome> {
             "metadata": {
                 "namespace": claim.namespace,
                 "name": claim.name,
-                "annotations": {objects::PROVISIONER: DRIVER, objects::SELECTED_NODE: node},
+                "annotations": {objects::SELECTED_NODE: node},
             },
             "spec": {
                 "volumeName": id.as_str(),

@@ -9,7 +9,7 @@ use kube::{Resource, ResourceExt};
 use super::objects;
 use super::survey::Survey;
 use super::task::Task;
-use crate::names::{DRIVER, FINALIZER};
+use crate::names::FINALIZER;
 use crate::pool::{Claim, Filesystem};
 use crate::volume::create::Order;
 use crate::volume::mount_flags::MountFlags;
@@ -119,13 +119,10 @@ fn for_bound_claim(
     let id = objects::handle(pv, node)
         .filter(|_| objects::claim_of(pv).is_some_and(|owner| owner.uid == claim.metadata.uid))?;
     // Our credential may write only to claims that say that they are this node's.
-    if objects::selected_node(claim).is_none()
-        || !claim.annotations().contains_key(objects::PROVISIONER)
-    {
+    if objects::selected_node(claim).is_none() {
         let why = format!(
-            "it was bound by hand; to let it grow, annotate it with {}={node} and {}={DRIVER}",
-            objects::SELECTED_NODE,
-            objects::PROVISIONER
+            "it was bound by hand; to let it grow, annotate it with {}={node}",
+            objects::SELECTED_NODE
         );
         return Some(Task::Refuse { object: reference(claim), reason: "VolumeResizeFailed", why });
     }

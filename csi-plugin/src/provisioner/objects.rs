@@ -27,14 +27,16 @@ pub fn bound_to(claim: &PersistentVolumeClaim) -> Option<&str> {
 
 /// Whether there may be something for this node to do about the claim.
 pub fn concerns(claim: &PersistentVolumeClaim, node: &str) -> bool {
+    // The scheduler's choice is enough, and the class then tells whether the claim is ours. The
+    // controller manager names the provisioner too, but for a few claims a second.
     let provisioner = claim.annotations().get(PROVISIONER);
-    let not_anothers = selected_node(claim).is_none_or(|selected| selected == node);
-    // One that was bound by hand has neither annotation.
-    let wanted = match bound_to(claim) {
-        Some(_) => growth(claim).is_some() && provisioner.is_none_or(|name| name == DRIVER),
-        None => provisioner.is_some_and(|name| name == DRIVER),
+    let not_anothers = selected_node(claim).is_none_or(|selected| selected == node)
+        && provisioner.is_none_or(|name| name == DRIVER);
+    let has_work = match bound_to(claim) {
+        Some(_) => growth(claim).is_some(),
+        None => selected_node(claim).is_some() || provisioner.is_some(),
     };
-    not_anothers && wanted
+    not_anothers && has_work
 }
 
 /// The size that a bound claim asks for, if it has less.

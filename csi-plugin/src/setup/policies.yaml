@@ -82,12 +82,12 @@ spec:
     - name: node
       expression: request.userInfo.username.substring(size('system:serviceaccount:relight-system:csi-node-'))
   validations:
-    - message: a node may touch only the claims of local.csi.relight.dev that were scheduled to it
+    - message: a node may touch only the claims that were scheduled to it, and name no other driver
       reason: Forbidden
       expression: >-
         request.operation == 'UPDATE' &&
         oldObject.metadata.?annotations[?'volume.kubernetes.io/selected-node'].orValue('') == variables.node &&
-        oldObject.metadata.?annotations[?'volume.kubernetes.io/storage-provisioner'].orValue('') == 'local.csi.relight.dev'
+        oldObject.metadata.?annotations[?'volume.kubernetes.io/storage-provisioner'].orValue('') in ['', 'local.csi.relight.dev']
     - message: a node may only set a claim's status, or hand an unbound claim back to the scheduler
       reason: Forbidden
       expression: >-

@@ -240,7 +240,7 @@ fn a_claim_that_was_bound_by_hand_is_told_how_to_grow(namespace: &Namespace<'_>)
         namespace.apply(&[heir("400Mi")])
     })?;
     namespace.await_event("heir", "to let it grow, annotate it")?;
-    namespace.kubectl("annotate pvc heir volume.kubernetes.io/selected-node=node1 volume.kubernetes.io/storage-provisioner=local.csi.relight.dev")?;
+    namespace.kubectl("annotate pvc heir volume.kubernetes.io/selected-node=node1")?;
     namespace
         .kubectl("wait pvc/heir --for=jsonpath={.status.capacity.storage}=400Mi --timeout=120s")?;
     set_policy(lab, &id, "Delete")

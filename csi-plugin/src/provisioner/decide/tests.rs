@@ -80,6 +80,23 @@ fn a_claim_is_provisioned_until_its_pv_exists() {
 }
 
 #[test]
+fn a_claim_of_another_node_driver_or_class_is_left_alone() {
+    let concerns = |annotations| {
+        objects::concerns(
+            &serde_json::from_value(with(claim(), "metadata", "annotations", annotations)).unwrap(),
+            "here",
+        )
+    };
+    assert!(concerns(json!({objects::SELECTED_NODE: "here"})));
+    assert!(!concerns(json!({})) && !concerns(json!({objects::SELECTED_NODE: "there"})));
+    assert!(!concerns(json!({objects::SELECTED_NODE: "here", objects::PROVISIONER: "other"})));
+    assert_eq!(
+        tasks(&[with(claim(), "spec", "storageClassName", json!("other"))], &[], class(), false),
+        NOTHING
+    );
+}
+
+#[test]
 fn a_bound_claim_whose_pv_is_lost_gets_no_empty_volume() {
     assert_eq!(
         tasks(&[with(claim(), "spec", "volumeName", json!("pvc-1"))], &[], class(), false),

@@ -42,31 +42,20 @@ fn create(namespace: &Namespace<'_>, objects: &[Value]) -> Result<()> {
 }
 
 pub fn provisioning(namespace: &Namespace<'_>) -> Result<()> {
-    for (title, provisioner) in [
-        ("100 claims to 100 PVs", None),
-        (
-            "the same, with the controller manager's annotation already on them",
-            Some("local.csi.relight.dev"),
-        ),
-    ] {
-        let (mut submitted, mut done) = (Vec::new(), Vec::new());
-        for _ in 0..3 {
-            let started = Instant::now();
-            create(namespace, &claims(100, NODE, provisioner))?;
-            submitted.push(started.elapsed().as_secs_f64());
-            wait::until("there are 100 PVs", || {
-                ensure!(namespace.lab.kubectl("get pv --no-headers")?.lines().count() == 100);
-                Ok(())
-            })?;
-            done.push(started.elapsed().as_secs_f64());
-            namespace.clear()?;
-        }
-        println!(
-            "{title}: {} s, of which kubectl's creating the claims is {} s",
-            spread::of(done),
-            spread::of(submitted)
-        );
+    let (mut submitted, mut done) = (Vec::new(), Vec::new());
+    for _ in 0..3 {
+        let started = Instant::now();
+        create(namespace, &claims(100, NODE, None))?;
+        submitted.push(started.elapsed().as_secs_f64());
+        wait::until("there are 100 PVs", || {
+            ensure!(namespace.lab.kubectl("get pv --no-headers")?.lines().count() == 100);
+            Ok(())
+        })?;
+        done.push(started.elapsed().as_secs_f64());
+        namespace.clear()?;
     }
+    println!("100 claims to 100 PVs: {} s", spread::of(done));
+    println!("baseline, kubectl's creating those claims: {} s", spread::of(submitted));
     Ok(())
 }
 
