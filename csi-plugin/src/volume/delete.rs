@@ -38,6 +38,9 @@ pub fn clear_leftovers(pool: &Pool, id: &VolumeId) -> io::Result<()> {
         {
             quotas.set_limits(project, 0, 0)?;
         }
+        if found.is_dir() {
+            image::give_space_back(&folder.image());
+        }
         tree::remove(folder.path())?;
         durable::sync(durable::parent(folder.path()))?;
     }

@@ -131,6 +131,15 @@ pub fn extend(path: &Path, size: u64) -> io::Result<()> {
     file.sync_all()
 }
 
+/// For an image that is being deleted. XFS frees an unlinked file in the background, and a volume
+/// that is asked for at once would find no room. An image that has a second name is somebody's backup.
+pub fn give_space_back(path: &Path) {
+    if path.symlink_metadata().is_ok_and(|found| found.is_file() && found.nlink() == 1) {
+        // Unlinking it frees the space too, only later.
+        let _ = open(path).and_then(|file| file.set_len(0));
+    }
+}
+
 /// Fails if [`grow_content`] would, before any space is taken.
 pub fn check_can_grow(filesystem: Filesystem) -> Result<()> {
     let capabilities = rustix::thread::capabilities(None).map_err(io::Error::from)?.effective;

@@ -18,6 +18,7 @@ pub const TESTS: &[Once] = named![
     files_in_an_unmounted_target_are_kept,
     trouble_shows_in_the_condition_and_holes_are_filled,
     a_failed_ext4_shows_in_the_condition,
+    a_deleted_images_space_is_back_at_once_and_its_backups_are_whole,
     the_reserve_follows_whether_the_filesystem_is_shared,
     volumes_made_at_once_never_exceed_the_pool,
 ];
@@ -173,6 +174,19 @@ fn a_failed_ext4_shows_in_the_condition(rig: &mut Rig) -> Result<()> {
         rig.csi.stats("v", &target)?.volume_condition.is_some_and(|condition| condition.abnormal)
     );
     rig.status()?.expect(3, "read-only").map(drop)
+}
+
+fn a_deleted_images_space_is_back_at_once_and_its_backups_are_whole(rig: &mut Rig) -> Result<()> {
+    let mut most = Kind::Block.order("v");
+    most.capacity_range = crate::client::at_least(rig.csi.room()? * 2 / 3);
+    for _ in 0..10 {
+        rig.csi.create(most.clone())?;
+        rig.csi.delete("v")?;
+    }
+    rig.csi.unpublish("v", &rig.in_use(Kind::Block, "v")?)?;
+    rig.sh("ln disk/pool/live/v/image disk/backup")?;
+    rig.csi.delete("v")?;
+    check_mark(Kind::Block, &rig.folder.join("disk/backup"))
 }
 
 fn the_reserve_follows_whether_the_filesystem_is_shared(rig: &mut Rig) -> Result<()> {
