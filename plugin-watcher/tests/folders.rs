@@ -155,7 +155,10 @@ fn it_follows_a_folder_that_is_absent_replaced_or_flooded() {
     dead(root, "plugins_registry/b/lost-in-the-flood");
     signal(Signal::SIGCONT);
     await_removal(root, "plugins_registry/b/lost-in-the-flood");
-    leave_dead("plugins_registry/b/after-the-flood");
+    // More than the events that are still queued could account for.
+    for _ in 0..5 {
+        leave_dead("plugins_registry/b/after-the-flood");
+    }
 }
 
 #[test]
