@@ -1,6 +1,6 @@
 //! From what the cluster and the pool hold, to what has to be done.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use k8s_openapi::api::core::v1::{ObjectReference, PersistentVolume, PersistentVolumeClaim};
 use k8s_openapi::api::storage::v1::StorageClass;
@@ -29,6 +29,13 @@ pub struct View<'a> {
 pub fn decide(view: &View<'_>) -> Vec<Task> {
     let volumes: HashMap<_, _> =
         view.volumes.iter().filter_map(|pv| Some((pv.metadata.name.as_deref()?, *pv))).collect();
+    // A PV that somebody has reserved for a claim by name must not lose it to an empty volume.
+    let owners = view
+        .volumes
+        .iter()
+        .filter_map(|pv| objects::claim_of(pv))
+        .filter(|owner| owner.uid.as_deref().is_none_or(str::is_empty));
+    let reserved: HashSet<_> = owners.map(|owner| (&owner.namespace, &owner.name)).collect();
     let mut tasks: Vec<_> =
         view.classes.iter().map(|class| advertise(class, view.survey)).collect();
     tasks.extend(view.volumes.iter().filter_map(|pv| for_volume(pv, view)));
@@ -37,6 +44,9 @@ pub fn decide(view: &View<'_>) -> Vec<Task> {
             |claim| match objects::bound_to(claim) {
                 Some(name) => for_bound_claim(claim, volumes.get(name)?, view.node),
                 None if volumes.contains_key(volume_name(claim).as_str()) => None,
+                None if reserved.contains(&(&claim.metadata.namespace, &claim.metadata.name)) => {
+                    None
+                }
                 None => for_pending_claim(claim, view),
             },
         ),

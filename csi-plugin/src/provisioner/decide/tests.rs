@@ -97,6 +97,15 @@ fn a_claim_of_another_node_driver_or_class_is_left_alone() {
 }
 
 #[test]
+fn a_claim_for_which_a_pv_is_reserved_gets_no_empty_volume() {
+    let old = with(pv("Available", "Retain"), "metadata", "name", json!("old"));
+    let reserved_for =
+        |name| [with(old.clone(), "spec", "claimRef", json!({"namespace": "n", "name": name}))];
+    assert_eq!(tasks(&[claim()], &reserved_for("c"), class(), false), NOTHING);
+    assert_eq!(tasks(&[claim()], &reserved_for("another"), class(), false), PROVISION);
+}
+
+#[test]
 fn a_bound_claim_whose_pv_is_lost_gets_no_empty_volume() {
     assert_eq!(
         tasks(&[with(claim(), "spec", "volumeName", json!("pvc-1"))], &[], class(), false),
