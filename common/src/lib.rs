@@ -3,7 +3,9 @@
 #[cfg(feature = "api")]
 pub mod api;
 pub mod backoff;
+pub mod boot;
 pub mod durable;
+pub mod expected_mounts;
 pub mod flags;
 pub mod folder_watch;
 pub mod grpc;

@@ -15,11 +15,17 @@ const SIZE_LIMIT: u64 = 64 << 20;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mount {
     pub id: u64,
+    /// The ID of the mount that it is on.
+    pub parent: u64,
+    /// What is mounted or unmounted on one mount of a peer group is so on all of them.
+    pub peer_group: Option<u64>,
     /// The filesystem's `st_dev`.
     pub device: u64,
     /// What is mounted, as a path within that filesystem: `/` unless this is a bind mount.
     pub root: PathBuf,
     pub point: PathBuf,
+    /// Its type, such as `tmpfs`.
+    pub filesystem: String,
     /// Of this mount, whatever those of the filesystem's other mounts are.
     options: String,
     /// ext4 has met an error, and takes no more writes. Newer kernels show that in no other way.
@@ -57,17 +63,24 @@ fn parse(table: &[u8]) -> io::Result<Vec<Mount>> {
 }
 
 fn parse_line(line: &[u8]) -> Option<Mount> {
-    let mut fields = line.split(|&byte| byte == b' ');
-    let id = str::from_utf8(fields.next()?).ok()?.parse().ok()?;
-    let (major, minor) = str::from_utf8(fields.nth(1)?).ok()?.split_once(':')?;
+    let number = |field: &[u8]| str::from_utf8(field).ok()?.parse::<u64>().ok();
+    let fields: Vec<_> = line.split(|&byte| byte == b' ').collect();
+    let [id, parent, device, root, point, options, rest @ ..] = fields.as_slice() else {
+        return None;
+    };
+    let (tags, rest) = rest.split_at_checked(rest.iter().position(|field| *field == b"-")?)?;
+    let [_, filesystem, .., super_options] = rest else { return None };
+    let (major, minor) = str::from_utf8(device).ok()?.split_once(':')?;
     Some(Mount {
-        id,
+        id: number(id)?,
+        parent: number(parent)?,
+        peer_group: tags.iter().find_map(|tag| number(tag.strip_prefix(b"shared:")?)),
         device: nix::sys::stat::makedev(major.parse().ok()?, minor.parse().ok()?),
-        root: unescape(fields.next()?),
-        point: unescape(fields.next()?),
-        options: str::from_utf8(fields.next()?).ok()?.into(),
-        has_failed: fields
-            .next_back()?
+        root: unescape(root),
+        point: unescape(point),
+        filesystem: String::from_utf8_lossy(filesystem).into(),
+        options: str::from_utf8(options).ok()?.into(),
+        has_failed: super_options
             .split(|&byte| byte == b',')
             .any(|option| option == b"emergency_ro" || option == b"shutdown"),
     })

@@ -59,9 +59,14 @@ impl<R> Default for Report<R> {
 
 impl<R: Row> Report<R> {
     pub fn print(&self, output: Output) -> anyhow::Result<Outcome> {
+        self.print_as(output, self)
+    }
+
+    /// [`Self::print`], for a program whose JSON holds more than the report.
+    pub fn print_as(&self, output: Output, json: &impl Serialize) -> anyhow::Result<Outcome> {
         let text = match output.output {
             Format::Table => self.table()?,
-            Format::Json => text::printable_json(&serde_json::to_string_pretty(self)?) + "\n",
+            Format::Json => text::printable_json(&serde_json::to_string_pretty(json)?) + "\n",
         };
         print(&text)?;
         Ok(Outcome::attention_if(!self.attention.is_empty()))

@@ -51,9 +51,28 @@ pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
+/// A number of bytes in Kubernetes' units, rounded down to one decimal.
+pub fn size(bytes: u64) -> String {
+    let names = ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"];
+    let units = (1..=6).zip(names).map(|(power, name)| (1024_u64.pow(power), name));
+    match units.take_while(|(unit, _)| bytes >= *unit).last() {
+        Some((unit, name)) => match bytes % unit * 10 / unit {
+            0 => format!("{}{name}", bytes / unit),
+            tenths => format!("{}.{tenths}{name}", bytes / unit),
+        },
+        None => bytes.to_string(),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn sizes_are_rounded_down() {
+        let sizes = [1000, 1536 << 20, (2 << 30) + 1, u64::MAX].map(size);
+        assert_eq!(sizes, ["1000", "1.5Gi", "2Gi", "15.9Ei"]);
+    }
 
     #[test]
     fn control_characters_are_escaped_and_letters_are_kept() {

@@ -11,6 +11,7 @@ use std::path::Path;
 
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
+use rustix::path::Arg;
 
 use crate::durable;
 
@@ -24,6 +25,21 @@ pub fn remove_at(parent: BorrowedFd<'_>, name: &CStr) -> io::Result<()> {
     walk(parent, name, &mut |folder, name, is_folder| {
         fs::unlinkat(folder, name, if is_folder { AtFlags::REMOVEDIR } else { AtFlags::empty() })
     })
+}
+
+/// Removes a tree of nothing but folders. It calls only `rmdir`, and so cannot destroy a file.
+pub fn remove_folders_at(parent: BorrowedFd<'_>, name: &CStr) -> io::Result<()> {
+    walk(parent, name, &mut |folder, name, _| fs::unlinkat(folder, name, AtFlags::REMOVEDIR))
+}
+
+/// Whether the entry `name` of `parent` is a tree of nothing but folders.
+pub fn is_hollow_at(parent: BorrowedFd<'_>, name: &CStr) -> io::Result<bool> {
+    let mut hollow = true;
+    walk(parent, name, &mut |_, _, is_folder| {
+        hollow &= is_folder;
+        Ok(())
+    })?;
+    Ok(hollow)
 }
 
 /// The bytes of disk that `path` and all below it take. A file with several names counts for each.
@@ -40,12 +56,16 @@ pub fn size(path: &Path) -> io::Result<u64> {
 }
 
 /// Opens the folder `name` in `parent`. A link is `ELOOP` or `ENOTDIR`, and a mount point `EXDEV`.
-pub fn open_folder(parent: BorrowedFd<'_>, name: &CStr) -> Result<OwnedFd, Errno> {
-    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+pub fn open_folder(parent: BorrowedFd<'_>, name: impl Arg) -> Result<OwnedFd, Errno> {
+    open(parent, name, OFlags::RDONLY | OFlags::DIRECTORY)
+}
+
+/// Opens `path` below `parent`, through no link and no mount. A dead mount cannot hang it.
+pub fn open(parent: BorrowedFd<'_>, path: impl Arg, flags: OFlags) -> Result<OwnedFd, Errno> {
     fs::openat2(
         parent,
-        name,
-        flags,
+        path,
+        flags | OFlags::NOFOLLOW | OFlags::CLOEXEC,
         Mode::empty(),
         ResolveFlags::NO_XDEV | ResolveFlags::NO_SYMLINKS,
     )

@@ -50,18 +50,6 @@ pub fn exact(bytes: u64) -> String {
     }
 }
 
-/// For people: rounded down to one decimal.
-pub fn rough(bytes: u64) -> String {
-    let units = (1..=6).zip(BINARY).map(|(power, name)| (1024_u64.pow(power), name));
-    match units.take_while(|(unit, _)| bytes >= *unit).last() {
-        Some((unit, name)) => match bytes % unit * 10 / unit {
-            0 => format!("{}{name}", bytes / unit),
-            tenths => format!("{}.{tenths}{name}", bytes / unit),
-        },
-        None => bytes.to_string(),
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -110,10 +98,6 @@ mod tests {
     #[test]
     fn sizes_are_written_briefly() {
         assert_eq!([0, 1000, 1536 * MIB].map(exact), ["0", "1000", "1536Mi"]);
-        assert_eq!(
-            [1000, 1536 * MIB, 2048 * MIB + 1, u64::MAX].map(rough),
-            ["1000", "1.5Gi", "2Gi", "15.9Ei"]
-        );
     }
 
     proptest! {

@@ -17,7 +17,7 @@ use crate::error::Result;
 use crate::names::DRIVER;
 use crate::pool::Stage;
 use crate::volume::delete;
-use crate::{csi, provisioner, quantity};
+use crate::{csi, provisioner};
 
 const SWEEP_EVERY: Duration = Duration::from_secs(60);
 const POOL_RETRY: Duration = Duration::from_secs(5);
@@ -79,11 +79,7 @@ async fn sweep(driver: &Driver) -> Result<(String, Vec<String>)> {
     let (volumes, space) =
         driver.read(|pool| Ok((pool.ids(Stage::Live)?.len(), pool.space()?))).await?;
     Ok((
-        format!(
-            "{}, room for {}",
-            text::count(volumes, "volume"),
-            quantity::rough(space.available)
-        ),
+        format!("{}, room for {}", text::count(volumes, "volume"), text::size(space.available)),
         problems,
     ))
 }

@@ -12,7 +12,6 @@ use serde::Serialize;
 use crate::cli::{OwnKubeconfig, Settings};
 use crate::pool::{Backend, Pool, Stage, VolumeId};
 use crate::provisioner::objects;
-use crate::quantity;
 use crate::volume::health;
 use crate::volume::mounts::Mounts;
 
@@ -51,8 +50,8 @@ impl Row for Item {
             or_dash(self.namespace.clone()),
             or_dash(self.claim.clone()),
             or_dash(backend),
-            or_dash(self.size_bytes.map(quantity::rough)),
-            or_dash(self.used_bytes.map(quantity::rough)),
+            or_dash(self.size_bytes.map(text::size)),
+            or_dash(self.used_bytes.map(text::size)),
             self.mounts.len().to_string(),
             self.has_pv.map_or("unknown", |has| if has { "yes" } else { "missing" }).into(),
         ]
@@ -71,7 +70,7 @@ pub async fn report(settings: &Settings, own: &OwnKubeconfig) -> anyhow::Result<
     };
     let (ids, space, mounts) = (pool.ids(Stage::Live)?, pool.space()?, Mounts::read()?);
     let [available, total, reserved] =
-        [space.available, space.total, space.reserved].map(quantity::rough);
+        [space.available, space.total, space.reserved].map(text::size);
     report.summary = format!(
         "{} in {}. Room for {available} more, of {total} with {reserved} in reserve.",
         text::count(ids.len(), "volume"),

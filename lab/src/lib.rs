@@ -14,6 +14,7 @@ pub mod manifests;
 mod node;
 mod pods;
 pub mod spread;
+pub mod stepper;
 pub mod vendor;
 pub mod verdict;
 pub mod wait;

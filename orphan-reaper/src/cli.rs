@@ -1,10 +1,12 @@
 //! The command line.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
-use common::flags::{self, RunFlags};
+use common::flags::{self, KubeletCredential, NodeName, RunFlags};
 use common::kubelet::Kubelet;
 use common::report::Output;
+use common::settings::NO_VARIABLE;
 
 const USUAL_RUNTIMES: [&str; 2] = ["/run/containerd/containerd.sock", "/run/crio/crio.sock"];
 
@@ -21,13 +23,36 @@ pub struct Cli {
 pub struct Settings {
     #[command(flatten)]
     pub kubelet: Kubelet,
+    #[command(flatten)]
+    pub node: NodeName,
+    #[command(flatten)]
+    pub api: KubeletCredential,
+    /// The container runtime's socket [default: containerd's or CRI-O's, whichever is served]
+    #[arg(long, global = true, value_name = "PATH", value_parser = flags::socket_path())]
+    runtime_endpoint: Option<PathBuf>,
+    /// How long a pod's folder must have been an orphan before it goes
+    #[arg(long, global = true, value_name = "DURATION", default_value = "2m")]
+    #[arg(value_parser = humantime::parse_duration)]
+    pub grace: Duration,
+    /// Detach an orphan's leftover mounts, unless a driver will claim them
+    #[arg(long, global = true)]
+    pub unmount: bool,
     /// The folder in which CNI keeps its results and leases
     #[arg(long, global = true, value_name = "PATH", default_value = "/var/lib/cni")]
     #[arg(value_parser = flags::absolute_path())]
     pub cni_root: PathBuf,
-    /// The container runtime's socket [default: containerd's or CRI-O's, whichever exists]
-    #[arg(long, global = true, value_name = "PATH", value_parser = flags::socket_path())]
-    runtime_endpoint: Option<PathBuf>,
+    /// The folder with the runtime's network configuration
+    #[arg(long, global = true, value_name = "PATH", default_value = "/etc/cni/net.d")]
+    #[arg(value_parser = flags::absolute_path())]
+    pub cni_config: PathBuf,
+    /// How long a CNI file that is younger than the runtime must have had no sandbox before it goes
+    #[arg(long, global = true, value_name = "DURATION", default_value = "10m")]
+    #[arg(value_parser = humantime::parse_duration)]
+    pub cni_grace: Duration,
+    /// Where to set things aside, if it is on the kubelet's mount; else they go beside pods/
+    #[arg(long, global = true, value_name = "PATH", default_value = "/var/lib/relight/quarantine")]
+    #[arg(value_parser = flags::absolute_path())]
+    pub quarantine: PathBuf,
 }
 
 impl Settings {
@@ -41,8 +66,34 @@ impl Settings {
 
 #[derive(Debug, clap::Subcommand)]
 pub enum Verb {
-    /// Remove torn files while that is safe
+    /// Clear torn files, orphaned pod folders and stale CNI files
     Run(RunFlags),
-    /// List torn files, and what can be done about them
+    /// List each pod folder and each leftover, with the verdict on it
     Status(Output),
+    /// Look at, bring back or delete what was set aside
+    #[command(subcommand)]
+    Quarantine(QuarantineVerb),
+}
+
+#[derive(Debug, clap::Subcommand)]
+pub enum QuarantineVerb {
+    /// List each item, with where it came from, when and why
+    List(Output),
+    /// Move an item back. Nothing is ever overwritten
+    Restore {
+        /// As `quarantine list` shows it
+        id: String,
+        /// A new path on the same mount, in place of the one that it came from
+        #[arg(long, env = NO_VARIABLE, value_name = "PATH", value_parser = flags::absolute_path())]
+        to: Option<PathBuf>,
+    },
+    /// Delete items for good
+    Purge {
+        /// As `quarantine list` shows them
+        #[arg(value_name = "ID", required_unless_present = "all")]
+        ids: Vec<String>,
+        /// Every item
+        #[arg(long, env = NO_VARIABLE, conflicts_with = "ids")]
+        all: bool,
+    },
 }

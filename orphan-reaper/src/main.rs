@@ -1,15 +1,21 @@
-//! Clears the torn files that keep a node down after a power cut.
+//! Clears what dead pods and torn writes left on disk, and never a byte that matters.
 //!
-//! The kubelet and the CNI plugins write some files without syncing them. A cut leaves those empty,
-//! and their readers then fail for good.
+//! A [`pass`] gathers facts with [`look`], and has [`decide`] turn them into a [`verdict`] on each
+//! thing. [`status`] prints the verdicts; [`run`] hands their plans to [`act`].
 
 mod act;
-mod activity;
+mod ages;
 mod cli;
 mod decide;
+mod disk;
 mod look;
+mod pass;
+mod problems;
+mod quarantine;
 mod run;
 mod status;
+mod verdict;
+mod witnesses;
 
 use std::process::ExitCode;
 
@@ -18,6 +24,7 @@ use crate::cli::{Cli, Verb};
 fn main() -> ExitCode {
     common::program::main(&[], async |Cli { settings, verb }| match verb {
         Verb::Run(flags) => run::run(&settings, flags).await,
-        Verb::Status(output) => status::report(&look::look(&settings).await).print(output),
+        Verb::Status(output) => status::report(&settings).await?.print(output),
+        Verb::Quarantine(verb) => quarantine::verbs::run(&settings, verb),
     })
 }

@@ -1,81 +1,203 @@
-//! The daemon.
+//! The daemon, and `run --once`.
 
+use std::collections::HashSet;
+use std::io;
 use std::time::Duration;
 
 use anyhow::ensure;
+use common::backoff::Backoff;
 use common::flags::RunFlags;
+use common::folder_watch::FolderWatch;
 use common::logging::Lasting;
 use common::program::Outcome;
 use common::service::{self, Stop};
 use common::text;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
+use crate::act;
 use crate::cli::Settings;
-use crate::decide::{Verdict, judge};
-use crate::look::Torn;
-use crate::{act, look};
+use crate::pass::{Finding, Inspector, Scope};
+use crate::problems::Problems;
+use crate::quarantine::Quarantine;
+use crate::verdict::{Change, Plan, Problem, Verdict};
 
 const RESCAN: Duration = Duration::from_secs(60);
-
-#[derive(Debug, Default)]
-struct Pass {
-    removed: usize,
-    /// What a dry run would have done.
-    plans: Vec<String>,
-    attention: Vec<String>,
-    errors: Vec<String>,
-}
+/// Lets the kubelet finish with a pod that it has begun to start or to clear.
+const DEBOUNCE: Duration = Duration::from_secs(5);
+/// Half of the unit's start time-out. What is left then is cleared beside the running kubelet.
+const EARLY_LIMIT: Duration = Duration::from_secs(2);
 
 pub async fn run(settings: &Settings, flags: RunFlags) -> anyhow::Result<Outcome> {
     let stop = Stop::listen()?;
-    let mut lasting = Lasting::default();
-    let mut removed = 0;
-    let work = async {
-        loop {
-            let pass = pass(settings, flags.dry_run).await;
-            lasting
-                .set([&pass.plans, &pass.attention, &pass.errors].into_iter().flatten().cloned());
-            if flags.once {
-                ensure!(pass.errors.is_empty(), "{}", pass.errors.join("; "));
-                return Ok(Outcome::attention_if(!pass.attention.is_empty()));
-            }
-            removed += pass.removed;
-            let left = pass.attention.len() + pass.errors.len();
-            service::status(&format!(
-                "{} removed; {} left",
-                text::count(removed, "torn file"),
-                text::count(left, "problem")
-            ));
-            service::ready();
-            tokio::time::sleep(RESCAN).await;
-        }
+    let mut reaper = Reaper {
+        inspector: Inspector::new(settings)?,
+        hands: Hands {
+            quarantine: Quarantine::new(settings),
+            foretold: flags.dry_run.then(HashSet::new),
+            cleared: 0,
+        },
+        lasting: Lasting::default(),
     };
-    stop.or(work).await.unwrap_or(Ok(Outcome::Fine))
+    if flags.once {
+        let stopped = || anyhow::bail!("stopped before the pass was complete");
+        stop.or(reaper.once()).await.unwrap_or_else(stopped)
+    } else {
+        stop.or(reaper.serve(settings)).await;
+        Ok(Outcome::Fine)
+    }
 }
 
-async fn pass(settings: &Settings, dry_run: bool) -> Pass {
-    let sight = look::look(settings).await;
-    let mut pass = Pass { errors: sight.errors, ..Pass::default() };
-    for torn in &sight.torn {
-        match judge(torn, &sight.activity) {
-            Verdict::Report(problem) => pass.attention.push(problem),
-            Verdict::Remove if dry_run => {
-                pass.plans.push(format!("would remove {}", describe(torn)))
+struct Reaper<'a> {
+    inspector: Inspector<'a>,
+    hands: Hands,
+    lasting: Lasting,
+}
+
+struct Hands {
+    quarantine: Quarantine,
+    /// In a dry run, what it has already said.
+    foretold: Option<HashSet<String>>,
+    cleared: usize,
+}
+
+/// What a pass left.
+#[derive(Debug, Default)]
+struct Tally {
+    warnings: Problems,
+    attention: Problems,
+    failures: Problems,
+    witness: Option<String>,
+    awaits_runtime: bool,
+    /// The shortest and the longest wait.
+    waits: Option<(Duration, Duration)>,
+}
+
+impl Tally {
+    fn wait(&mut self, left: Duration) {
+        let (shortest, longest) = self.waits.unwrap_or((left, left));
+        self.waits = Some((shortest.min(left), longest.max(left)));
+    }
+
+    fn errors(&self) -> impl Iterator<Item = String> {
+        let witness = self.witness.iter().map(|why| format!("no pod folder is removed: {why}"));
+        witness.chain(self.failures.lines())
+    }
+
+    fn notes(&self) -> impl Iterator<Item = String> {
+        self.warnings.lines().chain(self.attention.lines())
+    }
+}
+
+impl Reaper<'_> {
+    async fn once(&mut self) -> anyhow::Result<Outcome> {
+        let mut backoff = Backoff::up_to(RESCAN);
+        let mut tally = self.pass(Scope::Full).await;
+        self.inspector.ages.close();
+        if let Some((_, longest)) = tally.waits.filter(|(_, longest)| !longest.is_zero()) {
+            tracing::info!(
+                "waiting up to {} for grace periods",
+                humantime::format_duration(longest)
+            );
+        }
+        while let Some((shortest, _)) = tally.waits {
+            // What waits may turn out to be in use, and then there is no need to wait on.
+            sleep(shortest.min(backoff.pause().max(Duration::from_secs(1)))).await;
+            tally = self.pass(Scope::Full).await;
+        }
+        self.lasting.set(tally.notes());
+        let errors: Vec<_> = tally.errors().collect();
+        ensure!(errors.is_empty(), "{}", errors.join(". "));
+        Ok(Outcome::attention_if(tally.attention.count() > 0))
+    }
+
+    async fn serve(&mut self, settings: &Settings) {
+        if let Ok(tally) = timeout(EARLY_LIMIT, self.pass(Scope::Early)).await {
+            self.tell(&tally, true);
+        }
+        service::ready();
+
+        let started = Instant::now();
+        let (mut watch, mut backoff) = (FolderWatch::default(), Backoff::up_to(RESCAN));
+        loop {
+            watch.add(&settings.kubelet.pods());
+            let tally = self.pass(Scope::Full).await;
+            self.tell(&tally, started.elapsed() < RESCAN);
+            let mut pause = tally.waits.map_or(RESCAN, |(shortest, _)| shortest.min(RESCAN));
+            if tally.witness.is_some() || tally.awaits_runtime || tally.failures.count() > 0 {
+                pause = pause.min(backoff.pause());
+            } else {
+                backoff.reset();
             }
-            Verdict::Remove => match act::remove(torn) {
-                Ok(true) => {
-                    tracing::info!("removed {}", describe(torn));
-                    pass.removed += 1;
-                }
-                Ok(false) => {}
-                Err(error) => {
-                    pass.errors.push(format!("cannot remove {}: {error}", torn.path.display()))
-                }
-            },
+            let next = Instant::now() + pause;
+            watch.changed(pause).await;
+            sleep_until(next.min(Instant::now() + DEBOUNCE)).await;
         }
     }
-    pass
+
+    /// While `starting`, a missing witness is no news: the runtime and the API server start later.
+    fn tell(&mut self, tally: &Tally, starting: bool) {
+        let errors = tally.errors().skip(usize::from(starting && tally.witness.is_some()));
+        self.lasting.set(tally.notes().chain(errors));
+        let left = tally.attention.count() + tally.failures.count();
+        let witness = tally.witness.as_ref().map(|why| format!("; {why}")).unwrap_or_default();
+        service::status(&format!(
+            "{} cleared; {} left{witness}",
+            text::count(self.hands.cleared, "leftover"),
+            text::count(left, "problem")
+        ));
+    }
+
+    async fn pass(&mut self, scope: Scope) -> Tally {
+        let mut tally = Tally::default();
+        let handle = async |finding| self.hands.handle(finding, &mut tally).await;
+        let gaps = self.inspector.pass(scope, handle).await;
+        for (path, error) in &gaps.unreadable.0 {
+            tally.attention.add(path, &Problem::unreadable(error));
+        }
+        Tally { witness: gaps.witness, awaits_runtime: gaps.awaits_runtime, ..tally }
+    }
 }
 
-fn describe(torn: &Torn) -> String {
-    format!("{}: an empty {} {}", torn.path.display(), torn.kind.name(), torn.kind.harm())
+impl Hands {
+    async fn handle(&mut self, Finding { path, verdict, pod, .. }: Finding, tally: &mut Tally) {
+        let mut plan = match verdict {
+            Verdict::Keep(_) => return,
+            Verdict::Wait(left, _) => return tally.wait(left),
+            Verdict::Warn(problem) => return tally.warnings.add(&path, &problem),
+            Verdict::Report(problem) => return tally.attention.add(&path, &problem),
+            Verdict::Clear(plan) => plan,
+        };
+        if let Some(name) = pod.and_then(|pod| pod.name) {
+            plan.why = format!("{} {name}", plan.why);
+        }
+        if let Some(foretold) = &mut self.foretold {
+            for line in act::foretell(&plan).filter(|line| foretold.insert(line.clone())) {
+                tracing::info!("{line}");
+            }
+            return;
+        }
+        match act::carry_out(&plan, &self.quarantine).await {
+            // What the mounts hid has yet to be looked at.
+            Ok(true) if detaches(&plan) => tally.wait(Duration::ZERO),
+            Ok(done) => self.cleared += usize::from(done),
+            Err(error) => {
+                let what = format!("cannot clear it: {error}");
+                match error.kind() {
+                    io::ErrorKind::ResourceBusy | io::ErrorKind::CrossesDevices => {
+                        tally
+                            .attention
+                            .add(&path, &Problem::new(what, "unmount what is mounted there"));
+                    }
+                    _ => {
+                        let way_out = "mend that, and it goes in the next pass";
+                        tally.failures.add(&path, &Problem::new(what, way_out));
+                    }
+                }
+            }
+        }
+    }
+}
+
+fn detaches(plan: &Plan) -> bool {
+    plan.steps.iter().any(|step| step.change == Change::Detach)
 }

@@ -1,36 +1,53 @@
-//! The executable on temporary folders.
+//! The executable on temporary folders, as at boot: no runtime, no kubelet and no API server.
 #![cfg(test)]
 
 use std::fs;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::os::unix::net::UnixListener;
 use std::path::Path;
 use std::process::Command;
 
+use serde_json::Value;
 use tempfile::TempDir;
 
-const TORN: [(&str, &str); 4] = [
+const KEY: &str = "-----BEGIN RSA PRIVATE KEY-----\nMAMCAQE=\n-----END RSA PRIVATE KEY-----\n";
+const SET_ASIDE: [(&str, &str); 7] = [
     ("kubelet/cpu_manager_state", ""),
-    ("cni/results/net-1-eth0", "\0\0\0"),
-    ("cni/networks/net/10.0.0.2", ""),
-    ("cni/networks/net/fd00::2", ""),
-];
-const SOUND: [(&str, &str); 7] = [
-    ("kubelet/memory_manager_state", "{}"),
     ("kubelet/dra_manager_state", "\0half"),
+    ("kubelet/pod_status_manager_state", "{\"entries\":{"),
+    ("kubelet/pki/kubelet.crt", "-----BEGIN CERTIFICATE-----\nMAMC"),
+    ("kubelet/pki/kubelet.key", KEY),
+    ("kubelet/pods/a/userns", "\0\0"),
+    ("kubelet/pods/a/volumes/kubernetes.io~csi/half/vol_data.json", "{\"driverName\":\"d"),
+];
+const REMOVED: [(&str, &str); 4] = [
+    ("kubelet/pods/a/volumes/kubernetes.io~csi/empty/vol_data.json", ""),
+    ("cni/results/net-1-eth0", "{\"kind\":\0\0\0"),
+    ("cni/networks/net/10.0.0.2", ""),
+    ("cni/networks/net/fd00::2", "\0"),
+];
+const SOUND: [(&str, &str); 9] = [
+    ("kubelet/memory_manager_state", "{\"policyName\":\"Future\",\"checksum\":0}\r\n"),
     ("kubelet/kubeadm-flags.env", ""),
+    ("kubelet/pods/b/userns", ""),
+    ("kubelet/pods/b/volumes/kubernetes.io~csi/v/vol_data.json", "{\"driverName\":\"d\"}"),
+    ("kubelet/pods/b/volumes/kubernetes.io~empty-dir/v/vol_data.json", ""),
     ("cni/networks/net/10.0.0.3", "sandbox\r\neth0"),
     ("cni/networks/net/lock", ""),
     ("cni/networks/net/last_reserved_ip.0", ""),
     ("elsewhere/10.0.0.4", ""),
 ];
+const TORN: usize = SET_ASIDE.len() + REMOVED.len();
+
+fn put(root: &Path, path: &str, content: &str) {
+    fs::create_dir_all(root.join(path).parent().unwrap()).unwrap();
+    fs::write(root.join(path), content).unwrap();
+}
 
 fn node() -> TempDir {
     let root = TempDir::new().unwrap();
-    for (path, content) in TORN.iter().chain(&SOUND) {
-        let path = root.path().join(path);
-        fs::create_dir_all(path.parent().unwrap()).unwrap();
-        fs::write(path, content).unwrap();
+    for (path, content) in SET_ASIDE.iter().chain(&REMOVED).chain(&SOUND) {
+        put(root.path(), path, content);
     }
     symlink("../../elsewhere", root.path().join("cni/networks/link")).unwrap();
     symlink("../../elsewhere/10.0.0.4", root.path().join("cni/results/link")).unwrap();
@@ -43,14 +60,16 @@ fn reaper(root: &Path, line: &str) -> (i32, String) {
     command.args(line.split(' ')).args([
         "--kubelet-root=kubelet",
         "--cni-root=cni",
+        "--cni-config=net.d",
+        "--quarantine=quarantine",
         "--runtime-endpoint=cri.sock",
+        "--kubeconfig=kubelet.conf",
+        "--node-name=node",
     ]);
-    let output =
-        command.current_dir(root).env_clear().env("RELIGHT_CONFIG_DIR", root).output().unwrap();
-    (
-        output.status.code().unwrap(),
-        String::from_utf8([output.stdout, output.stderr].concat()).unwrap(),
-    )
+    command.current_dir(root).env_clear().env("RELIGHT_CONFIG_DIR", root);
+    let output = command.env("RELIGHT_ALL", "true").output().unwrap();
+    let said = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+    (output.status.code().unwrap(), said)
 }
 
 fn torn_left(root: &Path) -> usize {
@@ -58,17 +77,47 @@ fn torn_left(root: &Path) -> usize {
         assert_eq!(fs::read_to_string(root.join(path)).unwrap(), content, "{path}");
     }
     assert!(root.join("cni/results/link").is_symlink());
-    TORN.iter().filter(|(path, _)| root.join(path).exists()).count()
+    SET_ASIDE.iter().chain(&REMOVED).filter(|(path, _)| root.join(path).exists()).count()
+}
+
+fn quarantined(root: &Path) -> Vec<Value> {
+    let list: Value = serde_json::from_str(&reaper(root, "quarantine list -o json").1).unwrap();
+    list["items"].as_array().unwrap().clone()
 }
 
 #[test]
-fn blank_files_go_and_nothing_else_does() {
-    let root = node();
-    for line in ["status", "run --once --dry-run"] {
-        let (_, said) = reaper(root.path(), line);
-        assert_eq!((said.matches("remove").count(), torn_left(root.path())), (4, 4), "{said}");
+fn torn_files_go_and_nothing_else_does() {
+    let node = node();
+    let root = node.path();
+    assert_eq!((reaper(root, "status").0, torn_left(root)), (0, TORN));
+    let (_, said) = reaper(root, "run --once --dry-run");
+    assert_eq!((said.matches("would ").count(), torn_left(root)), (TORN, TORN), "{said}");
+    assert!(!root.join("quarantine").exists());
+
+    assert_eq!((reaper(root, "run --once").0, torn_left(root)), (0, 0));
+    assert_eq!(fs::metadata(root.join("quarantine")).unwrap().permissions().mode() & 0o777, 0o700);
+    assert!(reaper(root, "status").1.contains("holds 7 items"));
+    for item in quarantined(root) {
+        assert_eq!(
+            reaper(root, &format!("quarantine restore {}", item["id"].as_str().unwrap())).0,
+            0
+        );
     }
-    assert_eq!((reaper(root.path(), "run --once").0, torn_left(root.path())), (0, 0));
+    for (path, content) in SET_ASIDE {
+        assert_eq!(fs::read_to_string(root.join(path)).unwrap(), content, "{path}");
+    }
+    assert_eq!(fs::read_dir(root.join("quarantine")).unwrap().count(), 0);
+}
+
+#[test]
+fn the_client_credential_and_the_device_checkpoint_are_only_reported() {
+    for path in ["pki/kubelet-client-current.pem", "device-plugins/kubelet_internal_checkpoint"] {
+        let root = TempDir::new().unwrap();
+        put(root.path(), &format!("kubelet/{path}"), "");
+        let (code, said) = reaper(root.path(), "run --once");
+        assert!(code == 3 && said.contains(path), "{said}");
+        assert!(root.path().join("kubelet").join(path).exists());
+    }
 }
 
 #[test]
@@ -82,9 +131,10 @@ fn a_link_in_place_of_a_cni_folder_is_not_followed() {
 #[test]
 fn a_runtime_that_does_not_answer_is_not_taken_for_an_idle_one() {
     let root = node();
-    let _silent = UnixListener::bind(root.path().join("cri.sock")).unwrap();
+    let mute = UnixListener::bind(root.path().join("cri.sock")).unwrap();
+    std::thread::spawn(move || mute.incoming().for_each(drop));
     let (code, said) = reaper(root.path(), "run --once");
-    assert_eq!((code, torn_left(root.path())), (3, 4));
+    assert_eq!((code, torn_left(root.path())), (3, SET_ASIDE.len() + 1), "{said}");
     assert!(said.contains("unknown whether pods run"), "{said}");
 }
 
@@ -93,5 +143,55 @@ fn a_lease_stays_while_the_allocator_has_its_lock_and_stops_nothing_else() {
     let root = node();
     let lock = fs::File::open(root.path().join("cni/networks/net/lock")).unwrap();
     lock.lock().unwrap();
-    assert_eq!((reaper(root.path(), "run --once").0, torn_left(root.path())), (1, 2));
+    let (code, said) = reaper(root.path(), "run --once");
+    assert_eq!((code, torn_left(root.path())), (1, 2));
+    assert_eq!(said.matches("holds the lock").count(), 1, "{said}");
+    assert!(said.contains("2 alike"), "{said}");
+}
+
+#[test]
+fn with_no_quarantine_only_what_is_blank_goes() {
+    let node = node();
+    let root = node.path();
+    put(root, "quarantine", "in the way");
+    put(root, "kubelet/relight-quarantine", "in the way");
+    assert_eq!((reaper(root, "run --once").0, torn_left(root)), (1, SET_ASIDE.len() - 2));
+
+    fs::remove_file(root.join("kubelet/relight-quarantine")).unwrap();
+    assert_eq!((reaper(root, "run --once").0, torn_left(root)), (0, 0));
+    assert_eq!(quarantined(root).len(), SET_ASIDE.len() - 2);
+}
+
+#[test]
+fn a_quarantine_of_format_1_opens_whole_and_nothing_is_lost_by_a_slip() {
+    const ID: &str = "20261225-101500-0a1b2c";
+    let node = TempDir::new().unwrap();
+    let root = node.path();
+    let fixture = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/quarantine-format-1");
+    assert!(
+        Command::new("cp")
+            .args(["-r", fixture])
+            .arg(root.join("quarantine"))
+            .status()
+            .unwrap()
+            .success()
+    );
+    put(root, "quarantine/photos/data", "somebody else's");
+    let items = quarantined(root);
+    assert_eq!((items.len(), &items[0]["time"]), (2, &"2026-12-25T10:15:00Z".into()));
+    assert!(items[0]["origin"].as_str().unwrap().ends_with("~nfs/data"));
+    assert!(items[0]["reason"].as_str().unwrap().contains("shop/db-0"));
+
+    fs::create_dir(root.join("taken")).unwrap();
+    for (line, code) in [
+        (format!("quarantine restore {ID} --to taken"), 1),
+        (format!("quarantine purge {ID} ../quarantine/photos"), 1),
+        ("quarantine purge".into(), 2),
+    ] {
+        assert_eq!((reaper(root, &line).0, quarantined(root).len()), (code, 2), "{line}");
+    }
+    assert_eq!(reaper(root, &format!("quarantine restore {ID} --to back")).0, 0);
+    assert_eq!(fs::read_to_string(root.join("back/table.db")).unwrap(), "the only copy\n");
+    assert_eq!((reaper(root, "quarantine purge --all").0, quarantined(root).len()), (0, 0));
+    assert!(root.join("quarantine/photos/data").exists());
 }

@@ -11,7 +11,7 @@ use common::durable::{self, missing_is_fine};
 use common::small_file;
 use serde::{Deserialize, Serialize};
 
-use crate::boot::Boot;
+use common::boot::Boot;
 
 const FORMAT: u32 = 1;
 const SIZE_LIMIT: u64 = 16 << 20;

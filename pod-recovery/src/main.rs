@@ -1,7 +1,6 @@
 //! Restarts, once in each boot, the pods that are labelled `restart-on-reboot=true`.
 
 mod act;
-mod boot;
 mod cli;
 mod decide;
 mod ledger;

@@ -16,12 +16,12 @@ use k8s_openapi::api::core::v1::Node;
 use kube::runtime::watcher;
 use tokio::time::Instant;
 
-use crate::boot::Boot;
 use crate::cli::{Run, Settings};
 use crate::decide::{Verdict, judge};
 use crate::ledger::Ledger;
 use crate::look::PodFacts;
 use crate::{act, look};
+use common::boot::Boot;
 
 /// How long `--once` bears with an API server that says no. One that is starting does, briefly.
 const REFUSAL_PATIENCE: Duration = Duration::from_secs(10);

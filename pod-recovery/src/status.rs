@@ -5,11 +5,11 @@ use common::api::Credential;
 use common::report::{Report, Row};
 use serde::Serialize;
 
-use crate::boot::Boot;
 use crate::cli::Settings;
 use crate::decide::{Verdict, judge};
 use crate::ledger::{Ledger, PodName};
 use crate::look;
+use common::boot::Boot;
 
 #[derive(Debug, Serialize)]
 pub struct Item {

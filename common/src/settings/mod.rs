@@ -15,6 +15,9 @@ use clap::{Arg, ArgAction, ArgMatches, Command};
 
 use self::file::Assignment;
 
+/// As a flag's `env`: it is an order for one command, which no variable or file may give.
+pub const NO_VARIABLE: &str = "-";
+
 const SHARED_FILE: &str = "relight.env";
 
 /// These describe the node, so a daemon that has no use for one is not surprised to meet it.
@@ -144,6 +147,7 @@ fn with_variable(flag: Arg) -> Arg {
             let variable = format!("RELIGHT_{}", long.to_uppercase().replace('-', "_"));
             flag.env(variable).hide_env_values(true)
         }
+        (Some(variable), _) if variable == NO_VARIABLE => flag.env(None),
         _ => flag.hide_env_values(true),
     }
 }

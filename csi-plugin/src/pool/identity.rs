@@ -5,11 +5,12 @@ use std::path::PathBuf;
 
 use anyhow::{Context, bail};
 use common::durable::{self, missing_is_fine};
+use common::expected_mounts;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::record::{read_versioned, write_versioned};
-use super::{Location, Stage, expected_mounts};
+use super::{Location, Stage};
 
 /// `pool.json`.
 #[derive(Serialize, Deserialize)]

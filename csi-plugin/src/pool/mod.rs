@@ -10,7 +10,6 @@
 //! A volume changes stage by one rename. So whatever a crash interrupts, all in `live` is whole,
 //! and all in the other two may go.
 
-mod expected_mounts;
 mod id;
 mod identity;
 mod record;

@@ -7,6 +7,7 @@ use std::str::FromStr;
 use std::sync::{MutexGuard, PoisonError};
 
 use common::mountinfo::{self, Mount};
+use common::text;
 
 use super::{Pool, Stage};
 use crate::error::{Doing, Error, Result};
@@ -89,7 +90,7 @@ impl Pool {
     pub fn make_room(&self, bytes: u64) -> Result<MutexGuard<'_, ()>> {
         let guard = self.allocation.lock().unwrap_or_else(PoisonError::into_inner);
         if bytes > self.space()?.available {
-            let size = quantity::rough(bytes);
+            let size = text::size(bytes);
             return Err(Error::NoRoom(format!(
                 "the pool has no room for {size} more; `csi-plugin status` shows what it has"
             )));

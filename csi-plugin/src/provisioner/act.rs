@@ -2,6 +2,7 @@
 
 use anyhow::{Context, ensure};
 use common::api::{self, Credential};
+use common::text;
 use k8s_openapi::api::core::v1::{ObjectReference, PersistentVolume, PersistentVolumeClaim};
 use k8s_openapi::api::storage::v1::CSIStorageCapacity;
 use kube::api::{Patch, PatchParams, PostParams};
@@ -190,7 +191,7 @@ impl Hands<'_> {
             &Patch::Apply(capacity),
         ))
         .await?;
-        tracing::debug!("class {class} has room for {}", quantity::rough(bytes));
+        tracing::debug!("class {class} has room for {}", text::size(bytes));
         Ok(())
     }
 

@@ -1,13 +1,33 @@
 //! orphan-reaper. Each test shows the harm first, so that it cannot pass for want of any.
 
+use std::path::Path;
+
 use anyhow::{Result, ensure};
 use relight_lab::damage::{self, CNI_LEASES, CNI_RESULTS};
-use relight_lab::{Namespace, manifests, wait};
+use relight_lab::verdict::Skip;
+use relight_lab::{NODE, Namespace, manifests, wait};
+use serde_json::{Value, json};
 
 crate::runner::tests! {
     OnNode: empty_cni_files_strand_a_pod_and_an_address_until_they_are_removed,
-        empty_kubelet_state_is_removed_also_from_a_node_that_is_already_stuck,
-        nothing_is_removed_while_pods_run;
+        a_stale_lease_leaks_until_it_is_removed_and_no_other_lease_is,
+        a_cut_that_empties_the_kubelets_files_does_not_keep_it_down,
+        each_torn_file_crashes_the_kubelet_until_it_is_set_aside,
+        orphans_that_the_kubelet_cannot_clear_go_and_their_files_are_kept,
+        a_valid_record_waits_for_its_driver_and_a_volume_in_use_for_the_kubelet,
+        no_folder_goes_unless_both_witnesses_disown_it,
+        a_dead_mount_hangs_nothing_and_is_detached_only_on_request,
+        random_trees_lose_nothing_to_random_kills,
+        the_kubelets_state_is_only_reported_while_pods_run;
+}
+
+const PODS: &str = "/var/lib/kubelet/pods";
+/// A kubelet root that no kubelet clears, so that whatever happens there is the reaper's doing.
+const ASIDE: &str = "/var/lib/aside";
+const UNMASK: &str = "rm /run/systemd/system/orphan-reaper.service; systemctl daemon-reload; systemctl start orphan-reaper";
+
+fn aside(arguments: &str) -> String {
+    format!("orphan-reaper {arguments} --grace 0s --kubelet-root {ASIDE} --cni-root {ASIDE}/cni")
 }
 
 fn empty_cni_files_strand_a_pod_and_an_address_until_they_are_removed(
@@ -32,23 +52,227 @@ fn empty_cni_files_strand_a_pod_and_an_address_until_they_are_removed(
     Ok(())
 }
 
-fn empty_kubelet_state_is_removed_also_from_a_node_that_is_already_stuck(
-    Namespace { lab, .. }: &Namespace<'_>,
+fn a_stale_lease_leaks_until_it_is_removed_and_no_other_lease_is(
+    namespace: &Namespace<'_>,
 ) -> Result<()> {
+    let lab = namespace.lab;
+    namespace.apply(&[manifests::pod("app")])?;
+    namespace.await_ready(1)?;
+    let lease = |path: &str, digit: &str| {
+        format!(r"printf '{}\r\neth0' >/var/lib/cni/networks/{path}", digit.repeat(64))
+    };
+    let flannel = format!("/var/lib/cni/flannel/{}", "a".repeat(64));
+    lab.sh(&format!(
+        "mkdir -p /var/lib/cni/networks/podman /var/lib/cni/flannel; echo {{}} >{flannel}; {}; {}; sync -f /",
+        lease("lab/10.88.9.1", "a"),
+        lease("podman/10.89.0.2", "b")
+    ))?;
     lab.cut()?;
-    lab.on_disk("for name in cpu_manager memory_manager dra_manager allocated_pods actuated_pods; do : >var/lib/kubelet/${name}_state; done")?;
     lab.boot_without(&["orphan-reaper"])?;
-    wait::until("the kubelet has crashed twice", || {
-        lab.sh("test $(systemctl show kubelet -P NRestarts) -ge 2")
-    })?;
+    let address =
+        namespace.await_ready(1)?[0]["status"]["podIP"].as_str().unwrap_or_default().to_owned();
+    lab.sh(&format!(
+        "cd /var/lib/cni/networks; test -e lab/10.88.9.1; {}",
+        lease("lab/10.88.9.2", "c")
+    ))?;
 
-    // A pass that meets the kubelet in one of its short lives only reports.
-    wait::until("a pass has removed them", || lab.sh("orphan-reaper run --once"))?;
-    lab.await_node()?;
-    lab.sh("rm /run/systemd/system/orphan-reaper.service; systemctl daemon-reload; systemctl start orphan-reaper").map(drop)
+    // The new one may belong to a sandbox that is still starting.
+    lab.sh(UNMASK)?;
+    wait::until("the old files have gone", || {
+        lab.sh(&format!("test ! -e /var/lib/cni/networks/lab/10.88.9.1; test ! -e {flannel}"))
+    })?;
+    lab.try_sh("orphan-reaper status | grep 10.88.9.2")?.expect(0, "wait")?;
+    lab.sh(&format!(
+        "orphan-reaper run --once --cni-grace 1s; cd /var/lib/cni/networks
+         test ! -e lab/10.88.9.2; test -s lab/{address}; rm podman/10.89.0.2"
+    ))
+    .map(drop)
 }
 
-fn nothing_is_removed_while_pods_run(namespace: &Namespace<'_>) -> Result<()> {
+fn a_cut_that_empties_the_kubelets_files_does_not_keep_it_down(
+    Namespace { lab, .. }: &Namespace<'_>,
+) -> Result<()> {
+    lab.sh("sync -f /")?;
+    lab.cut()?;
+    damage::empty(
+        lab,
+        &[
+            "var/lib/kubelet/*_state",
+            "var/lib/kubelet/pki/kubelet.crt",
+            "var/lib/kubelet/pki/kubelet.key",
+        ],
+    )?;
+    lab.boot()?;
+    lab.await_node()?;
+    lab.sh("test $(systemctl show kubelet -P NRestarts) = 0")?;
+    lab.try_sh("orphan-reaper quarantine list")?.expect(0, "/var/lib/kubelet/pki/kubelet.key")?;
+    lab.sh("orphan-reaper quarantine purge --all").map(drop)
+}
+
+fn each_torn_file_crashes_the_kubelet_until_it_is_set_aside(
+    Namespace { lab, .. }: &Namespace<'_>,
+) -> Result<()> {
+    const STATE: &str = r#"printf '{"policyName":"no' >"#;
+    lab.sh("systemctl stop orphan-reaper")?;
+    for tear in [
+        format!("{STATE}cpu_manager_state"),
+        format!("{STATE}memory_manager_state"),
+        format!("{STATE}dra_manager_state"),
+        format!("{STATE}allocated_pods_state"),
+        format!("{STATE}actuated_pods_state"),
+        format!("mkdir pods/torn-1; {STATE}pods/torn-1/userns"),
+        ": >pki/kubelet.crt; : >pki/kubelet.key".into(),
+    ] {
+        lab.sh(&format!(
+            "systemctl stop kubelet; cd /var/lib/kubelet; {tear}; systemctl start kubelet"
+        ))?;
+        wait::until(&format!("the kubelet has crashed after {tear}"), || {
+            lab.sh("test $(systemctl show kubelet -P NRestarts) -ge 1")
+        })?;
+        lab.try_sh("systemctl stop kubelet; orphan-reaper run --once --grace 0s")?
+            .expect(0, "to quarantine")?;
+        lab.sh("systemctl start kubelet")?;
+        // It serves this only once it has read all its state.
+        wait::until("the kubelet is up", || lab.sh("ss -xl | grep pod-resources"))?;
+        lab.sh("test $(systemctl show kubelet -P NRestarts) = 0")?;
+    }
+    lab.sh("orphan-reaper quarantine purge --all; systemctl start orphan-reaper").map(drop)
+}
+
+fn orphans_that_the_kubelet_cannot_clear_go_and_their_files_are_kept(
+    Namespace { lab, .. }: &Namespace<'_>,
+) -> Result<()> {
+    lab.sh("systemctl stop orphan-reaper")?;
+    for (uid, file, content) in [
+        ("dead-1", "volumes/kubernetes.io~csi/pv/vol_data.json", ""),
+        ("dead-2", "volumes/kubernetes.io~csi/pv/mount/db", "in a volume"),
+        ("dead-3", "volume-subpaths/pv/main/0/db", "in a subPath"),
+    ] {
+        lab.sh(&format!(
+            "mkdir -p /var/lib/new/volumes $(dirname /var/lib/new/{file}); printf '{content}' >/var/lib/new/{file}
+             mv /var/lib/new {PODS}/{uid}"
+        ))?;
+        // It names only the first of the folders that it fails on.
+        let errors = format!("numErrs={}", uid.trim_start_matches("dead-"));
+        wait::until("the kubelet has failed to clear it", || {
+            let journal = lab.journal("kubelet")?;
+            let mut counts = journal.lines().filter_map(|line| line.get(line.find("numErrs=")?..));
+            ensure!(counts.any(|count| *count >= *errors), "it has not logged {errors}");
+            Ok(())
+        })?;
+    }
+    lab.sh(&format!(
+        "ls -d {PODS}/dead-1 {PODS}/dead-2 {PODS}/dead-3; mkdir -p /var/log/pods/shop_db-0_dead-2
+         echo RELIGHT_GRACE=1s >/etc/relight/orphan-reaper.env; systemctl start orphan-reaper"
+    ))?;
+    wait::until("they have gone", || lab.sh(&format!("! ls {PODS} | grep dead-")))?;
+
+    let list: Value = serde_json::from_str(&lab.sh("orphan-reaper quarantine list -o json")?)?;
+    let mut kept = Vec::new();
+    for id in list["items"].as_array().into_iter().flatten().map(|item| &item["id"]) {
+        kept.push(lab.sh(&format!(
+            "orphan-reaper quarantine restore {id} --to /var/lib/back >&2; cat /var/lib/back/db; rm -r /var/lib/back"
+        ))?);
+    }
+    kept.sort();
+    ensure!(kept == ["in a subPath", "in a volume"], "{kept:?}");
+    lab.sh("rm /etc/relight/orphan-reaper.env; systemctl restart orphan-reaper").map(drop)
+}
+
+fn a_valid_record_waits_for_its_driver_and_a_volume_in_use_for_the_kubelet(
+    Namespace { lab, .. }: &Namespace<'_>,
+) -> Result<()> {
+    lab.sh(&format!(
+        r#"volume={ASIDE}/pods/dead-1/volumes/kubernetes.io~csi/pv; mkdir -p $volume/mount
+           echo '{{"driverName":"absent.example","volumeHandle":"h"}}' >$volume/vol_data.json"#
+    ))?;
+    lab.try_sh(&aside("run --once --unmount"))?
+        .expect(3, "waits for the CSI driver \"absent.example\"")?;
+
+    // The kubelet would put the list right again.
+    lab.sh(&format!(
+        "systemctl stop kubelet; : >{ASIDE}/pods/dead-1/volumes/kubernetes.io~csi/pv/vol_data.json"
+    ))?;
+    let in_use = |list: &str| {
+        lab.kubectl(&format!(r#"patch node {NODE} --subresource=status --type=merge -p {{"status":{{"volumesInUse":{list}}}}}"#))
+    };
+    in_use(r#"["kubernetes.io/csi/absent.example^h"]"#)?;
+    lab.try_sh(&aside("run --once"))?.expect(3, "the Node lists in use")?;
+    in_use("null")?;
+    lab.sh(&format!("systemctl start kubelet; {}; rmdir {ASIDE}/pods {ASIDE}", aside("run --once")))
+        .map(drop)
+}
+
+fn no_folder_goes_unless_both_witnesses_disown_it(namespace: &Namespace<'_>) -> Result<()> {
+    let lab = namespace.lab;
+    let unstarted = manifests::mounting(manifests::pod("unstarted"), "absent");
+    namespace.apply(&[manifests::pod("app"), manifests::pod("forced")])?;
+    let pods = namespace.await_ready(2)?;
+    namespace.apply(&[manifests::with(unstarted, "spec.nodeName", NODE.into())])?;
+    let uids = [&pods[0], &pods[1], &namespace.get("pod/unstarted")?]
+        .map(|pod| pod["metadata"]["uid"].to_string());
+    let all = format!("{} 5a71c0de dead-1", uids.join(" "));
+    let are_there = format!("cd {ASIDE}/pods; ls -d {all}");
+    lab.sh(&format!(
+        "mkdir -p {ASIDE}/pods; cd {ASIDE}/pods; mkdir {all}; systemctl stop kubelet"
+    ))?;
+    namespace.kubectl("delete pod forced --force --wait=false")?;
+
+    // With an administrator's credential, another node's list is simply empty.
+    let other = json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "other"}});
+    namespace.apply(&[other])?;
+    for (flags, why) in [
+        ("--node-name typo", "--node-name typo seems to be wrong"),
+        ("--node-name other --kubeconfig /etc/kubernetes/admin.conf", "this machine's boot ID"),
+        ("--runtime-endpoint /run/absent.sock", "no runtime"),
+    ] {
+        lab.try_sh(&aside(&format!("run --once {flags}")))?.expect(1, why)?;
+    }
+    lab.kubectl("delete node other")?;
+    lab.set_api(false)?;
+    lab.try_sh(&aside("run --once"))?.expect(1, "cannot reach")?;
+    lab.try_sh(&aside("status"))?.expect(3, "unknown")?;
+    lab.set_api(true)?;
+    lab.try_sh(&format!("timeout 2 orphan-reaper run --once --kubelet-root {ASIDE}"))?
+        .expect(124, "waiting up to 2m")?;
+    lab.sh(&are_there)?;
+
+    lab.try_sh(&aside("status"))?.expect(0, &format!("{}/forced", namespace.name))?;
+    wait::until("a pass has succeeded", || lab.sh(&aside("run --once")))?;
+    lab.sh(&format!(
+        "cd {ASIDE}/pods; mkdir dead-1; {are_there}; rm -r {ASIDE}; systemctl start kubelet"
+    ))
+    .map(drop)
+}
+
+/// A FUSE mount that nobody serves hangs whoever touches it, as a dead NFS server's does.
+fn a_dead_mount_hangs_nothing_and_is_detached_only_on_request(
+    Namespace { lab, .. }: &Namespace<'_>,
+) -> Result<()> {
+    ensure!(lab.sh(": <>/dev/fuse").is_ok(), Skip("this machine has no FUSE".into()));
+    let (status, once) = (aside("status"), aside("run --once"));
+    lab.try_sh(&format!(
+        "point={ASIDE}/pods/dead-1/volumes/kubernetes.io~nfs/v; mkdir -p $point; exec 3<>/dev/fuse
+         mount -i -t fuse -o fd=3,rootmode=40000,user_id=0,group_id=0 dead $point
+         timeout -s KILL 0.5 stat $point 3>&- && exit 9
+         timeout -s KILL 60 {status} 3>&- || test $? = 3
+         timeout -s KILL 60 {once} 3>&- || test $? = 3
+         grep -q $point /proc/self/mountinfo
+         timeout -s KILL 60 {once} --unmount 3>&-
+         rmdir {ASIDE}/pods {ASIDE}"
+    ))?
+    .expect(0, "set --unmount")
+    .map(drop)
+}
+
+fn random_trees_lose_nothing_to_random_kills(namespace: &Namespace<'_>) -> Result<()> {
+    namespace.apply(&[manifests::pod("app")])?;
+    let live = &namespace.await_ready(1)?[0]["metadata"]["uid"];
+    namespace.lab.put(Path::new(env!("CARGO_BIN_EXE_reaper-trial")), "/usr/bin/reaper-trial")?;
+    namespace.lab.try_sh(&format!("reaper-trial {live} 1 24"))?.expect(0, "nothing lost").map(drop)
+}
+
+fn the_kubelets_state_is_only_reported_while_pods_run(namespace: &Namespace<'_>) -> Result<()> {
     const STATE: &str = "/var/lib/kubelet/cpu_manager_state";
     let lab = namespace.lab;
     namespace.apply(&[manifests::pod("app")])?;

@@ -6,6 +6,7 @@
 )]
 
 mod devices;
+mod orphans;
 mod plugins;
 mod volumes;
 
@@ -16,7 +17,7 @@ use relight_lab::{Lab, Namespace};
 
 type Benchmark = fn(&Namespace<'_>) -> Result<()>;
 
-const ALL: [(&str, Benchmark); 9] = [
+const ALL: &[(&str, Benchmark)] = &[
     ("csi-provisioning", volumes::provisioning),
     ("csi-memory", volumes::memory),
     ("csi-cuts", volumes::cuts),
@@ -26,6 +27,8 @@ const ALL: [(&str, Benchmark); 9] = [
     ("watcher-return", plugins::late_return),
     ("watcher-quiet", plugins::quiet),
     ("watcher-status", plugins::status),
+    ("reaper-folders", orphans::folders),
+    ("reaper-boot", orphans::boot_and_memory),
 ];
 
 fn main() -> Result<()> {

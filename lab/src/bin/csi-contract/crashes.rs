@@ -6,7 +6,8 @@ use relight_lab::wait;
 use crate::backends::{check_can_grow, size_at};
 use crate::client::{Answer, Client, Kind, MIB, at_least};
 use crate::rig::{self, Rig};
-use crate::{EachKind, named, stepper};
+use crate::{EachKind, named};
+use relight_lab::stepper;
 
 pub const TESTS: &[EachKind] = named![
     create_survives_crashes,

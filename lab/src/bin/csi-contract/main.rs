@@ -11,7 +11,6 @@ mod faults;
 mod rig;
 mod specification;
 mod speed;
-mod stepper;
 
 use std::path::Path;
 use std::process::ExitCode;

@@ -1,4 +1,4 @@
-//! Kills the daemon just before its Nth change to the system, with no help from the daemon.
+//! Stops or kills a daemon just before its Nth change to the system, with no help from the daemon.
 
 use anyhow::{Result, anyhow};
 use nix::libc;
@@ -40,12 +40,7 @@ pub fn kill_at(
     call: impl FnOnce() + Send,
     last_rites: &(dyn Fn() -> Result<()> + Sync),
 ) -> Result<bool> {
-    let options = Options::PTRACE_O_TRACESYSGOOD | Options::PTRACE_O_TRACECLONE;
-    for thread in fs_err::read_dir(format!("/proc/{daemon}/task"))? {
-        let thread = Pid::from_raw(thread?.file_name().to_string_lossy().parse()?);
-        // It may have ended, or have been born traced.
-        let _ = ptrace::seize(thread, options).and_then(|()| ptrace::interrupt(thread));
-    }
+    attach(daemon)?;
     let end = std::sync::OnceLock::new();
     let finish = |interrupted| {
         end.get_or_init(|| {
@@ -59,28 +54,46 @@ pub fn kill_at(
             call();
             finish(false);
         });
-        let mut changes = 0;
-        // The daemon leads a process group, so this reaps nobody else's child.
-        while let Ok(status) = waitpid(Pid::from_raw(-daemon.as_raw()), Some(WaitPidFlag::__WALL)) {
-            let (thread, signal) = match status {
-                WaitStatus::PtraceSyscall(thread) if is_about_to_change(thread) => {
-                    changes += 1;
-                    if changes > step {
-                        finish(true);
-                    }
-                    (thread, None)
-                }
-                WaitStatus::PtraceSyscall(thread) | WaitStatus::PtraceEvent(thread, ..) => {
-                    (thread, None)
-                }
-                WaitStatus::Stopped(thread, signal) => (thread, Some(signal)),
-                _ => continue,
-            };
-            // It fails only for a thread that has been killed.
-            let _ = ptrace::syscall(thread, signal);
-        }
+        follow(daemon, |change| {
+            if change >= step {
+                finish(true);
+            }
+        });
     });
     end.into_inner().ok_or_else(|| anyhow!("the daemon was not killed"))?
+}
+
+/// Begins to trace `daemon`, which must lead a process group.
+pub fn attach(daemon: Pid) -> Result<()> {
+    let options = Options::PTRACE_O_TRACESYSGOOD | Options::PTRACE_O_TRACECLONE;
+    for thread in fs_err::read_dir(format!("/proc/{daemon}/task"))? {
+        let thread = Pid::from_raw(thread?.file_name().to_string_lossy().parse()?);
+        // It may have ended, or have been born traced.
+        let _ = ptrace::seize(thread, options).and_then(|()| ptrace::interrupt(thread));
+    }
+    Ok(())
+}
+
+/// Lets `daemon` run to its end, and calls `before` with the number of each change while it waits.
+pub fn follow(daemon: Pid, mut before: impl FnMut(usize)) {
+    let mut changes = 0;
+    // The daemon leads a process group, so this reaps nobody else's child.
+    while let Ok(status) = waitpid(Pid::from_raw(-daemon.as_raw()), Some(WaitPidFlag::__WALL)) {
+        let (thread, signal) = match status {
+            WaitStatus::PtraceSyscall(thread) if is_about_to_change(thread) => {
+                before(changes);
+                changes += 1;
+                (thread, None)
+            }
+            WaitStatus::PtraceSyscall(thread) | WaitStatus::PtraceEvent(thread, ..) => {
+                (thread, None)
+            }
+            WaitStatus::Stopped(thread, signal) => (thread, Some(signal)),
+            _ => continue,
+        };
+        // It fails only for a thread that has been killed.
+        let _ = ptrace::syscall(thread, signal);
+    }
 }
 
 fn is_about_to_change(thread: Pid) -> bool {

@@ -3,16 +3,16 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use common::durable::missing_is_fine;
-use common::{mountinfo, small_file};
+use crate::durable::missing_is_fine;
+use crate::{mountinfo, small_file};
 
 const FSTAB: &str = "/etc/fstab";
 /// Where an administrator's units are. Not `/usr/lib`, whose units may be shipped and never used.
 const UNIT_FOLDERS: [&str; 2] = ["/etc/systemd/system", "/run/systemd/system"];
 const SIZE_LIMIT: u64 = 1 << 20;
 
-/// A mount point at or above `pool` that has nothing mounted on it, and the file that promises it.
-pub fn missing(pool: &Path) -> io::Result<Option<(PathBuf, PathBuf)>> {
+/// A mount point at or above `folder` that has nothing mounted on it, and the file that promises it.
+pub fn missing(folder: &Path) -> io::Result<Option<(PathBuf, PathBuf)>> {
     let mut promised = Vec::new();
     for point in in_fstab(&read(Path::new(FSTAB))?) {
         promised.push((point, PathBuf::from(FSTAB)));
@@ -26,14 +26,14 @@ pub fn missing(pool: &Path) -> io::Result<Option<(PathBuf, PathBuf)>> {
         }
     }
 
-    // Only the pool's own path is resolved: another entry may be a dead NFS mount, which would hang us.
-    let ways: Vec<_> = pool.ancestors().map(|above| (above, resolve(above))).collect();
-    let real_pool = resolve(pool);
+    // Only the folder's own path is resolved: another entry may be a dead NFS mount, which would hang us.
+    let ways: Vec<_> = folder.ancestors().map(|above| (above, resolve(above))).collect();
+    let real_folder = resolve(folder);
     let mounts = mountinfo::read()?;
     Ok(promised.into_iter().find(|(point, _)| {
         let real = match ways.iter().find(|(above, _)| above == point) {
             Some((_, real)) => real,
-            None if real_pool.starts_with(point) => point,
+            None if real_folder.starts_with(point) => point,
             None => return false,
         };
         real.parent().is_some() && !mounts.iter().any(|mount| mount.point == *real)

@@ -1,0 +1,88 @@
+//! orphan-reaper's figures.
+
+use anyhow::{Result, ensure};
+use relight_lab::{Lab, Namespace, manifests, spread};
+
+/// What a pod with a token, an emptyDir and a claim leaves once its mounts have gone.
+const PLANT: &str = r#"
+    rm -rf /var/lib/bench; mkdir -p /var/lib/bench/pods; cd /var/lib/bench/pods
+    each() { seq -f "0000-%06.0f/$1" "$count"; }
+    for folder in containers/main plugins/kubernetes.io~empty-dir/tmp volumes/kubernetes.io~empty-dir/tmp \
+        volumes/kubernetes.io~projected/token volumes/kubernetes.io~csi/pv/mount; do
+      each $folder | xargs mkdir -p
+    done
+    for file in etc-hosts containers/main/1a2b3c4d plugins/kubernetes.io~empty-dir/tmp/ready \
+        volumes/kubernetes.io~empty-dir/tmp/scratch; do
+      each $file | xargs touch
+    done
+    cd /
+"#;
+const ON_BENCH: &str = "--kubelet-root /var/lib/bench --cni-root /var/lib/bench/cni";
+
+pub fn folders(Namespace { lab, .. }: &Namespace<'_>) -> Result<()> {
+    let reaper = format!(
+        "orphan-reaper run --once --grace 0s {ON_BENCH} 2>/run/reaper.log; rmdir /var/lib/bench/pods"
+    );
+    for (count, rounds) in [(10_000, 5), (100_000, 1)] {
+        let time =
+            |command: &str| seconds(lab, &format!("count={count}; {PLANT} sync -f /"), command);
+        let mut pairs = Vec::new();
+        for _ in 0..rounds {
+            pairs.push((time(&reaper)?, time("rm -rf /var/lib/bench/pods")?));
+        }
+        println!("  {count} orphans, s: {}", spread::of(pairs.iter().map(|pair| pair.0)));
+        println!("    rm -rf, s: {}", spread::of(pairs.iter().map(|pair| pair.1)));
+        println!("    ratio: {}", spread::of(pairs.iter().map(|pair| pair.0 / pair.1)));
+    }
+    Ok(())
+}
+
+pub fn boot_and_memory(namespace: &Namespace<'_>) -> Result<()> {
+    let lab = namespace.lab;
+    let pods: Vec<_> = (0..20).map(|number| manifests::pod(&format!("app-{number}"))).collect();
+    namespace.apply(&pods)?;
+    namespace.await_ready(pods.len())?;
+    // An orphan makes it load the API client too.
+    lab.sh("mkdir -p /var/lib/kubelet/pods/dead-1/volume-subpaths/v/c/0; echo x >/var/lib/kubelet/pods/dead-1/volume-subpaths/v/c/0/x
+            echo RELIGHT_GRACE=0s >/etc/relight/orphan-reaper.env; systemctl restart orphan-reaper")?;
+    lab.await_log("orphan-reaper", "to quarantine")?;
+    println!("  idle memory, MiB: {:.2}", crate::mebibytes(lab, "orphan-reaper", "VmRSS")?);
+
+    // Copies of a real pod's CNI files, beside 250 folders with a valid record each.
+    lab.sh(&format!(
+        r#"count=250; {PLANT} cd /var/lib/bench; cp -a /var/lib/kubelet/*_state /var/lib/kubelet/pki .
+        mkdir -p cni/results cni/networks/lab; real=$(ls /var/lib/cni/results/lab-* | head -1); n=0
+        for pod in pods/*; do
+          n=$((n + 1)); id=$(printf %064x $n)
+          echo '{{"driverName":"d","volumeHandle":"h"}}' >$pod/volumes/kubernetes.io~csi/pv/vol_data.json
+          cp $real cni/results/lab-$id-eth0; cp $real cni/results/cni-loopback-$id-lo
+          printf '%s\r\neth0' $id >cni/networks/lab/10.88.1.$n
+        done"#
+    ))?;
+    for (label, flags) in
+        [("250 pods", ON_BENCH), ("no pods", "--kubelet-root /absent --cni-root /absent")]
+    {
+        let start = format!(
+            "systemd-run -q --collect -u early -p Type=notify orphan-reaper run {flags} --runtime-endpoint /run/absent.sock
+             systemctl show early -P ExecMainStartTimestampMonotonic -P ActiveEnterTimestampMonotonic
+             systemctl stop early"
+        );
+        let sample = |_| {
+            let times = lab.sh(&start)?.lines().map(str::parse).collect::<Result<Vec<f64>, _>>()?;
+            ensure!(times.len() == 2, "{times:?}");
+            Ok((times[1] - times[0]).abs() / 1000.0)
+        };
+        println!(
+            "  start to ready with {label}, ms: {}",
+            spread::of((0..11).map(sample).collect::<Result<Vec<_>>>()?)
+        );
+    }
+    Ok(())
+}
+
+/// How long `command` takes on the node, after `setup`.
+fn seconds(lab: &Lab, setup: &str, command: &str) -> Result<f64> {
+    let script =
+        format!("{setup}\nstart=$(date +%s%N); {command}; echo $(($(date +%s%N) - start))");
+    Ok(lab.sh(&script)?.parse::<f64>()? / 1e9)
+}

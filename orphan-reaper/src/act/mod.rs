@@ -1,0 +1,124 @@
+//! Carrying out a plan. The kernel itself refuses any step through a link or into a mount.
+//!
+//! Removals are not synced: what comes back after another cut is removed again.
+
+mod detach;
+
+use std::ffi::CString;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::time::Duration;
+
+use common::durable::{self, missing_is_fine};
+use common::lock::Lock;
+use common::{text, tree};
+use rustix::fs::{AtFlags, unlinkat};
+
+use crate::disk;
+use crate::quarantine::Quarantine;
+use crate::verdict::{Change, Plan, Step};
+
+/// The allocator holds its lock for milliseconds, and at boot nobody holds it.
+const LOCK_PATIENCE: Duration = Duration::from_millis(50);
+
+/// Says whether the plan was carried out. It is dropped if a file has changed since it was judged.
+pub async fn carry_out(plan: &Plan, quarantine: &Quarantine) -> io::Result<bool> {
+    let lock = plan.lock.as_ref().map(|path| missing_is_fine(Lock::acquire(path, LOCK_PATIENCE)));
+    let _lock = lock.transpose()?;
+    let Some(base) = disk::open_root(&plan.base)? else { return Ok(false) };
+    let mut open: Option<(&Path, OwnedFd)> = None;
+    for step in &plan.steps {
+        let above = durable::parent(&step.path);
+        let taken = async {
+            let folder = match open.take().filter(|(path, _)| *path == above) {
+                Some((_, folder)) => folder,
+                None => tree::open_folder(base.as_fd(), above)?,
+            };
+            take(plan, step, open.insert((above, folder)).1.as_fd(), quarantine).await
+        };
+        match missing_is_fine(taken.await) {
+            // The kubelet clears orphans too, and may have been quicker.
+            Ok(None | Some(true)) => {}
+            Ok(Some(false)) => return Ok(false),
+            Err(error) => {
+                let message = format!("{}: {error}", step.path.display());
+                return Err(io::Error::new(error.kind(), message));
+            }
+        }
+    }
+    Ok(true)
+}
+
+/// What [`carry_out`] would log.
+pub fn foretell(plan: &Plan) -> impl Iterator<Item = String> {
+    plan.steps.iter().filter(|step| is_news(plan, step)).map(|step| match step.change {
+        Change::Detach => line(plan, step, "would detach", ""),
+        change if change.quarantines() => line(plan, step, "would move", " to quarantine"),
+        _ => line(plan, step, "would remove", ""),
+    })
+}
+
+async fn take(
+    plan: &Plan,
+    step: &Step,
+    folder: BorrowedFd<'_>,
+    quarantine: &Quarantine,
+) -> io::Result<bool> {
+    let entry = Path::new(step.path.file_name().ok_or(io::ErrorKind::InvalidInput)?);
+    let name = CString::new(entry.as_os_str().as_bytes())?;
+    if let Change::Unlink(stamp) | Change::SetAside { stamp, .. } = step.change
+        && disk::examine(folder, entry)?.1 != stamp
+    {
+        return Ok(false);
+    }
+    let (mut verb, mut place) = ("removed", String::new());
+    match step.change {
+        Change::Detach => {
+            detach::detach(folder, entry).await?;
+            verb = "detached";
+        }
+        Change::Rescue | Change::SetAside { .. } => {
+            match quarantine.admit(folder, &plan.base.join(&step.path), &why(plan, step)) {
+                Ok(id) => (verb, place) = ("moved", format!(" to quarantine as {id}")),
+                // A full disk must not keep the kubelet down for the sake of an empty file.
+                Err(_) if matches!(step.change, Change::SetAside { blank: true, .. }) => {
+                    unlinkat(folder, &name, AtFlags::empty())?;
+                }
+                // Whatever is missing, it must not pass for the files having gone.
+                Err(error) if disk::examine(folder, entry).is_ok() => {
+                    return Err(io::Error::other(format!(
+                        "the quarantine cannot take it: {error}"
+                    )));
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        Change::Unlink(_) => unlinkat(folder, &name, AtFlags::empty())?,
+        Change::Prune => tree::remove_folders_at(folder, &name)?,
+        Change::Delete => tree::remove_at(folder, &name)?,
+        Change::Rmdir => unlinkat(folder, &name, AtFlags::REMOVEDIR)?,
+    }
+    if is_news(plan, step) {
+        tracing::info!("{}", line(plan, step, verb, &place));
+    }
+    Ok(true)
+}
+
+/// The last step stands for all the plain removals before it.
+fn is_news(plan: &Plan, step: &Step) -> bool {
+    step.change == Change::Detach || step.change.quarantines() || plan.steps.last() == Some(step)
+}
+
+fn why(plan: &Plan, step: &Step) -> String {
+    match step.change {
+        Change::Rescue => format!("{}, and this may be the only copy", plan.why),
+        _ => plan.why.clone(),
+    }
+}
+
+fn line(plan: &Plan, step: &Step, verb: &str, place: &str) -> String {
+    let path = plan.base.join(&step.path);
+    text::printable(&format!("{verb} {}{place}: {}", path.display(), why(plan, step)))
+}

@@ -1,0 +1,15 @@
+//! From facts to verdicts. These are pure functions: no disk, no clock and no network.
+
+pub mod cni;
+pub mod pods;
+pub mod torn;
+
+use std::time::Duration;
+
+/// A file that stays torn for this long is not merely between its creation and its first write.
+const SETTLE: Duration = Duration::from_secs(2);
+
+/// What is left of `period`, if anything.
+pub fn remaining(period: Duration, age: Duration) -> Option<Duration> {
+    period.checked_sub(age).filter(|left| !left.is_zero())
+}

@@ -1,0 +1,54 @@
+//! What to do with a torn file of the kubelet's.
+
+use std::time::Duration;
+
+use super::{SETTLE, remaining};
+use crate::look::Kind;
+use crate::look::runtime::Activity;
+use crate::look::state::{File, Torn};
+use crate::verdict::{Change, Plan, Problem, Step, Verdict};
+
+pub fn judge(torn: &Torn, activity: &Activity, age: Duration) -> Verdict {
+    let harm = match torn.kind {
+        Kind::VolumeRecord => "keeps its volume from being cleaned up",
+        Kind::DeviceCheckpoint => "makes the kubelet forget which pods hold which devices",
+        _ => "keeps the kubelet from starting",
+    };
+    let why = format!("a torn {} {harm}", torn.kind.name());
+    if let Some(left) = remaining(SETTLE, age).filter(|_| *activity != Activity::Off) {
+        return Verdict::Wait(left, why);
+    }
+    match activity {
+        _ if torn.kind == Kind::DeviceCheckpoint => Verdict::Report(Problem::new(
+            why,
+            "the kubelet writes a new one when a device plugin registers; then restart the pods \
+             that use devices",
+        )),
+        // A kubelet that starts without its state forgets which CPUs the running containers hold.
+        Activity::Busy(what) => Verdict::Report(Problem::new(
+            format!("{why}, and stays because {what}"),
+            "reboot the node, and it is set aside before the kubelet starts",
+        )),
+        Activity::Off | Activity::Idle => {
+            let step = |file: &File| Step {
+                path: file.path.clone(),
+                change: match torn.kind {
+                    Kind::VolumeRecord if file.blank => Change::Unlink(file.stamp),
+                    _ => Change::SetAside { stamp: file.stamp, blank: file.blank },
+                },
+            };
+            // The torn half goes last, so that a crash in between leaves a reason to go on.
+            let steps = torn.partner.iter().chain([&torn.file]).map(step).collect();
+            Verdict::Clear(Plan { base: torn.base.clone(), lock: None, steps, why })
+        }
+    }
+}
+
+/// Removing it would cut the node off for good if its bootstrap token has expired.
+pub fn client_credential() -> Verdict {
+    Verdict::Report(Problem::new(
+        "the kubelet's client credential is torn, so the node cannot reach the API server",
+        "point this link at an older certificate beside it that is still valid, or join the node \
+         again",
+    ))
+}

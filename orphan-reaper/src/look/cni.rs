@@ -1,0 +1,149 @@
+//! The files that CNI keeps for each container, Kubernetes' or not.
+
+use std::ffi::OsStr;
+use std::net::IpAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::{Path, PathBuf};
+
+use common::small_file;
+use serde::Deserialize;
+
+use super::{Kind, Unreadable, formats};
+use crate::disk::{self, Plain, Stamp};
+
+/// The length of a sandbox's ID, in containerd and CRI-O.
+const ID_LENGTH: usize = 64;
+
+#[derive(Debug)]
+pub struct CniFile {
+    pub kind: Kind,
+    /// Relative to the CNI root.
+    pub path: PathBuf,
+    pub stamp: Stamp,
+    pub torn: bool,
+    pub network: Option<String>,
+    pub container: Option<String>,
+    /// Whether a kubelet asked for it, if the file tells.
+    pub for_a_pod: Option<bool>,
+    /// The address that a lease reserves, or those that a result hands out.
+    pub addresses: Vec<IpAddr>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Cached {
+    container_id: Option<String>,
+    network_name: Option<String>,
+    cni_args: Option<Vec<(String, String)>>,
+    result: Option<Addresses>,
+}
+
+#[derive(Deserialize)]
+struct Addresses {
+    ips: Option<Vec<Address>>,
+}
+
+#[derive(Deserialize)]
+struct Address {
+    address: String,
+}
+
+/// Leases come first: a result shows whose a lease is, and so has to outlive it.
+pub fn files(root: &Path, unreadable: &mut Unreadable) -> Vec<CniFile> {
+    let Some(opened) = unreadable.note(disk::open_root(root), || root.into()) else {
+        return Vec::new();
+    };
+    let networks = Path::new("networks");
+    let networks = unreadable
+        .note(disk::names(opened.as_fd(), networks), || root.join(networks))
+        .into_iter()
+        .map(|network| (Kind::CniLease, networks.join(network)));
+    let others = [
+        (Kind::FlannelFile, "flannel"),
+        (Kind::MultusFile, "multus"),
+        (Kind::CniResult, "multus/results"),
+        (Kind::CniResult, "results"),
+    ];
+    let mut files = Vec::new();
+    for (kind, folder) in networks.chain(others.map(|(kind, folder)| (kind, folder.into()))) {
+        for name in unreadable.note(disk::names(opened.as_fd(), &folder), || root.join(&folder)) {
+            let path = folder.join(name);
+            files.extend(unreadable.note(read(opened.as_fd(), kind, &path), || root.join(&path)));
+        }
+    }
+    files
+}
+
+fn read(root: BorrowedFd<'_>, kind: Kind, path: &Path) -> std::io::Result<Option<CniFile>> {
+    let name = path.file_name().and_then(OsStr::to_str).unwrap_or(".");
+    let address = name.parse::<IpAddr>().ok();
+    let id = name.split('-').find(|part| part.len() == ID_LENGTH && is_hex(part));
+    // These folders also hold locks, counters and configuration.
+    let is_of_a_container = match kind {
+        Kind::CniLease => address.is_some(),
+        Kind::CniResult => !name.starts_with('.'),
+        _ => id.is_some_and(|id| name.starts_with(id)),
+    };
+    if !is_of_a_container {
+        return Ok(None);
+    }
+    let Some(Plain { stamp, content }) = disk::read(root, path)? else { return Ok(None) };
+    let mut file = CniFile {
+        kind,
+        path: path.into(),
+        stamp,
+        torn: false,
+        network: None,
+        container: id.map(String::from),
+        for_a_pod: None,
+        addresses: address.into_iter().collect(),
+    };
+    match kind {
+        Kind::CniLease => {
+            let network = path.parent().and_then(Path::file_name);
+            file.network = network.map(|name| name.to_string_lossy().into());
+            file.container = formats::lease_holder(&content).map(String::from);
+            file.torn = file.container.is_none();
+        }
+        Kind::CniResult => {
+            // NETWORK-CONTAINER-INTERFACE, any of which may hold a dash.
+            let network = id.and_then(|id| name.split_once(id)?.0.strip_suffix('-'));
+            file.network = network.map(String::from);
+            match serde_json::from_slice(&content) {
+                Ok(cached) if content.trim_ascii_start().starts_with(b"{") => file.add(cached),
+                _ => file.torn = !formats::is_json_object(&content),
+            }
+        }
+        _ => file.torn = !formats::is_json_array_or_object(&content),
+    }
+    Ok(Some(file))
+}
+
+impl CniFile {
+    fn add(&mut self, cached: Cached) {
+        self.container = cached.container_id.or(self.container.take());
+        self.network = cached.network_name.or(self.network.take());
+        // Podman passes the other K8S_ arguments too.
+        let is_uid = |(key, value): &(String, String)| key == "K8S_POD_UID" && !value.is_empty();
+        self.for_a_pod = cached.cni_args.map(|arguments| arguments.iter().any(is_uid));
+        let addresses = cached.result.and_then(|result| result.ips).unwrap_or_default();
+        self.addresses =
+            addresses.iter().filter_map(|ip| ip.address.split('/').next()?.parse().ok()).collect();
+    }
+}
+
+pub fn is_hex(text: &str) -> bool {
+    !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+/// The network that the runtime gives its pods: the first in `folder`, by file name.
+pub fn default_network(folder: &Path) -> Option<String> {
+    let is_configuration = |path: &PathBuf| {
+        matches!(path.extension().and_then(OsStr::to_str), Some("conf" | "conflist" | "json"))
+    };
+    let paths = std::fs::read_dir(folder).ok()?.flatten().map(|entry| entry.path());
+    let content = small_file::read(&paths.filter(is_configuration).min()?, 1 << 20).ok()?;
+    let configuration: serde_json::Value = serde_json::from_slice(&content).ok()?;
+    let is_nerdctl = configuration.get("nerdctlID").is_some();
+    configuration.get("name")?.as_str().filter(|_| !is_nerdctl).map(String::from)
+}

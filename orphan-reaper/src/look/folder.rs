@@ -1,0 +1,219 @@
+//! What is in one pod's folder, by the kubelet's layout.
+
+use std::collections::HashMap;
+use std::ffi::{CStr, CString, OsStr, OsString};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+
+use common::kubelet::Kubelet;
+use common::tree;
+use rustix::fs::FileType;
+use rustix::io::Errno;
+use serde::Serialize;
+
+use super::formats::{self, VolumeRecord};
+use crate::disk::{self, Stamp};
+
+pub const CSI: &str = "kubernetes.io~csi";
+pub const RECORD: &str = "vol_data.json";
+/// The volume plugins whose data dies with its pod.
+const EPHEMERAL: [&str; 6] = [
+    "kubernetes.io~configmap",
+    "kubernetes.io~downward-api",
+    "kubernetes.io~empty-dir",
+    "kubernetes.io~git-repo",
+    "kubernetes.io~projected",
+    "kubernetes.io~secret",
+];
+
+#[derive(Debug, Default)]
+pub struct Contents {
+    pub volumes: Vec<Volume>,
+    /// Each folder after what it holds, so the pod's own is the last. Relative to `pods/`.
+    pub parts: Vec<(PathBuf, Part)>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Volume {
+    pub name: String,
+    /// Such as `kubernetes.io/csi`.
+    pub plugin: String,
+    pub block: bool,
+    #[serde(skip)]
+    pub record: Option<VolumeRecord>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Part {
+    /// A folder of the layout, whose entries are parts of their own.
+    Frame,
+    /// The kubelet's own files, or a volume that dies with the pod.
+    Ephemeral,
+    /// A tree of nothing but folders.
+    Hollow,
+    /// A bind target, a link to a device or a torn record, none of which holds anything.
+    Blank(Stamp),
+    /// Files that may be somebody's only copy.
+    Files,
+    /// A valid CSI record.
+    Record,
+    Mounted,
+    Unreadable(String),
+}
+
+/// What the kubelet keeps at a path.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Frame,
+    Ephemeral,
+    MountPoint,
+    Record,
+    DeviceLink,
+    Unknown,
+}
+
+/// The names on the way from a pod's folder to `path`, which is relative to `pods/`.
+pub fn within_pod(path: &Path) -> Vec<&str> {
+    path.iter().skip(1).map(|name| name.to_str().unwrap_or("\u{fffd}")).collect()
+}
+
+pub fn role(names: &[&str]) -> Role {
+    match names {
+        ["etc-hosts" | "userns" | "containers" | "plugins", ..] => Role::Ephemeral,
+        ["volumes", plugin, _, ..] if EPHEMERAL.contains(plugin) => Role::Ephemeral,
+        []
+        | ["volumes" | "volume-subpaths" | "volumeDevices"]
+        | ["volumes" | "volume-subpaths" | "volumeDevices", _]
+        | ["volumes", CSI, _]
+        | ["volume-subpaths", _, _] => Role::Frame,
+        ["volumes", CSI, _, RECORD] => Role::Record,
+        ["volumes", CSI, _, "mount", ..] | ["volume-subpaths", ..] => Role::MountPoint,
+        ["volumes", CSI, ..] => Role::Unknown,
+        ["volumes", ..] => Role::MountPoint,
+        ["volumeDevices", _, _] => Role::DeviceLink,
+        _ => Role::Unknown,
+    }
+}
+
+/// The folders in `pods`, sorted. Like the kubelet, this passes over files and links.
+pub fn list(pods: BorrowedFd<'_>) -> io::Result<Vec<OsString>> {
+    let is_folder = |(name, kind): &(CString, FileType)| match kind {
+        FileType::Unknown => {
+            !matches!(tree::open_folder(pods, name), Err(Errno::NOTDIR | Errno::LOOP))
+        }
+        kind => *kind == FileType::Directory,
+    };
+    let folders = tree::entries(pods)?.into_iter().filter(is_folder);
+    let mut names: Vec<_> =
+        folders.map(|(name, _)| OsString::from_vec(name.into_bytes())).collect();
+    names.sort();
+    Ok(names)
+}
+
+/// `NAMESPACE/NAME` by UID, from the pods' log folders, which often outlive all else.
+pub fn names_in_logs() -> HashMap<String, String> {
+    let folders = std::fs::read_dir("/var/log/pods").into_iter().flatten().flatten();
+    folders
+        .filter_map(|folder| {
+            let name = folder.file_name().into_string().ok()?;
+            let (pod, uid) = name.rsplit_once('_')?;
+            Some((uid.to_owned(), pod.replacen('_', "/", 1)))
+        })
+        .collect()
+}
+
+/// Looks through the folder `uid` in `pods`. It enters no mount, and no volume that dies anyway.
+pub fn survey(kubelet: &Kubelet, pods: BorrowedFd<'_>, uid: &OsStr) -> Contents {
+    let mut survey = Survey { kubelet, contents: Contents::default() };
+    if let Ok(name) = CString::new(uid.as_bytes()) {
+        survey.visit(pods, &name, uid.into());
+    }
+    survey.contents
+}
+
+struct Survey<'a> {
+    kubelet: &'a Kubelet,
+    contents: Contents,
+}
+
+impl Survey<'_> {
+    /// It recurses only into frames, which are at most four deep.
+    fn visit(&mut self, folder: BorrowedFd<'_>, name: &CStr, path: PathBuf) {
+        let part = match self.classify(folder, name, &path) {
+            Ok(part) => part,
+            Err(error) => match error.kind() {
+                io::ErrorKind::NotFound => return,
+                io::ErrorKind::CrossesDevices | io::ErrorKind::ResourceBusy => Part::Mounted,
+                _ => Part::Unreadable(error.to_string()),
+            },
+        };
+        self.contents.parts.push((path, part));
+    }
+
+    fn classify(&mut self, folder: BorrowedFd<'_>, name: &CStr, path: &Path) -> io::Result<Part> {
+        let names = within_pod(path);
+        if let [top @ ("volumes" | "volumeDevices"), plugin, volume] = names.as_slice() {
+            self.add_volume(plugin, volume, *top == "volumeDevices")?;
+        }
+        let role = role(&names);
+        match role {
+            Role::Ephemeral => return Ok(Part::Ephemeral),
+            Role::Frame => match tree::open_folder(folder, name) {
+                Ok(frame) => {
+                    let mut entries = tree::entries(frame.as_fd())?;
+                    entries.sort_by(|one, other| one.0.cmp(&other.0));
+                    for (entry, _) in entries {
+                        let path = path.join(OsStr::from_bytes(entry.as_bytes()));
+                        self.visit(frame.as_fd(), &entry, path);
+                    }
+                    return Ok(Part::Frame);
+                }
+                Err(Errno::NOTDIR | Errno::LOOP) => {}
+                Err(errno) => return Err(errno.into()),
+            },
+            _ => {}
+        }
+        let entry = Path::new(OsStr::from_bytes(name.to_bytes()));
+        Ok(match (role, disk::examine(folder, entry)?) {
+            (_, (FileType::Directory, _)) if tree::is_hollow_at(folder, name)? => Part::Hollow,
+            (Role::DeviceLink, (FileType::Symlink, stamp)) => Part::Blank(stamp),
+            (Role::MountPoint | Role::DeviceLink, (FileType::RegularFile, stamp))
+                if stamp.size == 0 =>
+            {
+                Part::Blank(stamp)
+            }
+            (Role::Record, (FileType::RegularFile, _)) => self.read_record(folder)?,
+            _ => Part::Files,
+        })
+    }
+
+    fn read_record(&mut self, folder: BorrowedFd<'_>) -> io::Result<Part> {
+        let file = disk::read(folder, Path::new(RECORD))?.ok_or(io::ErrorKind::NotFound)?;
+        Ok(match (formats::volume_record(&file.content), self.contents.volumes.last_mut()) {
+            (Some(record), Some(volume)) => {
+                volume.record = Some(record);
+                Part::Record
+            }
+            _ if file.is_blank() => Part::Blank(file.stamp),
+            _ => Part::Files,
+        })
+    }
+
+    fn add_volume(&mut self, plugin: &str, name: &str, block: bool) -> io::Result<()> {
+        let mut record = None;
+        // A block volume's record lies outside the pod's folder.
+        let devices = || self.kubelet.plugin_folder("kubernetes.io").join("csi/volumeDevices");
+        if block
+            && plugin == CSI
+            && let Some(devices) = disk::open_root(&devices())?
+        {
+            let file = disk::read(devices.as_fd(), &Path::new(name).join("data").join(RECORD))?;
+            record = file.and_then(|file| formats::volume_record(&file.content));
+        }
+        let plugin = plugin.replace('~', "/");
+        self.contents.volumes.push(Volume { name: name.into(), plugin, block, record });
+        Ok(())
+    }
+}

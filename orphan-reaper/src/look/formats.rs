@@ -1,0 +1,142 @@
+//! Whether a file's own reader could parse it.
+//!
+//! Only the syntax counts. A wrong checksum or an unknown field may be a newer release's doing.
+
+use std::collections::BTreeMap;
+
+use base64::Engine;
+use serde::de::IgnoredAny;
+
+/// Go reads `null` into any structure, and bytes that are not UTF-8 into any string.
+pub fn is_json_object(content: &[u8]) -> bool {
+    is_json_that_starts(content, b"{n")
+}
+
+pub fn is_json_array_or_object(content: &[u8]) -> bool {
+    is_json_that_starts(content, b"[{n")
+}
+
+fn is_json_that_starts(content: &[u8], starts: &[u8]) -> bool {
+    content.trim_ascii_start().first().is_some_and(|first| starts.contains(first))
+        && serde_json::from_slice::<IgnoredAny>(content).is_ok()
+}
+
+/// What the kubelet needs to have a driver unpublish a volume.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct VolumeRecord {
+    pub driver: String,
+    pub handle: String,
+}
+
+/// The kubelet decodes the first value of a `vol_data.json`, and ignores what follows.
+pub fn volume_record(content: &[u8]) -> Option<VolumeRecord> {
+    let text = String::from_utf8_lossy(content);
+    let mut values = serde_json::Deserializer::from_str(&text).into_iter();
+    let fields: Option<BTreeMap<String, serde_json::Value>> = values.next()?.ok()?;
+    let field = |name: &str| Some(fields.as_ref()?.get(name)?.as_str()?.to_owned());
+    Some(VolumeRecord {
+        driver: field("driverName").unwrap_or_default(),
+        handle: field("volumeHandle").unwrap_or_default(),
+    })
+}
+
+/// The container in a host-local lease: an ID, and from CNI 0.8 on a line with the interface.
+pub fn lease_holder(content: &[u8]) -> Option<&str> {
+    let mut lines = str::from_utf8(content).ok()?.trim().lines();
+    let id = lines.next()?;
+    let is_id = id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte));
+    (is_id && !lines.any(|line| line.contains(char::is_control))).then_some(id)
+}
+
+pub fn has_certificate(content: &[u8]) -> bool {
+    has_pem_block(content, "CERTIFICATE")
+}
+
+pub fn has_private_key(content: &[u8]) -> bool {
+    has_pem_block(content, "PRIVATE KEY")
+}
+
+/// Like Go, this skips other text and damaged blocks.
+fn has_pem_block(content: &[u8], label: &str) -> bool {
+    String::from_utf8_lossy(content).split("-----BEGIN ").skip(1).any(|block| {
+        let der = || {
+            let (found, rest) = block.split_once("-----")?;
+            let (body, _) = rest.split_once(&format!("-----END {found}-----"))?;
+            let lines = body.lines().filter(|line| !line.contains(':'));
+            let digits: String = lines.flat_map(str::split_whitespace).collect();
+            found.ends_with(label).then(|| base64::prelude::BASE64_STANDARD.decode(digits).ok())?
+        };
+        der().is_some_and(|der| is_whole_der(&der))
+    })
+}
+
+/// Whether `der` is a sequence that is as long as it says.
+fn is_whole_der(der: &[u8]) -> bool {
+    match der {
+        [0x30, length @ ..=0x7f, rest @ ..] | [0x30, 0x81, length, rest @ ..] => {
+            rest.len() >= usize::from(*length)
+        }
+        [0x30, 0x82, high, low, rest @ ..] => {
+            rest.len() >= u16::from_be_bytes([*high, *low]).into()
+        }
+        [0x30, 0x83, ..] => true,
+        _ => false,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Every way that a write can stop short: cut off, or filled up with zeros.
+    fn tears(whole: &str) -> impl Iterator<Item = Vec<u8>> {
+        (0..whole.trim_end().len()).flat_map(move |end| {
+            let start = &whole.as_bytes()[..end];
+            [start.to_vec(), [start, &vec![0; whole.len() - end]].concat()]
+        })
+    }
+
+    #[test]
+    fn every_tear_is_seen_and_the_whole_file_is_not_taken_for_one() {
+        let key = "-----BEGIN EC PRIVATE KEY-----\nMAMC\nAQE=\n-----END EC PRIVATE KEY-----\n";
+        let record = |content: &[u8]| volume_record(content).is_some();
+        for (whole, parses) in [
+            (r#"{"policyName":"none","checksum":1}"#, &is_json_object as &dyn Fn(&[u8]) -> bool),
+            (r#"[{"Conf":{}}]"#, &is_json_array_or_object),
+            ("{\"driverName\":\"d\"}\n", &record),
+            (key, &has_private_key),
+        ] {
+            assert!(parses(whole.as_bytes()), "{whole}");
+            assert!(parses(whole.replace('\n', "\r\n").as_bytes()), "{whole}");
+            for torn in tears(whole) {
+                assert!(!parses(&torn), "{}", torn.escape_ascii());
+            }
+        }
+        assert!(!has_certificate(key.as_bytes()));
+        assert!(!has_private_key(key.replace("AQE=\n", "").as_bytes()));
+    }
+
+    #[test]
+    fn what_go_would_read_is_sound() {
+        let deep = format!("{{\"a\":{}{}}}", "[".repeat(500), "]".repeat(500));
+        for sound in [&b" {\"future\":1e999}\n"[..], b"null", b"{\"a\":\"\xff\"}", deep.as_bytes()]
+        {
+            assert!(is_json_object(sound), "{}", sound.escape_ascii());
+        }
+        for torn in ["[]", "7", "{}{}", "{}\0", "\u{feff}{}"] {
+            assert!(!is_json_object(torn.as_bytes()), "{torn}");
+        }
+        let record = volume_record(b"{\"driverName\":\"d\",\"volumeHandle\":\"h\"}\nold tail");
+        assert_eq!(record, Some(VolumeRecord { driver: "d".into(), handle: "h".into() }));
+    }
+
+    #[test]
+    fn a_lease_names_its_holder() {
+        for lease in ["ab12\r\neth0", "ab12", "ab12\n"] {
+            assert_eq!(lease_holder(lease.as_bytes()), Some("ab12"));
+        }
+        for torn in ["", "\r\n", "ab\0\0", "ab12\r\ne\0\0", "{ junk"] {
+            assert_eq!(lease_holder(torn.as_bytes()), None, "{torn:?}");
+        }
+    }
+}

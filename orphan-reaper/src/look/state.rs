@@ -1,0 +1,130 @@
+//! Finds the kubelet's own files that are torn.
+
+use std::ffi::OsStr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::{Path, PathBuf};
+
+use common::durable::missing_is_fine;
+use common::kubelet::Kubelet;
+use common::small_file;
+
+use super::folder::{CSI, RECORD};
+use super::{Kind, Unreadable, formats};
+use crate::disk::{self, Plain, Stamp};
+
+/// The kubelet refuses to start on a damaged one of these, and does without a missing one.
+const STATE_FILES: [&str; 6] = [
+    "actuated_pods_state",
+    "allocated_pods_state",
+    "cpu_manager_state",
+    "dra_manager_state",
+    "memory_manager_state",
+    "pod_status_manager_state",
+];
+
+type Parses = fn(&[u8]) -> bool;
+
+#[derive(Debug)]
+pub struct Torn {
+    pub kind: Kind,
+    pub base: PathBuf,
+    pub file: File,
+    /// The other half of a certificate and its key. The kubelet makes both anew, or neither.
+    pub partner: Option<File>,
+}
+
+#[derive(Debug)]
+pub struct File {
+    /// Relative to the base.
+    pub path: PathBuf,
+    pub stamp: Stamp,
+    pub blank: bool,
+}
+
+impl Torn {
+    fn new(kind: Kind, base: &Path, path: impl Into<PathBuf>, plain: &Plain) -> Self {
+        Self { kind, base: base.into(), file: File::new(path, plain), partner: None }
+    }
+
+    pub fn path(&self) -> PathBuf {
+        self.base.join(&self.file.path)
+    }
+}
+
+impl File {
+    fn new(path: impl Into<PathBuf>, plain: &Plain) -> Self {
+        Self { path: path.into(), stamp: plain.stamp, blank: plain.is_blank() }
+    }
+}
+
+/// The torn files outside `pods/`.
+pub fn of_node(kubelet: &Kubelet, unreadable: &mut Unreadable) -> Vec<Torn> {
+    let mut read = |base: &Path, name: &str| {
+        let read = || match disk::open_root(base)? {
+            Some(folder) => disk::read(folder.as_fd(), Path::new(name)),
+            None => Ok(None),
+        };
+        unreadable.note(read(), || base.join(name))
+    };
+    let (root, pki) = (kubelet.root(), kubelet.root().join("pki"));
+    let devices = root.join("device-plugins");
+    let mut torn = Vec::new();
+
+    let checkpoint = (Kind::DeviceCheckpoint, devices.as_path(), "kubelet_internal_checkpoint");
+    let state = STATE_FILES.map(|name| (Kind::KubeletState, root, name));
+    for (kind, base, name) in state.into_iter().chain([checkpoint]) {
+        let damaged = read(base, name).filter(|file| !formats::is_json_object(&file.content));
+        torn.extend(damaged.map(|file| Torn::new(kind, base, name, &file)));
+    }
+
+    let halves: [(_, Parses); 2] =
+        [("kubelet.crt", formats::has_certificate), ("kubelet.key", formats::has_private_key)];
+    let mut pair: Vec<_> = halves
+        .into_iter()
+        .filter_map(|(name, parses)| {
+            read(&pki, name).map(|file| (parses(&file.content), File::new(name, &file)))
+        })
+        .collect();
+    pair.sort_by_key(|(sound, _)| *sound);
+    let mut pair = pair.into_iter();
+    if let Some((false, file)) = pair.next() {
+        let partner = pair.next().map(|(_, file)| file);
+        torn.push(Torn { kind: Kind::ServingCertificate, base: pki, file, partner });
+    }
+    torn
+}
+
+/// The kubelet's client credential, if it is torn. It is a link to the newest certificate.
+pub fn client_credential(kubelet: &Kubelet, unreadable: &mut Unreadable) -> Option<PathBuf> {
+    let path = kubelet.root().join("pki/kubelet-client-current.pem");
+    let content = missing_is_fine(small_file::read(&path, 1 << 20));
+    let content = unreadable.note(content, || path.clone())?;
+    (!formats::has_certificate(&content) || !formats::has_private_key(&content)).then_some(path)
+}
+
+/// The torn files in the folder `uid` of `pods`, which is open as `folder`.
+pub fn of_pod(
+    pods: &Path,
+    folder: BorrowedFd<'_>,
+    uid: &OsStr,
+    unreadable: &mut Unreadable,
+) -> Vec<Torn> {
+    let mut torn = Vec::new();
+    let userns = Path::new(uid).join("userns");
+    let mappings = unreadable.note(disk::read(folder, &userns), || pods.join(&userns));
+    // An empty one means that the pod has no user namespace.
+    let is_torn =
+        |file: &Plain| !file.content.is_empty() && !formats::is_json_object(&file.content);
+    torn.extend(
+        mappings.filter(is_torn).map(|file| Torn::new(Kind::KubeletState, pods, userns, &file)),
+    );
+
+    let volumes = Path::new(uid).join("volumes").join(CSI);
+    for volume in unreadable.note(disk::names(folder, &volumes), || pods.join(&volumes)) {
+        let path = volumes.join(volume).join(RECORD);
+        let record = unreadable.note(disk::read(folder, &path), || pods.join(&path));
+        let damaged = record.filter(|file| formats::volume_record(&file.content).is_none());
+        torn.extend(damaged.map(|file| Torn::new(Kind::VolumeRecord, pods, path, &file)));
+    }
+    torn
+}

@@ -1,0 +1,259 @@
+//! One look at everything, with a verdict on each thing as it is met.
+//!
+//! The disk is read before the witnesses are asked, so whatever is on it was made before they answered.
+
+use std::collections::{HashMap, HashSet};
+use std::ffi::{OsStr, OsString};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use common::api::Credential;
+
+use crate::ages::Ages;
+use crate::cli::Settings;
+use crate::decide::cni::{Fault, Owners};
+use crate::decide::pods::{ORPHAN, Orphan, Standing};
+use crate::decide::{self, remaining};
+use crate::disk::{self, Stamp};
+use crate::look::cni::CniFile;
+use crate::look::folder::{self, Volume};
+use crate::look::mounts::Mounts;
+use crate::look::runtime::{self, Activity, Runtime};
+use crate::look::state::{self, Torn};
+use crate::look::{Kind, Unreadable, cni};
+use crate::verdict::Verdict;
+use crate::witnesses::Witnesses;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scope {
+    /// Torn files alone, with no API server: the boot waits for this.
+    Early,
+    Full,
+    /// Every pod's folder in detail, and each verdict as it will be after its short wait.
+    Status,
+}
+
+#[derive(Debug)]
+pub struct Finding {
+    pub kind: Kind,
+    pub path: PathBuf,
+    pub verdict: Verdict,
+    pub pod: Option<PodFolder>,
+}
+
+#[derive(Debug)]
+pub struct PodFolder {
+    /// `NAMESPACE/NAME`.
+    pub name: Option<String>,
+    pub standing: Standing,
+    pub volumes: Vec<Volume>,
+}
+
+/// What kept a pass from judging everything.
+#[derive(Debug, Default)]
+pub struct Gaps {
+    pub unreadable: Unreadable,
+    /// Why a witness is missing, if a pod's folder needed it.
+    pub witness: Option<String>,
+    /// Whether CNI files wait for the runtime's answer.
+    pub awaits_runtime: bool,
+}
+
+/// What lasts from pass to pass.
+pub struct Inspector<'a> {
+    settings: &'a Settings,
+    node: String,
+    credential: Credential,
+    pub ages: Ages,
+    /// The CNI files that we saw while no runtime ran. Unlike a date, this needs no right clock.
+    before_runtime: HashSet<Stamp>,
+}
+
+impl<'a> Inspector<'a> {
+    pub fn new(settings: &'a Settings) -> anyhow::Result<Self> {
+        Ok(Self {
+            settings,
+            node: settings.node.resolve()?,
+            credential: Credential::new(&settings.api.kubeconfig),
+            ages: Ages::default(),
+            before_runtime: HashSet::new(),
+        })
+    }
+
+    /// Hands each finding to `handle` at once, so that it is acted on while it is fresh.
+    pub async fn pass(&mut self, scope: Scope, handle: impl AsyncFnMut(Finding)) -> Gaps {
+        let settings = self.settings;
+        let mut unreadable = Unreadable::default();
+        let torn = state::of_node(&settings.kubelet, &mut unreadable);
+        let credential = state::client_credential(&settings.kubelet, &mut unreadable);
+        let cni_files = cni::files(&settings.cni_root, &mut unreadable);
+        let pods =
+            unreadable.note(disk::open_root(&settings.kubelet.pods()), || settings.kubelet.pods());
+        let folders = pods.as_ref().map(|pods| folder::list(pods.as_fd())).transpose();
+        let folders = unreadable.note(folders, || settings.kubelet.pods());
+
+        let witnesses =
+            Witnesses::hear(settings, (&self.credential, &self.node), scope, folders.as_deref())
+                .await;
+        if matches!(witnesses.runtime, Runtime::Absent) {
+            self.before_runtime = cni_files.iter().map(|file| file.stamp).collect();
+        }
+        let mut pass = Pass {
+            settings,
+            scope,
+            witnesses: &witnesses,
+            ages: &mut self.ages,
+            now: Instant::now(),
+            activity: runtime::activity(settings, &witnesses.runtime),
+            gaps: Gaps { unreadable, ..Gaps::default() },
+            names_in_logs: None,
+            handle,
+        };
+        if let Some(path) = credential {
+            pass.file(Kind::ClientCredential, path, decide::torn::client_credential()).await;
+        }
+        pass.torn_files(torn).await;
+        pass.cni_files(&cni_files, &self.before_runtime).await;
+        if let Some((pods, folders)) = pods.zip(folders)
+            && let Err(error) = pass.pod_folders(pods.as_fd(), &folders).await
+        {
+            pass.gaps.unreadable.0.push((settings.kubelet.pods(), error));
+        }
+        pass.ages.end_pass();
+        pass.gaps
+    }
+}
+
+struct Pass<'a, H> {
+    settings: &'a Settings,
+    scope: Scope,
+    witnesses: &'a Witnesses,
+    ages: &'a mut Ages,
+    /// When the witnesses answered. Time that passes after that proves nothing.
+    now: Instant,
+    activity: Activity,
+    gaps: Gaps,
+    names_in_logs: Option<HashMap<String, String>>,
+    handle: H,
+}
+
+impl<H: AsyncFnMut(Finding)> Pass<'_, H> {
+    async fn file(&mut self, kind: Kind, path: PathBuf, verdict: Verdict) {
+        (self.handle)(Finding { kind, path, verdict, pod: None }).await;
+        tokio::task::consume_budget().await;
+    }
+
+    fn age(&mut self, path: &std::path::Path, stamp: Option<Stamp>) -> Option<Duration> {
+        match self.scope {
+            Scope::Status => Some(Duration::MAX),
+            Scope::Early | Scope::Full => self.ages.see(path, stamp, self.now),
+        }
+    }
+
+    async fn torn_files(&mut self, files: Vec<Torn>) {
+        for torn in files {
+            // A kubelet may have started since the pass began.
+            if !matches!(self.activity, Activity::Busy(_)) {
+                self.activity = runtime::activity(self.settings, &self.witnesses.runtime);
+            }
+            let Some(age) = self.age(&torn.path(), Some(torn.file.stamp)) else { continue };
+            self.file(torn.kind, torn.path(), decide::torn::judge(&torn, &self.activity, age))
+                .await;
+        }
+    }
+
+    async fn cni_files(&mut self, files: &[CniFile], before_runtime: &HashSet<Stamp>) {
+        let (root, listed) = (&self.settings.cni_root, self.witnesses.sandboxes());
+        self.gaps.awaits_runtime = listed.is_none() && !files.is_empty();
+        let default = cni::default_network(&self.settings.cni_config);
+        let owners = Owners::of(files, listed, default.as_deref());
+        for file in files {
+            let Some(fault) = owners.fault(file, listed) else { continue };
+            let path = root.join(&file.path);
+            let age = match fault {
+                Fault::Torn => self.age(&path, Some(file.stamp)),
+                Fault::Stale => self.ages.see(&path, Some(file.stamp), self.now),
+            };
+            let Some(age) = age else { continue };
+            let verdict = match fault {
+                Fault::Torn => owners.judge_torn(root, file, &self.activity, age),
+                Fault::Stale => {
+                    let started = listed.and_then(|listed| listed.started);
+                    let is_older = before_runtime.contains(&file.stamp)
+                        || started.is_some_and(|started| file.stamp.changed < started);
+                    let left = remaining(self.settings.cni_grace, age);
+                    decide::cni::judge_stale(root, file, is_older, left)
+                }
+            };
+            self.file(file.kind, path, verdict).await;
+        }
+    }
+
+    async fn pod_folders(
+        &mut self,
+        opened: BorrowedFd<'_>,
+        folders: &[OsString],
+    ) -> io::Result<()> {
+        let (kubelet, pods) = (&self.settings.kubelet, self.settings.kubelet.pods());
+        let mut mounts = Mounts::under(&pods)?;
+        let in_use = self.unaccounted_volumes(opened, folders);
+        for uid in folders {
+            tokio::task::consume_budget().await;
+            let (path, standing) = (pods.join(uid), self.witnesses.standing(uid));
+            let age = (standing == Standing::Orphan).then(|| self.age(&path, None)).flatten();
+            let left = age.map(|age| remaining(self.settings.grace, age));
+            let is_due = left == Some(None);
+            // An orphan's torn files go with the rest of it.
+            let is_busy = matches!(self.activity, Activity::Busy(_));
+            if !(is_due || standing == Standing::Orphan && is_busy) {
+                let torn = state::of_pod(&pods, opened, uid, &mut self.gaps.unreadable);
+                self.torn_files(torn).await;
+            }
+            if standing == Standing::Unknown && self.gaps.witness.is_none() {
+                self.gaps.witness.clone_from(&self.witnesses.failure);
+            }
+            if left.is_none() && self.scope != Scope::Status {
+                continue;
+            }
+
+            let wanted = is_due || self.scope == Scope::Status;
+            let contents =
+                if wanted { folder::survey(kubelet, opened, uid) } else { Default::default() };
+            let verdict = match (standing, left.flatten()) {
+                (Standing::Kept(why), _) => Verdict::Keep(why.into()),
+                (Standing::Unknown, _) => Verdict::Keep("a witness has not answered".into()),
+                (Standing::Orphan, Some(left)) => Verdict::Wait(left, ORPHAN.into()),
+                (Standing::Orphan, None) => {
+                    let mounts = mounts.of(uid)?;
+                    Orphan { pods: &pods, contents: &contents, mounts, in_use: &in_use }
+                        .judge(self.settings.unmount)
+                }
+            };
+            let pod = Some(PodFolder { name: self.name(uid), standing, volumes: contents.volumes });
+            (self.handle)(Finding { kind: Kind::PodFolder, path, verdict, pod }).await;
+        }
+        Ok(())
+    }
+
+    /// The Node's volumes in use that no living pod's record names.
+    fn unaccounted_volumes(&self, pods: BorrowedFd<'_>, folders: &[OsString]) -> Vec<String> {
+        let mut in_use = self.witnesses.volumes_in_use().to_vec();
+        for uid in folders {
+            if !in_use.is_empty() && self.witnesses.standing(uid) != Standing::Orphan {
+                let volumes = folder::survey(&self.settings.kubelet, pods, uid).volumes;
+                let names: Vec<_> = volumes.iter().filter_map(decide::pods::name_in_use).collect();
+                in_use.retain(|name| !names.contains(name));
+            }
+        }
+        in_use
+    }
+
+    fn name(&mut self, uid: &OsStr) -> Option<String> {
+        let uid = uid.to_str()?;
+        let in_logs =
+            || self.names_in_logs.get_or_insert_with(folder::names_in_logs).get(uid).cloned();
+        self.witnesses.name(uid).or_else(in_logs)
+    }
+}

@@ -1,0 +1,182 @@
+//! Where things that may matter are kept until a person decides.
+//!
+//! An item is a folder with `record.json` and `data`, the thing itself. The record is on the disk
+//! before the rename that brings the data, so data never lacks its record. A record without data is
+//! what a crash left, and counts for nothing.
+
+mod record;
+pub mod verbs;
+
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use common::durable::{self, missing_is_fine};
+use common::lock::Lock;
+use common::{expected_mounts, tree};
+use rustix::fs::{AtFlags, CWD, RenameFlags, StatxFlags};
+
+pub use self::record::Record;
+use crate::cli::Settings;
+
+const DATA: &str = "data";
+const RECORD: &str = "record.json";
+const LOCK_PATIENCE: Duration = Duration::from_secs(5);
+
+#[derive(Debug)]
+pub struct Quarantine {
+    /// The chosen folder, and the one beside `pods/`.
+    places: [PathBuf; 2],
+}
+
+#[derive(Debug)]
+pub struct Item {
+    pub id: String,
+    folder: PathBuf,
+}
+
+impl Quarantine {
+    pub fn new(settings: &Settings) -> Self {
+        let beside_pods = settings.kubelet.root().join("relight-quarantine");
+        Self { places: [settings.quarantine.clone(), beside_pods] }
+    }
+
+    /// Moves `origin`, whose folder is open as `folder`, into a new item. Returns its ID.
+    pub fn admit(&self, folder: BorrowedFd<'_>, origin: &Path, reason: &str) -> io::Result<String> {
+        let name = origin.file_name().ok_or(io::ErrorKind::InvalidInput)?;
+        let record = Record::new(origin, reason);
+        let item = self.new_item(self.place_for(folder, origin)?, &record.stem())?;
+        let _lock = item.lock()?;
+        let moved = record.write(&item.folder.join(RECORD)).and_then(|()| {
+            Ok(rustix::fs::renameat_with(folder, name, CWD, item.data(), RenameFlags::NOREPLACE)?)
+        });
+        if let Err(error) = moved {
+            // The first error is the one to tell.
+            let _ = item.forget();
+            return Err(error);
+        }
+        durable::sync(&item.folder)?;
+        rustix::fs::fsync(folder)?;
+        Ok(item.id)
+    }
+
+    /// Oldest first, as far as the clock was right.
+    pub fn items(&self) -> io::Result<Vec<Item>> {
+        let mut items = Vec::new();
+        let mut seen = Vec::new();
+        for place in &self.places {
+            let Some(real) = missing_is_fine(fs_err::canonicalize(place))? else { continue };
+            if seen.contains(&real) || !real.is_dir() {
+                continue;
+            }
+            seen.push(real);
+            for entry in fs_err::read_dir(place)? {
+                let entry = entry?;
+                let item =
+                    Item { id: entry.file_name().to_string_lossy().into(), folder: entry.path() };
+                // The folder may have been chosen badly, and hold things that are not ours.
+                if Record::is_id(&item.id) && entry.file_type()?.is_dir() && item.has_data()? {
+                    items.push(item);
+                }
+            }
+        }
+        items.sort_by(|one, other| one.id.cmp(&other.id));
+        Ok(items)
+    }
+
+    /// A rename works only within one mount.
+    fn place_for(&self, folder: BorrowedFd<'_>, origin: &Path) -> io::Result<&Path> {
+        let mount = |at: BorrowedFd<'_>, path: &Path| {
+            rustix::fs::statx(at, path, AtFlags::EMPTY_PATH, StatxFlags::MNT_ID)
+                .map(|it| it.stx_mnt_id)
+        };
+        let wanted = mount(folder, Path::new(""))?;
+        let mut failure = io::Error::other(format!(
+            "it is not on the mount of {}; set --quarantine to a folder that is, outside pods/",
+            origin.display()
+        ));
+        let pods = self.places[1].with_file_name("pods");
+        let pods = pods.canonicalize().unwrap_or(pods);
+        for place in &self.places {
+            let Some(nearest) = place.ancestors().find_map(|above| above.canonicalize().ok())
+            else {
+                continue;
+            };
+            // A disk that is mounted later would hide the items, and the kubelet owns all in pods/.
+            let is_fit = mount(CWD, &nearest) == Ok(wanted)
+                && !nearest.starts_with(&pods)
+                && matches!(expected_mounts::missing(place), Ok(None));
+            if is_fit {
+                match make_private(place) {
+                    Ok(()) => return Ok(place),
+                    Err(error) => failure = error,
+                }
+            }
+        }
+        Err(failure)
+    }
+
+    fn new_item(&self, place: &Path, stem: &str) -> io::Result<Item> {
+        loop {
+            let id = format!("{stem}-{:06x}", fastrand::u32(..1 << 24));
+            let folder = place.join(&id);
+            match std::fs::DirBuilder::new().mode(0o700).create(&folder) {
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+                made => {
+                    return made.and_then(|()| durable::sync(place)).map(|()| Item { id, folder });
+                }
+            }
+        }
+    }
+}
+
+/// Makes the folder, for root alone. One that holds other things keeps its mode: each item has its own.
+fn make_private(place: &Path) -> io::Result<()> {
+    durable::create_folder(place, 0o700)?;
+    if fs_err::metadata(place)?.mode() & 0o077 != 0 && fs_err::read_dir(place)?.next().is_none() {
+        fs_err::set_permissions(place, std::fs::Permissions::from_mode(0o700))?;
+    }
+    Ok(())
+}
+
+impl Item {
+    pub fn data(&self) -> PathBuf {
+        self.folder.join(DATA)
+    }
+
+    pub fn record(&self) -> io::Result<Record> {
+        Record::read(&self.folder.join(RECORD))
+    }
+
+    /// Moves the data to `to`, which must not exist.
+    pub fn restore(&self, to: &Path) -> io::Result<()> {
+        let _lock = self.lock()?;
+        durable::create_folder(durable::parent(to), 0o750)?;
+        durable::rename(&self.data(), to)?;
+        self.forget()
+    }
+
+    pub fn purge(&self) -> io::Result<()> {
+        let _lock = self.lock()?;
+        tree::remove(&self.data())?;
+        self.forget()
+    }
+
+    fn has_data(&self) -> io::Result<bool> {
+        Ok(missing_is_fine(fs_err::symlink_metadata(self.data()))?.is_some())
+    }
+
+    fn lock(&self) -> io::Result<Lock> {
+        Lock::acquire(&self.folder, LOCK_PATIENCE)
+    }
+
+    /// Removes an item whose data has gone, or never came.
+    fn forget(&self) -> io::Result<()> {
+        for name in [RECORD, ".record.json.new"] {
+            missing_is_fine(fs_err::remove_file(self.folder.join(name)))?;
+        }
+        fs_err::remove_dir(&self.folder)
+    }
+}
