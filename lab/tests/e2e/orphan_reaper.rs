@@ -120,7 +120,7 @@ fn each_torn_file_crashes_the_kubelet_until_it_is_set_aside(
         format!("{STATE}dra_manager_state"),
         format!("{STATE}allocated_pods_state"),
         format!("{STATE}actuated_pods_state"),
-        format!("mkdir pods/torn-1; {STATE}pods/torn-1/userns"),
+        format!("mkdir pods/5a71c; {STATE}pods/5a71c/userns"),
         ": >pki/kubelet.crt; : >pki/kubelet.key".into(),
     ] {
         lab.sh(&format!(
@@ -129,7 +129,7 @@ fn each_torn_file_crashes_the_kubelet_until_it_is_set_aside(
         wait::until(&format!("the kubelet has crashed after {tear}"), || {
             lab.sh("test $(systemctl show kubelet -P NRestarts) -ge 1")
         })?;
-        lab.try_sh("systemctl stop kubelet; orphan-reaper run --once --grace 0s")?
+        lab.try_sh("systemctl stop kubelet; orphan-reaper run --once")?
             .expect(0, "to quarantine")?;
         lab.sh("systemctl start kubelet")?;
         // It serves this only once it has read all its state.
@@ -278,12 +278,12 @@ fn the_kubelets_state_is_only_reported_while_pods_run(namespace: &Namespace<'_>)
     namespace.apply(&[manifests::pod("app")])?;
     namespace.await_ready(1)?;
     lab.sh(&format!("cp {STATE} /run/saved; : >{STATE}"))?;
-    for (stop, why) in [
-        ("true", "the kubelet runs"),
-        ("systemctl stop kubelet", "1 running pod"),
-        ("systemctl stop containerd", "is mounted"),
+    for (stop, code, why) in [
+        ("true", 3, "the kubelet runs"),
+        ("systemctl stop kubelet", 3, "1 running pod"),
+        ("systemctl stop containerd", 1, "is mounted"),
     ] {
-        lab.try_sh(&format!("{stop}; orphan-reaper run --once"))?.expect(3, why)?;
+        lab.try_sh(&format!("{stop}; orphan-reaper run --once"))?.expect(code, why)?;
     }
     lab.sh(&format!("test -e {STATE}; cp /run/saved {STATE}; systemctl start containerd kubelet"))
         .map(drop)
