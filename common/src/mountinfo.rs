@@ -41,7 +41,12 @@ impl Mount {
 
 /// Every mount that this process can see. A line that does not parse fails the whole table.
 pub fn read() -> io::Result<Vec<Mount>> {
-    parse(&small_file::read(Path::new("/proc/self/mountinfo"), SIZE_LIMIT)?)
+    read_of("self")
+}
+
+/// [`read`] for the process with this ID.
+pub fn read_of(process: &str) -> io::Result<Vec<Mount>> {
+    parse(&small_file::read(Path::new(&format!("/proc/{process}/mountinfo")), SIZE_LIMIT)?)
 }
 
 /// The mount that `path` is on.

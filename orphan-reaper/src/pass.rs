@@ -30,7 +30,9 @@ use crate::witnesses::Witnesses;
 pub enum Scope {
     /// Torn files alone, with no API server: the boot waits for this.
     Early,
-    Full,
+    /// Everything, but the API server is spared while the runtime knows every folder.
+    Routine,
+    Once,
     /// Every pod's folder in detail, and each verdict as it will be after its short wait.
     Status,
 }
@@ -107,7 +109,7 @@ impl<'a> Inspector<'a> {
             ages: &mut self.ages,
             now: Instant::now(),
             activity: runtime::activity(settings, &witnesses.runtime),
-            gaps: Gaps { unreadable, ..Gaps::default() },
+            gaps: Gaps { unreadable, witness: witnesses.failure.clone(), awaits_runtime: false },
             names_in_logs: None,
             handle,
         };
@@ -142,13 +144,14 @@ struct Pass<'a, H> {
 impl<H: AsyncFnMut(Finding)> Pass<'_, H> {
     async fn file(&mut self, kind: Kind, path: PathBuf, verdict: Verdict) {
         (self.handle)(Finding { kind, path, verdict, pod: None }).await;
-        tokio::task::consume_budget().await;
+        // Acting may have blocked, and a signal or the early pass's limit may be due.
+        tokio::task::yield_now().await;
     }
 
     fn age(&mut self, path: &std::path::Path, stamp: Option<Stamp>) -> Option<Duration> {
         match self.scope {
             Scope::Status => Some(Duration::MAX),
-            Scope::Early | Scope::Full => self.ages.see(path, stamp, self.now),
+            Scope::Early | Scope::Routine | Scope::Once => self.ages.see(path, stamp, self.now),
         }
     }
 
@@ -210,9 +213,6 @@ impl<H: AsyncFnMut(Finding)> Pass<'_, H> {
             if !(is_due || standing == Standing::Orphan && is_busy) {
                 let torn = state::of_pod(&pods, opened, uid, &mut self.gaps.unreadable);
                 self.torn_files(torn).await;
-            }
-            if standing == Standing::Unknown && self.gaps.witness.is_none() {
-                self.gaps.witness.clone_from(&self.witnesses.failure);
             }
             if left.is_none() && self.scope != Scope::Status {
                 continue;

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::io;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::ensure;
@@ -68,6 +69,8 @@ struct Tally {
     failures: Problems,
     witness: Option<String>,
     awaits_runtime: bool,
+    /// The locks that could not be had.
+    contended: HashSet<PathBuf>,
     /// The shortest and the longest wait.
     waits: Option<(Duration, Duration)>,
 }
@@ -91,7 +94,7 @@ impl Tally {
 impl Reaper<'_> {
     async fn once(&mut self) -> anyhow::Result<Outcome> {
         let mut backoff = Backoff::up_to(RESCAN);
-        let mut tally = self.pass(Scope::Full).await;
+        let mut tally = self.pass(Scope::Once).await;
         self.inspector.ages.close();
         if let Some((_, longest)) = tally.waits.filter(|(_, longest)| !longest.is_zero()) {
             tracing::info!(
@@ -102,7 +105,7 @@ impl Reaper<'_> {
         while let Some((shortest, _)) = tally.waits {
             // What waits may turn out to be in use, and then there is no need to wait on.
             sleep(shortest.min(backoff.pause().max(Duration::from_secs(1)))).await;
-            tally = self.pass(Scope::Full).await;
+            tally = self.pass(Scope::Once).await;
         }
         self.lasting.set(tally.notes());
         let errors: Vec<_> = tally.errors().collect();
@@ -120,7 +123,7 @@ impl Reaper<'_> {
         let (mut watch, mut backoff) = (FolderWatch::default(), Backoff::up_to(RESCAN));
         loop {
             watch.add(&settings.kubelet.pods());
-            let tally = self.pass(Scope::Full).await;
+            let tally = self.pass(Scope::Routine).await;
             self.tell(&tally, started.elapsed() < RESCAN);
             let mut pause = tally.waits.map_or(RESCAN, |(shortest, _)| shortest.min(RESCAN));
             if tally.witness.is_some() || tally.awaits_runtime || tally.failures.count() > 0 {
@@ -170,18 +173,28 @@ impl Hands {
         if let Some(name) = pod.and_then(|pod| pod.name) {
             plan.why = format!("{} {name}", plan.why);
         }
-        if let Some(foretold) = &mut self.foretold {
-            for line in act::foretell(&plan).filter(|line| foretold.insert(line.clone())) {
-                tracing::info!("{line}");
+        let result = match &mut self.foretold {
+            // Each file would wait for it anew.
+            _ if plan.lock.as_ref().is_some_and(|lock| tally.contended.contains(lock)) => {
+                Err(io::Error::other("another process holds the allocator's lock"))
             }
-            return;
-        }
-        match act::carry_out(&plan, &self.quarantine).await {
+            Some(foretold) => act::foretell(&plan, &self.quarantine).map(|lines| {
+                for line in lines.into_iter().filter(|line| foretold.insert(line.clone())) {
+                    tracing::info!("{line}");
+                }
+                false
+            }),
+            None => act::carry_out(&plan, &self.quarantine).await,
+        };
+        match result {
             // What the mounts hid has yet to be looked at.
             Ok(true) if detaches(&plan) => tally.wait(Duration::ZERO),
             Ok(done) => self.cleared += usize::from(done),
             Err(error) => {
                 let what = format!("cannot clear it: {error}");
+                tally
+                    .contended
+                    .extend(plan.lock.filter(|_| error.kind() == io::ErrorKind::WouldBlock));
                 match error.kind() {
                     io::ErrorKind::ResourceBusy | io::ErrorKind::CrossesDevices => {
                         tally

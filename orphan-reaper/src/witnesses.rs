@@ -21,7 +21,7 @@ pub struct Witnesses {
     pub runtime: Runtime,
     runtime_is_the_kubelets: bool,
     cluster: Option<Cluster>,
-    /// Why one of them is missing.
+    /// Why one of them is missing, if a pod's folder needs it.
     pub failure: Option<String>,
 }
 
@@ -46,11 +46,13 @@ impl Witnesses {
             }
         };
         let known = sandboxes.as_ref().ok().copied();
-        // Most of the time the runtime knows every folder, and the API server is spared.
-        let in_doubt = |uid: &OsString| pods::standing(uid, known, None) == Standing::Unknown;
-        let is_needed = known.is_some() && folders.unwrap_or_default().iter().any(in_doubt);
-        if is_needed || scope == Scope::Status && folders.is_some_and(|folders| !folders.is_empty())
-        {
+        let in_doubt = |uid: &OsString| match scope {
+            Scope::Routine => pods::standing(uid, known, None) == Standing::Unknown,
+            _ => !pods::may_be_static(&uid.to_string_lossy()),
+        };
+        let is_needed = folders.unwrap_or_default().iter().any(in_doubt);
+        let wants_names = scope == Scope::Status && !folders.unwrap_or_default().is_empty();
+        if is_needed && known.is_some() || wants_names {
             match cluster::ask(credential, node).await {
                 Ok(cluster) => heard.cluster = Some(cluster),
                 Err(error) => heard.failure = Some(text::causes(error.as_ref())),
@@ -66,6 +68,7 @@ impl Witnesses {
             }
             Err(why) => heard.failure = Some(why),
         }
+        heard.failure = heard.failure.filter(|_| is_needed);
         heard
     }
 

@@ -155,6 +155,7 @@ fn with_no_quarantine_only_what_is_blank_goes() {
     let root = node.path();
     put(root, "quarantine", "in the way");
     put(root, "kubelet/relight-quarantine", "in the way");
+    assert_eq!(reaper(root, "run --once --dry-run").0, 1);
     assert_eq!((reaper(root, "run --once").0, torn_left(root)), (1, SET_ASIDE.len() - 2));
 
     fs::remove_file(root.join("kubelet/relight-quarantine")).unwrap();
@@ -183,9 +184,14 @@ fn a_quarantine_of_format_1_opens_whole_and_nothing_is_lost_by_a_slip() {
     assert!(items[0]["reason"].as_str().unwrap().contains("shop/db-0"));
 
     fs::create_dir(root.join("taken")).unwrap();
+    fs::create_dir_all(root.join("kubelet/pods")).unwrap();
+    symlink("kubelet/pods", root.join("link")).unwrap();
     for (line, code) in [
         (format!("quarantine restore {ID} --to taken"), 1),
         (format!("quarantine purge {ID} ../quarantine/photos"), 1),
+        (format!("quarantine restore {ID} --to kubelet/pods/dead-1/backup"), 1),
+        (format!("quarantine restore {ID} --to link/dead-1/backup"), 1),
+        (format!("quarantine restore {ID} --to absent/../kubelet/pods/dead-1/backup"), 1),
         ("quarantine purge".into(), 2),
     ] {
         assert_eq!((reaper(root, &line).0, quarantined(root).len()), (code, 2), "{line}");

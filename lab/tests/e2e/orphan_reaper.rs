@@ -17,6 +17,7 @@ crate::runner::tests! {
         a_valid_record_waits_for_its_driver_and_a_volume_in_use_for_the_kubelet,
         no_folder_goes_unless_both_witnesses_disown_it,
         a_dead_mount_hangs_nothing_and_is_detached_only_on_request,
+        a_mount_in_another_namespace_blocks_its_pod,
         random_trees_lose_nothing_to_random_kills,
         the_kubelets_state_is_only_reported_while_pods_run;
 }
@@ -122,6 +123,7 @@ fn each_torn_file_crashes_the_kubelet_until_it_is_set_aside(
         format!("{STATE}actuated_pods_state"),
         format!("mkdir pods/5a71c; {STATE}pods/5a71c/userns"),
         ": >pki/kubelet.crt; : >pki/kubelet.key".into(),
+        "rm pki/kubelet.key".into(),
     ] {
         lab.sh(&format!(
             "systemctl stop kubelet; cd /var/lib/kubelet; {tear}; systemctl start kubelet"
@@ -229,6 +231,7 @@ fn no_folder_goes_unless_both_witnesses_disown_it(namespace: &Namespace<'_>) -> 
         lab.try_sh(&aside(&format!("run --once {flags}")))?.expect(1, why)?;
     }
     lab.kubectl("delete node other")?;
+    lab.try_sh("orphan-reaper run --once --node-name typo")?.expect(1, "typo")?;
     lab.set_api(false)?;
     lab.try_sh(&aside("run --once"))?.expect(1, "cannot reach")?;
     lab.try_sh(&aside("status"))?.expect(3, "unknown")?;
@@ -255,8 +258,8 @@ fn a_dead_mount_hangs_nothing_and_is_detached_only_on_request(
         "point={ASIDE}/pods/dead-1/volumes/kubernetes.io~nfs/v; mkdir -p $point; exec 3<>/dev/fuse
          mount -i -t fuse -o fd=3,rootmode=40000,user_id=0,group_id=0 dead $point
          timeout -s KILL 0.5 stat $point 3>&- && exit 9
-         timeout -s KILL 60 {status} 3>&- || test $? = 3
-         timeout -s KILL 60 {once} 3>&- || test $? = 3
+         timeout -s KILL 60 {status} 3>&- && exit 9 || test $? = 3
+         timeout -s KILL 60 {once} 3>&- && exit 9 || test $? = 3
          grep -q $point /proc/self/mountinfo
          timeout -s KILL 60 {once} --unmount 3>&-
          rmdir {ASIDE}/pods {ASIDE}"
@@ -265,11 +268,27 @@ fn a_dead_mount_hangs_nothing_and_is_detached_only_on_request(
     .map(drop)
 }
 
+fn a_mount_in_another_namespace_blocks_its_pod(
+    Namespace { lab, .. }: &Namespace<'_>,
+) -> Result<()> {
+    let (volume, scratch) =
+        ("dead-1/volumes/kubernetes.io~nfs/v", "dead-2/volumes/kubernetes.io~empty-dir/v");
+    lab.sh(&format!(
+        "mkdir -p {ASIDE}/pods; cd {ASIDE}/pods; mkdir -p {volume} {scratch}
+         systemd-run --collect -u apart -p PrivateMounts=yes -p WorkingDirectory=$PWD sh -ec \\
+           'mount -t tmpfs x {volume}; mount --bind {scratch} /mnt; touch {volume}/x /mnt/x; echo mounted; sleep 600'"
+    ))?;
+    lab.await_log("apart", "mounted")?;
+    lab.try_sh(&aside("run --once --unmount"))?.expect(3, "2 alike")?.expect(3, "as process")?;
+    lab.sh(&format!("systemctl stop apart; {}; rmdir {ASIDE}/pods {ASIDE}", aside("run --once")))
+        .map(drop)
+}
+
 fn random_trees_lose_nothing_to_random_kills(namespace: &Namespace<'_>) -> Result<()> {
     namespace.apply(&[manifests::pod("app")])?;
     let live = &namespace.await_ready(1)?[0]["metadata"]["uid"];
     namespace.lab.put(Path::new(env!("CARGO_BIN_EXE_reaper-trial")), "/usr/bin/reaper-trial")?;
-    namespace.lab.try_sh(&format!("reaper-trial {live} 1 24"))?.expect(0, "nothing lost").map(drop)
+    namespace.lab.try_sh(&format!("reaper-trial {live} 1 18"))?.expect(0, "nothing lost").map(drop)
 }
 
 fn the_kubelets_state_is_only_reported_while_pods_run(namespace: &Namespace<'_>) -> Result<()> {

@@ -39,6 +39,7 @@ pub async fn carry_out(plan: &Plan, quarantine: &Quarantine) -> io::Result<bool>
             take(plan, step, open.insert((above, folder)).1.as_fd(), quarantine).await
         };
         match missing_is_fine(taken.await) {
+            Ok(None) if step.change == Change::Detach => return Ok(false),
             // The kubelet clears orphans too, and may have been quicker.
             Ok(None | Some(true)) => {}
             Ok(Some(false)) => return Ok(false),
@@ -51,13 +52,22 @@ pub async fn carry_out(plan: &Plan, quarantine: &Quarantine) -> io::Result<bool>
     Ok(true)
 }
 
-/// What [`carry_out`] would log.
-pub fn foretell(plan: &Plan) -> impl Iterator<Item = String> {
-    plan.steps.iter().filter(|step| is_news(plan, step)).map(|step| match step.change {
-        Change::Detach => line(plan, step, "would detach", ""),
-        change if change.quarantines() => line(plan, step, "would move", " to quarantine"),
-        _ => line(plan, step, "would remove", ""),
-    })
+/// What [`carry_out`] would log, or the error that it would meet in the quarantine.
+pub fn foretell(plan: &Plan, quarantine: &Quarantine) -> io::Result<Vec<String>> {
+    let news = plan.steps.iter().filter(|step| is_news(plan, step)).map(|step| {
+        let room = || quarantine.has_room_for(&plan.base.join(&step.path));
+        Ok(match step.change {
+            Change::Detach => line(plan, step, "would detach", ""),
+            Change::SetAside { blank: true, .. } if room().is_err() => {
+                line(plan, step, "would remove", "")
+            }
+            change if change.quarantines() => {
+                room().map(|()| line(plan, step, "would move", " to quarantine"))?
+            }
+            _ => line(plan, step, "would remove", ""),
+        })
+    });
+    news.collect()
 }
 
 async fn take(

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::{SETTLE, remaining};
 use crate::look::Kind;
-use crate::look::cni::{CniFile, is_hex};
+use crate::look::cni::{CniFile, ID_LENGTH, is_hex};
 use crate::look::runtime::{Activity, Sandboxes};
 use crate::verdict::{Change, Plan, Problem, Step, Verdict};
 
@@ -64,7 +64,11 @@ impl<'a> Owners<'a> {
         }
         // nerdctl's IDs begin with a namespace, and so are not hexadecimal.
         let (id, listed) = container.filter(|id| is_ours && is_hex(id)).zip(listed)?;
-        (!listed.ids.contains(id)).then_some(Fault::Stale)
+        // A lease that was cut short still parses.
+        let is_listed = |all: &HashSet<String>| {
+            all.contains(id) || id.len() < ID_LENGTH && all.iter().any(|it| it.starts_with(id))
+        };
+        (!is_listed(&listed.ids)).then_some(Fault::Stale)
     }
 
     pub fn judge_torn(
@@ -143,6 +147,7 @@ mod tests {
         let cases = [
             (lease("pods/10.0.0.2", &live), None),
             (lease("pods/10.0.0.3", &dead), stale),
+            (lease("pods/10.0.0.9", &live[..20]), None),
             (lease("default/10.1.0.2", &dead), stale),
             (result("old-net", &dead, "uid"), stale),
             (lease("old-net/10.2.0.2", &dead), stale),

@@ -26,14 +26,18 @@ pub fn standing(uid: &OsStr, runtime: Option<&Sandboxes>, cluster: Option<&Clust
         Standing::Kept("the API server knows its pod")
     } else if runtime.is_some_and(|runtime| runtime.pods.contains_key(&*uid)) {
         Standing::Kept("the runtime knows its pod")
-    } else if !uid.contains('-') {
-        // A static pod may have neither a mirror nor a sandbox.
+    } else if may_be_static(&uid) {
         Standing::Kept("its name is no UID from the API server, so it may be a static pod's")
     } else if runtime.is_some() && cluster.is_some() {
         Standing::Orphan
     } else {
         Standing::Unknown
     }
+}
+
+/// A static pod's folder is named by a hash, and the pod may have neither a mirror nor a sandbox.
+pub fn may_be_static(uid: &str) -> bool {
+    !uid.contains('-')
 }
 
 /// Whether `runtime` is the one that the kubelet uses. Any other knows no pod at all.
@@ -74,7 +78,12 @@ impl Orphan<'_> {
         if let Some(problem) = self.unreadable().or_else(|| self.mounted_elsewhere()) {
             return Verdict::Report(problem);
         }
-        let detachable = self.mounts.inside.iter().rev().filter(|mount| self.may_detach(mount));
+        let is_nested = |mount: &Inside| {
+            let mut all = self.mounts.inside.iter();
+            all.any(|outer| mount.path != outer.path && mount.path.starts_with(&outer.path))
+        };
+        let detachable =
+            self.mounts.inside.iter().filter(|it| !is_nested(it) && self.may_detach(it));
         let detach = |mount: &Inside| Step { path: mount.path.clone(), change: Change::Detach };
         let mut steps: Vec<_> = detachable.filter(|_| unmount).map(detach).collect();
         if steps.is_empty() {
@@ -118,7 +127,7 @@ impl Orphan<'_> {
     fn mounted_elsewhere(&self) -> Option<Problem> {
         let point = self.mounts.elsewhere.first()?;
         Some(Problem::new(
-            format!("a part of this orphan is mounted at {}", point.display()),
+            format!("this orphan is involved in the mount at {point}"),
             "unmount that when nothing needs it, and the folder goes by itself",
         ))
     }
@@ -141,11 +150,16 @@ impl Orphan<'_> {
     fn claim(&self, volume: &Volume) -> Option<Problem> {
         let name = &volume.name;
         if let Some(record) = &volume.record {
-            return Some(Problem::new(
-                format!("this orphan's volume {name} waits for the CSI driver {:?}", record.driver),
+            let what =
+                format!("this orphan's volume {name} waits for the CSI driver {:?}", record.driver);
+            // A block volume's record is shared with the pods that live.
+            let way_out = if volume.block {
+                "start that driver; if it has gone for good, remove the link in the orphan's volumeDevices"
+            } else {
                 "start that driver; if it has gone for good, stop the kubelet, unmount the volume \
-                 and remove its vol_data.json",
-            ));
+                 and remove its vol_data.json"
+            };
+            return Some(Problem::new(what, way_out));
         }
         // A folder's name does not give the volume's, so any of the same plugin may be the one.
         let prefix = format!("{}/", volume.plugin);

@@ -12,7 +12,7 @@ use super::{Kind, Unreadable, formats};
 use crate::disk::{self, Plain, Stamp};
 
 /// The length of a sandbox's ID, in containerd and CRI-O.
-const ID_LENGTH: usize = 64;
+pub const ID_LENGTH: usize = 64;
 
 #[derive(Debug)]
 pub struct CniFile {

@@ -192,7 +192,7 @@ impl Survey<'_> {
     fn read_record(&mut self, folder: BorrowedFd<'_>) -> io::Result<Part> {
         let file = disk::read(folder, Path::new(RECORD))?.ok_or(io::ErrorKind::NotFound)?;
         Ok(match (formats::volume_record(&file.content), self.contents.volumes.last_mut()) {
-            (Some(record), Some(volume)) => {
+            (Some(record), Some(volume)) if !record.driver.is_empty() => {
                 volume.record = Some(record);
                 Part::Record
             }

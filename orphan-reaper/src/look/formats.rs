@@ -1,15 +1,31 @@
 //! Whether a file's own reader could parse it.
 //!
-//! Only the syntax counts. A wrong checksum or an unknown field may be a newer release's doing.
+//! A wrong checksum or an unknown field may be a newer release's doing.
 
 use std::collections::BTreeMap;
 
 use base64::Engine;
+use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 /// Go reads `null` into any structure, and bytes that are not UTF-8 into any string.
 pub fn is_json_object(content: &[u8]) -> bool {
     is_json_that_starts(content, b"{n")
+}
+
+/// Also checks the few fields that have had one type in every release.
+pub fn is_kubelet_state(content: &[u8]) -> bool {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    #[expect(dead_code, reason = "only their types matter")]
+    struct Known {
+        checksum: Option<u64>,
+        policy_name: Option<String>,
+        default_cpu_set: Option<String>,
+        entries: Option<BTreeMap<String, IgnoredAny>>,
+    }
+    is_json_object(content)
+        && serde_json::from_str::<Option<Known>>(&String::from_utf8_lossy(content)).is_ok()
 }
 
 pub fn is_json_array_or_object(content: &[u8]) -> bool {
@@ -49,24 +65,27 @@ pub fn lease_holder(content: &[u8]) -> Option<&str> {
 }
 
 pub fn has_certificate(content: &[u8]) -> bool {
-    has_pem_block(content, "CERTIFICATE")
+    pem_block(content, "CERTIFICATE").is_some()
 }
 
 pub fn has_private_key(content: &[u8]) -> bool {
-    has_pem_block(content, "PRIVATE KEY")
+    pem_block(content, "PRIVATE KEY").is_some()
+}
+
+/// The kubelet names the issuer of a certificate that it makes for itself `HOST-ca@TIME`.
+pub fn is_self_made(certificate: &[u8]) -> bool {
+    pem_block(certificate, "CERTIFICATE").is_some_and(|der| der.windows(4).any(|it| it == b"-ca@"))
 }
 
 /// Like Go, this skips other text and damaged blocks.
-fn has_pem_block(content: &[u8], label: &str) -> bool {
-    String::from_utf8_lossy(content).split("-----BEGIN ").skip(1).any(|block| {
-        let der = || {
-            let (found, rest) = block.split_once("-----")?;
-            let (body, _) = rest.split_once(&format!("-----END {found}-----"))?;
-            let lines = body.lines().filter(|line| !line.contains(':'));
-            let digits: String = lines.flat_map(str::split_whitespace).collect();
-            found.ends_with(label).then(|| base64::prelude::BASE64_STANDARD.decode(digits).ok())?
-        };
-        der().is_some_and(|der| is_whole_der(&der))
+fn pem_block(content: &[u8], label: &str) -> Option<Vec<u8>> {
+    String::from_utf8_lossy(content).split("-----BEGIN ").skip(1).find_map(|block| {
+        let (found, rest) = block.split_once("-----")?;
+        let (body, _) = rest.split_once(&format!("-----END {found}-----"))?;
+        let lines = body.lines().filter(|line| !line.contains(':'));
+        let digits: String = lines.flat_map(str::split_whitespace).collect();
+        let der = base64::prelude::BASE64_STANDARD.decode(digits).ok()?;
+        (found.ends_with(label) && is_whole_der(&der)).then_some(der)
     })
 }
 
@@ -126,6 +145,8 @@ mod tests {
         for torn in ["[]", "7", "{}{}", "{}\0", "\u{feff}{}"] {
             assert!(!is_json_object(torn.as_bytes()), "{torn}");
         }
+        assert!(is_kubelet_state(br#"{"checksum":1,"entries":null,"new":[]}"#));
+        assert!(!is_kubelet_state(br#"{"checksum":1.53318690}"#));
         let record = volume_record(b"{\"driverName\":\"d\",\"volumeHandle\":\"h\"}\nold tail");
         assert_eq!(record, Some(VolumeRecord { driver: "d".into(), handle: "h".into() }));
     }

@@ -1,6 +1,9 @@
-//! The mounts that concern each pod's folder, from the kernel's table alone.
+//! The mounts that concern each pod's folder, from the kernel's tables alone.
+//!
+//! A mount is placed by the filesystem that it lies on, and not by its path. So it is found under a
+//! second name of the kubelet's root, and in other mount namespaces, where our `rmdir` would detach it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::io;
 use std::path::{Path, PathBuf};
@@ -10,23 +13,23 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 #[derive(Debug, Default)]
 pub struct PodMounts {
-    /// In the order of the table, so each comes after the one that it is on.
+    /// Those that a path through `pods/` leads to.
     pub inside: Vec<Inside>,
-    /// Where a part of the folder is mounted outside it.
-    pub elsewhere: Vec<PathBuf>,
+    /// Where else a part of the folder is mounted, or has something mounted on it.
+    pub elsewhere: Vec<String>,
 }
 
 #[derive(Debug)]
 pub struct Inside {
     /// Relative to `pods/`.
     pub path: PathBuf,
-    /// Its files exist only in memory, and no mount outside `pods/` would keep them.
+    /// It has files that exist only in memory, and no mount outside the pods would keep them.
     pub volatile: bool,
     /// It is on a bind mount, and unmounting it would unmount its twin at that mount's source.
     pub has_twin: bool,
 }
 
-/// Reads the table again whenever it has changed, as a pass can be long.
+/// Reads the tables again whenever ours has changed, as a pass can be long.
 #[derive(Debug)]
 pub struct Mounts {
     pods: PathBuf,
@@ -54,40 +57,123 @@ impl Mounts {
     }
 }
 
+/// Where `pods/` is, in terms that hold in every namespace.
+struct Home {
+    device: u64,
+    within: PathBuf,
+}
+
+/// A mount that lies in a pod's folder.
+struct Place {
+    /// Relative to `pods/`.
+    path: PathBuf,
+    /// The mount through which `pods/` is seen there.
+    through: u64,
+}
+
+impl Home {
+    /// `path` on `mount`, relative to `pods/`, if it is in a pod's folder.
+    fn locate(&self, mount: &Mount, path: &Path) -> Option<PathBuf> {
+        let path = mount.root.join(path).strip_prefix(&self.within).ok()?.to_owned();
+        (mount.device == self.device && path.iter().next().is_some()).then_some(path)
+    }
+
+    fn places<'a>(&self, table: &'a [Mount]) -> Vec<(&'a Mount, Option<Place>)> {
+        let by_id: HashMap<_, _> = table.iter().map(|mount| (mount.id, mount)).collect();
+        let below =
+            |mount: &Mount| by_id.get(&mount.parent).copied().filter(|it| it.id != mount.id);
+        let place = |mount: &'a Mount| {
+            let chain = std::iter::successors(Some(mount), |it| below(it)).take(table.len());
+            let places = chain.filter_map(|upper| {
+                let lower = below(upper)?;
+                self.locate(lower, upper.point.strip_prefix(&lower.point).ok()?)?;
+                let path = self.locate(lower, mount.point.strip_prefix(&lower.point).ok()?)?;
+                Some(Place { path, through: lower.id })
+            });
+            (mount, places.last())
+        };
+        table.iter().map(place).collect()
+    }
+}
+
 fn index(pods: &Path) -> io::Result<HashMap<OsString, PodMounts>> {
-    let mounts = mountinfo::read()?;
-    let (device, within) = mountinfo::holding(pods, &mounts)
-        .and_then(|own| Some((own.device, own.root.join(pods.strip_prefix(&own.point).ok()?))))
+    let table = mountinfo::read()?;
+    let (own, within) = mountinfo::holding(pods, &table)
+        .and_then(|own| Some((own, own.root.join(pods.strip_prefix(&own.point).ok()?))))
         .ok_or_else(|| io::Error::other("the mount that holds it is not in the table of mounts"))?;
-    let uid = |path: &Path| path.iter().next().map(OsStr::to_owned);
-    let is_volatile = |mount: &Mount| {
-        let keeps = |other: &Mount| other.device == mount.device && !other.point.starts_with(pods);
-        matches!(mount.filesystem.as_str(), "tmpfs" | "ramfs") && !mounts.iter().any(keeps)
-    };
-    let has_twin = |mount: &Mount| {
-        let below = mounts.iter().find(|below| below.id == mount.parent);
-        let group = below.filter(|below| below.point.starts_with(pods) && below.point != pods);
-        group.and_then(|below| Some((below.id, below.peer_group?))).is_some_and(|(id, group)| {
-            mounts.iter().any(|other| other.id != id && other.peer_group == Some(group))
-        })
-    };
+    let home = Home { device: own.device, within };
+    let ours = home.places(&table);
+    let uid = |path: &Path| path.iter().next().unwrap_or_default().to_owned();
+    let inside = ours.iter().filter_map(|(mount, place)| {
+        Some((*mount, &place.as_ref().filter(|place| place.through == own.id)?.path))
+    });
+    let originals: HashSet<_> =
+        inside.clone().map(|(it, path)| (path, it.device, &it.root)).collect();
 
     let mut by_pod: HashMap<_, PodMounts> = HashMap::new();
-    for mount in &mounts {
-        let path = mount.point.strip_prefix(pods).ok();
-        let host = path.and_then(uid);
-        let source = mount.root.strip_prefix(&within).ok().filter(|_| mount.device == device);
-        if let Some(source) = source.and_then(uid).filter(|source| Some(source) != host.as_ref()) {
-            by_pod.entry(source).or_default().elsewhere.push(mount.point.clone());
+    let mut shared_outside = HashSet::new();
+    let mut sift = |mounts: &[(&Mount, Option<Place>)], whose: &str| {
+        for (mount, place) in mounts {
+            let host = place.as_ref().map(|place| uid(&place.path));
+            shared_outside.extend(mount.peer_group.filter(|_| host.is_none()));
+            let source = home.locate(mount, Path::new("")).map(|path| uid(&path));
+            // A propagated copy goes with its original.
+            let is_ours = place
+                .as_ref()
+                .is_some_and(|it| originals.contains(&(&it.path, mount.device, &mount.root)));
+            let source = source.filter(|source| Some(source) != host.as_ref());
+            for pod in source.into_iter().chain(host.filter(|_| !is_ours)) {
+                by_pod
+                    .entry(pod)
+                    .or_default()
+                    .elsewhere
+                    .push(format!("{}{whose}", mount.point.display()));
+            }
         }
-        if let Some((host, path)) = host.zip(path) {
-            let inside = Inside {
-                path: path.into(),
-                volatile: is_volatile(mount),
-                has_twin: has_twin(mount),
-            };
-            by_pod.entry(host).or_default().inside.push(inside);
+    };
+    sift(&ours, "");
+    for process in other_namespaces()? {
+        // It may have ended meanwhile.
+        if let Ok(table) = mountinfo::read_of(&process) {
+            sift(&home.places(&table), &format!(" (as process {process} sees it)"));
         }
     }
+
+    for (mount, path) in inside {
+        let keeps = |(other, place): &(&Mount, Option<Place>)| {
+            place.is_none() && other.device == mount.device && mount.root.starts_with(&other.root)
+        };
+        // A mount that covers it may be a dead one.
+        let covers = |other: &Mount| {
+            other.device != mount.device
+                && other.point.starts_with(pods)
+                && mount.point.starts_with(&other.point)
+        };
+        let is_empty = || {
+            !table.iter().any(covers)
+                && mount.point.read_dir().is_ok_and(|mut it| it.next().is_none())
+        };
+        let volatile = matches!(&*mount.filesystem, "tmpfs" | "ramfs")
+            && !ours.iter().any(keeps)
+            && !is_empty();
+        let below = table.iter().find(|below| below.id == mount.parent && below.id != own.id);
+        let has_twin =
+            below.and_then(|it| it.peer_group).is_some_and(|it| shared_outside.contains(&it));
+        by_pod.entry(uid(path)).or_default().inside.push(Inside {
+            path: path.clone(),
+            volatile,
+            has_twin,
+        });
+    }
     Ok(by_pod)
+}
+
+/// One process of each mount namespace but ours.
+fn other_namespaces() -> io::Result<Vec<String>> {
+    let namespace = |process: &str| std::fs::read_link(format!("/proc/{process}/ns/mnt")).ok();
+    let mut seen: HashSet<_> = namespace("self").into_iter().collect();
+    let names =
+        fs_err::read_dir("/proc")?.flatten().filter_map(|it| it.file_name().into_string().ok());
+    let processes = names.filter(|name| name.parse::<u32>().is_ok());
+    Ok(processes.filter(|process| namespace(process).is_none_or(|it| seen.insert(it))).collect())
 }

@@ -1,6 +1,7 @@
 //! Finds the kubelet's own files that are torn.
 
 use std::ffi::OsStr;
+use std::io::ErrorKind;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 
@@ -22,7 +23,7 @@ const STATE_FILES: [&str; 6] = [
     "pod_status_manager_state",
 ];
 
-type Parses = fn(&[u8]) -> bool;
+type Parses<'a> = &'a dyn Fn(&[u8]) -> bool;
 
 #[derive(Debug)]
 pub struct Torn {
@@ -73,12 +74,19 @@ pub fn of_node(kubelet: &Kubelet, unreadable: &mut Unreadable) -> Vec<Torn> {
     let checkpoint = (Kind::DeviceCheckpoint, devices.as_path(), "kubelet_internal_checkpoint");
     let state = STATE_FILES.map(|name| (Kind::KubeletState, root, name));
     for (kind, base, name) in state.into_iter().chain([checkpoint]) {
-        let damaged = read(base, name).filter(|file| !formats::is_json_object(&file.content));
+        let damaged = read(base, name).filter(|file| !formats::is_kubelet_state(&file.content));
         torn.extend(damaged.map(|file| Torn::new(kind, base, name, &file)));
     }
 
-    let halves: [(_, Parses); 2] =
-        [("kubelet.crt", formats::has_certificate), ("kubelet.key", formats::has_private_key)];
+    // The kubelet writes its certificate first, and does not start if the key never followed.
+    let is_keyless = pki
+        .join("kubelet.key")
+        .symlink_metadata()
+        .is_err_and(|it| it.kind() == ErrorKind::NotFound);
+    let is_usable =
+        |it: &[u8]| formats::has_certificate(it) && !(is_keyless && formats::is_self_made(it));
+    let halves: [(_, Parses<'_>); 2] =
+        [("kubelet.crt", &is_usable), ("kubelet.key", &formats::has_private_key)];
     let mut pair: Vec<_> = halves
         .into_iter()
         .filter_map(|(name, parses)| {

@@ -8,9 +8,9 @@ mod record;
 pub mod verbs;
 
 use std::io;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
 use common::durable::{self, missing_is_fine};
@@ -29,6 +29,7 @@ const LOCK_PATIENCE: Duration = Duration::from_secs(5);
 pub struct Quarantine {
     /// The chosen folder, and the one beside `pods/`.
     places: [PathBuf; 2],
+    pods: PathBuf,
 }
 
 #[derive(Debug)]
@@ -40,14 +41,14 @@ pub struct Item {
 impl Quarantine {
     pub fn new(settings: &Settings) -> Self {
         let beside_pods = settings.kubelet.root().join("relight-quarantine");
-        Self { places: [settings.quarantine.clone(), beside_pods] }
+        Self { places: [settings.quarantine.clone(), beside_pods], pods: settings.kubelet.pods() }
     }
 
     /// Moves `origin`, whose folder is open as `folder`, into a new item. Returns its ID.
     pub fn admit(&self, folder: BorrowedFd<'_>, origin: &Path, reason: &str) -> io::Result<String> {
         let name = origin.file_name().ok_or(io::ErrorKind::InvalidInput)?;
         let record = Record::new(origin, reason);
-        let item = self.new_item(self.place_for(folder, origin)?, &record.stem())?;
+        let item = self.new_item(self.place_for(folder, origin, make_private)?, &record.stem())?;
         let _lock = item.lock()?;
         let moved = record.write(&item.folder.join(RECORD)).and_then(|()| {
             Ok(rustix::fs::renameat_with(folder, name, CWD, item.data(), RenameFlags::NOREPLACE)?)
@@ -86,33 +87,39 @@ impl Quarantine {
         Ok(items)
     }
 
-    /// A rename works only within one mount.
-    fn place_for(&self, folder: BorrowedFd<'_>, origin: &Path) -> io::Result<&Path> {
+    /// Whether there is a place to which `origin` could be moved. It changes nothing.
+    pub fn has_room_for(&self, origin: &Path) -> io::Result<()> {
+        let folder = fs_err::File::open(durable::parent(origin))?;
+        self.place_for(folder.as_fd(), origin, |_| Ok(())).map(drop)
+    }
+
+    /// The first place that is fit, and that `prepare` succeeds on. A rename works only within one mount.
+    fn place_for(
+        &self,
+        folder: BorrowedFd<'_>,
+        origin: &Path,
+        prepare: fn(&Path) -> io::Result<()>,
+    ) -> io::Result<&Path> {
         let mount = |at: BorrowedFd<'_>, path: &Path| {
             rustix::fs::statx(at, path, AtFlags::EMPTY_PATH, StatxFlags::MNT_ID)
                 .map(|it| it.stx_mnt_id)
         };
         let wanted = mount(folder, Path::new(""))?;
         let mut failure = io::Error::other(format!(
-            "it is not on the mount of {}; set --quarantine to a folder that is, outside pods/",
+            "no quarantine is on the mount of {}; set --quarantine to a folder that is, outside pods/",
             origin.display()
         ));
-        let pods = self.places[1].with_file_name("pods");
-        let pods = pods.canonicalize().unwrap_or(pods);
         for place in &self.places {
-            let Some(nearest) = place.ancestors().find_map(|above| above.canonicalize().ok())
-            else {
-                continue;
-            };
+            let Some(nearest) = place.ancestors().find(|above| above.exists()) else { continue };
             // A disk that is mounted later would hide the items, and the kubelet owns all in pods/.
-            let is_fit = mount(CWD, &nearest) == Ok(wanted)
-                && !nearest.starts_with(&pods)
+            let is_fit = nearest.is_dir()
+                && mount(CWD, nearest) == Ok(wanted)
+                && matches!(within(&self.pods, place), Ok(None))
                 && matches!(expected_mounts::missing(place), Ok(None));
-            if is_fit {
-                match make_private(place) {
-                    Ok(()) => return Ok(place),
-                    Err(error) => failure = error,
-                }
+            match is_fit.then(|| prepare(place)) {
+                Some(Ok(())) => return Ok(place),
+                Some(Err(error)) => failure = error,
+                None => {}
             }
         }
         Err(failure)
@@ -130,6 +137,21 @@ impl Quarantine {
             }
         }
     }
+}
+
+/// `path` relative to `folder`, if it leads there by any way: links, `..` or a bind mount.
+fn within(folder: &Path, path: &Path) -> io::Result<Option<PathBuf>> {
+    let identity = |path: &Path| path.metadata().ok().map(|found| (found.dev(), found.ino()));
+    let nearest = path.ancestors().find(|above| above.exists()).ok_or(io::ErrorKind::NotFound)?;
+    let rest = path.strip_prefix(nearest).map_err(io::Error::other)?;
+    if rest.components().any(|part| part == Component::ParentDir) {
+        return Err(io::Error::other(format!("give {} without \"..\"", path.display())));
+    }
+    let real = fs_err::canonicalize(nearest)?.join(rest);
+    let is_it = |above: &&Path| {
+        *above == folder || identity(above).is_some_and(|it| Some(it) == identity(folder))
+    };
+    Ok(real.ancestors().find(is_it).and_then(|above| Some(real.strip_prefix(above).ok()?.into())))
 }
 
 /// Makes the folder, for root alone. One that holds other things keeps its mode: each item has its own.

@@ -97,18 +97,21 @@ fn restore(settings: &Settings, item: &Item, to: Option<PathBuf>) -> anyhow::Res
         None => item.record().context("its origin is unknown, so give --to")?.origin(),
     };
     let pods = settings.kubelet.pods();
-    let within =
-        to.strip_prefix(&pods).ok().or_else(|| to.strip_prefix(pods.canonicalize().ok()?).ok());
-    if let Some(within) = within {
-        // The kubelet spares only files at a mount point, and deletes the rest of a dead pod's folder.
-        let is_spared = folder::role(&folder::within_pod(within)) == Role::MountPoint;
+    let mut note = "";
+    if let Some(within) = super::within(&pods, &to)? {
+        // The kubelet spares only what is in a mount point, and deletes the rest of a dead pod's folder.
+        let (names, is_folder) =
+            (folder::within_pod(&within), item.data().symlink_metadata()?.is_dir());
+        let is_spared = is_folder && folder::role(&names) == Role::MountPoint;
+        let is_the_kubelets =
+            !is_folder && (folder::role(&names) == Role::Record || names == ["userns"]);
         ensure!(
-            is_spared && item.data().symlink_metadata()?.is_dir()
-                || !settings.kubelet.is_running()?,
+            is_spared || is_the_kubelets && item.record()?.origin() == to,
             "the kubelet may delete what is put at {}; give --to, with a path outside {}",
             to.display(),
             pods.display()
         );
+        note = "; move it out of there, or it returns to quarantine";
     }
     match item.restore(&to) {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
@@ -121,8 +124,6 @@ fn restore(settings: &Settings, item: &Item, to: Option<PathBuf>) -> anyhow::Res
         ),
         result => result?,
     }
-    let note =
-        if within.is_some() { "; move it out of there, or it returns to quarantine" } else { "" };
     Ok(report::print(&(text::printable(&format!("restored {}{note}", to.display())) + "\n"))?)
 }
 

@@ -9,15 +9,24 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-/// Each file and link: its path, and its device, inode, size and time of last write.
+/// Each path, with a file's or a link's device, inode, size and time of last write.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Census(BTreeSet<(PathBuf, String)>);
 
 impl Census {
     pub fn of(root: &Path) -> Result<Self> {
-        let format = "%p\\0%D %i %s %T@\\0";
-        let found =
-            Command::new("find").arg(root).args(["!", "-type", "d", "-printf", format]).output()?;
+        let mut find = Command::new("find");
+        find.arg(root).args(["-path"]).arg(root.join("disk")).args(["-prune", "-o"]);
+        find.args([
+            "-type",
+            "d",
+            "-printf",
+            "%p\\0folder\\0",
+            "-o",
+            "-printf",
+            "%p\\0%D %i %s %T@\\0",
+        ]);
+        let found = find.output()?;
         ensure!(found.status.success(), "{}", String::from_utf8_lossy(&found.stderr));
         let fields: Vec<_> = found.stdout.split(|&byte| byte == 0).collect();
         let file = |pair: &[&[u8]]| {
@@ -30,10 +39,14 @@ impl Census {
     pub fn check_against(&self, before: &Self, root: &Path) -> Result<()> {
         let mut accounted = BTreeSet::new();
         for (path, identity) in &self.0 {
-            let origin = match path.strip_prefix(root.join("quarantine")) {
+            let mut places =
+                ["quarantine", "kubelet/relight-quarantine"].map(|it| root.join(it)).into_iter();
+            let place =
+                places.find(|place| path.starts_with(place)).unwrap_or(root.join("quarantine"));
+            let origin = match path.strip_prefix(&place) {
                 Ok(within) if within.iter().nth(1).is_some_and(|name| name == "data") => {
                     ensure!(!ends_in(path, "dies"), "{path:?} is in quarantine");
-                    let item = root.join("quarantine").join(within.iter().next().context("no ID")?);
+                    let item = place.join(within.iter().next().context("no ID")?);
                     origin(&item)?.iter().chain(within.iter().skip(2)).collect()
                 }
                 _ => path.clone(),

@@ -56,11 +56,21 @@ fn trial(seed: u64, live: &str) -> Result<usize> {
          --quarantine {ROOT}/quarantine {}",
         if unmounting { "--unmount" } else { "" }
     );
+    if seed.is_multiple_of(3) {
+        // Every mount then has a copy under the root's other name.
+        fs_err::create_dir_all(root.join("disk"))?;
+        trees::bind(&root.join("disk"), &root.join("disk"))?;
+        rustix::mount::mount_change(
+            root.join("disk"),
+            rustix::mount::MountPropagationFlags::SHARED,
+        )?;
+        trees::bind(&root.join("disk"), &root.join("kubelet"))?;
+    }
     let mut pods = Vec::new();
     let orphans = (0..6).map(|number| (format!("dead-{number}"), true));
     for (name, is_orphan) in orphans.chain([(live.into(), false), ("5a71c".into(), false)]) {
         let pod = root.join("kubelet/pods").join(name);
-        pods.push((builder.pod(&pod, is_orphan)?, pod));
+        pods.push((builder.pod(&pod, is_orphan)?, is_orphan, pod));
     }
     let late = builder.outside()?;
     let before = Census::of(root)?;
@@ -71,7 +81,7 @@ fn trial(seed: u64, live: &str) -> Result<usize> {
     let foretold = run("--dry-run")?;
     ensure!(Census::of(root)? == before, "the dry run changed something");
     let (mut kills, mut disturbed) = (0, Vec::new());
-    let is_calm = seed % 4 == 1;
+    let is_calm = seed % 5 == 1;
     for _ in 0..if is_calm { 0 } else { 4 } {
         let kill_at = builder.rng.usize(..40);
         let mount_at = builder.rng.usize(..=kill_at);
@@ -93,20 +103,21 @@ fn trial(seed: u64, live: &str) -> Result<usize> {
     let after = Census::of(root)?;
     after.check_against(&before, root)?;
     ensure!(matches!(done.code, Some(0 | 3)), "{done:#?}");
-    let pods_that_go = pods.iter().filter(|(fate, _)| *fate == Fate::Goes).count();
-    for (fate, pod) in pods {
+    let pods_that_go = pods.iter().filter(|(fate, ..)| *fate == Fate::Goes).count();
+    for (fate, is_orphan, pod) in pods {
         let goes = fate == Fate::Goes || fate == Fate::GoesWithUnmount && unmounting;
         ensure!(pod.exists() != goes, "{pod:?} should be {fate:?}: {}", done.stderr);
         ensure!(
-            goes || unmounting || after.under(&pod) == before.under(&pod),
+            goes || unmounting && is_orphan || after.under(&pod) == before.under(&pod),
             "{pod:?} was touched"
         );
     }
     if is_calm {
         let (foretold, done) = (deeds(&foretold.stderr), deeds(&done.stderr));
-        let is_idle = pods_that_go == 0;
+        // What a mount hides cannot be foretold.
+        let is_exact = if unmounting { foretold.is_subset(&done) } else { foretold == done };
         ensure!(
-            foretold == done && done.is_empty() == is_idle,
+            is_exact && foretold.len() >= pods_that_go,
             "the dry run said {foretold:#?}, and the run {done:#?}"
         );
     }
@@ -128,7 +139,10 @@ fn traced(line: &str, mut before_change: impl FnMut(usize, Pid)) -> Result<()> {
 fn deeds(log: &str) -> BTreeSet<String> {
     let deed = |line: &str| {
         let line = line.split_once(" INFO ")?.1;
-        let line = line.replacen("would remove", "removed", 1).replacen("would move", "moved", 1);
+        let line = line
+            .replacen("would detach", "detached", 1)
+            .replacen("would remove", "removed", 1)
+            .replacen("would move", "moved", 1);
         Some(match line.split_once(" to quarantine as ") {
             Some((start, rest)) => format!("{start} to quarantine:{}", rest.split_once(':')?.1),
             None => line,

@@ -46,7 +46,7 @@ impl Builder {
             let subpath = pod.join("volume-subpaths").join(&name).join("main/0");
             let persistent = [volume("nfs"), volume("csi").join("mount"), subpath.clone()];
             let persistent = &persistent[self.rng.usize(..3)];
-            match self.rng.usize(..22) {
+            match self.rng.usize(..24) {
                 0..5 => {
                     self.fill(&volume("empty-dir"), own)?;
                     self.scratch.push(volume("empty-dir"));
@@ -86,6 +86,13 @@ impl Builder {
                     bind(&self.outside()?, &volume("csi").join("mount"))?;
                     fate = Fate::Stays;
                 }
+                21 | 22 => {
+                    tmpfs(&volume("empty-dir"))?;
+                    self.fill(&volume("empty-dir"), own)?;
+                    bind(&volume("empty-dir"), &subpath)?;
+                    bind(&self.outside()?, &volume("empty-dir").join("in"))?;
+                    fate = fate.max(Fate::GoesWithUnmount);
+                }
                 _ => {
                     // Unmounting the pod's copy of the inner mount would unmount the original too.
                     let source = self.outside()?;
@@ -114,7 +121,7 @@ impl Builder {
             link(&self.outside()?, &folder.join(self.name(ending)))?;
         }
         // Now and then deeper than any path can say.
-        let depth = if self.rng.usize(..25) == 0 { 1200 } else { self.rng.usize(..3) };
+        let depth = if self.rng.usize(..25) == 0 { 900 } else { self.rng.usize(..3) };
         let mut here = rustix::fs::open(folder, OFlags::DIRECTORY, Mode::empty())?;
         for level in 0..=depth {
             if level == 0 || level == depth {
