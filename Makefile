@@ -21,6 +21,7 @@ install: build
 	  install -D -m 644 "systemd/$$name.service" "$(DESTDIR)/usr/lib/systemd/system/$$name.service"; \
 	  install -D -m 644 "docs/$$name.md" "$(DESTDIR)/usr/share/doc/relight-$$name/$$name.md"; \
 	done
+	install -m 644 pod-recovery/defaults.toml docs/migration.md "$(DESTDIR)/usr/share/doc/relight-pod-recovery/"
 
 demo: tools stage
 	$(CARGO) build --locked --workspace

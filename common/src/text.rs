@@ -51,6 +51,21 @@ pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
+/// A text file as any editor may have saved it, with plain line ends and no byte order mark.
+///
+/// It is lossy, so that a comment may be in any encoding.
+pub fn decode(content: &[u8]) -> String {
+    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        String::from_utf16_lossy(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
+    };
+    let text = match content {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        _ => String::from_utf8_lossy(content).into_owned(),
+    };
+    text.replace("\r\n", "\n").replace('\r', "\n").replace('\u{feff}', "")
+}
+
 /// A number of bytes in Kubernetes' units, rounded down to one decimal.
 pub fn size(bytes: u64) -> String {
     let names = ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"];

@@ -69,6 +69,27 @@ pub fn with_node_programs(pod: Value) -> Value {
     )
 }
 
+/// `pod`, for nodes with the label `lab/fit=yes` only.
+pub fn choosy(pod: Value) -> Value {
+    with(pod, "spec.nodeSelector", json!({"lab/fit": "yes"}))
+}
+
+pub fn daemon_set(pod: &Value) -> Value {
+    with(workload("DaemonSet", pod, 1), "spec.replicas", Value::Null)
+}
+
+/// A Job whose pod runs `script`.
+pub fn job(pod: Value, restart_policy: &str, script: &str) -> Value {
+    let pod = with(pod, "spec.containers.0.command", json!(["sh", "-c", script]));
+    let pod = with(pod, "spec.restartPolicy", json!(restart_policy));
+    json!({
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "metadata": {"name": pod["metadata"]["name"]},
+        "spec": {"template": {"metadata": {"labels": pod["metadata"]["labels"]}, "spec": pod["spec"]}},
+    })
+}
+
 /// A Deployment or a StatefulSet of copies of `pod`.
 pub fn workload(kind: &str, pod: &Value, replicas: u32) -> Value {
     json!({

@@ -54,8 +54,27 @@ impl<'a> Namespace<'a> {
     pub fn ready_pods(&self, count: usize) -> Result<Vec<Value>> {
         let pods = self.list("pods")?;
         ensure!(pods.len() == count, "there are {} pods", pods.len());
+        self.check_ready(&pods)?;
+        Ok(pods)
+    }
+
+    /// The pods labelled `app=NAME`.
+    pub fn app(&self, name: &str) -> Result<Vec<Value>> {
+        self.list(&format!("pods -l app={name}"))
+    }
+
+    /// Waits until the app has just one pod, which is Ready in this boot, and returns its UID.
+    pub fn await_app(&self, name: &str) -> Result<Value> {
+        wait::until(&format!("{name} has one pod, which is Ready"), || {
+            let pods = self.app(name)?;
+            ensure!(pods.len() == 1, "it has {}", pods.len());
+            self.check_ready(&pods).map(|()| pods[0]["metadata"]["uid"].clone())
+        })
+    }
+
+    pub fn check_ready(&self, pods: &[Value]) -> Result<()> {
         let tasks = self.lab.sh("ctr -n k8s.io tasks list")?;
-        for pod in &pods {
+        for pod in pods {
             let name = &pod["metadata"]["name"];
             ensure!(pod["metadata"]["deletionTimestamp"].is_null(), "{name} is being deleted");
             ensure!(has_condition(pod, "Ready"), "{name} is not Ready: {}", pod["status"]);
@@ -68,7 +87,7 @@ impl<'a> Namespace<'a> {
                 "{name} was Ready before this boot"
             );
         }
-        Ok(pods)
+        Ok(())
     }
 
     pub fn await_ready(&self, count: usize) -> Result<Vec<Value>> {
@@ -88,7 +107,7 @@ impl<'a> Namespace<'a> {
     /// Deletes the pods and claims, and waits until they and their volumes have gone.
     pub fn clear(&self) -> Result<()> {
         self.kubectl(
-            "delete deployments,statefulsets,jobs,poddisruptionbudgets,pods,pvc --all --wait=false",
+            "delete daemonsets,deployments,statefulsets,jobs,poddisruptionbudgets,pods,pvc --all --wait=false",
         )?;
         wait::until("the pods, claims and PVs have gone", || {
             let left = self.kubectl("get pods,pvc,pv -o name")?;

@@ -1,32 +1,57 @@
-//! Restarting one pod.
+//! The only changes that we ask of the API server: a pod's end, and events.
 
-use common::api::{self, Credential};
-use k8s_openapi::api::core::v1::Pod;
-use kube::Api;
+use common::api::{self, Credential, Event};
+use k8s_openapi::api::core::v1::ObjectReference;
 use kube::api::{DeleteParams, EvictParams, Preconditions};
+use kube::core::Request;
+use kube::{Resource, ResourceExt};
+use serde::de::IgnoredAny;
 
-use crate::decide::Method;
-use crate::look::PodFacts;
+use crate::look::pod::{Pod, PodName};
 
-/// Asks for the pod's end, with its own grace period. Returns false if it had already gone.
-pub async fn restart(
-    credential: &Credential,
-    pod: &PodFacts,
-    method: Method,
-) -> Result<bool, api::Error> {
-    let pods = Api::<Pod>::namespaced(credential.client().await?, &pod.name.namespace);
+/// Asks for the pod's end, with its own grace period.
+///
+/// A pod that may be serving is evicted, so that its disruption budget holds. Any other is deleted,
+/// on the condition that nothing about it has changed since we judged it.
+pub async fn restart(credential: &Credential, pod: &Pod) -> Result<(), api::Error> {
+    let client = credential.client().await?;
+    let pods = Request::new(Pod::url_path(&(), Some(&pod.name.namespace)));
     // A StatefulSet's replacement has the same name.
-    let this_pod = Preconditions { uid: Some(pod.uid.clone()), resource_version: None };
-    let options = DeleteParams::default().preconditions(this_pod);
-    let result = match method {
-        Method::Delete => api::request(pods.delete(&pod.name.name, &options)).await.map(drop),
-        Method::Evict => {
-            let eviction = EvictParams { delete_options: Some(options), ..EvictParams::default() };
-            api::request(pods.evict(&pod.name.name, &eviction)).await.map(drop)
-        }
+    let this_pod = Preconditions {
+        uid: Some(pod.uid.clone()),
+        resource_version: pod.resource_version().filter(|_| !pod.ready),
     };
-    match result {
-        Err(error) if matches!(error.code(), Some(404 | 409)) => Ok(false),
-        result => result.map(|()| true),
-    }
+    let options = DeleteParams::default().preconditions(this_pod);
+    let request = if pod.ready {
+        pods.evict(
+            &pod.name.name,
+            &EvictParams { delete_options: Some(options), ..EvictParams::default() },
+        )
+    } else {
+        pods.delete(&pod.name.name, &options)
+    };
+    let request = request.map_err(kube::Error::BuildRequest)?;
+    api::request(client.request::<IgnoredAny>(request)).await.map(drop)
+}
+
+/// Writes an event on a pod, which may have gone. `kind` is `Normal` or `Warning`.
+pub async fn announce(
+    credential: &Credential,
+    node: &str,
+    (pod, uid): (&PodName, &str),
+    (kind, reason): (&str, &str),
+    message: &str,
+) -> Result<(), api::Error> {
+    let object = &ObjectReference {
+        api_version: Some("v1".into()),
+        kind: Some("Pod".into()),
+        namespace: Some(pod.namespace.clone()),
+        name: Some(pod.name.clone()),
+        uid: Some(uid.into()),
+        ..ObjectReference::default()
+    };
+    Event { component: "pod-recovery", node, object, kind, reason, message }
+        .write(credential)
+        .await
+        .map(drop)
 }

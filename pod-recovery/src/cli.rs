@@ -1,8 +1,10 @@
 //! The command line.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use common::flags::{self, KubeletCredential, NodeName, RunFlags};
+use common::kubelet::Kubelet;
 use common::report::Output;
 
 #[derive(Debug, clap::Parser)]
@@ -20,6 +22,27 @@ pub struct Settings {
     pub node: NodeName,
     #[command(flatten)]
     pub api: KubeletCredential,
+    #[command(flatten)]
+    pub kubelet: Kubelet,
+    /// How long a pod must stay Unknown or not ready, unless its rule says otherwise
+    #[arg(long, global = true, value_name = "DURATION", default_value = "3m")]
+    #[arg(value_parser = humantime::parse_duration)]
+    pub grace: Duration,
+    /// How long a replacement may take to be Ready, and how long `--once` waits for a held pod
+    #[arg(long, global = true, value_name = "DURATION", default_value = "2m")]
+    #[arg(value_parser = humantime::parse_duration)]
+    pub deadline: Duration,
+    /// The least time from one restart to the next
+    #[arg(long, global = true, value_name = "DURATION", default_value = "250ms")]
+    #[arg(value_parser = humantime::parse_duration)]
+    pub pace: Duration,
+    /// The folder with rules and gates [default: pod-recovery.d beside the settings files]
+    #[arg(long, global = true, value_name = "PATH", value_parser = flags::absolute_path())]
+    pub rules_dir: Option<PathBuf>,
+    /// The folder with the .conf files of the k8s-pod-recovery script
+    #[arg(long, global = true, value_name = "PATH", default_value = "/etc/k8s-post-recovery.d")]
+    #[arg(value_parser = flags::absolute_path())]
+    pub conf_dir: PathBuf,
     /// Where to keep what was done in this boot
     #[arg(long, global = true, value_name = "PATH", default_value = "/run/relight/pod-recovery")]
     #[arg(value_parser = flags::absolute_path())]
@@ -28,17 +51,30 @@ pub struct Settings {
 
 #[derive(Debug, clap::Subcommand)]
 pub enum Verb {
-    /// Restart the labelled pods, once in this boot
+    /// Restart the pods that the rules name, and see them come back
     Run(Run),
     /// Show what was done in this boot, and what remains
     Status(Output),
+    /// `run --once`, for callers of the k8s-pod-recovery script
+    #[command(visible_aliases = ["restart", "reload", "force-reload"])]
+    Start {
+        /// Say what would be done, and change nothing
+        #[arg(long)]
+        dry_run: bool,
+        /// Apply the boot rules, also on a first start long after the boot
+        #[arg(long)]
+        boot_pass: bool,
+    },
+    /// Succeed and do nothing, for the same callers
+    #[command(visible_alias = "reset")]
+    Stop,
 }
 
 #[derive(Clone, Copy, Debug, clap::Args)]
 pub struct Run {
     #[command(flatten)]
     pub flags: RunFlags,
-    /// Act as after a boot, also on a first start long after one
+    /// Apply the boot rules, also on a first start long after the boot
     #[arg(long)]
     pub boot_pass: bool,
 }

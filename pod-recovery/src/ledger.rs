@@ -7,11 +7,13 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use common::boot::Boot;
 use common::durable::{self, missing_is_fine};
 use common::small_file;
 use serde::{Deserialize, Serialize};
 
-use common::boot::Boot;
+use crate::look::pod::{Owner, Pod, PodName};
+use crate::rules::State;
 
 const FORMAT: u32 = 1;
 const SIZE_LIMIT: u64 = 16 << 20;
@@ -19,35 +21,90 @@ const SIZE_LIMIT: u64 = 16 << 20;
 /// A first start later than this is an installation, and the pods have long been well.
 const LATE: Duration = Duration::from_secs(15 * 60);
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// Pods and owners are keyed by UID, and every time is an uptime.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Ledger {
     format: u32,
-    boot_id: String,
+    pub boot_id: String,
     /// False after a first start long after the boot.
     pub boot_pass: bool,
-    /// The UIDs in this boot's first list: the pods from before the boot.
-    pub first_list: Option<BTreeSet<String>>,
-    /// The uptime at which the pass ends, done or not. A restart weeks later would help nobody.
-    #[serde(default)]
-    pub ends_at: Option<Duration>,
-    /// Nothing was left to do.
-    #[serde(default)]
-    pub complete: bool,
-    /// By UID.
-    pub restarted: BTreeMap<String, PodName>,
+    /// From this boot's first list on.
+    pub pass: Option<BootPass>,
+    /// Since when each pod that a rule names has been in each bad state.
+    pub since: BTreeMap<String, BTreeMap<State, Duration>>,
+    /// Why a restart that is due has not happened.
+    pub held: BTreeMap<String, Hold>,
+    pub actions: BTreeMap<String, Action>,
+    pub owners: BTreeMap<String, Rounds>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct BootPass {
+    pub began: Duration,
+    pub ended: bool,
+    /// The pods from before the boot.
+    pub first_list: BTreeSet<String>,
+    /// The last boot's containers, which that list still called running.
+    pub dead_containers: BTreeSet<String>,
+    /// By name.
+    pub gates: BTreeMap<String, GateState>,
+    /// The pods that were still owed a restart at its end, each with the reason.
+    pub missed: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum GateState {
+    ClosedSince(Duration),
+    Open,
+    TimedOut,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct PodName {
-    pub namespace: String,
-    pub name: String,
+pub struct Hold {
+    pub since: Duration,
+    pub why: String,
 }
 
-impl std::fmt::Display for PodName {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{}/{}", self.namespace, self.name)
-    }
+/// One pod's restart. It is written down before it is asked for.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Action {
+    pub pod: PodName,
+    pub owner: Option<Owner>,
+    pub rule: String,
+    pub why: String,
+    pub was_rejected: bool,
+    pub at: Duration,
+    /// The API server is known to have taken the request.
+    pub confirmed: bool,
+    /// The pod has its event.
+    pub announced: bool,
+    pub gone_at: Option<Duration>,
+    pub result: Fate,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Fate {
+    Following,
+    /// With the UID of the Ready pod that has taken its place.
+    Recovered(String),
+    /// It has gone, and no replacement is in sight.
+    Unseen,
+    /// The deadline has passed. It may still recover.
+    Late(String),
+}
+
+/// How often in a row we have had to act on pods that an owner made since the time before.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rounds {
+    pub count: u32,
+    pub last: Duration,
+    /// The owner's pods when the last round began. Any other is a replacement.
+    pub known: BTreeSet<String>,
 }
 
 impl Ledger {
@@ -67,10 +124,7 @@ impl Ledger {
             format: FORMAT,
             boot_id: boot.id.clone(),
             boot_pass: boot.uptime < LATE,
-            first_list: None,
-            ends_at: None,
-            complete: false,
-            restarted: BTreeMap::new(),
+            ..Self::default()
         }))
     }
 
@@ -78,10 +132,33 @@ impl Ledger {
         durable::write_json(&file_in(folder), self)
     }
 
+    pub fn open_pass(&self) -> Option<&BootPass> {
+        self.pass.as_ref().filter(|pass| !pass.ended)
+    }
+
+    /// Whether the pod has a container that started in this boot, and none from the last.
+    pub fn has_started(&self, pod: &Pod) -> bool {
+        let is_dead = |id| self.pass.as_ref().is_some_and(|pass| pass.dead_containers.contains(id));
+        !pod.containers.is_empty() && !pod.containers.iter().any(is_dead)
+    }
+
+    /// Whether the pod is Ready in this boot.
+    pub fn is_up(&self, pod: &Pod) -> bool {
+        pod.ready && pod.is_alive() && self.has_started(pod)
+    }
+
+    pub fn has_restarted(&self, pod: &Pod) -> bool {
+        self.actions.get(&pod.uid).is_some_and(|action| action.confirmed)
+    }
+
     fn parse(json: &[u8]) -> anyhow::Result<Self> {
-        let ledger: Self = serde_json::from_slice(json)?;
-        ensure!(ledger.format == FORMAT, "it has format {}, from a newer release", ledger.format);
-        Ok(ledger)
+        #[derive(Deserialize)]
+        struct Version {
+            format: u32,
+        }
+        let Version { format } = serde_json::from_slice(json)?;
+        ensure!(format == FORMAT, "it has format {format}, from a newer release");
+        Ok(serde_json::from_slice(json)?)
     }
 }
 
@@ -109,9 +186,10 @@ mod tests {
 
     #[test]
     fn format_1_is_read_and_a_later_one_is_refused() {
-        let json = r#"{"format":1,"bootId":"a","bootPass":true,"firstList":["u"],
-                       "restarted":{"u":{"namespace":"n","name":"p"}}}"#;
-        assert_eq!(Ledger::parse(json.as_bytes()).unwrap().restarted["u"].to_string(), "n/p");
-        assert!(Ledger::parse(json.replace(":1", ":2").as_bytes()).is_err());
+        let json = include_str!("../tests/boot-format-1.json");
+        let ledger = Ledger::parse(json.as_bytes()).unwrap();
+        let whole: serde_json::Value = serde_json::from_str(json).unwrap();
+        assert_eq!(serde_json::to_value(ledger).unwrap(), whole);
+        assert!(Ledger::parse(json.replace("\"format\": 1", "\"format\": 2").as_bytes()).is_err());
     }
 }

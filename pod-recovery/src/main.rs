@@ -1,20 +1,33 @@
-//! Restarts, once in each boot, the pods that are labelled `restart-on-reboot=true`.
+//! Restarts the pods that a reboot left stuck or rejected, and leaves healthy ones alone.
+//!
+//! [`run`] follows one watch. After each change it has [`decide`] apply the [`rules`] to the pods and
+//! to the [`ledger`] of this boot, and hands what is due to [`act`]. [`status`] only decides.
 
 mod act;
 mod cli;
 mod decide;
+mod findings;
 mod ledger;
 mod look;
+mod pass;
+mod rules;
 mod run;
 mod status;
 
 use std::process::ExitCode;
 
-use crate::cli::{Cli, Verb};
+use common::flags::RunFlags;
+use common::program::Outcome;
+
+use crate::cli::{Cli, Run, Verb};
 
 fn main() -> ExitCode {
     common::program::main(&[], async |Cli { settings, verb }| match verb {
         Verb::Run(flags) => run::run(&settings, flags).await,
         Verb::Status(output) => status::report(&settings).await?.print(output),
+        Verb::Start { dry_run, boot_pass } => {
+            run::run(&settings, Run { flags: RunFlags { once: true, dry_run }, boot_pass }).await
+        }
+        Verb::Stop => Ok(Outcome::Fine),
     })
 }

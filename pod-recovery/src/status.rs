@@ -1,85 +1,70 @@
 //! `status`: what was done in this boot, and what remains.
 
+use std::time::Duration;
+
 use anyhow::Context;
 use common::api::Credential;
+use common::boot::Boot;
 use common::report::{Report, Row};
-use serde::Serialize;
 
 use crate::cli::Settings;
-use crate::decide::{Verdict, judge};
-use crate::ledger::{Ledger, PodName};
+use crate::decide::{self, Clock, verify};
+use crate::findings::{Finding, Findings, Progress};
+use crate::ledger::Ledger;
 use crate::look;
-use common::boot::Boot;
+use crate::rules::Rules;
 
-#[derive(Debug, Serialize)]
-pub struct Item {
-    #[serde(flatten)]
-    pod: PodName,
-    /// `restarted`, `pending` or `spared`.
-    state: &'static str,
-    reason: &'static str,
-}
-
-impl Row for Item {
-    const HEADER: &[&str] = &["NAMESPACE", "POD", "STATE", "REASON"];
+impl Row for Finding {
+    const HEADER: &[&str] = &["NAMESPACE", "POD", "RULE", "STATE", "REASON"];
 
     fn cells(&self) -> Vec<String> {
-        vec![
-            self.pod.namespace.clone(),
-            self.pod.name.clone(),
-            self.state.into(),
-            self.reason.into(),
-        ]
+        let Self { pod, rule, state, reason, .. } = self;
+        [&pod.namespace, &pod.name, rule, &state.name(), reason].map(String::clone).into()
     }
 }
 
-pub async fn report(settings: &Settings) -> anyhow::Result<Report<Item>> {
-    let boot = Boot::now()?;
-    let ledger = Ledger::load(&settings.run_dir, &boot)?;
-    let reason = "it is labelled restart-on-reboot=true";
-    let restarted =
-        ledger.restarted.values().map(|pod| Item { pod: pod.clone(), state: "restarted", reason });
-    let mut report = Report { items: restarted.collect(), ..Report::default() };
+pub async fn report(settings: &Settings) -> anyhow::Result<Report<Finding>> {
+    let (rules, boot) = (Rules::load(settings)?, Boot::now()?);
+    let mut report = Report { warnings: rules.warnings.clone(), ..Report::default() };
     if !settings.api.kubeconfig.try_exists()? {
         report.summary =
             format!("Nothing to recover: {} does not exist.", settings.api.kubeconfig.display());
         return Ok(report);
     }
+    let (name, credential) = (settings.node.resolve()?, Credential::new(&settings.api.kubeconfig));
+    let mut ledger = Ledger::load(&settings.run_dir, &boot)?;
+    let look = async {
+        let node = look::node(&credential, &name).await?;
+        anyhow::ensure!(look::reports_boot(&node, &boot.id), "it has not reported this boot");
+        Ok(look::pods_on(&credential, &name).await?)
+    };
+    let pods = look.await.with_context(|| {
+        format!("what remains is unknown; check the kubelet, --node-name and --kubeconfig: the Node {name}")
+    });
 
-    let name = settings.node.resolve()?;
-    let credential = Credential::new(&settings.api.kubeconfig);
-    let pods = look::look(&credential, &name, &boot.id).await;
-    if let Some(pods) = pods.with_context(|| {
-        format!("cannot look at the Node {name} (see --node-name and --kubeconfig)")
-    })? {
-        for pod in pods {
-            match judge(&pod, &ledger) {
-                None => {}
-                Some(Verdict::Spare(reason)) => {
-                    report.items.push(Item { pod: pod.name, state: "spared", reason })
-                }
-                Some(Verdict::Hold(reason)) => {
-                    report.attention.push(format!("{} has not been restarted: {reason}; uncordon the node, and delete the pod if it stays", pod.name));
-                    report.items.push(Item { pod: pod.name, state: "pending", reason });
-                }
-                Some(Verdict::Restart(_)) => {
-                    report.attention.push(format!(
-                        "{} has not been restarted yet; `systemctl status pod-recovery` says why",
-                        pod.name
-                    ));
-                    report.items.push(Item { pod: pod.name, state: "pending", reason });
-                }
+    let findings = match pods {
+        Ok(pods) => {
+            let pods: Vec<_> = pods.iter().collect();
+            let clock = Clock { now: boot.uptime, watched: Duration::MAX };
+            if ledger.boot_pass && ledger.pass.is_none() {
+                decide::begin_pass(&mut ledger, &pods, look::dead_containers(&pods), clock.now);
             }
+            verify::follow(&mut ledger, &pods, &verify::Elsewhere::new(), settings.deadline, clock);
+            let cases = decide::assess(&mut ledger, &rules, &pods, clock);
+            Findings::of(&ledger, &cases)
         }
-    } else {
-        let problem = format!(
-            "the Node {name} has not reported this boot; check the kubelet, and --node-name"
-        );
-        report.attention.push(problem);
+        Err(error) => {
+            report.attention.push(common::text::causes(error.as_ref()));
+            Findings::of(&ledger, &[])
+        }
+    };
+    report.summary = findings.summary() + ".";
+    report.attention.extend(findings.attention());
+    let is_pending = |finding: &Finding| finding.state == Progress::Pending;
+    if findings.pods.iter().any(is_pending) {
+        report
+            .attention
+            .push("restarts are due; if that lasts, see `systemctl status pod-recovery`".into());
     }
-    let count = |state| report.items.iter().filter(|item| item.state == state).count();
-    let [restarted, pending, spared] = ["restarted", "pending", "spared"].map(count);
-    report.summary =
-        format!("In this boot: {restarted} restarted, {pending} pending, {spared} spared.");
-    Ok(report)
+    Ok(Report { items: findings.pods, ..report })
 }

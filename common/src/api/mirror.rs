@@ -43,7 +43,7 @@ where
     ) -> Self {
         Self {
             credential,
-            config: config.page_size(PAGE_SIZE),
+            config: watcher::Config { page_size: config.page_size.min(Some(PAGE_SIZE)), ..config },
             keep: Box::new(keep),
             watch: None,
             objects: BTreeMap::new(),

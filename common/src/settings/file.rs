@@ -26,28 +26,16 @@ pub fn read(path: &Path) -> Result<Vec<Assignment>, Error> {
 }
 
 fn parse(content: &[u8]) -> Result<Vec<Assignment>, (usize, &'static str)> {
-    let text = decode(content).replace("\r\n", "\n");
+    let text = crate::text::decode(content);
     let mut assignments = Vec::new();
-    for (line, text) in (1..).zip(text.split(['\n', '\r'])) {
-        let text = text.trim_start_matches('\u{feff}').trim();
+    for (line, text) in (1..).zip(text.lines()) {
+        let text = text.trim();
         if !text.is_empty() && !text.starts_with(['#', ';']) {
             let (key, value) = parse_line(text).map_err(|problem| (line, problem))?;
             assignments.push(Assignment { line, key: key.into(), value: value.into() });
         }
     }
     Ok(assignments)
-}
-
-/// Lossy, so that a comment may be in any encoding. [`parse_line`] refuses a damaged value.
-fn decode(content: &[u8]) -> String {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
-    };
-    match content {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        _ => String::from_utf8_lossy(content).into_owned(),
-    }
 }
 
 fn parse_line(text: &str) -> Result<(&str, &str), &'static str> {

@@ -2,18 +2,27 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Result, ensure};
-use relight_lab::manifests::{labelled, pod, workload};
-use relight_lab::{Namespace, wait};
+use anyhow::{Context, Result, ensure};
+use relight_lab::manifests::{self, choosy, daemon_set, job, labelled, pod, with, workload};
+use relight_lab::{Lab, NODE, Namespace, wait};
 use serde_json::{Value, json};
 
 crate::runner::tests! {
-    OnNode: labelled_pods_with_a_controller_are_restarted_once_in_each_boot,
+    OnNode: labelled_pods_are_restarted_once_in_each_boot_unless_a_guard_spares_them,
+        pods_that_stay_unknown_or_unready_are_restarted_and_followed,
+        rejected_pods_go_and_a_bare_one_only_if_a_rule_says_so,
+        an_owner_whose_pods_keep_failing_is_given_up,
+        the_gate_holds_through_a_kill_and_an_outage_and_can_time_out,
+        a_pod_that_waits_for_its_driver_is_only_reported,
         on_a_cordoned_node_pods_stay_until_it_is_open_again,
         a_credential_that_is_missing_and_then_rotated_is_picked_up,
-        a_forced_pass_keeps_to_a_disruption_budget;
+        a_forced_pass_keeps_to_a_disruption_budget,
+        the_old_verbs_work_and_a_bad_rule_stops_everything;
 }
 
+const RULES: &str = "/etc/relight/pod-recovery.d";
+const RESET: &str =
+    "rm -rf /etc/relight/pod-recovery.* /etc/k8s-post-recovery.d; systemctl restart pod-recovery";
 const DONE: &str = "restarted in this boot";
 
 fn uids(pods: &[Value]) -> BTreeMap<String, Value> {
@@ -32,31 +41,267 @@ fn replaced(before: &[Value], after: &[Value]) -> Vec<String> {
         .collect()
 }
 
-fn labelled_pods_with_a_controller_are_restarted_once_in_each_boot(
+fn add_rules(lab: &Lab, toml: &str) -> Result<()> {
+    lab.sh_with(&format!("mkdir -p {RULES}; cat >{RULES}/test.toml"), toml).map(drop)
+}
+
+/// Waits until `status` has a pod of `app` in `state`, for a reason with `words`.
+fn await_state(lab: &Lab, app: &str, state: &str, words: &str) -> Result<Value> {
+    wait::until(&format!("{app} is {state}"), || {
+        let status: Value =
+            serde_json::from_str(&lab.try_sh("pod-recovery status -o json")?.stdout)?;
+        let is_it = |item: &&Value| {
+            item["name"].as_str().is_some_and(|name| name.starts_with(app))
+                && item["state"] == state
+                && item["reason"].to_string().contains(words)
+        };
+        let item = status["items"].as_array().and_then(|items| items.iter().find(is_it));
+        item.cloned().with_context(|| format!("{status:#}"))
+    })
+}
+
+/// Whether the app's only pod is still `uid`, and is not being deleted.
+fn is_untouched(namespace: &Namespace<'_>, app: &str, uid: &Value) -> Result<bool> {
+    let is_it = |pod: &Value| {
+        pod["metadata"]["uid"] == *uid && pod["metadata"]["deletionTimestamp"].is_null()
+    };
+    Ok(matches!(namespace.app(app)?.as_slice(), [pod] if is_it(pod)))
+}
+
+/// `pod`, which is Ready while `test` succeeds, with `volume` on /probe.
+fn ready_if(pod: Value, test: &str, volume: Value) -> Value {
+    let probe = json!({"exec": {"command": ["sh", "-c", test]}, "periodSeconds": 1});
+    let pod = with(pod, "spec.containers.0.readinessProbe", probe);
+    let pod = with(
+        pod,
+        "spec.containers.0.volumeMounts",
+        json!([{"name": "probe", "mountPath": "/probe"}]),
+    );
+    with(pod, "spec.volumes", json!([with(volume, "name", json!("probe"))]))
+}
+
+fn labelled_pods_are_restarted_once_in_each_boot_unless_a_guard_spares_them(
     namespace: &Namespace<'_>,
 ) -> Result<()> {
+    const STATIC: &str = "/etc/kubernetes/manifests/static.json";
     let lab = namespace.lab;
+    let shy =
+        with(labelled(pod("shy")), "metadata.annotations", json!({"relight.dev/recover": "false"}));
+    let annotations = shy["metadata"]["annotations"].clone();
+    let mirrored = with(labelled(pod("static")), "metadata.namespace", json!(namespace.name));
+    lab.sh_with(&format!("cat >{STATIC}"), &mirrored.to_string())?;
     namespace.apply(&[
         workload("Deployment", &labelled(pod("web")), 1),
         workload("StatefulSet", &labelled(pod("db")), 1),
         workload("Deployment", &pod("bystander"), 1),
+        with(workload("Deployment", &shy, 1), "spec.template.metadata.annotations", annotations),
+        job(labelled(pod("working")), "OnFailure", "sleep 9999"),
+        job(labelled(pod("done")), "Never", "true"),
         labelled(pod("bare")),
     ])?;
-    let mut pods = namespace.await_ready(4)?;
+    let settled = || {
+        for app in ["web", "db", "bystander", "shy", "working", "bare", "static"] {
+            namespace.await_app(app)?;
+        }
+        namespace.kubectl("wait job/done --for=condition=complete --timeout=100s")?;
+        namespace.list("pods")
+    };
+    let mut pods = settled()?;
     for _ in 0..2 {
         lab.power_cycle()?;
-        lab.await_log("pod-recovery", DONE)?;
-        let before = std::mem::replace(&mut pods, namespace.await_ready(4)?);
+        let summary = lab.await_log("pod-recovery", DONE)?;
+        ensure!(summary == "2 pods restarted in this boot (2 recovered, 5 spared)", "{summary}");
+        let before = std::mem::replace(&mut pods, settled()?);
         ensure!(
             replaced(&before, &pods) == ["db", "web"],
             "replaced: {:?}",
             replaced(&before, &pods)
         );
     }
+    namespace.await_event("db-0", "from before the boot (restart-on-reboot)")?;
 
-    lab.sh("systemctl stop pod-recovery; systemctl restart kubelet; pod-recovery run --once; systemctl start pod-recovery")?;
-    ensure!(replaced(&pods, &namespace.await_ready(4)?).is_empty(), "a restart repeated the pass");
-    lab.try_sh("pod-recovery status")?.expect(0, "2 restarted, 0 pending, 1 spared").map(drop)
+    lab.sh("systemctl stop pod-recovery; systemctl restart kubelet; pod-recovery run --once; pod-recovery restart --boot-pass; systemctl start pod-recovery")?;
+    ensure!(replaced(&pods, &settled()?).is_empty(), "a restart repeated the pass");
+    lab.try_sh("pod-recovery status")?.expect(0, "2 recovered, 5 spared")?;
+    lab.sh(&format!("rm {STATIC}")).map(drop)
+}
+
+fn pods_that_stay_unknown_or_unready_are_restarted_and_followed(
+    namespace: &Namespace<'_>,
+) -> Result<()> {
+    let lab = namespace.lab;
+    let (openstack, unlisted) =
+        (Namespace::create(lab, "openstack")?, Namespace::create(lab, "unlisted")?);
+    // A folder in /run does not outlast the boot, and without it these pods cannot start again.
+    let needy = |name| {
+        with(
+            pod(name),
+            "spec.volumes",
+            json!([{"name": "v", "hostPath": {"path": "/run/needed", "type": "Directory"}}]),
+        )
+    };
+    let needy = |name| {
+        with(
+            needy(name),
+            "spec.containers.0.volumeMounts",
+            json!([{"name": "v", "mountPath": "/v"}]),
+        )
+    };
+    let libvirt = |name| {
+        let pod = with(pod(name), "metadata.labels.application", json!("libvirt"));
+        daemon_set(&ready_if(pod, "test ! -e /probe/broken", json!({"emptyDir": {}})))
+    };
+    lab.sh(&format!(
+        r"mkdir /run/needed /etc/k8s-post-recovery.d; printf '# ours\r\nnamespace=other {}\r\n' >/etc/k8s-post-recovery.d/a.conf
+          printf 'RELIGHT_GRACE=12s\nRELIGHT_DEADLINE=5s\n' >/etc/relight/pod-recovery.env",
+        namespace.name
+    ))?;
+    namespace.apply(&[
+        workload("Deployment", &needy("lost"), 1),
+        workload("Deployment", &pod("well"), 1),
+        needy("bare"),
+    ])?;
+    unlisted.apply(&[workload("Deployment", &needy("foreign"), 1)])?;
+    openstack.apply(&[libvirt("broken"), libvirt("sound")])?;
+    let apps = [
+        (namespace, "well"),
+        (namespace, "bare"),
+        (&unlisted, "foreign"),
+        (&openstack, "sound"),
+        (namespace, "lost"),
+        (&openstack, "broken"),
+    ];
+    let uids =
+        apps.iter().map(|(namespace, app)| namespace.await_app(app)).collect::<Result<Vec<_>>>()?;
+    openstack.exec("daemonset/broken", "touch /probe/broken")?;
+
+    lab.power_cycle()?;
+    await_state(lab, "lost", "waiting", "it is Unknown")?;
+    await_state(lab, "lost", "failed", "is not Ready")?;
+    await_state(lab, "bare", "stuck", "no controller")?;
+    namespace.await_event("bare", "NotRecovered")?;
+    lab.try_sh("pod-recovery status")?.expect(3, "kubectl describe")?;
+    lab.sh("mkdir /run/needed")?;
+    ensure!(await_state(lab, "lost", "recovered", "")?["rule"] == "unknown");
+    ensure!(await_state(lab, "broken", "recovered", "")?["rule"] == "libvirt");
+    for (number, ((namespace, app), uid)) in apps.iter().zip(&uids).enumerate() {
+        ensure!((namespace.await_app(app)? == *uid) == (number < 4), "{app}");
+    }
+    lab.try_sh("pod-recovery status")?.expect(0, "2 recovered")?;
+    openstack.clear()?;
+    unlisted.clear()?;
+    lab.sh(RESET).map(drop)
+}
+
+fn rejected_pods_go_and_a_bare_one_only_if_a_rule_says_so(namespace: &Namespace<'_>) -> Result<()> {
+    let lab = namespace.lab;
+    lab.kubectl(&format!("label node {NODE} lab/fit=yes"))?;
+    let batch = job(choosy(pod("batch")), "OnFailure", "sleep 9999");
+    namespace.apply(&[
+        workload("Deployment", &choosy(pod("web")), 1),
+        batch,
+        choosy(pod("bare")),
+    ])?;
+    namespace.await_ready(3)?;
+    lab.sh("sync -f /")?;
+    lab.cut()?;
+    lab.kubectl(&format!("label node {NODE} lab/fit-"))?;
+    lab.boot_without(&["pod-recovery"])?;
+    wait::until("the kubelet has rejected all three", || {
+        ensure!(namespace.list("pods --field-selector status.phase=Failed")?.len() == 3);
+        Ok(())
+    })?;
+    lab.kubectl(&format!("label node {NODE} lab/fit=yes"))?;
+
+    lab.try_sh("pod-recovery start")?.expect(3, "bare is stuck: it was rejected (NodeAffinity)")?;
+    namespace.await_app("web")?;
+    namespace.await_app("batch")?;
+    ensure!(namespace.app("bare")?.len() == 1);
+
+    add_rules(lab, "[rules.rejected]\nbare = true")?;
+    lab.sh("rm /run/systemd/system/pod-recovery.service; systemctl daemon-reload; systemctl start pod-recovery")?;
+    await_state(lab, "bare", "deleted", "nothing recreates it")?;
+    namespace.await_ready(2)?;
+    lab.kubectl(&format!("label node {NODE} lab/fit-"))?;
+    lab.sh(RESET).map(drop)
+}
+
+fn an_owner_whose_pods_keep_failing_is_given_up(namespace: &Namespace<'_>) -> Result<()> {
+    let lab = namespace.lab;
+    add_rules(
+        lab,
+        &format!(
+            "[rules.mine]\nnamespaces = ['{}']\nstate = 'not-ready'\nwhen = 'always'\ngrace = '1s'",
+            namespace.name
+        ),
+    )?;
+    lab.sh("systemctl restart pod-recovery")?;
+    namespace.apply(&[workload(
+        "Deployment",
+        &ready_if(pod("hopeless"), "false", json!({"emptyDir": {}})),
+        1,
+    )])?;
+    let last = await_state(lab, "hopeless", "stuck", "have failed 3 times")?;
+    ensure!(
+        lab.journal("pod-recovery")?
+            .matches(&format!("deleted {}/hopeless", namespace.name))
+            .count()
+            == 3
+    );
+    ensure!(namespace.app("hopeless")?.iter().any(|pod| pod["metadata"]["uid"] == last["uid"]));
+    lab.sh(RESET).map(drop)
+}
+
+fn the_gate_holds_through_a_kill_and_an_outage_and_can_time_out(
+    namespace: &Namespace<'_>,
+) -> Result<()> {
+    let lab = namespace.lab;
+    let system = Namespace { lab, name: "kube-system".into() };
+    let run = json!({"hostPath": {"path": "/run/sriov", "type": "DirectoryOrCreate"}});
+    let open = "mkdir -p /run/sriov; touch /run/sriov/up";
+    lab.sh(open)?;
+    system.apply(&[daemon_set(&ready_if(pod("sriovdp"), "test -e /probe/up", run))])?;
+    namespace.apply(&[workload("Deployment", &labelled(pod("web")), 1)])?;
+    let (plugin, web) = (system.await_app("sriovdp")?, namespace.await_app("web")?);
+
+    lab.power_cycle()?;
+    await_state(lab, "sriovdp", "restarting", "has not come up")?;
+    lab.sh("systemctl kill -s KILL pod-recovery")?;
+    lab.set_api(false)?;
+    lab.await_log("pod-recovery", "cannot reach the API server")?;
+    lab.set_api(true)?;
+    await_state(lab, "web", "waiting", "the gate sriov")?;
+    ensure!(is_untouched(namespace, "web", &web)?, "it did not wait");
+    lab.sh(open)?;
+    let summary = lab.await_log("pod-recovery", DONE)?;
+    ensure!(summary == "2 pods restarted in this boot (2 recovered)", "{summary}");
+    ensure!(system.await_app("sriovdp")? != plugin && namespace.await_app("web")? != web);
+
+    add_rules(lab, "[gates.sriov]\ntimeout = '2s'")?;
+    lab.power_cycle()?;
+    await_state(lab, "web", "recovered", "")?;
+    lab.try_sh("pod-recovery status")?.expect(3, "the gate sriov timed out")?;
+    lab.sh(open)?;
+    wait::until("nothing needs attention", || lab.sh("pod-recovery status"))?;
+    system.kubectl("delete daemonset sriovdp --cascade=foreground")?;
+    lab.sh(RESET).map(drop)
+}
+
+fn a_pod_that_waits_for_its_driver_is_only_reported(namespace: &Namespace<'_>) -> Result<()> {
+    let lab = namespace.lab;
+    let db = labelled(manifests::mounting(pod("db"), "data"));
+    namespace.apply(&[manifests::claim("data", "16Mi"), workload("StatefulSet", &db, 1)])?;
+    let uid = namespace.await_app("db")?;
+    lab.sh("sync -f /")?;
+    lab.cut()?;
+    lab.boot_without(&["csi-plugin"])?;
+    await_state(lab, "db", "held", "waits for the CSI driver local.csi.relight.dev")?;
+    ensure!(is_untouched(namespace, "db", &uid)?);
+
+    lab.sh("rm /run/systemd/system/csi-plugin.service; systemctl daemon-reload; systemctl start csi-plugin")?;
+    await_state(lab, "db", "recovered", "")?;
+    ensure!(namespace.await_app("db")? != uid);
+    Ok(())
 }
 
 fn on_a_cordoned_node_pods_stay_until_it_is_open_again(namespace: &Namespace<'_>) -> Result<()> {
@@ -120,4 +365,17 @@ fn a_forced_pass_keeps_to_a_disruption_budget(namespace: &Namespace<'_>) -> Resu
         Ok(())
     })?;
     lab.sh("systemctl stop forced; rm -r /run/forced").map(drop)
+}
+
+fn the_old_verbs_work_and_a_bad_rule_stops_everything(
+    Namespace { lab, .. }: &Namespace<'_>,
+) -> Result<()> {
+    lab.sh("pod-recovery stop; pod-recovery reset; systemctl is-active pod-recovery")?;
+    for verb in ["start", "restart", "reload", "force-reload"] {
+        lab.try_sh(&format!("pod-recovery {verb} --run-dir /run/old"))?.expect(0, DONE)?;
+    }
+    add_rules(lab, "[rules.unknown]\n\ngrace = 3")?;
+    lab.try_sh("rm -r /run/old; pod-recovery start --run-dir /run/old")?
+        .expect(2, "test.toml:3")?;
+    lab.sh(&format!("test ! -e /run/old; {RESET}")).map(drop)
 }

@@ -8,6 +8,7 @@
 mod devices;
 mod orphans;
 mod plugins;
+mod recovery;
 mod volumes;
 
 use std::path::PathBuf;
@@ -29,6 +30,8 @@ const ALL: &[(&str, Benchmark)] = &[
     ("watcher-status", plugins::status),
     ("reaper-folders", orphans::folders),
     ("reaper-boot", orphans::boot_and_memory),
+    ("recovery-mix", recovery::mix),
+    ("recovery-memory", recovery::memory),
 ];
 
 fn main() -> Result<()> {

@@ -1,0 +1,71 @@
+//! A gate holds a rule's pods back until its own pods are up.
+
+use super::{Case, Clock, Verdict, guard};
+use crate::ledger::{GateState, Ledger};
+use crate::look::pod::Pod;
+use crate::rules::{Gate, When};
+
+pub fn apply<'a>(
+    ledger: &mut Ledger,
+    gate: &'a Gate,
+    pods: &[&'a Pod],
+    clock: Clock,
+    cases: &mut Vec<Case<'a>>,
+) {
+    let Some(pass) = &ledger.pass else { return };
+    let own: Vec<_> =
+        pods.iter().filter(|pod| gate.selector.matches(pod) && !pod.finished).collect();
+    let mut alive = own.iter().filter(|pod| pod.is_alive()).peekable();
+    let is_up = alive.peek().is_some() && alive.all(|pod| ledger.is_up(pod));
+    let is_behind = |case: &Case<'_>| {
+        case.rule == gate.before
+            && case.verdict == Verdict::Restart
+            && !gate.selector.matches(case.pod)
+    };
+
+    let state = match pass.gates.get(&gate.name) {
+        None if pass.ended || own.is_empty() || !cases.iter().any(is_behind) => return,
+        _ if is_up => GateState::Open,
+        None => GateState::ClosedSince(clock.now),
+        Some(state) => *state,
+    };
+    let left = match state {
+        GateState::ClosedSince(since) => clock.left(gate.timeout, since),
+        GateState::Open | GateState::TimedOut => None,
+    };
+    if let Some(left) = left {
+        for case in cases.iter_mut().filter(|case| is_behind(case)) {
+            (case.verdict, case.why) =
+                (Verdict::Wait(left), format!("it waits for the gate {}", gate.name));
+        }
+        let is_owed = |pod: &Pod| {
+            pass.first_list.contains(&pod.uid)
+                && !(pod.terminating || ledger.is_up(pod) || ledger.has_restarted(pod))
+                && guard(pod, false, &[]).is_none()
+        };
+        for pod in own.into_iter().filter(|pod| is_owed(pod)) {
+            let why = format!(
+                "it has not come up in this boot, and the rule {} waits for it",
+                gate.before
+            );
+            let lifeless = pod.rejected.is_some();
+            cases.retain(|case| case.pod.uid != pod.uid);
+            cases.insert(
+                0,
+                Case {
+                    pod,
+                    rule: &gate.name,
+                    when: When::Boot,
+                    lifeless,
+                    verdict: Verdict::Restart,
+                    why,
+                },
+            );
+        }
+    }
+    let has_timed_out = matches!(state, GateState::ClosedSince(_)) && left.is_none();
+    if let Some(pass) = &mut ledger.pass {
+        pass.gates
+            .insert(gate.name.clone(), if has_timed_out { GateState::TimedOut } else { state });
+    }
+}

@@ -1,0 +1,216 @@
+use serde_json::{Value, json};
+
+use super::*;
+use crate::ledger::{Action, Fate, GateState};
+
+const GRACE: u64 = 180;
+
+struct World {
+    rules: Rules,
+    ledger: Ledger,
+    pods: Vec<Pod>,
+}
+
+/// A labelled, Ready pod of a ReplicaSet, with each pointer's value replaced.
+fn pod(uid: &str, changes: &[(&str, Value)]) -> Pod {
+    let mut pod = json!({
+        "metadata": {
+            "uid": uid, "name": uid, "namespace": "openstack", "deletionTimestamp": null,
+            "labels": {"restart-on-reboot": "true"}, "annotations": {},
+            "ownerReferences": [{"kind": "ReplicaSet", "name": "web", "uid": "owner", "controller": true}],
+        },
+        "spec": {"restartPolicy": "Always"},
+        "status": {
+            "phase": "Running", "reason": "", "conditions": [{"type": "Ready", "status": "True"}],
+            "containerStatuses": [{"containerID": format!("containerd://{uid}"), "state": {"running": {}}}],
+        },
+    });
+    for (pointer, value) in changes {
+        *pod.pointer_mut(pointer).unwrap() = value.clone();
+    }
+    serde_json::from_value(pod).unwrap()
+}
+
+fn rejected(uid: &str) -> Pod {
+    pod(uid, &[("/status", json!({"phase": "Failed", "reason": "NodeAffinity"}))])
+}
+
+fn clock(seconds: u64) -> Clock {
+    Clock { now: Duration::from_secs(seconds), watched: Duration::MAX }
+}
+
+impl World {
+    /// Just after a boot: whatever `pods` call running has died.
+    fn new(toml: &str, pods: Vec<Pod>) -> Self {
+        let rules = Rules::parse(&[("a".into(), toml.into())], &[], Duration::from_secs(GRACE));
+        let mut ledger = Ledger::default();
+        let dead = pods.iter().flat_map(|pod| pod.containers.clone()).collect();
+        begin_pass(&mut ledger, &pods.iter().collect::<Vec<_>>(), dead, Duration::ZERO);
+        Self { rules: rules.unwrap(), ledger, pods }
+    }
+
+    fn at(&mut self, clock: Clock) -> Vec<(String, Verdict)> {
+        let pods: Vec<_> = self.pods.iter().collect();
+        verify::follow(&mut self.ledger, &pods, &BTreeMap::new(), Duration::from_secs(120), clock);
+        let cases = assess(&mut self.ledger, &self.rules, &pods, clock);
+        cases.iter().map(|case| (case.pod.uid.clone(), case.verdict)).collect()
+    }
+
+    fn verdict(&mut self, seconds: u64) -> Option<Verdict> {
+        self.at(clock(seconds)).first().map(|(_, verdict)| *verdict)
+    }
+
+    /// Deletes the first pod, and has its owner make `next`.
+    fn replace(&mut self, next: Option<Pod>) {
+        let pods: Vec<_> = self.pods.iter().collect();
+        owners::count(&mut self.ledger, pods[0], &pods, Duration::ZERO);
+        let old = self.pods.remove(0);
+        let action = Action {
+            pod: old.name,
+            owner: old.owner,
+            rule: String::new(),
+            why: String::new(),
+            was_rejected: old.rejected.is_some(),
+            at: Duration::ZERO,
+            confirmed: false,
+            announced: false,
+            gone_at: None,
+            result: Fate::Following,
+        };
+        self.ledger.actions.insert(old.uid, action);
+        self.pods.extend(next);
+    }
+}
+
+/// The pods were captured on the lab node, and are named by what kubectl showed and by their owner.
+#[test]
+fn real_pods_get_the_verdict_that_their_names_imply() {
+    let real: BTreeMap<String, Pod> =
+        serde_json::from_str(include_str!("../../tests/real-pods.json")).unwrap();
+    assert_eq!(real.len(), 40);
+    for (name, pod) in real {
+        let is_unknown = name.starts_with("Unknown-") || name.starts_with("InitUnknown-");
+        let is_rejected =
+            ["NodeAffinity", "OutOf", "Unexpected"].iter().any(|it| name.starts_with(it));
+        let expected = match () {
+            () if !is_unknown && !is_rejected => None,
+            () if name.contains("-bare") => Some(Verdict::Stuck),
+            () if is_unknown && name.ends_with("-job") => Some(Verdict::Spare),
+            () => Some(Verdict::Restart),
+        };
+        let mut world = World::new("rules.unknown.namespaces = ['*']", vec![pod]);
+        let at_once = world.verdict(0);
+        assert_eq!(at_once == expected, !is_unknown || name.ends_with("-job"), "{name}");
+        assert_eq!(world.verdict(GRACE), expected, "{name}");
+    }
+}
+
+#[test]
+fn guards_hold_and_a_rule_can_lift_two_of_them() {
+    let lifted = "rules.restart-on-reboot = { bare = true, owners = ['Cluster'] }";
+    let kind = "/metadata/ownerReferences/0/kind";
+    for (pointer, value, can_be_lifted) in [
+        ("/metadata/ownerReferences", json!([]), true),
+        ("/metadata/ownerReferences/0/controller", json!(false), true),
+        (kind, json!("Cluster"), true),
+        (kind, json!("VirtualMachineInstance"), false),
+        (kind, json!("Node"), false),
+        (kind, json!("Job"), false),
+        ("/metadata/annotations", json!({"kubernetes.io/config.mirror": "abc"}), false),
+        ("/metadata/annotations", json!({"relight.dev/recover": "False"}), false),
+        ("/status/phase", json!("Succeeded"), false),
+    ] {
+        let verdict =
+            |toml| World::new(toml, vec![pod("a", &[(pointer, value.clone())])]).verdict(0);
+        assert_eq!(verdict(""), Some(Verdict::Spare), "{pointer} {value}");
+        assert_eq!(verdict(lifted) == Some(Verdict::Restart), can_be_lifted, "{pointer} {value}");
+    }
+}
+
+#[test]
+fn a_shutdown_is_a_rejection_unless_the_pod_may_have_done_its_work() {
+    for (phase, policy, expected) in
+        [("Failed", "Never", true), ("Succeeded", "Always", true), ("Succeeded", "Never", false)]
+    {
+        let status = json!({"phase": phase, "reason": "Terminated"});
+        let pod = pod("a", &[("/status", status), ("/spec/restartPolicy", json!(policy))]);
+        assert_eq!(
+            (pod.rejected.is_some(), pod.finished),
+            (expected, !expected),
+            "{phase} {policy}"
+        );
+    }
+}
+
+#[test]
+fn a_grace_period_starts_anew_after_a_break_and_never_ends_on_stale_news() {
+    let plain = ("/metadata/labels", json!({}));
+    let unknown = || pod("a", &[plain.clone(), ("/status", json!({"phase": "Unknown"}))]);
+    let mut world = World::new("", vec![unknown()]);
+    world.verdict(0);
+    world.pods = vec![pod("a", std::slice::from_ref(&plain))];
+    assert_eq!(world.verdict(100), None);
+    world.pods = vec![unknown()];
+    assert_eq!(world.verdict(GRACE), Some(Verdict::Wait(Duration::from_secs(GRACE))));
+    assert_eq!(
+        world.at(Clock { watched: Duration::ZERO, ..clock(999) })[0].1,
+        Verdict::Wait(CATCH_UP)
+    );
+    assert_eq!(world.verdict(999), Some(Verdict::Restart));
+}
+
+#[test]
+fn the_gate_trusts_no_ready_from_the_last_boot_and_times_out() {
+    let plugin = |uid| {
+        pod(
+            uid,
+            &[
+                ("/metadata/labels", json!({"app": "sriovdp"})),
+                ("/metadata/namespace", json!("kube-system")),
+                ("/metadata/ownerReferences/0/uid", json!("plugins")),
+            ],
+        )
+    };
+    for next in [Some(plugin("new")), None] {
+        let mut world = World::new("", vec![plugin("old"), pod("web", &[])]);
+        let waiting = ("web".to_owned(), Verdict::Wait(Duration::from_secs(360)));
+        assert_eq!(world.at(clock(0)), [("old".into(), Verdict::Restart), waiting]);
+        let (seconds, state) =
+            if next.is_some() { (1, GateState::Open) } else { (360, GateState::TimedOut) };
+        world.replace(next);
+        assert_eq!(world.at(clock(seconds)), [("web".into(), Verdict::Restart)]);
+        assert_eq!(world.ledger.pass.unwrap().gates["sriov"], state);
+    }
+    assert_eq!(World::new("", vec![plugin("nothing waits for it")]).verdict(0), None);
+}
+
+#[test]
+fn an_owner_is_given_up_after_three_rounds_until_one_of_its_pods_works() {
+    let mut world = World::new("", vec![rejected("0")]);
+    for next in ["1", "2", "3"] {
+        assert_eq!(world.verdict(0), Some(Verdict::Restart));
+        world.replace(Some(rejected(next)));
+    }
+    assert_eq!([world.verdict(0), world.verdict(9999)], [Some(Verdict::Stuck); 2]);
+    world.pods.push(pod("well", &[]));
+    assert_eq!(world.verdict(9999), Some(Verdict::Restart));
+}
+
+#[test]
+fn each_restart_needs_a_ready_replacement_of_its_own() {
+    let mut world = World::new("", vec![pod("a", &[]), pod("b", &[]), pod("c", &[])]);
+    world.replace(Some(pod("new", &[])));
+    world.replace(Some(pod("slow", &[("/status/conditions", json!([]))])));
+    world.replace(None);
+    let fates = |world: &mut World, seconds| {
+        assert_eq!(world.verdict(seconds), None, "a replacement is no pod from before the boot");
+        ["a", "b", "c"].map(|uid| world.ledger.actions[uid].result.clone())
+    };
+    assert!(matches!(fates(&mut world, 1), [Fate::Recovered(_), Fate::Following, Fate::Following]));
+    assert!(matches!(fates(&mut world, 120), [Fate::Recovered(_), Fate::Late(_), Fate::Late(_)]));
+    world.pods[1] = pod("slow", &[]);
+    assert!(matches!(
+        fates(&mut world, 121),
+        [Fate::Recovered(_), Fate::Recovered(_), Fate::Unseen]
+    ));
+}

@@ -1,0 +1,137 @@
+//! Following each restart until its replacement is Ready.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::Clock;
+use crate::ledger::{Action, Fate, Ledger};
+use crate::look::pod::{Owner, Pod};
+
+/// A replacement that has not come here by then has probably gone to another node.
+const LOOK_AROUND: Duration = Duration::from_secs(15);
+/// Beyond this many, the oldest that need no more care are forgotten.
+const MOST_ACTIONS: usize = 1000;
+
+/// Some owners' pods on all nodes, by the owner's UID.
+pub type Elsewhere = BTreeMap<String, Vec<Pod>>;
+
+/// Brings each action's result up to date. Returns when one may next change by itself.
+pub fn follow(
+    ledger: &mut Ledger,
+    pods: &[&Pod],
+    elsewhere: &Elsewhere,
+    deadline: Duration,
+    clock: Clock,
+) -> Option<Duration> {
+    let is_open = |action: &Action| match action.result {
+        Fate::Following | Fate::Late(_) => true,
+        Fate::Unseen => clock.now.saturating_sub(action.at) < deadline,
+        Fate::Recovered(_) => false,
+    };
+    let open = ledger.actions.iter().filter(|(_, action)| is_open(action));
+    let mut waits = Vec::new();
+    for (uid, mut action) in open.map(|(uid, it)| (uid.clone(), it.clone())).collect::<Vec<_>>() {
+        let old = pods.iter().find(|pod| pod.uid == uid);
+        // We may have died between the request and its answer.
+        action.confirmed |= old.is_none_or(|pod| pod.terminating);
+        if old.is_none() {
+            action.gone_at.get_or_insert(clock.now);
+        }
+        ledger.actions.insert(uid.clone(), action.clone());
+        if action.confirmed {
+            let (result, wait) = fate(ledger, &action, pods, elsewhere, deadline, clock);
+            ledger.actions.insert(uid, Action { result, ..action });
+            waits.extend(wait);
+        }
+    }
+    while ledger.actions.len() > MOST_ACTIONS {
+        let closed = ledger.actions.iter().filter(|(_, action)| !is_open(action));
+        let Some((oldest, _)) = closed.min_by_key(|(_, action)| action.at) else { break };
+        ledger.actions.remove(&oldest.clone());
+    }
+    waits.into_iter().min()
+}
+
+/// The namespaces and owners of the restarts that have no replacement on this node.
+pub fn out_of_sight<'a>(ledger: &'a Ledger, pods: &[&Pod]) -> Vec<(&'a str, &'a Owner)> {
+    let open =
+        ledger.actions.values().filter(|it| matches!(it.result, Fate::Following | Fate::Late(_)));
+    open.filter(|action| action.gone_at.is_some())
+        .filter_map(|action| Some((action, action.owner.as_ref()?)))
+        .filter(|(action, owner)| {
+            owner.kind != "DaemonSet" && heirs(ledger, action, owner, pods).is_empty()
+        })
+        .map(|(action, owner)| (action.pod.namespace.as_str(), owner))
+        .collect()
+}
+
+fn fate(
+    ledger: &Ledger,
+    action: &Action,
+    pods: &[&Pod],
+    elsewhere: &Elsewhere,
+    deadline: Duration,
+    clock: Clock,
+) -> (Fate, Option<Duration>) {
+    let not_yet = |what: String| match clock.left(deadline, action.at) {
+        Some(left) if !matches!(action.result, Fate::Late(_)) => (Fate::Following, Some(left)),
+        _ => (Fate::Late(what), None),
+    };
+    let is_well = |pod: &&&Pod| ledger.is_up(pod) || pod.succeeded;
+    if let Some(owner) = &action.owner {
+        let mut heirs = heirs(ledger, action, owner, pods);
+        let is_elsewhere = heirs.is_empty();
+        if is_elsewhere {
+            let all = elsewhere.get(&owner.uid).into_iter().flatten();
+            heirs.extend(
+                all.filter(|pod| pod.is_alive() && !pods.iter().any(|it| it.uid == pod.uid)),
+            );
+        }
+        // Where we cannot tell which one is the replacement, all have to be well.
+        let needs_all = action.was_rejected || is_elsewhere;
+        match (heirs.iter().find(is_well), heirs.iter().find(|pod| !is_well(pod))) {
+            (Some(heir), unwell) if unwell.is_none() || !needs_all => {
+                return (Fate::Recovered(heir.uid.clone()), None);
+            }
+            (_, Some(heir)) => {
+                return not_yet(format!("its replacement {} is not Ready", heir.name.name));
+            }
+            _ => {}
+        }
+    }
+    match (action.gone_at, &action.owner) {
+        (None, _) => not_yet("it is still terminating".into()),
+        (_, None) => (Fate::Unseen, None),
+        // It belongs on this node, unless that is why it was rejected or its DaemonSet has gone.
+        (_, Some(owner))
+            if owner.kind == "DaemonSet"
+                && !action.was_rejected
+                && action.result == Fate::Following =>
+        {
+            let left = clock.left(deadline, action.at);
+            (if left.is_some() { Fate::Following } else { Fate::Unseen }, left)
+        }
+        (Some(gone_at), _) => match clock.left(LOOK_AROUND.min(deadline), gone_at) {
+            Some(left) if action.result == Fate::Following => (Fate::Following, Some(left)),
+            _ => (Fate::Unseen, None),
+        },
+    }
+}
+
+/// The pods here that may have taken the place of `action`'s.
+fn heirs<'a>(ledger: &Ledger, action: &Action, owner: &Owner, pods: &[&'a Pod]) -> Vec<&'a Pod> {
+    let is_new =
+        |pod: &Pod| ledger.owners.get(&owner.uid).is_none_or(|it| !it.known.contains(&pod.uid));
+    let is_taken = |pod: &Pod| {
+        let mut others = ledger.actions.values().filter(|other| !other.was_rejected);
+        others.any(|other| matches!(&other.result, Fate::Recovered(uid) if *uid == pod.uid))
+    };
+    let is_heir = |pod: &Pod| match owner.kind.as_str() {
+        "StatefulSet" => pod.name == action.pod,
+        // A ReplicaSet or a Job has replaced a rejected pod before we see it.
+        _ if action.was_rejected => pod.is_alive() || pod.succeeded || is_new(pod),
+        _ => is_new(pod) && !is_taken(pod),
+    };
+    let own = pods.iter().copied().filter(|pod| pod.belongs_to(&owner.uid) && !pod.terminating);
+    own.filter(|pod| !ledger.has_restarted(pod) && is_heir(pod)).collect()
+}

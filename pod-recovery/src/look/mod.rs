@@ -1,0 +1,79 @@
+//! Gathering facts. Nothing here changes anything.
+
+pub mod obstacles;
+pub mod pod;
+mod wire;
+
+use std::collections::BTreeSet;
+
+use common::api::{self, Credential};
+use k8s_openapi::api::core::v1::Node;
+use kube::Api;
+use kube::api::ListParams;
+
+use self::pod::Pod;
+
+/// A page is held whole while it is parsed.
+pub const PAGE_SIZE: u32 = 25;
+
+/// The kubelet's credential may list pods with this selector, and with no other.
+pub fn on_node(node: &str) -> String {
+    format!("spec.nodeName={node}")
+}
+
+pub async fn node(credential: &Credential, name: &str) -> Result<Node, api::Error> {
+    api::request(Api::<Node>::all(credential.client().await?).get(name)).await
+}
+
+/// Whether the Node object is this machine's, and has been heard from since it booted.
+pub fn reports_boot(node: &Node, boot_id: &str) -> bool {
+    let info = node.status.as_ref().and_then(|status| status.node_info.as_ref());
+    info.is_some_and(|info| info.boot_id == boot_id)
+}
+
+pub async fn pods_on(credential: &Credential, node: &str) -> Result<Vec<Pod>, api::Error> {
+    list(Api::all(credential.client().await?), ListParams::default().fields(&on_node(node)), |_| {
+        true
+    })
+    .await
+}
+
+/// An owner's pods on every node. The kubelet's credential is refused this.
+pub async fn pods_of(
+    credential: &Credential,
+    namespace: &str,
+    owner: &str,
+) -> Result<Vec<Pod>, api::Error> {
+    let pods = Api::namespaced(credential.client().await?, namespace);
+    list(pods, ListParams::default(), |pod| pod.belongs_to(owner)).await
+}
+
+async fn list(
+    api: Api<Pod>,
+    wanted: ListParams,
+    keep: impl Fn(&Pod) -> bool,
+) -> Result<Vec<Pod>, api::Error> {
+    let (mut pods, mut wanted) = (Vec::new(), wanted.limit(PAGE_SIZE));
+    loop {
+        let page = api::request(api.list(&wanted)).await?;
+        pods.extend(page.items.into_iter().filter(&keep));
+        match page.metadata.continue_.filter(|token| !token.is_empty()) {
+            Some(token) => wanted = wanted.continue_token(&token),
+            None => return Ok(pods),
+        }
+    }
+}
+
+/// The containers that `pods` call running, and that have no process: those of the last boot.
+///
+/// Runtimes name a container's cgroup after its ID. A date could not tell, as the clock may be wrong.
+pub fn dead_containers(pods: &[&Pod]) -> BTreeSet<String> {
+    let mut dead: BTreeSet<_> =
+        pods.iter().flat_map(|pod| pod.containers.iter().cloned()).collect();
+    for process in std::fs::read_dir("/proc").into_iter().flatten().flatten() {
+        if let Ok(cgroups) = std::fs::read_to_string(process.path().join("cgroup")) {
+            dead.retain(|id| !cgroups.contains(id.as_str()));
+        }
+    }
+    dead
+}

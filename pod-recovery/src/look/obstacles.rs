@@ -1,0 +1,142 @@
+//! What would make a restart do harm just now: a closed node, or an absent CSI driver.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use common::api::{self, Credential};
+use common::kubelet::Kubelet;
+use common::{grpc, socket};
+use k8s_openapi::api::core::v1::{Node, PersistentVolume, PersistentVolumeClaim, Taint};
+use k8s_openapi::api::storage::v1::CSINode;
+use kube::Api;
+use proto::registration::InfoRequest;
+use proto::registration::registration_client::RegistrationClient;
+
+use super::pod::Pod;
+
+/// For this long one answer serves all pods.
+const FRESH: Duration = Duration::from_secs(1);
+
+pub struct Obstacles<'a> {
+    credential: &'a Credential,
+    kubelet: &'a Kubelet,
+    name: &'a str,
+    boot_id: &'a str,
+    node: Option<(Instant, Node)>,
+    drivers: Option<(Instant, BTreeSet<String>)>,
+}
+
+impl<'a> Obstacles<'a> {
+    pub fn new(
+        credential: &'a Credential,
+        kubelet: &'a Kubelet,
+        name: &'a str,
+        boot_id: &'a str,
+    ) -> Self {
+        Self { credential, kubelet, name, boot_id, node: None, drivers: None }
+    }
+
+    /// Why `pod` must not be restarted now, with the way out. A pod that is `lifeless` has
+    /// nothing to lose by a replacement that cannot come here.
+    pub async fn find(&mut self, pod: &Pod, lifeless: bool) -> Result<Option<String>, api::Error> {
+        let node = match self.node.take().filter(|(asked, _)| asked.elapsed() < FRESH) {
+            Some(known) => known,
+            None => (Instant::now(), super::node(self.credential, self.name).await?),
+        };
+        let (_, node) = self.node.insert(node);
+        if !super::reports_boot(node, self.boot_id) {
+            return Ok(Some(
+                "the Node reports another boot; see whether another machine has its name".into(),
+            ));
+        }
+        if let Some(taint) = barriers(node).find(|taint| !lifeless && !pod.tolerates(taint)) {
+            return Ok(Some(format!(
+                "the node is cordoned or tainted ({}), so its replacement could not come here; \
+                 uncordon the node or remove the taint",
+                taint.key
+            )));
+        }
+        // A rejected pod has no volume left to unpublish.
+        if pod.rejected.is_some() {
+            return Ok(None);
+        }
+        for driver in drivers_of(self.credential, pod).await? {
+            if !self.drivers().await?.contains(&driver) {
+                return Ok(Some(format!(
+                    "it waits for the CSI driver {driver}, without which deleting it would hang; start that driver"
+                )));
+            }
+        }
+        Ok(None)
+    }
+
+    /// The drivers that are registered. The CSINode alone may still list those of the last boot.
+    async fn drivers(&mut self) -> Result<&BTreeSet<String>, api::Error> {
+        let known = match self.drivers.take().filter(|(asked, _)| asked.elapsed() < FRESH) {
+            Some(known) => known,
+            None => {
+                let nodes = Api::<CSINode>::all(self.credential.client().await?);
+                let listed = api::request(nodes.get_opt(self.name)).await?;
+                let listed = listed.into_iter().flat_map(|node| node.spec.drivers);
+                let mut names: BTreeSet<_> = listed.map(|driver| driver.name).collect();
+                let registry = self.kubelet.plugins_registry();
+                if registry.is_dir() {
+                    names = &names & &plugins_in(&registry).await;
+                }
+                (Instant::now(), names)
+            }
+        };
+        Ok(&self.drivers.insert(known).1)
+    }
+}
+
+/// The taints that keep new pods off the node.
+fn barriers(node: &Node) -> impl Iterator<Item = Taint> {
+    let spec = node.spec.clone().unwrap_or_default();
+    // The taint follows the field a moment later.
+    let cordon = (spec.unschedulable == Some(true)).then(|| Taint {
+        key: "node.kubernetes.io/unschedulable".into(),
+        effect: "NoSchedule".into(),
+        ..Taint::default()
+    });
+    spec.taints
+        .into_iter()
+        .flatten()
+        .chain(cordon)
+        .filter(|taint| taint.effect != "PreferNoSchedule")
+}
+
+async fn drivers_of(credential: &Credential, pod: &Pod) -> Result<Vec<String>, api::Error> {
+    let mut drivers = pod.drivers.clone();
+    for claim in &pod.claims {
+        let client = credential.client().await?;
+        let claims = Api::<PersistentVolumeClaim>::namespaced(client.clone(), &pod.name.namespace);
+        let claim = api::request(claims.get_opt(claim)).await?;
+        if let Some(name) = claim.and_then(|claim| claim.spec?.volume_name) {
+            let volume = api::request(Api::<PersistentVolume>::all(client).get_opt(&name)).await?;
+            drivers.extend(volume.and_then(|volume| Some(volume.spec?.csi?.driver)));
+        }
+    }
+    Ok(drivers)
+}
+
+/// The names of the plugins that answer in the kubelet's registry.
+async fn plugins_in(registry: &Path) -> BTreeSet<String> {
+    let (mut folders, mut sockets) = (vec![registry.to_owned()], Vec::new());
+    while let Some(folder) = folders.pop() {
+        for entry in std::fs::read_dir(folder).into_iter().flatten().flatten() {
+            if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+                folders.push(entry.path());
+            } else if socket::is_served(&entry.path()).unwrap_or(false) {
+                sockets.push(entry.path());
+            }
+        }
+    }
+    let ask = async |socket: PathBuf| {
+        let mut plugin = RegistrationClient::new(grpc::channel(&socket));
+        grpc::within(Duration::from_secs(1), plugin.get_info(InfoRequest {})).await
+    };
+    let answers = futures::future::join_all(sockets.into_iter().map(ask)).await;
+    answers.into_iter().flatten().map(|info| info.name).collect()
+}

@@ -1,0 +1,342 @@
+//! One step of the work: decide on the pods as they are now, do what is due, and write it down.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::time::Duration;
+
+use common::api::Credential;
+use common::backoff::Backoff;
+use common::logging::Lasting;
+use common::{service, text};
+
+use crate::cli::Settings;
+use crate::decide::verify::{self, Elsewhere};
+use crate::decide::{self, Case, Clock, Verdict, owners};
+use crate::findings::{Findings, Progress};
+use crate::ledger::{Action, Fate, GateState, Hold, Ledger};
+use crate::look::obstacles::Obstacles;
+use crate::look::pod::Pod;
+use crate::rules::{Rules, When};
+use crate::{act, look};
+
+/// How long the boot pass bears with a held pod, beyond its rules' own waits. A restart weeks after
+/// the boot would help nobody.
+const PASS_LENGTH: Duration = Duration::from_secs(15 * 60);
+const LONGEST_RETRY: Duration = Duration::from_secs(10);
+const LOOK_ELSEWHERE: Duration = Duration::from_secs(5);
+
+pub struct Recovery<'a> {
+    pub settings: &'a Settings,
+    pub rules: &'a Rules,
+    pub node: &'a str,
+    pub credential: &'a Credential,
+    pub obstacles: Obstacles<'a>,
+    pub dry_run: bool,
+    pub ledger: Ledger,
+    pub memory: Memory,
+}
+
+/// What may be lost with the process.
+#[derive(Default)]
+pub struct Memory {
+    /// Whether the next step begins a boot pass even if there has been one.
+    pub forced: bool,
+    saved: Option<Ledger>,
+    next_action: Duration,
+    /// By UID: when to try again, and whether the pod was Ready at the last try.
+    retries: BTreeMap<String, (Duration, Backoff, bool)>,
+    next_event: Duration,
+    /// By UID, the state in which each pod was last logged, and last given a warning event.
+    logged: BTreeMap<String, Progress>,
+    warned: BTreeMap<String, Progress>,
+    elsewhere: Elsewhere,
+    next_look_elsewhere: Duration,
+    lasting: Lasting,
+}
+
+/// Where things stand after a step.
+pub struct Standing {
+    pub findings: Findings,
+    /// Nothing is left that waiting would change soon.
+    pub is_quiet: bool,
+    /// When to take the next step if no pod changes.
+    pub pause: Option<Duration>,
+}
+
+impl Recovery<'_> {
+    pub async fn step(&mut self, pods: &[&Pod], clock: Clock) -> io::Result<Standing> {
+        if self.ledger.boot_pass
+            && (std::mem::take(&mut self.memory.forced) || self.ledger.pass.is_none())
+        {
+            decide::begin_pass(&mut self.ledger, pods, look::dead_containers(pods), clock.now);
+        }
+        let mut pauses = vec![self.look_elsewhere(pods, clock).await];
+        let deadline = self.settings.deadline;
+        pauses.push(verify::follow(
+            &mut self.ledger,
+            pods,
+            &self.memory.elsewhere,
+            deadline,
+            clock,
+        ));
+        let cases = decide::assess(&mut self.ledger, self.rules, pods, clock);
+        let due: Vec<_> = cases.iter().filter(|case| case.verdict == Verdict::Restart).collect();
+        self.forget_all_but(&due);
+        pauses.push(self.restart_next(&due, pods, clock).await?);
+        pauses.extend(cases.iter().map(|case| match case.verdict {
+            Verdict::Wait(left) => Some(left),
+            _ => None,
+        }));
+
+        let findings = Findings::of(&self.ledger, &cases);
+        self.log(&findings);
+        let unwritten = self.write_events(&findings, clock).await;
+        let news = decide::awaits_news(&self.ledger, pods, clock);
+        let is_under_way =
+            |state| matches!(state, Progress::Restarting | Progress::Pending | Progress::Waiting);
+        let is_fresh = |hold: &Hold| clock.left(deadline, hold.since).is_some();
+        let is_quiet = news.is_none()
+            && !findings.pods.iter().any(|finding| is_under_way(finding.state))
+            && (self.dry_run || !self.ledger.held.values().any(is_fresh));
+        pauses.extend([unwritten, news, self.end_pass(&cases, is_quiet, clock)]);
+        self.save()?;
+        service::status(&findings.summary());
+        Ok(Standing { findings, is_quiet, pause: pauses.into_iter().flatten().min() })
+    }
+
+    pub fn save(&mut self) -> io::Result<()> {
+        if !self.dry_run && self.memory.saved.as_ref() != Some(&self.ledger) {
+            self.ledger.save(&self.settings.run_dir)?;
+            self.memory.saved = Some(self.ledger.clone());
+        }
+        Ok(())
+    }
+
+    /// Drops the retries and the unanswered requests of pods that are no longer due.
+    fn forget_all_but(&mut self, due: &[&Case<'_>]) {
+        let due: BTreeSet<_> = due.iter().map(|case| &case.pod.uid).collect();
+        self.memory.retries.retain(|uid, _| due.contains(uid));
+        self.ledger.actions.retain(|uid, action| action.confirmed || due.contains(uid));
+    }
+
+    /// Tries one pod, so that the next is judged on fresh news. Returns when to try again.
+    async fn restart_next(
+        &mut self,
+        due: &[&Case<'_>],
+        pods: &[&Pod],
+        clock: Clock,
+    ) -> io::Result<Option<Duration>> {
+        let turn = |case: &Case<'_>| match self.memory.retries.get(&case.pod.uid) {
+            Some((at, _, was_ready)) if *was_ready == case.pod.ready => *at,
+            _ => Duration::ZERO,
+        };
+        let Some((case, turn)) =
+            due.iter().map(|case| (case, turn(case))).min_by_key(|(_, at)| *at)
+        else {
+            return Ok(None);
+        };
+        let turn = turn.max(self.memory.next_action);
+        if turn > clock.now {
+            return Ok(Some(turn.saturating_sub(clock.now)));
+        }
+        self.memory.next_action = clock.now.saturating_add(self.settings.pace);
+
+        let uid = &case.pod.uid;
+        let obstacle = self.obstacles.find(case.pod, case.lifeless).await;
+        let hold =
+            match obstacle.unwrap_or_else(|error| Some(format!("it cannot be checked: {error}"))) {
+                Some(why) => Some(why),
+                None => self.restart(case, pods, clock).await?,
+            };
+        if let Some(why) = hold {
+            let since = self.ledger.held.get(uid).map_or(clock.now, |hold| hold.since);
+            self.ledger.held.insert(uid.clone(), Hold { since, why });
+            let earlier = self.memory.retries.remove(uid);
+            let mut backoff =
+                earlier.map_or_else(|| Backoff::up_to(LONGEST_RETRY), |(_, it, _)| it);
+            self.memory
+                .retries
+                .insert(uid.clone(), (clock.now + backoff.pause(), backoff, case.pod.ready));
+        }
+        Ok(Some(Duration::ZERO))
+    }
+
+    /// Returns why the API server would not do it.
+    async fn restart(
+        &mut self,
+        case: &Case<'_>,
+        pods: &[&Pod],
+        clock: Clock,
+    ) -> io::Result<Option<String>> {
+        let Case { pod, rule, why, .. } = case;
+        let action = Action {
+            pod: pod.name.clone(),
+            owner: pod.owner.clone(),
+            rule: (*rule).into(),
+            why: why.clone(),
+            was_rejected: pod.rejected.is_some(),
+            at: clock.now,
+            confirmed: false,
+            announced: false,
+            gone_at: None,
+            result: Fate::Following,
+        };
+        if self.dry_run {
+            tracing::info!("would restart {}: {why} ({})", pod.name, text::printable(rule));
+            let result = Fate::Recovered(String::new());
+            self.ledger
+                .actions
+                .insert(pod.uid.clone(), Action { confirmed: true, result, ..action });
+            // No replacement will come to open the gate.
+            if let Some(gate) = self.ledger.pass.as_mut().and_then(|pass| pass.gates.get_mut(*rule))
+            {
+                *gate = GateState::Open;
+            }
+            return Ok(None);
+        }
+        owners::count(&mut self.ledger, pod, pods, clock.now);
+        self.ledger.actions.insert(pod.uid.clone(), action.clone());
+        self.save()?;
+        let Err(error) = act::restart(self.credential, pod).await else {
+            let verb = if pod.ready { "evicted" } else { "deleted" };
+            tracing::info!("{verb} {}: {why} ({})", pod.name, text::printable(rule));
+            self.ledger.actions.insert(pod.uid.clone(), Action { confirmed: true, ..action });
+            return Ok(None);
+        };
+        // Without a clear refusal it may have happened, and the watch will tell.
+        if matches!(error.code(), Some(400..500)) {
+            self.ledger.actions.remove(&pod.uid);
+        }
+        Ok(match error.code() {
+            // It has changed, and is judged again once the watch has caught up.
+            Some(404 | 409) => None,
+            Some(429) if pod.ready => Some(format!(
+                "its disruption budget allows no eviction; relax the budget, or delete the pod by hand ({error})"
+            )),
+            _ => Some(format!("its restart failed: {error}")),
+        })
+    }
+
+    /// Ends the boot pass when its work is done or its time is up. Returns the time that it has left.
+    fn end_pass(&mut self, cases: &[Case<'_>], is_quiet: bool, clock: Clock) -> Option<Duration> {
+        let pass = self.ledger.pass.as_mut().filter(|pass| !pass.ended)?;
+        let left = clock.left(PASS_LENGTH.saturating_add(self.rules.longest_wait()), pass.began);
+        let owed =
+            cases.iter().filter(|case| case.when == When::Boot && case.verdict == Verdict::Restart);
+        let mut owed = owed.peekable();
+        if left.is_some() && !(is_quiet && owed.peek().is_none()) {
+            return left;
+        }
+        let why = |case: &Case<'_>| {
+            self.ledger.held.get(&case.pod.uid).map_or(&case.why, |hold| &hold.why).clone()
+        };
+        pass.missed = owed.map(|case| (case.pod.uid.clone(), why(case))).collect();
+        pass.ended = true;
+        Some(Duration::ZERO)
+    }
+
+    /// Looks for replacements on other nodes, if the credential may. Returns when to look again.
+    async fn look_elsewhere(&mut self, pods: &[&Pod], clock: Clock) -> Option<Duration> {
+        let Memory { elsewhere, next_look_elsewhere: next, .. } = &mut self.memory;
+        let wanted = verify::out_of_sight(&self.ledger, pods);
+        let wanted: BTreeMap<_, _> =
+            wanted.iter().map(|(namespace, owner)| (&owner.uid, namespace)).collect();
+        elsewhere.retain(|owner, _| wanted.contains_key(owner));
+        if wanted.is_empty() || *next == Duration::MAX {
+            return None;
+        }
+        if *next <= clock.now {
+            let is_urgent =
+                self.ledger.actions.values().any(|action| action.result == Fate::Following);
+            *next = clock.now + if is_urgent { LOOK_ELSEWHERE } else { LOOK_ELSEWHERE * 60 };
+            for (owner, namespace) in wanted {
+                match look::pods_of(self.credential, namespace, owner).await {
+                    Ok(found) => _ = elsewhere.insert(owner.clone(), found),
+                    Err(error) if error.code() == Some(403) => {
+                        *next = Duration::MAX;
+                        return None;
+                    }
+                    Err(error) => {
+                        tracing::debug!("cannot look for replacements elsewhere: {error}")
+                    }
+                }
+            }
+        }
+        Some(next.saturating_sub(clock.now))
+    }
+
+    fn log(&mut self, findings: &Findings) {
+        let earlier = std::mem::take(&mut self.memory.logged);
+        for finding in &findings.pods {
+            let (pod, reason, was) = (&finding.pod, &finding.reason, earlier.get(&finding.uid));
+            self.memory.logged.insert(finding.uid.clone(), finding.state);
+            match finding.state {
+                state if was == Some(&state) => {}
+                Progress::Spared => tracing::info!("not restarting {pod}: {reason}"),
+                Progress::Waiting => tracing::debug!("{pod}: {reason}"),
+                // What an earlier process saw to its end is no news.
+                Progress::Recovered | Progress::Deleted if was.is_some() && !self.dry_run => {
+                    tracing::info!("{pod} is {}: {reason}", finding.state.name());
+                }
+                _ => {}
+            }
+        }
+        self.memory.lasting.set(findings.attention().iter().map(|line| text::printable(line)));
+    }
+
+    /// Returns when to try those that failed again.
+    async fn write_events(&mut self, findings: &Findings, clock: Clock) -> Option<Duration> {
+        if self.dry_run {
+            return None;
+        }
+        let memory = &mut self.memory;
+        memory.warned.retain(|uid, _| memory.logged.contains_key(uid));
+        // An owner that we have given up on may make failed pods without end.
+        let mut warnings =
+            findings.pods.iter().filter(|it| it.state.needs_a_person()).take(100).peekable();
+        for finding in &findings.pods {
+            let action = self
+                .ledger
+                .actions
+                .get_mut(&finding.uid)
+                .filter(|it| it.confirmed && !it.announced);
+            let is_warning = warnings.next_if(|it| it.uid == finding.uid).is_some();
+            let (kind, message) = match (&action, memory.warned.get(&finding.uid)) {
+                (Some(action), _) => {
+                    (("Normal", "Restarted"), format!("{} ({})", action.why, action.rule))
+                }
+                (_, was) if is_warning && was != Some(&finding.state) => {
+                    (("Warning", "NotRecovered"), finding.reason.clone())
+                }
+                _ => continue,
+            };
+            if memory.next_event > clock.now {
+                return Some(memory.next_event.saturating_sub(clock.now));
+            }
+            match act::announce(
+                self.credential,
+                self.node,
+                (&finding.pod, &finding.uid),
+                kind,
+                &message,
+            )
+            .await
+            {
+                // Such as for a namespace that is being deleted.
+                Err(error) if matches!(error.code(), Some(403 | 404 | 422)) => {
+                    tracing::debug!("no event on {}: {error}", finding.pod)
+                }
+                Err(_) => {
+                    memory.next_event = clock.now + LONGEST_RETRY;
+                    return Some(LONGEST_RETRY);
+                }
+                Ok(()) => {}
+            }
+            match action {
+                Some(action) => action.announced = true,
+                None => _ = memory.warned.insert(finding.uid.clone(), finding.state),
+            }
+        }
+        None
+    }
+}
