@@ -3,25 +3,36 @@ DAEMONS := csi-plugin kvm-device-plugin plugin-watcher orphan-reaper pod-recover
 CARGO ?= cargo
 CARGO_TARGET_DIR ?= target
 PROFILE ?= release
-BUILT := $(CARGO_TARGET_DIR)/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
+BUILT = $(CARGO_TARGET_DIR)/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
 
 # What the lab puts on its node: `make install` of a debug build, unless LAB_PROFILE=release.
 LAB_PROFILE ?= dev
 export RELIGHT_LAB_STAGE := $(abspath $(CARGO_TARGET_DIR)/stage)
 
-.PHONY: build install demo bench test lint unit e2e tools stage
+.PHONY: build install packages check-source reference demo bench test lint unit e2e tools stage
 .NOTPARALLEL:
 
 build:
 	$(CARGO) build --locked --profile $(PROFILE) --workspace $(if $(filter dev,$(PROFILE)),,--exclude relight-lab)
 
 install: build
-	set -e; for name in $(DAEMONS); do \
-	  install -D -m 755 "$(BUILT)/$$name" "$(DESTDIR)/usr/bin/$$name"; \
-	  install -D -m 644 "systemd/$$name.service" "$(DESTDIR)/usr/lib/systemd/system/$$name.service"; \
-	  install -D -m 644 "docs/$$name.md" "$(DESTDIR)/usr/share/doc/relight-$$name/$$name.md"; \
-	done
-	install -m 644 pod-recovery/defaults.toml docs/migration.md "$(DESTDIR)/usr/share/doc/relight-pod-recovery/"
+	packaging/install "$(BUILT)" "$(DESTDIR)" $(DAEMONS)
+
+packages: PACKAGES = $(CARGO_TARGET_DIR)/packages
+packages:
+	rm -rf "$(PACKAGES)"
+	@$(MAKE) --no-print-directory install DESTDIR="$(PACKAGES)/root"
+	packaging/build binary "$(PACKAGES)/root" "$(PACKAGES)"
+	rm -r "$(PACKAGES)/root"
+	packaging/build source "$(PACKAGES)"
+
+# The two ways to build that start from nothing. They take too long for `make test`.
+check-source:
+	packaging/check-source
+
+reference: PROFILE = dev
+reference: build
+	"$(BUILT)/relight-generate" reference $(addprefix $(BUILT)/,$(DAEMONS)) >docs/reference.md
 
 demo: tools stage
 	$(CARGO) build --locked --workspace
@@ -38,7 +49,7 @@ test: lint unit e2e
 lint: tools
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --locked --workspace --all-targets --test e2e -- -D warnings
-	shellcheck -ax lab/lab .ci/run
+	shellcheck -ax lab/lab .ci/run packaging/install packaging/build packaging/check-source packaging/deb/p*
 	lab/lab ruff check lab
 	lab/lab ruff format --check lab
 

@@ -1,18 +1,24 @@
 //! gRPC over unix sockets.
 
+use std::convert::Infallible;
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow};
 use hyper_util::rt::TokioIo;
 use tokio::net::UnixStream;
 use tokio_stream::wrappers::UnixListenerStream;
+use tonic::body::Body;
+use tonic::codegen::http::Request;
 use tonic::service::Routes;
 use tonic::transport::{Channel, Endpoint, Server};
+use tower::ServiceExt;
 
+use crate::metrics;
 use crate::socket::{self, SocketFile};
 
+const UNIMPLEMENTED: &str = "12";
 const REMOVAL_CHECK: Duration = Duration::from_secs(5);
 
 /// A socket that already queues connections. Dropping it removes the file.
@@ -55,7 +61,22 @@ impl Listener {
 async fn answer(listener: UnixListener, routes: Routes) -> anyhow::Error {
     let served = async {
         let incoming = UnixListenerStream::new(tokio::net::UnixListener::from_std(listener)?);
-        anyhow::Ok(Server::builder().serve_with_incoming(routes.prepare(), incoming).await?)
+        let routes = routes.prepare();
+        let timed = tower::service_fn(move |request: Request<Body>| {
+            let (uri, started, answer) = (request.uri().clone(), Instant::now(), routes.clone());
+            async move {
+                let response = answer.oneshot(request).await?;
+                // A method that we do not have must not become a label.
+                if response.headers().get("grpc-status").is_none_or(|code| code != UNIMPLEMENTED) {
+                    metrics::served(
+                        uri.path().rsplit('/').next().unwrap_or_default(),
+                        started.elapsed(),
+                    );
+                }
+                Ok::<_, Infallible>(response)
+            }
+        });
+        anyhow::Ok(Server::builder().serve_with_incoming(timed, incoming).await?)
     };
     served.await.err().unwrap_or_else(|| anyhow!("the socket was closed"))
 }
@@ -82,7 +103,7 @@ pub async fn within<T>(
     limit: Duration,
     call: impl Future<Output = tonic::Result<tonic::Response<T>>>,
 ) -> anyhow::Result<T> {
-    let answer = tokio::time::timeout(limit, call).await.ok();
+    let answer = metrics::asked("socket", tokio::time::timeout(limit, call)).await.ok();
     match answer.with_context(|| format!("no answer in {limit:?}"))? {
         Ok(response) => Ok(response.into_inner()),
         Err(status) => {

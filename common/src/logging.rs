@@ -1,7 +1,9 @@
 //! Logs go to journald under systemd, and to standard error anywhere else.
 
 use std::collections::BTreeSet;
+use std::fmt::Display;
 use std::io;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Arg, ArgMatches};
@@ -11,7 +13,7 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::format;
 use tracing_subscriber::prelude::*;
 
-use crate::text;
+use crate::{metrics, text};
 
 const FLAG: &str = "log-level";
 
@@ -45,10 +47,13 @@ pub(crate) fn init(program: &str, level: Level) {
             debug: Priority::Debug,
             ..PriorityMappings::new()
         };
+        let journal = journal.with_field_prefix(Some("RELIGHT".into()));
         registry.with(journal.with_priority_mappings(priorities)).init();
     } else {
-        let fields = format::debug_fn(|line, _, value| {
-            line.write_str(&text::printable(&format!("{value:?}")))
+        let fields = format::debug_fn(|line, field, value| match field.name() {
+            "message" => line.write_str(&text::printable(&format!("{value:?}"))),
+            // They repeat the message, for the journal's filters.
+            _ => Ok(()),
         });
         let terminal = tracing_subscriber::fmt::layer()
             .with_writer(io::stderr)
@@ -69,6 +74,19 @@ pub(crate) fn stderr_is_journal() -> bool {
     stream == format!("{}:{}", stderr.st_dev, stderr.st_ino)
 }
 
+/// Logs and counts a change that a daemon has made.
+///
+/// `action` and `reason` are metric labels, and so come from a small set of kebab-case words.
+pub fn change(action: &'static str, reason: &str, object: impl Display, message: impl Display) {
+    let (object, message) =
+        (text::printable(&object.to_string()), text::printable(&message.to_string()));
+    tracing::info!(action, reason, object, "{message}");
+    metrics::count_action(action, reason);
+}
+
+/// How many problems all the [`Lasting`] hold.
+pub(crate) static PROBLEMS: AtomicUsize = AtomicUsize::new(0);
+
 /// Logs a problem when it appears, and not again for as long as it lasts.
 #[derive(Debug, Default)]
 pub struct Lasting(BTreeSet<String>);
@@ -77,13 +95,21 @@ impl Lasting {
     /// Takes all the problems that there are now.
     pub fn set(&mut self, problems: impl IntoIterator<Item = String>) {
         for problem in self.replace(problems) {
-            tracing::warn!("{problem}");
+            tracing::warn!("{}", text::printable(&problem));
         }
     }
 
     fn replace(&mut self, problems: impl IntoIterator<Item = String>) -> Vec<String> {
         let before = std::mem::replace(&mut self.0, problems.into_iter().collect());
+        PROBLEMS.fetch_add(self.0.len(), Ordering::Relaxed);
+        PROBLEMS.fetch_sub(before.len(), Ordering::Relaxed);
         self.0.difference(&before).cloned().collect()
+    }
+}
+
+impl Drop for Lasting {
+    fn drop(&mut self) {
+        self.replace([]);
     }
 }
 

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, FromArgMatches};
 
 use crate::settings::{self, Settings};
-use crate::{logging, text};
+use crate::{interface, logging, metrics, text};
 
 /// How a command that did its job ends. An error is exit code 1, and bad usage 2.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -39,7 +39,14 @@ pub fn main<C: CommandFactory + FromArgMatches>(
     private: &[&str],
     command: impl AsyncFnOnce(C) -> anyhow::Result<Outcome>,
 ) -> ExitCode {
-    let definition = C::command().arg(logging::flag());
+    let definition = C::command().arg(logging::flag()).mut_subcommands(|verb| {
+        if verb.get_name() == "run" { verb.arg(metrics::flag()) } else { verb }
+    });
+    if std::env::args_os().skip(1).eq([interface::FLAG]) {
+        return interface::print(settings::with_variables(definition));
+    }
+    // Five daemons cannot share one address.
+    let private = &[private, &["RELIGHT_METRICS_ADDRESS"]].concat();
     let name = definition.get_name().to_owned();
     let (cli, Settings { matches, warnings }) = match parse::<C>(definition, private) {
         Ok(parsed) => parsed,
@@ -55,6 +62,9 @@ pub fn main<C: CommandFactory + FromArgMatches>(
         Ok(runtime) => runtime,
         Err(error) => return fail(&name, &error.into(), FAILED),
     };
+    if let Some(address) = matches.subcommand_matches("run").and_then(metrics::address) {
+        runtime.spawn(metrics::enable(&name, address));
+    }
     let result = runtime.block_on(command(cli));
     // Work that is stuck on a dead disk must not hold up the exit. The next start finishes it.
     runtime.shutdown_background();

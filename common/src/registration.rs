@@ -20,7 +20,7 @@ use tonic::{Request, Response, Result};
 use crate::backoff::Backoff;
 use crate::grpc::Listener;
 use crate::kubelet::Kubelet;
-use crate::logging::Lasting;
+use crate::logging::{self, Lasting};
 use crate::program::UsageError;
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
@@ -167,7 +167,13 @@ impl Registration for Registrar {
         let kubelet = peer.filter(|pid| *pid > 0).map(Pid::from_raw);
         let verdict = request.into_inner();
         self.standing.send_replace(if verdict.plugin_registered {
-            tracing::info!("the kubelet registered {}", self.info.name);
+            let name = &self.info.name;
+            logging::change(
+                "register",
+                "kubelet-asked",
+                name,
+                format!("the kubelet registered {name}"),
+            );
             Standing::Registered { kubelet }
         } else {
             Standing::Lost { kubelet, why: format!("refused it ({:.500})", verdict.error) }

@@ -1,8 +1,10 @@
-//! Life under systemd: readiness, the status line and the signals to stop.
+//! Life under systemd: readiness, the status line, the watchdog and the signals to stop.
 //!
 //! Outside systemd the notifications do nothing.
 
 use std::io;
+use std::sync::{LazyLock, Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use sd_notify::NotifyState;
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -18,6 +20,43 @@ pub fn ready() {
 pub fn status(line: &str) {
     // A line break would begin a new instruction to systemd.
     notify(NotifyState::Status(&text::printable(line)));
+}
+
+/// How often to feed the watchdog, if the unit has one.
+static FEEDING: LazyLock<Option<Duration>> =
+    LazyLock::new(|| sd_notify::watchdog_enabled().map(|limit| limit / 4));
+
+/// Tells the watchdog that the work has moved on. Call it from the work itself, never from a timer.
+pub fn alive() {
+    static LAST: Mutex<Option<Instant>> = Mutex::new(None);
+    let mut last = LAST.lock().unwrap_or_else(PoisonError::into_inner);
+    if FEEDING.is_some_and(|every| last.is_none_or(|last| last.elapsed() > every / 2)) {
+        *last = Some(Instant::now());
+        notify(NotifyState::Watchdog);
+    }
+}
+
+/// Awaits the next thing to do, however long that takes, and feeds the watchdog meanwhile.
+pub async fn idle<T>(wait: impl Future<Output = T>) -> T {
+    let mut wait = std::pin::pin!(wait);
+    let Some(every) = *FEEDING else { return wait.await };
+    loop {
+        alive();
+        if let Ok(woken) = tokio::time::timeout(every, &mut wait).await {
+            return woken;
+        }
+    }
+}
+
+/// Feeds the watchdog for as long as `probe` succeeds. It is for a server, whose work is to answer.
+pub async fn alive_while(probe: impl AsyncFn() -> bool) -> std::convert::Infallible {
+    let Some(every) = *FEEDING else { return std::future::pending().await };
+    loop {
+        tokio::time::sleep(every).await;
+        if probe().await {
+            alive();
+        }
+    }
 }
 
 fn notify(state: NotifyState<'_>) {

@@ -87,7 +87,15 @@ pub fn bind(path: &Path) -> Result<(UnixListener, SocketFile), Error> {
     match clear(path).map_err(io)? {
         State::Live => return Err(Error::Live(path.into())),
         State::NotASocket => return Err(Error::NotASocket(path.into())),
-        State::Dead => tracing::info!("replaced the dead socket {}", path.display()),
+        State::Dead => {
+            let path = path.display();
+            crate::logging::change(
+                "remove",
+                "dead-socket",
+                &path,
+                format!("replaced the dead socket {path}"),
+            );
+        }
         State::Absent => {}
     }
     let listener = listen(path).map_err(|errno| io(errno.into()))?;

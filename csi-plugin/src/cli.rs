@@ -12,8 +12,19 @@ use crate::pool::{Location, Reserve};
 
 const OWN_KUBECONFIG: &str = "/etc/relight/csi-plugin.kubeconfig";
 
+const EXAMPLES: &str = "\
+Examples:
+  # Once on each node, before the first claim
+  csi-plugin setup --kubeconfig /etc/kubernetes/admin.conf
+
+  # The volumes, their claims and the room left
+  csi-plugin status
+
+  # Bring back a volume whose PV is lost
+  csi-plugin recover VOLUME | kubectl apply -f -";
+
 #[derive(Debug, clap::Parser)]
-#[command(version, about)]
+#[command(version, about, after_help = EXAMPLES)]
 pub struct Cli {
     #[command(flatten)]
     pub settings: Settings,

@@ -1,6 +1,7 @@
 //! The daemon.
 
 use std::convert::Infallible;
+use std::path::Path;
 use std::time::Duration;
 
 use common::api::Credential;
@@ -8,7 +9,9 @@ use common::logging::Lasting;
 use common::program::Outcome;
 use common::registration::{Plugin, Sockets};
 use common::service::{self, Stop};
-use common::text;
+use common::{grpc, metrics, text};
+use proto::csi::GetPluginInfoRequest;
+use proto::csi::identity_client::IdentityClient;
 use tokio::sync::watch;
 
 use crate::cli::{Run, Settings};
@@ -41,10 +44,18 @@ pub async fn run(settings: &Settings, run: &Run) -> anyhow::Result<Outcome> {
         tokio::select! {
             error = sockets.serve(csi::routes(&driver)) => error,
             never = provisioner::run(&driver, &credential, &note) => match never {},
+            never = service::alive_while(async || answers(&endpoint).await) => match never {},
             never = keep_house(&driver, notes) => match never {},
         }
     };
     stop.or(work).await.map_or(Ok(Outcome::Fine), Err)
+}
+
+/// Not whether the pool answers: a restart does not mend a disk, and its own error says more.
+async fn answers(endpoint: &Path) -> bool {
+    let mut identity = IdentityClient::new(grpc::channel(endpoint));
+    let call = identity.get_plugin_info(GetPluginInfoRequest::default());
+    grpc::within(Duration::from_secs(10), call).await.is_ok()
 }
 
 /// Opens the pool, finishes what a crash interrupted, and keeps the status line true.
@@ -78,6 +89,11 @@ async fn sweep(driver: &Driver) -> Result<(String, Vec<String>)> {
     }
     let (volumes, space) =
         driver.read(|pool| Ok((pool.ids(Stage::Live)?.len(), pool.space()?))).await?;
+    metrics::set("pool_volumes", "Volumes in the pool.", volumes as u64);
+    metrics::set("pool_size_bytes", "The size of the pool's filesystem.", space.total);
+    metrics::set("pool_available_bytes", "Room for new volumes.", space.available);
+    metrics::set("pool_reserved_bytes", "Space that is never given to volumes.", space.reserved);
+    metrics::pass_succeeded();
     Ok((
         format!("{}, room for {}", text::count(volumes, "volume"), text::size(space.available)),
         problems,

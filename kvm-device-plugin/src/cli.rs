@@ -11,8 +11,16 @@ use crate::device::{Device, Kind};
 
 const OWN_DOMAIN: &str = "devices.relight.dev";
 
+const EXAMPLES: &str = "\
+Examples:
+  # Whether KVM works, and which pods hold it
+  kvm-device-plugin status
+
+  # Offer a second device, in this terminal
+  kvm-device-plugin run --device /dev/net/tun";
+
 #[derive(Debug, clap::Parser)]
-#[command(version, about)]
+#[command(version, about, after_help = EXAMPLES)]
 pub struct Cli {
     #[command(flatten)]
     pub settings: Settings,

@@ -4,7 +4,8 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use common::folder_watch::FolderWatch;
-use common::logging::Lasting;
+use common::logging::{self, Lasting};
+use common::metrics;
 use common::{durable, service};
 use tokio::sync::watch;
 use tokio::time::Instant;
@@ -71,7 +72,7 @@ impl Monitor {
 
     pub async fn follow(&mut self) -> Infallible {
         loop {
-            self.watch.changed(RESCAN).await;
+            service::idle(self.watch.changed(RESCAN)).await;
             tokio::time::sleep(DEBOUNCE).await;
             let problems = self.look();
             self.report(problems);
@@ -102,7 +103,8 @@ impl Monitor {
                 .send_if_modified(|was| std::mem::replace(was, result.is_ok()) != result.is_ok())
                 && result.is_ok()
             {
-                tracing::info!("offering {} as {resource}", device.host.display());
+                let message = format!("offering {} as {resource}", device.host.display());
+                logging::change("offer", "healthy", &resource, message);
             }
             problems.extend(result.err().map(|why| format!("{resource} is unhealthy: {why}")));
         }
@@ -117,6 +119,13 @@ impl Monitor {
         } else {
             problems.join("; ")
         });
+        let healthy = self.devices.iter().filter(|watched| *watched.healthy.borrow()).count();
+        metrics::set(
+            "healthy_devices",
+            "Kinds of device that are offered as healthy.",
+            healthy as u64,
+        );
+        metrics::pass_succeeded();
         self.lasting.set(problems.into_iter().chain(self.watch.failure()));
     }
 }

@@ -1,7 +1,8 @@
 # shellcheck shell=bash
 # What the lab needs of this machine, and fetching what is missing.
 
-INSTALLED=(ca-certificates dbus e2fsprogs iproute2 iptables openssl procps python3-grpcio shellcheck systemd xfsprogs)
+INSTALLED=(binutils ca-certificates curl dbus e2fsprogs iproute2 iptables lintian openssl procps python3-grpcio rpm rpmlint
+  shellcheck systemd xfsprogs)
 # Unpacked, not installed: these would start services on this machine.
 UNPACKED=(busybox-static containerd containernetworking-plugins etcd-server runc)
 
@@ -90,4 +91,12 @@ tools() {
   fi
   conda_unpack kubernetes "kubernetes-server=$KUBERNETES" "kubernetes-client=$KUBERNETES"
   conda_unpack ruff "ruff=0.14"
+  conda_unpack prometheus "prometheus=2"
+  conda_unpack el9 "sysroot_linux-$(uname -m | sed s/x86_64/64/)=2.34" libgcc
+}
+
+with_el9_libc() { # PROGRAM ARGUMENT...
+  local loader
+  loader=$(find "$TOOLS/el9" -path '*/sysroot/lib64/ld-linux*' -print -quit)
+  "$loader" --library-path "${loader%/*}:$TOOLS/el9/lib" "$@"
 }

@@ -32,9 +32,14 @@ impl Lab {
             .context("run this through make, which builds what it needs")
     }
 
+    /// Copies Relight's files to the node, and starts nothing.
+    pub fn put_relight(&self) -> Result<()> {
+        lab(&["install", &Self::stage()?.to_string_lossy()]).map(drop)
+    }
+
     /// Installs and starts Relight, as the README tells a user to.
     pub fn install(&self) -> Result<()> {
-        lab(&["install", &Self::stage()?.to_string_lossy()])?;
+        self.put_relight()?;
         self.sh("csi-plugin setup --kubeconfig /etc/kubernetes/admin.conf")?;
         self.sh(&format!("systemctl enable --now {} && sync -f /", DAEMONS.join(" ")))?;
         wait::until("the scheduler knows the pool's capacity", || {

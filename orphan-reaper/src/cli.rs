@@ -10,8 +10,19 @@ use common::settings::NO_VARIABLE;
 
 const USUAL_RUNTIMES: [&str; 2] = ["/run/containerd/containerd.sock", "/run/crio/crio.sock"];
 
+const EXAMPLES: &str = "\
+Examples:
+  # The verdict on each pod's folder
+  orphan-reaper status
+
+  # What it would clear
+  orphan-reaper run --once --dry-run --grace 0s
+
+  # What it has set aside
+  orphan-reaper quarantine list";
+
 #[derive(Debug, clap::Parser)]
-#[command(version, about)]
+#[command(version, about, after_help = EXAMPLES)]
 pub struct Cli {
     #[command(flatten)]
     pub settings: Settings,

@@ -12,7 +12,7 @@ use common::folder_watch::FolderWatch;
 use common::logging::Lasting;
 use common::program::Outcome;
 use common::service::{self, Stop};
-use common::text;
+use common::{metrics, text};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::act;
@@ -131,9 +131,13 @@ impl Reaper<'_> {
             } else {
                 backoff.reset();
             }
+            if tally.errors().next().is_none() {
+                metrics::pass_succeeded();
+            }
+            self.hands.quarantine.measure();
             let next = Instant::now() + pause;
-            watch.changed(pause).await;
-            sleep_until(next.min(Instant::now() + DEBOUNCE)).await;
+            service::idle(watch.changed(pause)).await;
+            service::idle(sleep_until(next.min(Instant::now() + DEBOUNCE))).await;
         }
     }
 
@@ -162,7 +166,8 @@ impl Reaper<'_> {
 }
 
 impl Hands {
-    async fn handle(&mut self, Finding { path, verdict, pod, .. }: Finding, tally: &mut Tally) {
+    async fn handle(&mut self, Finding { kind, path, verdict, pod }: Finding, tally: &mut Tally) {
+        service::alive();
         let mut plan = match verdict {
             Verdict::Keep(_) => return,
             Verdict::Wait(left, _) => return tally.wait(left),
@@ -184,7 +189,7 @@ impl Hands {
                 }
                 false
             }),
-            None => act::carry_out(&plan, &self.quarantine).await,
+            None => act::carry_out(&plan, &kind.label(), &self.quarantine).await,
         };
         match result {
             // What the mounts hid has yet to be looked at.

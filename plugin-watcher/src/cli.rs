@@ -7,8 +7,16 @@ use common::flags::{self, KubeletCredential, NodeName, RunFlags};
 use common::kubelet::Kubelet;
 use common::report::Output;
 
+const EXAMPLES: &str = "\
+Examples:
+  # Each plugin, and why one is not registered
+  plugin-watcher status
+
+  # What it would remove or repair
+  plugin-watcher run --once --dry-run";
+
 #[derive(Debug, clap::Parser)]
-#[command(version, about)]
+#[command(version, about, after_help = EXAMPLES)]
 pub struct Cli {
     #[command(flatten)]
     pub settings: Settings,

@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use anyhow::bail;
 use common::folder_watch::FolderWatch;
-use common::logging::Lasting;
+use common::logging::{self, Lasting};
 use common::program::Outcome;
 use common::service::{self, Stop};
-use common::{durable, socket};
+use common::{durable, metrics, socket};
 use tokio::time::Instant;
 
 use crate::assess::{Finding, State, assess, is_superseded};
@@ -90,7 +90,7 @@ impl Watcher<'_> {
                 return Ok(outcome);
             }
             let idle = pass.idle.unwrap_or(RESCAN);
-            self.watch.changed(pass.pending.unwrap_or(idle).min(idle)).await;
+            service::idle(self.watch.changed(pass.pending.unwrap_or(idle).min(idle))).await;
             tokio::time::sleep(DEBOUNCE).await;
         }
     }
@@ -148,6 +148,7 @@ impl Watcher<'_> {
                 .extend(saved.err().map(|error| format!("cannot keep count of repairs: {error}")));
         }
         self.tracks = Some(tracks);
+        metrics::pass_succeeded();
         service::status(&status::summary(&states, running.is_some()));
         Ok(pass)
     }
@@ -161,7 +162,13 @@ impl Watcher<'_> {
                     .problems
                     .push(format!("would put {} back: a repair was interrupted", path.display())),
                 Some(Ok(true)) => {
-                    tracing::info!("put {} back: a repair was interrupted", path.display());
+                    let path = path.display();
+                    logging::change(
+                        "restore",
+                        "interrupted-repair",
+                        &path,
+                        format!("put {path} back: a repair was interrupted"),
+                    );
                     moved = true;
                 }
                 Some(Ok(false)) => {}
@@ -212,7 +219,12 @@ impl Watcher<'_> {
             }
             (Action::Remove, _) => match remove(socket, sight) {
                 Ok(true) => {
-                    tracing::info!("removed {path}: it is dead");
+                    logging::change(
+                        "remove",
+                        "dead-socket",
+                        &path,
+                        format!("removed {path}: it is dead"),
+                    );
                     return true;
                 }
                 Ok(false) => {}
@@ -222,10 +234,12 @@ impl Watcher<'_> {
                 // Counted even if it fails, so that failures back off and end too.
                 track.note_repair(Instant::now());
                 match act::register_again(&socket.found) {
-                    Ok(true) => tracing::info!(
-                        "had the kubelet register {path} again ({} of {MOST_REPAIRS}): {reason}",
-                        track.repairs.done
-                    ),
+                    Ok(true) => {
+                        let count = format!("{} of {MOST_REPAIRS}", track.repairs.done);
+                        let message =
+                            format!("had the kubelet register {path} again ({count}): {reason}");
+                        logging::change("register", "lost-registration", &path, message);
+                    }
                     Ok(false) => {}
                     Err(error) => {
                         tracing::warn!("cannot have the kubelet register {path} again: {error}")

@@ -7,8 +7,16 @@ use common::flags::{self, KubeletCredential, NodeName, RunFlags};
 use common::kubelet::Kubelet;
 use common::report::Output;
 
+const EXAMPLES: &str = "\
+Examples:
+  # What was done in this boot, and what remains
+  pod-recovery status
+
+  # What it would restart after a boot
+  pod-recovery run --once --dry-run --boot-pass";
+
 #[derive(Debug, clap::Parser)]
-#[command(version, about)]
+#[command(version, about, after_help = EXAMPLES)]
 pub struct Cli {
     #[command(flatten)]
     pub settings: Settings,

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use common::api::Credential;
 use common::backoff::Backoff;
-use common::logging::Lasting;
+use common::logging::{self, Lasting};
 use common::{service, text};
 
 use crate::cli::Settings;
@@ -198,8 +198,8 @@ impl Recovery<'_> {
         self.ledger.actions.insert(pod.uid.clone(), action.clone());
         self.save()?;
         let Err(error) = act::restart(self.credential, pod).await else {
-            let verb = if pod.ready { "evicted" } else { "deleted" };
-            tracing::info!("{verb} {}: {why} ({})", pod.name, text::printable(rule));
+            let (verb, done) = if pod.ready { ("evict", "evicted") } else { ("delete", "deleted") };
+            logging::change(verb, rule, &pod.name, format!("{done} {}: {why} ({rule})", pod.name));
             self.ledger.actions.insert(pod.uid.clone(), Action { confirmed: true, ..action });
             return Ok(None);
         };
@@ -281,7 +281,7 @@ impl Recovery<'_> {
                 _ => {}
             }
         }
-        self.memory.lasting.set(findings.attention().iter().map(|line| text::printable(line)));
+        self.memory.lasting.set(findings.attention());
     }
 
     /// Returns when to try those that failed again.
@@ -313,6 +313,7 @@ impl Recovery<'_> {
             if memory.next_event > clock.now {
                 return Some(memory.next_event.saturating_sub(clock.now));
             }
+            service::alive();
             match act::announce(
                 self.credential,
                 self.node,

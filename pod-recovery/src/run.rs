@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 use anyhow::bail;
 use common::api::{self, Credential, Mirror};
 use common::boot::Boot;
-use common::durable;
 use common::lock::Lock;
 use common::logging::Lasting;
 use common::program::Outcome;
 use common::service::{self, Stop};
+use common::{durable, metrics};
 use futures::FutureExt;
 use k8s_openapi::api::core::v1::Node;
 use kube::runtime::watcher;
@@ -27,7 +27,7 @@ use crate::rules::Rules;
 /// How long `--once` bears with an API server that says no. One that is starting does, briefly.
 const REFUSAL_PATIENCE: Duration = Duration::from_secs(10);
 /// A step asks nothing of the API server unless something is due.
-const LONGEST_PAUSE: Duration = Duration::from_secs(600);
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
 pub async fn run(settings: &Settings, Run { flags, boot_pass }: Run) -> anyhow::Result<Outcome> {
     let stop = Stop::listen()?;
@@ -91,7 +91,10 @@ async fn await_node(
     let config = watcher::Config::default().fields(&format!("metadata.name={name}"));
     let mut nodes = Mirror::new(credential, config, |_: &Node| true);
     loop {
-        match nodes.changed().await.map(|()| nodes.objects().and_then(|mut all| all.next())) {
+        match service::idle(nodes.changed())
+            .await
+            .map(|()| nodes.objects().and_then(|mut all| all.next()))
+        {
             Ok(Some(node)) if look::reports_boot(node, boot_id) => return Ok(()),
             Ok(Some(_)) => outage.tell(&format!("the Node {name} has not reported this boot yet")),
             Ok(None) if outage.once => bail!("there is no Node {name}; check --node-name"),
@@ -110,7 +113,7 @@ async fn follow_pods(mut recovery: Recovery<'_>, outage: &mut Outage) -> anyhow:
     let mut mirror = Mirror::new(recovery.credential, config, |_: &Pod| true);
     let (mut pause, mut watching_since, mut has_summed_up) = (LONGEST_PAUSE, None, false);
     loop {
-        let mut change = tokio::time::timeout(pause, mirror.changed()).await.ok();
+        let mut change = service::idle(tokio::time::timeout(pause, mirror.changed())).await.ok();
         while let Some(Ok(())) = change {
             change = mirror.changed().now_or_never();
         }
@@ -126,6 +129,7 @@ async fn follow_pods(mut recovery: Recovery<'_>, outage: &mut Outage) -> anyhow:
         let clock = Clock { now, watched: now.saturating_sub(*watching_since.get_or_insert(now)) };
         let was_open = recovery.ledger.open_pass().is_some();
         let standing = recovery.step(&pods.collect::<Vec<_>>(), clock).await?;
+        metrics::pass_succeeded();
         pause = standing.pause.unwrap_or(LONGEST_PAUSE).min(LONGEST_PAUSE);
 
         let is_open = recovery.ledger.open_pass().is_some();

@@ -15,7 +15,7 @@ use tokio::sync::Mutex;
 pub use self::event::Event;
 pub use self::mirror::Mirror;
 use crate::durable::missing_is_fine;
-use crate::{small_file, text};
+use crate::{metrics, small_file, text};
 
 const SIZE_LIMIT: u64 = 1 << 20;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
@@ -55,7 +55,7 @@ impl From<kube::Error> for Error {
 
 /// Awaits one request. kube's own time-outs are long enough for a watch, and so no use here.
 pub async fn request<T>(call: impl Future<Output = kube::Result<T>>) -> Result<T, Error> {
-    match tokio::time::timeout(REQUEST_TIMEOUT, call).await {
+    match metrics::asked("api-server", tokio::time::timeout(REQUEST_TIMEOUT, call)).await {
         Ok(answer) => Ok(answer?),
         Err(_) => Err(Error::Unreachable(format!("no answer in {REQUEST_TIMEOUT:?}"))),
     }

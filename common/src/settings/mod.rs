@@ -21,8 +21,13 @@ pub const NO_VARIABLE: &str = "-";
 const SHARED_FILE: &str = "relight.env";
 
 /// These describe the node, so a daemon that has no use for one is not surprised to meet it.
-const NODE_WIDE: [&str; 3] =
-    ["RELIGHT_KUBECONFIG", "RELIGHT_NODE_NAME", "RELIGHT_RUNTIME_ENDPOINT"];
+const NODE_WIDE: [&str; 5] = [
+    "RELIGHT_CNI_CONFIG",
+    "RELIGHT_CNI_ROOT",
+    "RELIGHT_KUBECONFIG",
+    "RELIGHT_NODE_NAME",
+    "RELIGHT_RUNTIME_ENDPOINT",
+];
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -55,7 +60,7 @@ pub fn load(
     private: &[&str],
     arguments: impl IntoIterator<Item = OsString>,
 ) -> Result<Settings, Error> {
-    let command = map_flags(command, &with_variable);
+    let command = with_variables(command);
     let mut warnings = Vec::new();
     match read_files(&command, folder, private, &mut warnings) {
         Ok(values) => {
@@ -78,6 +83,11 @@ pub fn load(
             _ => Err(error),
         },
     }
+}
+
+/// Gives each flag its variable.
+pub(crate) fn with_variables(command: Command) -> Command {
+    map_flags(command, &with_variable)
 }
 
 fn read_files(

@@ -1,6 +1,7 @@
 //! Making a volume.
 
 use common::durable;
+use common::logging;
 
 use super::wish::{Means, Plan, SizeRange, Wish};
 use super::{delete, image, quota};
@@ -45,11 +46,13 @@ pub fn create(pool: &Pool, id: &VolumeId, order: &Order) -> Result<Volume> {
 
     let owner =
         order.claim.as_ref().map(|claim| format!(" for {}/{}", claim.namespace, claim.name));
-    tracing::info!(
-        "created {id}{}: {}, {}",
-        owner.unwrap_or_default(),
-        quantity::exact(size),
-        record.backend.name()
+    let reason = if owner.is_some() { "claim" } else { "csi-call" };
+    let (owner, size) = (owner.unwrap_or_default(), quantity::exact(size));
+    logging::change(
+        "create",
+        reason,
+        id,
+        format!("created {id}{owner}: {size}, {}", record.backend.name()),
     );
     Ok(Volume { id: id.clone(), folder, record })
 }

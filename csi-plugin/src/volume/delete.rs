@@ -3,6 +3,7 @@
 use std::io;
 use std::time::{Duration, Instant};
 
+use common::logging;
 use common::{durable, mountinfo, tree};
 
 use super::mounts::Mounts;
@@ -19,7 +20,7 @@ pub fn delete(pool: &Pool, id: &VolumeId, why: &str) -> Result<()> {
     let Some(volume) = pool.find(id)? else { return Ok(()) };
     check_unused(&volume)?;
     durable::rename(volume.folder.path(), pool.folder(Stage::Deleting, id).path())?;
-    tracing::info!("deleted {id}: {why}");
+    logging::change("delete", "requested", id, format!("deleted {id}: {why}"));
     Ok(clear_leftovers(pool, id)?)
 }
 

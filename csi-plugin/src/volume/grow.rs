@@ -1,5 +1,7 @@
 //! Growing a volume, in use or not. The record changes last, so a retry does whatever is left.
 
+use common::logging;
+
 use super::wish::SizeRange;
 use super::{image, quota};
 use crate::error::{Error, Result};
@@ -42,6 +44,7 @@ pub fn grow(pool: &Pool, id: &VolumeId, range: SizeRange) -> Result<u64> {
     }
     volume.record.capacity_bytes = size;
     volume.folder.save(&volume.record)?;
-    tracing::info!("grew {id} from {} to {}", quantity::exact(old), quantity::exact(size));
+    let message = format!("grew {id} from {} to {}", quantity::exact(old), quantity::exact(size));
+    logging::change("grow", "requested", id, message);
     Ok(size)
 }

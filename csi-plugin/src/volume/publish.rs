@@ -4,6 +4,7 @@ use std::io;
 use std::path::Path;
 
 use common::durable::missing_is_fine;
+use common::logging;
 use rustix::mount::MountAttrFlags;
 
 use super::mount_flags::MountFlags;
@@ -62,7 +63,7 @@ pub fn publish(pool: &Pool, id: &VolumeId, target: &str, wanted: &Use) -> Result
             tracing::warn!("cannot undo the failed publication of {id}: {error}");
         }
     })?;
-    tracing::info!("published {id} at {}", target.display());
+    logging::change("publish", "csi-call", id, format!("published {id} at {}", target.display()));
     Ok(())
 }
 
@@ -78,7 +79,12 @@ pub fn unpublish(pool: Option<&Pool>, id: Option<&VolumeId>, target: &str) -> Re
                 )));
             };
             mount::unmount(&target)?;
-            tracing::info!("unpublished {id} from {}", target.display());
+            logging::change(
+                "unpublish",
+                "csi-call",
+                id,
+                format!("unpublished {id} from {}", target.display()),
+            );
             if let Some(number) = entry.device
                 && !Mounts::read()?.uses_device(number)
             {

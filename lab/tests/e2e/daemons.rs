@@ -9,8 +9,7 @@ crate::runner::tests! {
         each_has_a_status_and_logs_to_the_journal,
         a_second_copy_exits_1_and_says_why,
         a_clean_stop_removes_the_sockets_and_a_kill_does_not_stop_the_next_start,
-        four_are_ready_before_the_kubelet_with_the_api_down,
-        the_kubelet_starts_despite_daemons_that_hang_or_cannot_start;
+        four_are_ready_before_the_kubelet_with_the_api_down;
 }
 
 const SOCKETS: &str =
@@ -38,8 +37,6 @@ fn each_has_a_status_and_logs_to_the_journal(Namespace { lab, .. }: &Namespace<'
             "{daemon} has no status line"
         );
         lab.try_sh(&format!("{daemon} status --no-such-flag"))?.expect(2, "--no-such-flag")?;
-        let complaints = lab.sh(&format!("systemd-analyze verify {daemon}.service 2>&1"))?;
-        ensure!(complaints.is_empty(), "{complaints}");
     }
     lab.try_sh("journalctl -o cat _SYSTEMD_UNIT=csi-plugin.service _TRANSPORT=journal PRIORITY=6")?
         .expect(0, "serving")?;
@@ -100,23 +97,5 @@ fn four_are_ready_before_the_kubelet_with_the_api_down(
     lab.await_log("csi-plugin", "the kubelet registered")?;
     lab.await_log("csi-plugin", "provisioning the claims")?;
     lab.await_log("pod-recovery", "restarted in this boot")?;
-    lab.await_node()
-}
-
-fn the_kubelet_starts_despite_daemons_that_hang_or_cannot_start(
-    Namespace { lab, .. }: &Namespace<'_>,
-) -> Result<()> {
-    let folder = "/etc/systemd/system/orphan-reaper.service.d";
-    lab.sh(&format!(
-        r"mkdir {folder}; printf '[Service]\nExecStart=\nExecStart=env --ignore-signal=TERM sleep 1000\n' >{folder}/hang.conf
-        echo RELIGHT_TYPO=1 >/etc/relight/plugin-watcher.env"
-    ))?;
-    lab.power_cycle()?;
-    lab.await_node()?;
-    lab.try_sh("journalctl -b -u orphan-reaper")?.expect(0, "timed out")?;
-    lab.sh("systemctl is-failed plugin-watcher")?;
-    lab.await_log("plugin-watcher", "plugin-watcher.env:1")?;
-    lab.sh(&format!("rm -r {folder} /etc/relight/plugin-watcher.env"))?;
-    lab.power_cycle()?;
     lab.await_node()
 }

@@ -10,19 +10,25 @@ mod csi_contract;
 mod csi_credential;
 mod csi_faults;
 mod daemons;
+mod interface;
 mod kvm_device_plugin;
 mod lab_itself;
 mod orphan_reaper;
+mod packages;
 mod plugin_watcher;
 mod pod_recovery;
+mod real_nodes;
 mod runner;
 mod stand_in;
+mod units;
 
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
     runner::run([
         daemons::tests(),
+        units::tests(),
+        interface::tests(),
         claims::tests(),
         csi_faults::tests(),
         csi_credential::tests(),
@@ -32,6 +38,8 @@ fn main() -> ExitCode {
         stand_in::tests(),
         orphan_reaper::tests(),
         pod_recovery::tests(),
+        packages::tests(),
+        real_nodes::tests(),
         lab_itself::tests(),
     ])
 }

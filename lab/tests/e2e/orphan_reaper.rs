@@ -274,9 +274,9 @@ fn a_mount_in_another_namespace_blocks_its_pod(
     let (volume, scratch) =
         ("dead-1/volumes/kubernetes.io~nfs/v", "dead-2/volumes/kubernetes.io~empty-dir/v");
     lab.sh(&format!(
-        "mkdir -p {ASIDE}/pods; cd {ASIDE}/pods; mkdir -p {volume} {scratch}
+        "mkdir -p {ASIDE}/pods; cd {ASIDE}/pods; mkdir -p {volume} {scratch} /run/view
          systemd-run --collect -u apart -p PrivateMounts=yes -p WorkingDirectory=$PWD sh -ec \\
-           'mount -t tmpfs x {volume}; mount --bind {scratch} /mnt; touch {volume}/x /mnt/x; echo mounted; sleep 600'"
+           'mount -t tmpfs x {volume}; mount --bind {scratch} /run/view; touch {volume}/x /run/view/x; echo mounted; sleep 600'"
     ))?;
     lab.await_log("apart", "mounted")?;
     lab.try_sh(&aside("run --once --unmount"))?.expect(3, "2 alike")?.expect(3, "as process")?;

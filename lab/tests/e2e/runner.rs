@@ -17,6 +17,8 @@ pub struct Test {
 pub enum Body {
     /// Gets a namespace of its own, and leaves the node as it found it.
     OnNode(fn(&Namespace<'_>) -> Result<()>),
+    /// Gets a stock node of its own, without Relight, and may change it at will.
+    OnStockNode(fn(&Namespace<'_>) -> Result<()>),
     /// Runs with no lab up.
     Alone(fn() -> Result<()>),
 }
@@ -37,7 +39,7 @@ pub(crate) use tests;
 pub fn run(groups: impl IntoIterator<Item = Vec<Test>>) -> ExitCode {
     let shared = Arc::new(Mutex::new(None));
     let mut tests: Vec<_> = groups.into_iter().flatten().collect();
-    tests.sort_by_key(|test| matches!(test.body, Body::Alone(_)));
+    tests.sort_by_key(|test| !matches!(test.body, Body::OnNode(_)));
     let trials = tests.into_iter().enumerate().map(|(number, Test { name, body })| {
         let (shared, name) = (Arc::clone(&shared), name.trim_start_matches("e2e::"));
         Trial::ignorable_test(name, move || {
@@ -58,6 +60,12 @@ pub fn run(groups: impl IntoIterator<Item = Vec<Test>>) -> ExitCode {
 fn attempt(shared: &mut Option<Lab>, number: usize, name: &str, body: Body) -> Result<()> {
     let test = match body {
         Body::OnNode(test) => test,
+        Body::OnStockNode(test) => {
+            *shared = None;
+            let lab = Lab::up()?;
+            return test(&Namespace::create(&lab, "test")?)
+                .or_else(|error| with_evidence(&lab, name, error));
+        }
         Body::Alone(test) => {
             *shared = None;
             return test();
@@ -75,13 +83,15 @@ fn attempt(shared: &mut Option<Lab>, number: usize, name: &str, body: Body) -> R
         namespace.clear()
     });
     match result {
-        Err(error) if !error.is::<Skip>() => {
-            let evidence = lab.save_evidence(name)?;
-            Err(error.context(format!("the node's journal is in {}", evidence.display())))
-        }
+        Err(error) if !error.is::<Skip>() => with_evidence(&lab, name, error),
         result => {
             *shared = Some(lab);
             result
         }
     }
+}
+
+fn with_evidence(lab: &Lab, name: &str, error: anyhow::Error) -> Result<()> {
+    let evidence = lab.save_evidence(name)?;
+    Err(error.context(format!("the node's journal is in {}", evidence.display())))
 }

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use common::durable::{self, missing_is_fine};
 use common::lock::Lock;
-use common::{text, tree};
+use common::{logging, text, tree};
 use rustix::fs::{AtFlags, unlinkat};
 
 use crate::disk;
@@ -24,7 +24,7 @@ use crate::verdict::{Change, Plan, Step};
 const LOCK_PATIENCE: Duration = Duration::from_millis(50);
 
 /// Says whether the plan was carried out. It is dropped if a file has changed since it was judged.
-pub async fn carry_out(plan: &Plan, quarantine: &Quarantine) -> io::Result<bool> {
+pub async fn carry_out(plan: &Plan, reason: &str, quarantine: &Quarantine) -> io::Result<bool> {
     let lock = plan.lock.as_ref().map(|path| missing_is_fine(Lock::acquire(path, LOCK_PATIENCE)));
     let _lock = lock.transpose()?;
     let Some(base) = disk::open_root(&plan.base)? else { return Ok(false) };
@@ -36,7 +36,7 @@ pub async fn carry_out(plan: &Plan, quarantine: &Quarantine) -> io::Result<bool>
                 Some((_, folder)) => folder,
                 None => tree::open_folder(base.as_fd(), above)?,
             };
-            take(plan, step, open.insert((above, folder)).1.as_fd(), quarantine).await
+            take(plan, step, reason, open.insert((above, folder)).1.as_fd(), quarantine).await
         };
         match missing_is_fine(taken.await) {
             Ok(None) if step.change == Change::Detach => return Ok(false),
@@ -73,6 +73,7 @@ pub fn foretell(plan: &Plan, quarantine: &Quarantine) -> io::Result<Vec<String>>
 async fn take(
     plan: &Plan,
     step: &Step,
+    reason: &str,
     folder: BorrowedFd<'_>,
     quarantine: &Quarantine,
 ) -> io::Result<bool> {
@@ -83,15 +84,18 @@ async fn take(
     {
         return Ok(false);
     }
-    let (mut verb, mut place) = ("removed", String::new());
+    let (mut action, mut verb, mut place) = ("remove", "removed", String::new());
     match step.change {
         Change::Detach => {
             detach::detach(folder, entry).await?;
-            verb = "detached";
+            (action, verb) = ("unmount", "detached");
         }
         Change::Rescue | Change::SetAside { .. } => {
             match quarantine.admit(folder, &plan.base.join(&step.path), &why(plan, step)) {
-                Ok(id) => (verb, place) = ("moved", format!(" to quarantine as {id}")),
+                Ok(id) => {
+                    (action, verb, place) =
+                        ("quarantine", "moved", format!(" to quarantine as {id}"))
+                }
                 // A full disk must not keep the kubelet down for the sake of an empty file.
                 Err(_) if matches!(step.change, Change::SetAside { blank: true, .. }) => {
                     unlinkat(folder, &name, AtFlags::empty())?;
@@ -111,7 +115,12 @@ async fn take(
         Change::Rmdir => unlinkat(folder, &name, AtFlags::REMOVEDIR)?,
     }
     if is_news(plan, step) {
-        tracing::info!("{}", line(plan, step, verb, &place));
+        logging::change(
+            action,
+            reason,
+            plan.base.join(&step.path).display(),
+            line(plan, step, verb, &place),
+        );
     }
     Ok(true)
 }

@@ -29,6 +29,11 @@ pub enum Kind {
 }
 
 impl Kind {
+    /// As in the JSON.
+    pub fn label(self) -> String {
+        serde_json::to_string(&self).unwrap_or_default().replace('"', "")
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::PodFolder => "pod folder",

@@ -7,6 +7,7 @@
 mod record;
 pub mod verbs;
 
+use std::collections::HashMap;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
@@ -15,7 +16,7 @@ use std::time::Duration;
 
 use common::durable::{self, missing_is_fine};
 use common::lock::Lock;
-use common::{expected_mounts, tree};
+use common::{expected_mounts, metrics, tree};
 use rustix::fs::{AtFlags, CWD, RenameFlags, StatxFlags};
 
 pub use self::record::Record;
@@ -30,6 +31,8 @@ pub struct Quarantine {
     /// The chosen folder, and the one beside `pods/`.
     places: [PathBuf; 2],
     pods: PathBuf,
+    /// By ID.
+    sizes: HashMap<String, u64>,
 }
 
 #[derive(Debug)]
@@ -41,7 +44,11 @@ pub struct Item {
 impl Quarantine {
     pub fn new(settings: &Settings) -> Self {
         let beside_pods = settings.kubelet.root().join("relight-quarantine");
-        Self { places: [settings.quarantine.clone(), beside_pods], pods: settings.kubelet.pods() }
+        Self {
+            places: [settings.quarantine.clone(), beside_pods],
+            pods: settings.kubelet.pods(),
+            sizes: HashMap::new(),
+        }
     }
 
     /// Moves `origin`, whose folder is open as `folder`, into a new item. Returns its ID.
@@ -85,6 +92,22 @@ impl Quarantine {
         }
         items.sort_by(|one, other| one.id.cmp(&other.id));
         Ok(items)
+    }
+
+    /// Brings the metrics up to date. An item is measured once, as it may be large and does not change.
+    pub fn measure(&mut self) {
+        let Some(Ok(items)) = metrics::is_enabled().then(|| self.items()) else { return };
+        let size = |item: Item| {
+            let size = self.sizes.get(&item.id).copied().or_else(|| tree::size(&item.data()).ok());
+            (item.id, size.unwrap_or(0))
+        };
+        self.sizes = items.into_iter().map(size).collect();
+        metrics::set("quarantine_items", "Items in quarantine.", self.sizes.len() as u64);
+        metrics::set(
+            "quarantine_size_bytes",
+            "The space that they take.",
+            self.sizes.values().sum(),
+        );
     }
 
     /// Whether there is a place to which `origin` could be moved. It changes nothing.

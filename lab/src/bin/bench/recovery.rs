@@ -64,7 +64,7 @@ pub fn mix(namespace: &Namespace<'_>) -> Result<()> {
 
 pub fn memory(namespace: &Namespace<'_>) -> Result<()> {
     let lab = namespace.lab;
-    lab.sh("sed -i '/^maxPods/d; $a maxPods: 260' /var/lib/kubelet/config.yaml; systemctl restart kubelet")?;
+    lab.sh("sed -i '/^maxPods/d; $a maxPods: 260' /etc/kubernetes/kubelet.yaml; systemctl restart kubelet")?;
     namespace.apply(&[
         workload("Deployment", &pod("app"), 245),
         workload("Deployment", &labelled(pod("web")), 5),

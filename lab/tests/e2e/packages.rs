@@ -1,0 +1,166 @@
+//! The RPMs and debs, made from the same executables as all other tests run.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::OnceLock;
+
+use anyhow::{Result, anyhow, ensure};
+use relight_lab::manifests::{KVM, asking_for, claim, mounting, pod, with};
+use relight_lab::{DAEMONS, Lab, Namespace, SCRIPT, command, damage, wait};
+use serde_json::json;
+
+crate::runner::tests! {
+    OnStockNode: each_installs_alone_upgrades_under_load_and_erases,
+        the_install_page_takes_a_new_node_through_a_power_cut;
+    Alone: they_pass_the_linters_share_no_file_and_run_on_el9;
+}
+
+const PACKAGING: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../packaging");
+
+/// A folder with releases 1 and 2, each in a folder of that name.
+fn packages() -> Result<&'static Path> {
+    static BUILT: OnceLock<Result<PathBuf>> = OnceLock::new();
+    let build = || {
+        let folder = Lab::stage()?.with_file_name("test-packages");
+        let script = r#"rm -rf "$1"; mkdir "$1"; cp -a "$RELIGHT_LAB_STAGE" "$1/root"; strip "$1"/root/usr/bin/*
+                        for release in 1 2; do FAST=1 RELEASE=$release "$0/build" binary "$1/root" "$1/$release"; done"#;
+        command::run(Command::new("sh").args(["-ec", script, PACKAGING]).arg(&folder), b"")?;
+        Ok(folder)
+    };
+    BUILT.get_or_init(build).as_deref().map_err(|error| anyhow!("{error:#}"))
+}
+
+fn bring_packages(lab: &Lab) -> Result<()> {
+    for release in ["1", "2"] {
+        lab.sh(&format!("mkdir /root/{release}"))?;
+        for package in fs_err::read_dir(packages()?.join(release))? {
+            let package = package?;
+            lab.put(
+                &package.path(),
+                &format!("/root/{release}/{}", package.file_name().display()),
+            )?;
+        }
+    }
+    Ok(())
+}
+
+fn they_pass_the_linters_share_no_file_and_run_on_el9() -> Result<()> {
+    let script = r#"
+        cd "$1/1"; test "$(ls *.rpm | wc -l) $(ls *.deb | wc -l)" = "5 5"
+        rpmlint --strict -c "$0/rpmlint.toml" *.rpm
+        lintian --allow-root --fail-on error,warning *.deb
+        test "$(rpm -qlp *.rpm | sort | uniq -d)" = /etc/relight
+        test -z "$(for deb in *.deb; do dpkg-deb --fsys-tarfile $deb | tar -t; done | grep -v '/$' | sort | uniq -d)"
+        test -z "$(rpm -qp --requires *.rpm | grep ^relight)"
+        for executable in ../root/usr/bin/*; do "$2" el9 $executable --version; done"#;
+    command::run(
+        Command::new("sh").args(["-exc", script, PACKAGING]).arg(packages()?).arg(SCRIPT),
+        b"",
+    )
+    .map(drop)
+}
+
+fn each_installs_alone_upgrades_under_load_and_erases(namespace: &Namespace<'_>) -> Result<()> {
+    let lab = namespace.lab;
+    bring_packages(lab)?;
+    // The node has no record of its other packages.
+    lab.sh("mkdir -p /var/lib/dpkg /var/lib/relight/quarantine/item; touch /var/lib/dpkg/status /var/lib/relight/quarantine/item/data")?;
+    let rpms = DAEMONS.map(|daemon| (daemon, "rpm -U --nodeps", "rpm", "rpm -e"));
+    for (daemon, install, format, erase) in rpms.into_iter().chain([(
+        "orphan-reaper",
+        "dpkg -i --force-depends",
+        "deb",
+        "dpkg --purge",
+    )]) {
+        let install = |release| format!("{install} /root/{release}/relight-{daemon}*.{format}");
+        let is_off = format!(
+            "test $(systemctl is-active {daemon}) = inactive; test -z \"$(find /etc/systemd -name {daemon}.service)\""
+        );
+        lab.sh(&format!(
+            "{}; {is_off}; echo RELIGHT_LOG_LEVEL=debug >>/etc/relight/{daemon}.env",
+            install(1)
+        ))?;
+
+        let writer = json!([
+            "sh",
+            "-ec",
+            "trap exit TERM; mkdir -p /data; while sleep 0.05; do echo x >>/data/log; sync /data/log; done"
+        ]);
+        let load = with(pod("load"), "spec.containers.0.command", writer);
+        let has_kvm = Lab::why_no_kvm().is_none();
+        if daemon == "csi-plugin" {
+            lab.sh("csi-plugin setup")?;
+        }
+        lab.sh(&format!("systemctl enable --now {daemon}"))?;
+        namespace.apply(&match daemon {
+            "csi-plugin" => vec![claim("data", "16Mi"), mounting(load, "data")],
+            "kvm-device-plugin" if has_kvm => vec![asking_for(load, KVM)],
+            _ => vec![load],
+        })?;
+        let container = || {
+            Ok::<_, anyhow::Error>(
+                namespace.await_ready(1)?[0]["status"]["containerStatuses"][0]["containerID"]
+                    .clone(),
+            )
+        };
+        let (before, process) = (container()?, format!("systemctl show {daemon} -P MainPID"));
+        let is_undisturbed = || {
+            let lines = namespace.exec("load", "wc -l </data/log")?;
+            wait::until("it has written more", || {
+                namespace.exec("load", &format!("test $(wc -l </data/log) -gt {lines}"))
+            })?;
+            ensure!(container()? == before, "the pod noticed");
+            Ok(())
+        };
+
+        lab.sh(&format!(
+            "old=$({process}); {}; systemctl is-active {daemon}; test $({process}) != $old
+             systemctl is-enabled {daemon}; grep ^RELIGHT_LOG_LEVEL /etc/relight/{daemon}.env",
+            install(2)
+        ))?;
+        if has_kvm || daemon != "kvm-device-plugin" {
+            wait::until("its status is good", || lab.sh(&format!("{daemon} status")))?;
+        }
+        is_undisturbed()?;
+
+        let data = "find /var/lib/relight -type f | sort";
+        let kept = lab.sh(data)?;
+        lab.sh(&format!("{erase} relight-{daemon}; {is_off}; test ! -e /usr/bin/{daemon}"))?;
+        ensure!(lab.sh(data)? == kept);
+        is_undisturbed()?;
+        // Only a driver can let go of its volume.
+        lab.sh(&format!("{}; systemctl start {daemon}", install(1)))?;
+        namespace.clear()?;
+        lab.sh(&format!("{erase} relight-{daemon}"))?;
+    }
+    Ok(())
+}
+
+fn the_install_page_takes_a_new_node_through_a_power_cut(
+    Namespace { lab, .. }: &Namespace<'_>,
+) -> Result<()> {
+    const PAGE: &str = include_str!("../../../docs/install.md");
+    let run_section = |title: &str| {
+        let section =
+            PAGE.split("\n## ").find(|section| section.starts_with(title)).unwrap_or_default();
+        let blocks =
+            section.split("```sh\n").skip(1).filter_map(|block| Some(block.split_once("```")?.0));
+        let script = blocks.collect::<String>().replace("image: busybox", "image: lab/busybox:1");
+        ensure!(!script.is_empty(), "{title} has no commands");
+        // The node has neither dnf nor a registry.
+        lab.sh(&format!(
+            "dnf() {{ shift; rpm -U --nodeps \"$@\"; }}; cd /root/1
+             export PATH=$PATH:/opt/kubernetes KUBECONFIG=/etc/kubernetes/admin.conf\n{script}"
+        ))
+    };
+    bring_packages(lab)?;
+    run_section("Install")?;
+    run_section("Try it")?;
+    lab.cut()?;
+    damage::empty(lab, &[damage::CPU_MANAGER_STATE])?;
+    lab.boot()?;
+    Namespace { lab, name: "default".into() }.await_ready(1)?;
+    let said = run_section("After the cut")?;
+    ensure!(said.contains("before the cut") && said.contains("cpu_manager_state"), "{said}");
+    Ok(())
+}

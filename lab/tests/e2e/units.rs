@@ -1,0 +1,98 @@
+//! The systemd units.
+
+use anyhow::{Result, ensure};
+use relight_lab::{DAEMONS, Lab, Namespace, wait};
+
+crate::runner::tests! {
+    OnNode: each_is_valid_and_exposed_no_more_than_its_limit,
+        the_watchdog_spares_an_idle_daemon_and_restarts_a_frozen_one,
+        daemons_that_hang_or_crash_hold_the_kubelet_back_for_5_s_at_most;
+}
+
+fn property(lab: &Lab, unit: &str, name: &str) -> Result<u64> {
+    Ok(lab.sh(&format!("systemctl show {unit} -P {name}"))?.parse()?)
+}
+
+fn drop_in(daemon: &str, lines: &str) -> String {
+    let folder = format!("/etc/systemd/system/{daemon}.service.d");
+    format!(
+        r"mkdir -p {folder}; printf '[Service]\n{lines}\n' >{folder}/test.conf; systemctl daemon-reload"
+    )
+}
+
+const NO_DROP_INS: &str =
+    "rm -f /etc/systemd/system/*.service.d/test.conf; systemctl daemon-reload";
+
+fn each_is_valid_and_exposed_no_more_than_its_limit(
+    Namespace { lab, .. }: &Namespace<'_>,
+) -> Result<()> {
+    for daemon in DAEMONS {
+        let complaints = lab.sh(&format!("systemd-analyze verify {daemon}.service 2>&1"))?;
+        ensure!(complaints.is_empty(), "{complaints}");
+        let mounts = matches!(daemon, "csi-plugin" | "orphan-reaper");
+        lab.sh(&format!(
+            "systemd-analyze security {daemon}.service --threshold {}",
+            if mounts { 45 } else { 25 }
+        ))?;
+        let is_in_our_namespace = format!(
+            "test $(readlink /proc/$(systemctl show {daemon} -P MainPID)/ns/mnt) = $(readlink /proc/1/ns/mnt)"
+        );
+        ensure!(lab.sh(&is_in_our_namespace).is_ok() == mounts, "{daemon}");
+    }
+    Ok(())
+}
+
+fn the_watchdog_spares_an_idle_daemon_and_restarts_a_frozen_one(
+    Namespace { lab, .. }: &Namespace<'_>,
+) -> Result<()> {
+    let all = DAEMONS.join(" ");
+    for daemon in DAEMONS {
+        lab.sh(&drop_in(daemon, "WatchdogSec=5"))?;
+    }
+    lab.sh(&format!("systemctl restart {all}"))?;
+    for daemon in DAEMONS {
+        wait::until(&format!("{daemon} has fed the watchdog for longer than its limit"), || {
+            let fed = property(lab, daemon, "WatchdogTimestampMonotonic")?;
+            ensure!(fed > property(lab, daemon, "ActiveEnterTimestampMonotonic")? + 6_000_000);
+            Ok(())
+        })?;
+        ensure!(property(lab, daemon, "NRestarts")? == 0, "{daemon} was restarted");
+    }
+    lab.sh(&format!("systemctl kill -s STOP {all}"))?;
+    for daemon in DAEMONS {
+        wait::until(&format!("{daemon} is back"), || {
+            lab.sh(&format!(
+                "test $(systemctl show {daemon} -P NRestarts) = 1; systemctl is-active {daemon}"
+            ))
+        })?;
+    }
+    lab.sh(&format!("{NO_DROP_INS}; systemctl restart {all}")).map(drop)
+}
+
+fn daemons_that_hang_or_crash_hold_the_kubelet_back_for_5_s_at_most(
+    Namespace { lab, .. }: &Namespace<'_>,
+) -> Result<()> {
+    for daemon in ["orphan-reaper", "csi-plugin", "kvm-device-plugin"] {
+        lab.sh(&drop_in(daemon, r"ExecStart=\nExecStart=env --ignore-signal=TERM sleep 1000"))?;
+    }
+    lab.sh("echo RELIGHT_TYPO=1 >/etc/relight/plugin-watcher.env")?;
+    lab.power_cycle()?;
+    lab.await_node()?;
+    lab.try_sh("journalctl -b -u orphan-reaper")?.expect(0, "timed out")?;
+    lab.await_log("plugin-watcher", "plugin-watcher.env:1")?;
+
+    // By systemd's own clock, and without the time that the runtime takes.
+    let time = |unit, event| property(lab, unit, &format!("{event}TimestampMonotonic"));
+    let runtime = time("containerd", "ActiveEnter")? - time("containerd", "InactiveExit")?;
+    let held = time("kubelet", "InactiveExit")? - time("basic.target", "ActiveEnter")? - runtime;
+    ensure!((4_000_000..=5_000_000).contains(&held), "it was held for {held} µs");
+
+    // Nobody has to reset a unit once its cause has gone.
+    lab.sh(&format!("{NO_DROP_INS}; rm /etc/relight/plugin-watcher.env"))?;
+    for daemon in DAEMONS {
+        wait::until(&format!("{daemon} runs"), || {
+            lab.sh(&format!("systemctl is-active {daemon}"))
+        })?;
+    }
+    Ok(())
+}
