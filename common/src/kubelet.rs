@@ -48,6 +48,17 @@ impl Kubelet {
         self.root().join("pod-resources/kubelet.sock")
     }
 
+    /// Fails for a user who would see only a part of the root, and could mend none of it.
+    pub fn check_access(&self) -> io::Result<()> {
+        match rustix::fs::access(self.root(), rustix::fs::Access::WRITE_OK) {
+            Err(rustix::io::Errno::ACCESS) => {
+                let message = format!("this user may not change {}", self.root().display());
+                Err(io::Error::new(io::ErrorKind::PermissionDenied, message))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// Whether a kubelet serves this root. One that is still reading its state does not yet.
     pub fn is_running(&self) -> io::Result<bool> {
         // The device manager's socket comes up first, but lies here only under the default root.

@@ -17,8 +17,11 @@ use std::process::ExitCode;
 use crate::cli::{Cli, Verb};
 
 fn main() -> ExitCode {
-    common::program::main(&[], async |Cli { settings, verb }| match verb {
-        Verb::Run => run::run(&settings).await,
-        Verb::Status(output) => status::report(&settings).await.print(output),
+    common::program::main(&[], async |Cli { settings, verb }| {
+        settings.kubelet.check_access()?;
+        match verb {
+            Verb::Run => run::run(&settings).await,
+            Verb::Status(output) => status::report(&settings).await.print(output),
+        }
     })
 }

@@ -22,9 +22,12 @@ use std::process::ExitCode;
 use crate::cli::{Cli, Verb};
 
 fn main() -> ExitCode {
-    common::program::main(&[], async |Cli { settings, verb }| match verb {
-        Verb::Run(flags) => run::run(&settings, flags).await,
-        Verb::Status(output) => status::report(&settings).await?.print(output),
-        Verb::Quarantine(verb) => quarantine::verbs::run(&settings, verb),
+    common::program::main(&[], async |Cli { settings, verb }| {
+        settings.kubelet.check_access()?;
+        match verb {
+            Verb::Run(flags) => run::run(&settings, flags).await,
+            Verb::Status(output) => status::report(&settings).await?.print(output),
+            Verb::Quarantine(verb) => quarantine::verbs::run(&settings, verb),
+        }
     })
 }

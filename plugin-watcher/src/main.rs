@@ -21,9 +21,12 @@ use std::process::ExitCode;
 use crate::cli::{Cli, Verb};
 
 fn main() -> ExitCode {
-    common::program::main(&[], async |Cli { settings, verb }| match verb {
-        Verb::Run(run) => run::run(&settings, run).await,
-        Verb::Status(output) => status::report(&settings).await?.print(output),
-        Verb::StandIn(options) => stand_in::run(&settings.kubelet, options).await,
+    common::program::main(&[], async |Cli { settings, verb }| {
+        settings.kubelet.check_access()?;
+        match verb {
+            Verb::Run(run) => run::run(&settings, run).await,
+            Verb::Status(output) => status::report(&settings).await?.print(output),
+            Verb::StandIn(options) => stand_in::run(&settings.kubelet, options).await,
+        }
     })
 }

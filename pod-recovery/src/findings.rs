@@ -60,9 +60,10 @@ impl Findings {
                 (Fate::Following, _) => (Progress::Restarting, "its replacement is awaited".into()),
                 (Fate::Recovered(_), _) => (Progress::Recovered, "its replacement is Ready".into()),
                 (Fate::Unseen, None) => (Progress::Deleted, "nothing recreates it".into()),
-                (Fate::Unseen, _) => {
-                    (Progress::Deleted, "no replacement has come to this node".into())
-                }
+                (Fate::Unseen, _) => (
+                    Progress::Deleted,
+                    "no replacement was seen on this node, so check its owner".into(),
+                ),
                 (Fate::Late(what), _) => (Progress::Failed, format!("after its restart {what}")),
             };
             let reason = format!("{}; {result}", action.why);
@@ -88,8 +89,8 @@ impl Findings {
         let gates = ledger.pass.iter().flat_map(|pass| &pass.gates);
         let gates = gates.filter(|(_, state)| **state == GateState::TimedOut).map(|(name, _)| {
             format!(
-                "the gate {name} timed out, and the pods behind it were restarted without it; \
-                 mend its pod, and then restart those that need it"
+                "the gate {name} timed out, and holds its pods back no longer; \
+                 mend its pod, and then restart any that came up without it"
             )
         });
         Self { pods: done.chain(open).collect(), gates: gates.collect(), restarted }
@@ -107,6 +108,12 @@ impl Findings {
         };
         let pods = self.pods.iter().filter(|finding| finding.state.needs_a_person());
         self.gates.iter().cloned().chain(pods.map(line)).collect()
+    }
+
+    /// The restarts whose end we could not see.
+    pub fn warnings(&self) -> impl Iterator<Item = String> {
+        let deleted = self.pods.iter().filter(|finding| finding.state == Progress::Deleted);
+        deleted.map(|finding| format!("{} is deleted: {}", finding.pod, finding.reason))
     }
 
     pub fn summary(&self) -> String {

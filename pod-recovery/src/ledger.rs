@@ -77,6 +77,8 @@ pub struct Action {
     pub rule: String,
     pub why: String,
     pub was_rejected: bool,
+    /// The pod's own date, by the API server's clock.
+    pub created: String,
     pub at: Duration,
     /// The API server is known to have taken the request.
     pub confirmed: bool,

@@ -7,6 +7,7 @@ mod act;
 mod cli;
 mod decide;
 mod findings;
+mod herald;
 mod ledger;
 mod look;
 mod pass;

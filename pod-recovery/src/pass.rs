@@ -6,13 +6,14 @@ use std::time::Duration;
 
 use common::api::Credential;
 use common::backoff::Backoff;
-use common::logging::{self, Lasting};
+use common::logging;
 use common::{service, text};
 
 use crate::cli::Settings;
 use crate::decide::verify::{self, Elsewhere};
 use crate::decide::{self, Case, Clock, Verdict, owners};
 use crate::findings::{Findings, Progress};
+use crate::herald::Herald;
 use crate::ledger::{Action, Fate, GateState, Hold, Ledger};
 use crate::look::obstacles::Obstacles;
 use crate::look::pod::Pod;
@@ -40,18 +41,16 @@ pub struct Recovery<'a> {
 #[derive(Default)]
 pub struct Memory {
     /// Whether the next step begins a boot pass even if there has been one.
-    pub forced: bool,
+    forced: bool,
+    /// This process has taken no step yet.
+    is_new: bool,
     saved: Option<Ledger>,
     next_action: Duration,
     /// By UID: when to try again, and whether the pod was Ready at the last try.
     retries: BTreeMap<String, (Duration, Backoff, bool)>,
-    next_event: Duration,
-    /// By UID, the state in which each pod was last logged, and last given a warning event.
-    logged: BTreeMap<String, Progress>,
-    warned: BTreeMap<String, Progress>,
     elsewhere: Elsewhere,
     next_look_elsewhere: Duration,
-    lasting: Lasting,
+    herald: Herald,
 }
 
 /// Where things stand after a step.
@@ -70,6 +69,13 @@ impl Recovery<'_> {
         {
             decide::begin_pass(&mut self.ledger, pods, look::dead_containers(pods), clock.now);
         }
+        if self.memory.is_new && self.is_pass_overdue(clock.now) {
+            // An earlier process left it open, long ago.
+            let clock = Clock { watched: Duration::MAX, ..clock };
+            let cases = decide::assess(&mut self.ledger, self.rules, pods, clock);
+            self.end_pass(&cases, false, clock);
+        }
+        self.memory.is_new = false;
         let mut pauses = vec![self.look_elsewhere(pods, clock).await];
         let deadline = self.settings.deadline;
         pauses.push(verify::follow(
@@ -89,8 +95,12 @@ impl Recovery<'_> {
         }));
 
         let findings = Findings::of(&self.ledger, &cases);
-        self.log(&findings);
-        let unwritten = self.write_events(&findings, clock).await;
+        self.memory.herald.log(&findings, self.dry_run);
+        let mut unwritten = None;
+        if !self.dry_run {
+            let (herald, api) = (&mut self.memory.herald, (self.credential, self.node));
+            unwritten = herald.write_events(api, &mut self.ledger, &findings, clock).await;
+        }
         let news = decide::awaits_news(&self.ledger, pods, clock);
         let is_under_way =
             |state| matches!(state, Progress::Restarting | Progress::Pending | Progress::Waiting);
@@ -104,7 +114,27 @@ impl Recovery<'_> {
         Ok(Standing { findings, is_quiet, pause: pauses.into_iter().flatten().min() })
     }
 
-    pub fn save(&mut self) -> io::Result<()> {
+    /// Takes `--boot-pass` into account.
+    pub fn start(&mut self, boot_pass: bool, now: Duration) -> io::Result<()> {
+        self.memory.is_new = true;
+        self.memory.forced =
+            boot_pass && (self.ledger.open_pass().is_none() || self.is_pass_overdue(now));
+        self.ledger.boot_pass |= boot_pass;
+        // Now, so that the pass is still owed if the API takes hours and we are restarted meanwhile.
+        self.save()
+    }
+
+    fn pass_length(&self) -> Duration {
+        PASS_LENGTH.saturating_add(self.rules.longest_wait())
+    }
+
+    fn is_pass_overdue(&self, now: Duration) -> bool {
+        self.ledger
+            .open_pass()
+            .is_some_and(|pass| now.saturating_sub(pass.began) > self.pass_length())
+    }
+
+    fn save(&mut self) -> io::Result<()> {
         if !self.dry_run && self.memory.saved.as_ref() != Some(&self.ledger) {
             self.ledger.save(&self.settings.run_dir)?;
             self.memory.saved = Some(self.ledger.clone());
@@ -175,6 +205,7 @@ impl Recovery<'_> {
             rule: (*rule).into(),
             why: why.clone(),
             was_rejected: pod.rejected.is_some(),
+            created: pod.created.clone(),
             at: clock.now,
             confirmed: false,
             announced: false,
@@ -219,8 +250,8 @@ impl Recovery<'_> {
 
     /// Ends the boot pass when its work is done or its time is up. Returns the time that it has left.
     fn end_pass(&mut self, cases: &[Case<'_>], is_quiet: bool, clock: Clock) -> Option<Duration> {
-        let pass = self.ledger.pass.as_mut().filter(|pass| !pass.ended)?;
-        let left = clock.left(PASS_LENGTH.saturating_add(self.rules.longest_wait()), pass.began);
+        let left = clock.left(self.pass_length(), self.ledger.open_pass()?.began);
+        let pass = self.ledger.pass.as_mut()?;
         let owed =
             cases.iter().filter(|case| case.when == When::Boot && case.verdict == Verdict::Restart);
         let mut owed = owed.peekable();
@@ -263,81 +294,5 @@ impl Recovery<'_> {
             }
         }
         Some(next.saturating_sub(clock.now))
-    }
-
-    fn log(&mut self, findings: &Findings) {
-        let earlier = std::mem::take(&mut self.memory.logged);
-        for finding in &findings.pods {
-            let (pod, reason, was) = (&finding.pod, &finding.reason, earlier.get(&finding.uid));
-            self.memory.logged.insert(finding.uid.clone(), finding.state);
-            match finding.state {
-                state if was == Some(&state) => {}
-                Progress::Spared => tracing::info!("not restarting {pod}: {reason}"),
-                Progress::Waiting => tracing::debug!("{pod}: {reason}"),
-                // What an earlier process saw to its end is no news.
-                Progress::Recovered | Progress::Deleted if was.is_some() && !self.dry_run => {
-                    tracing::info!("{pod} is {}: {reason}", finding.state.name());
-                }
-                _ => {}
-            }
-        }
-        self.memory.lasting.set(findings.attention());
-    }
-
-    /// Returns when to try those that failed again.
-    async fn write_events(&mut self, findings: &Findings, clock: Clock) -> Option<Duration> {
-        if self.dry_run {
-            return None;
-        }
-        let memory = &mut self.memory;
-        memory.warned.retain(|uid, _| memory.logged.contains_key(uid));
-        // An owner that we have given up on may make failed pods without end.
-        let mut warnings =
-            findings.pods.iter().filter(|it| it.state.needs_a_person()).take(100).peekable();
-        for finding in &findings.pods {
-            let action = self
-                .ledger
-                .actions
-                .get_mut(&finding.uid)
-                .filter(|it| it.confirmed && !it.announced);
-            let is_warning = warnings.next_if(|it| it.uid == finding.uid).is_some();
-            let (kind, message) = match (&action, memory.warned.get(&finding.uid)) {
-                (Some(action), _) => {
-                    (("Normal", "Restarted"), format!("{} ({})", action.why, action.rule))
-                }
-                (_, was) if is_warning && was != Some(&finding.state) => {
-                    (("Warning", "NotRecovered"), finding.reason.clone())
-                }
-                _ => continue,
-            };
-            if memory.next_event > clock.now {
-                return Some(memory.next_event.saturating_sub(clock.now));
-            }
-            service::alive();
-            match act::announce(
-                self.credential,
-                self.node,
-                (&finding.pod, &finding.uid),
-                kind,
-                &message,
-            )
-            .await
-            {
-                // Such as for a namespace that is being deleted.
-                Err(error) if matches!(error.code(), Some(403 | 404 | 422)) => {
-                    tracing::debug!("no event on {}: {error}", finding.pod)
-                }
-                Err(_) => {
-                    memory.next_event = clock.now + LONGEST_RETRY;
-                    return Some(LONGEST_RETRY);
-                }
-                Ok(()) => {}
-            }
-            match action {
-                Some(action) => action.announced = true,
-                None => _ = memory.warned.insert(finding.uid.clone(), finding.state),
-            }
-        }
-        None
     }
 }

@@ -50,10 +50,7 @@ pub async fn run(settings: &Settings, Run { flags, boot_pass }: Run) -> anyhow::
         ledger: Ledger::load(&settings.run_dir, &boot)?,
         memory: Memory::default(),
     };
-    recovery.memory.forced = boot_pass && recovery.ledger.open_pass().is_none();
-    recovery.ledger.boot_pass |= boot_pass;
-    // Now, so that the pass is still owed if the API takes hours and we are restarted meanwhile.
-    recovery.save()?;
+    recovery.start(boot_pass, boot.uptime)?;
     service::ready();
 
     let work = async {
@@ -70,7 +67,8 @@ pub async fn run(settings: &Settings, Run { flags, boot_pass }: Run) -> anyhow::
 
 fn only_copy(folder: &Path) -> anyhow::Result<Lock> {
     durable::create_folder(folder, 0o700)?;
-    match Lock::acquire(folder, Duration::ZERO) {
+    // `status` takes it for a moment, to see whether we run.
+    match Lock::acquire(folder, Duration::from_millis(200)) {
         Err(error) if error.kind() == ErrorKind::WouldBlock => {
             bail!(
                 "another copy is already running (it holds {}); stop that one first",

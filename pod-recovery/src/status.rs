@@ -1,10 +1,12 @@
 //! `status`: what was done in this boot, and what remains.
 
+use std::io::ErrorKind;
 use std::time::Duration;
 
 use anyhow::Context;
 use common::api::Credential;
 use common::boot::Boot;
+use common::lock::Lock;
 use common::report::{Report, Row};
 
 use crate::cli::Settings;
@@ -60,11 +62,12 @@ pub async fn report(settings: &Settings) -> anyhow::Result<Report<Finding>> {
     };
     report.summary = findings.summary() + ".";
     report.attention.extend(findings.attention());
-    let is_pending = |finding: &Finding| finding.state == Progress::Pending;
-    if findings.pods.iter().any(is_pending) {
-        report
-            .attention
-            .push("restarts are due; if that lasts, see `systemctl status pod-recovery`".into());
+    report.warnings.extend(findings.warnings());
+    let has = |state| findings.pods.iter().any(|finding| finding.state == state);
+    let is_running = Lock::acquire(&settings.run_dir, Duration::ZERO)
+        .is_err_and(|it| it.kind() == ErrorKind::WouldBlock);
+    if !is_running && (has(Progress::Pending) || has(Progress::Waiting)) {
+        report.attention.push("pods wait for pod-recovery, which is not running; start it".into());
     }
     Ok(Report { items: findings.pods, ..report })
 }

@@ -1,6 +1,7 @@
 //! `/metrics` over HTTP. Whatever goes wrong here, the daemon's real work goes on.
 
 use std::convert::Infallible;
+use std::future::ready;
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -37,7 +38,8 @@ pub async fn serve(address: SocketAddr) {
 
 async fn talk(accepted: std::io::Result<TcpStream>) {
     let Ok(stream) = accepted else { return tokio::time::sleep(PATIENCE).await };
-    let service = hyper::service::service_fn(async |request| Ok::<_, Infallible>(answer(&request)));
+    let service =
+        hyper::service::service_fn(|request| ready(Ok::<_, Infallible>(answer(&request))));
     let mut http = http1::Builder::new();
     let talk =
         http.keep_alive(false).max_buf_size(BUFFER).serve_connection(TokioIo::new(stream), service);

@@ -98,9 +98,10 @@ fn labelled_pods_are_restarted_once_in_each_boot_unless_a_guard_spares_them(
         job(labelled(pod("working")), "OnFailure", "sleep 9999"),
         job(labelled(pod("done")), "Never", "true"),
         labelled(pod("bare")),
-    ])?;
+with(labelled(pod("vm")), "metadata.ownerReferences", json!([{"apiVersion": "example.com/v1", "kind": "Machine", "name": "m", "uid": "m", "controller": true}])),
+])?;
     let settled = || {
-        for app in ["web", "db", "bystander", "shy", "working", "bare", "static"] {
+        for app in ["web", "db", "bystander", "shy", "working", "bare", "static", "vm"] {
             namespace.await_app(app)?;
         }
         namespace.kubectl("wait job/done --for=condition=complete --timeout=100s")?;
@@ -110,7 +111,7 @@ fn labelled_pods_are_restarted_once_in_each_boot_unless_a_guard_spares_them(
     for _ in 0..2 {
         lab.power_cycle()?;
         let summary = lab.await_log("pod-recovery", DONE)?;
-        ensure!(summary == "2 pods restarted in this boot (2 recovered, 5 spared)", "{summary}");
+        ensure!(summary == "2 pods restarted in this boot (2 recovered, 6 spared)", "{summary}");
         let before = std::mem::replace(&mut pods, settled()?);
         ensure!(
             replaced(&before, &pods) == ["db", "web"],
@@ -122,7 +123,7 @@ fn labelled_pods_are_restarted_once_in_each_boot_unless_a_guard_spares_them(
 
     lab.sh("systemctl stop pod-recovery; systemctl restart kubelet; pod-recovery run --once; pod-recovery restart --boot-pass; systemctl start pod-recovery")?;
     ensure!(replaced(&pods, &settled()?).is_empty(), "a restart repeated the pass");
-    lab.try_sh("pod-recovery status")?.expect(0, "2 recovered, 5 spared")?;
+    lab.try_sh("pod-recovery status")?.expect(0, "2 recovered, 6 spared")?;
     lab.sh(&format!("rm {STATIC}")).map(drop)
 }
 
@@ -216,6 +217,7 @@ fn rejected_pods_go_and_a_bare_one_only_if_a_rule_says_so(namespace: &Namespace<
     lab.try_sh("pod-recovery start")?.expect(3, "bare is stuck: it was rejected (NodeAffinity)")?;
     namespace.await_app("web")?;
     namespace.await_app("batch")?;
+    await_state(lab, "web", "recovered", "NodeAffinity")?;
     ensure!(namespace.app("bare")?.len() == 1);
 
     add_rules(lab, "[rules.rejected]\nbare = true")?;
@@ -359,17 +361,24 @@ fn a_forced_pass_keeps_to_a_disruption_budget(namespace: &Namespace<'_>) -> Resu
     lab.await_log("forced", "disruption budget")?;
     ensure!(replaced(&before, &namespace.ready_pods(1)?).is_empty(), "the budget was broken");
 
+    lab.sh("systemctl stop forced")?;
     namespace.kubectl("delete poddisruptionbudget web")?;
+    // A month later, that pass is over unless it is forced again.
+    let later = run.replace("86400", "2600000");
+    lab.try_sh(&format!("{later} --once"))?.expect(3, "the boot pass ended without its restart")?;
+    ensure!(replaced(&before, &namespace.ready_pods(1)?).is_empty(), "it was restarted late");
+    lab.sh(&format!("{later} --once --boot-pass"))?;
     wait::until("the pod is replaced", || {
         ensure!(replaced(&before, &namespace.ready_pods(1)?) == ["web"]);
         Ok(())
     })?;
-    lab.sh("systemctl stop forced; rm -r /run/forced").map(drop)
+    lab.sh("rm -r /run/forced").map(drop)
 }
 
 fn the_old_verbs_work_and_a_bad_rule_stops_everything(
     Namespace { lab, .. }: &Namespace<'_>,
 ) -> Result<()> {
+    lab.sh("mkdir /etc/k8s-post-recovery.d; ln -s gone /etc/k8s-post-recovery.d/dangling.conf")?;
     lab.sh("pod-recovery stop; pod-recovery reset; systemctl is-active pod-recovery")?;
     for verb in ["start", "restart", "reload", "force-reload"] {
         lab.try_sh(&format!("pod-recovery {verb} --run-dir /run/old"))?.expect(0, DONE)?;

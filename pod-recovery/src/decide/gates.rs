@@ -26,6 +26,7 @@ pub fn apply<'a>(
     let state = match pass.gates.get(&gate.name) {
         None if pass.ended || own.is_empty() || !cases.iter().any(is_behind) => return,
         _ if is_up => GateState::Open,
+        Some(GateState::TimedOut) if own.is_empty() => GateState::Open,
         None => GateState::ClosedSince(clock.now),
         Some(state) => *state,
     };

@@ -69,7 +69,8 @@ pub fn begin_pass(
     let earlier = ledger.pass.take().unwrap_or_default();
     let is_replacement = |pod: &Pod| {
         let mut owners = ledger.actions.values().filter_map(|action| action.owner.as_ref());
-        !earlier.first_list.is_empty() && owners.any(|owner| pod.belongs_to(&owner.uid))
+        let is_a_sibling = ledger.owners.values().any(|rounds| rounds.known.contains(&pod.uid));
+        !is_a_sibling && owners.any(|owner| pod.belongs_to(&owner.uid))
     };
     let new = pods.iter().filter(|pod| !is_replacement(pod)).map(|pod| pod.uid.clone());
     let first_list = new.chain(earlier.first_list.iter().cloned()).collect();
@@ -88,11 +89,19 @@ pub fn assess<'a>(
     track_states(ledger, rules, pods, clock.now);
     owners::review(ledger, pods, clock.now);
     let mut cases = Vec::new();
-    for pod in pods.iter().filter(|pod| !pod.terminating && !ledger.has_restarted(pod)) {
+    // One that is being deleted needs nothing from us, unless the boot has left it hanging.
+    let may_hang = |pod: &Pod| pod.unknown && !pod.finished && pod.rejected.is_none();
+    for pod in
+        pods.iter().filter(|pod| (!pod.terminating || may_hang(pod)) && !ledger.has_restarted(pod))
+    {
         let all = rules.rules.iter().enumerate();
-        let all =
-            all.filter_map(|(order, rule)| Some((order, judge(ledger, rules, rule, pod, clock)?)));
-        cases.extend(all.min_by_key(|(_, case)| case.verdict));
+        let all: Vec<_> = all
+            .filter_map(|(order, rule)| Some((order, judge(ledger, rules, rule, pod, clock)?)))
+            .collect();
+        let lifeless =
+            all.iter().any(|(_, case)| case.lifeless && case.verdict == Verdict::Restart);
+        let first = all.into_iter().min_by_key(|(_, case)| case.verdict);
+        cases.extend(first.map(|(order, case)| (order, Case { lifeless, ..case })));
     }
     cases.sort_by_key(|(order, case)| (*order, &case.pod.name));
     let mut cases = cases.into_iter().map(|(_, case)| case).collect();
@@ -201,6 +210,7 @@ fn judge<'a>(
 /// Why the pod must never be deleted.
 fn guard(pod: &Pod, bare: bool, trusted: &[String]) -> Option<&'static str> {
     match pod.owner.as_ref().map(|owner| owner.kind.as_str()) {
+        _ if pod.terminating => Some("it hangs in deletion, which is never forced"),
         _ if pod.opted_out => Some("it is annotated relight.dev/recover=false"),
         _ if pod.mirror => Some("it mirrors a static pod, which deleting does not restart"),
         _ if pod.finished => Some("it has finished"),

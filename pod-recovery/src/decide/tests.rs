@@ -15,7 +15,7 @@ struct World {
 fn pod(uid: &str, changes: &[(&str, Value)]) -> Pod {
     let mut pod = json!({
         "metadata": {
-            "uid": uid, "name": uid, "namespace": "openstack", "deletionTimestamp": null,
+            "uid": uid, "name": uid, "creationTimestamp": "1", "namespace": "openstack", "deletionTimestamp": null,
             "labels": {"restart-on-reboot": "true"}, "annotations": {},
             "ownerReferences": [{"kind": "ReplicaSet", "name": "web", "uid": "owner", "controller": true}],
         },
@@ -70,6 +70,7 @@ impl World {
             owner: old.owner,
             rule: String::new(),
             why: String::new(),
+            created: old.created,
             was_rejected: old.rejected.is_some(),
             at: Duration::ZERO,
             confirmed: false,
@@ -89,7 +90,8 @@ fn real_pods_get_the_verdict_that_their_names_imply() {
         serde_json::from_str(include_str!("../../tests/real-pods.json")).unwrap();
     assert_eq!(real.len(), 40);
     for (name, pod) in real {
-        let is_unknown = name.starts_with("Unknown-") || name.starts_with("InitUnknown-");
+        let is_unknown =
+            ["Unknown-", "InitUnknown-", "Terminating-"].iter().any(|it| name.starts_with(it));
         let is_rejected =
             ["NodeAffinity", "OutOf", "Unexpected"].iter().any(|it| name.starts_with(it));
         let expected = match () {
@@ -213,4 +215,37 @@ fn each_restart_needs_a_ready_replacement_of_its_own() {
         fates(&mut world, 121),
         [Fate::Recovered(_), Fate::Recovered(_), Fate::Unseen]
     ));
+}
+
+#[test]
+fn no_sibling_passes_for_a_replacement_and_a_daemon_sets_has_to_come() {
+    let unready = || pod("new", &[("/status/conditions", json!([]))]);
+    let younger = pod("new", &[("/metadata/creationTimestamp", json!("2"))]);
+    let daemon = pod("a", &[("/metadata/ownerReferences/0/kind", json!("DaemonSet"))]);
+    for (pods, next, expected) in [
+        (vec![rejected("a"), pod("sibling", &[])], None, "Unseen"),
+        (vec![rejected("a"), pod("sibling", &[]), younger], None, "Recovered"),
+        (vec![rejected("a"), pod("sibling", &[]), unready()], None, "Late"),
+        (vec![pod("a", &[]), pod("sibling", &[])], Some(unready()), "Late"),
+        (vec![daemon], None, "Late"),
+    ] {
+        let mut world = World::new("", vec![]);
+        world.pods = pods;
+        world.replace(next);
+        for seconds in [0, 120, 9999, 9999] {
+            world.verdict(seconds);
+        }
+        let fate = format!("{:?}", world.ledger.actions["a"].result);
+        assert!(fate.starts_with(expected), "{fate}, and not {expected}");
+    }
+}
+
+#[test]
+fn a_forced_pass_leaves_our_own_replacements_out() {
+    let mut world = World::new("", vec![pod("a", &[]), pod("sibling", &[])]);
+    world.ledger.pass = None;
+    world.replace(Some(pod("new", &[])));
+    let pods: Vec<_> = world.pods.iter().collect();
+    begin_pass(&mut world.ledger, &pods, BTreeSet::new(), Duration::ZERO);
+    assert_eq!(world.at(clock(0)), [("sibling".into(), Verdict::Restart)]);
 }

@@ -102,14 +102,9 @@ fn fate(
     match (action.gone_at, &action.owner) {
         (None, _) => not_yet("it is still terminating".into()),
         (_, None) => (Fate::Unseen, None),
-        // It belongs on this node, unless that is why it was rejected or its DaemonSet has gone.
-        (_, Some(owner))
-            if owner.kind == "DaemonSet"
-                && !action.was_rejected
-                && action.result == Fate::Following =>
-        {
-            let left = clock.left(deadline, action.at);
-            (if left.is_some() { Fate::Following } else { Fate::Unseen }, left)
+        // It belongs on this node, unless that is why it was rejected.
+        (_, Some(owner)) if owner.kind == "DaemonSet" && !action.was_rejected => {
+            not_yet(format!("DaemonSet {} has made no replacement", owner.name))
         }
         (Some(gone_at), _) => match clock.left(LOOK_AROUND.min(deadline), gone_at) {
             Some(left) if action.result == Fate::Following => (Fate::Following, Some(left)),
@@ -128,8 +123,12 @@ fn heirs<'a>(ledger: &Ledger, action: &Action, owner: &Owner, pods: &[&'a Pod]) 
     };
     let is_heir = |pod: &Pod| match owner.kind.as_str() {
         "StatefulSet" => pod.name == action.pod,
-        // A ReplicaSet or a Job has replaced a rejected pod before we see it.
-        _ if action.was_rejected => pod.is_alive() || pod.succeeded || is_new(pod),
+        // A ReplicaSet or a Job has replaced a rejected pod before we see it. A sibling that is well
+        // proves nothing unless it is younger, and has not lived through the reboot.
+        _ if action.was_rejected && !is_new(pod) => {
+            let is_younger = pod.created > action.created && !pod.has_restarts;
+            pod.is_alive() && (is_younger || !ledger.is_up(pod))
+        }
         _ => is_new(pod) && !is_taken(pod),
     };
     let own = pods.iter().copied().filter(|pod| pod.belongs_to(&owner.uid) && !pod.terminating);

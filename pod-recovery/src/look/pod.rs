@@ -29,6 +29,10 @@ pub struct Pod {
     pub uid: String,
     pub name: PodName,
     pub labels: BTreeMap<String, String>,
+    /// By the API server's clock, in a form that sorts. It is compared only with other pods'.
+    pub created: String,
+    /// A container has started more than once, as after a reboot.
+    pub has_restarts: bool,
     /// Its controller.
     pub owner: Option<Owner>,
     pub mirror: bool,
@@ -130,6 +134,8 @@ impl From<wire::Pod> for Pod {
             mirror: metadata.annotations.mirror.is_some()
                 || owner.as_ref().is_some_and(|it| it.kind == "Node"),
             owner,
+            created: metadata.creation_timestamp.unwrap_or_default(),
+            has_restarts: containers().any(|container| container.restarts > 0),
             opted_out: metadata
                 .annotations
                 .recover

@@ -19,6 +19,7 @@ pub struct Metadata {
     pub namespace: String,
     pub uid: String,
     pub resource_version: Option<String>,
+    pub creation_timestamp: Option<String>,
     pub deletion_timestamp: Option<String>,
     pub labels: BTreeMap<String, String>,
     pub annotations: Annotations,
@@ -98,6 +99,8 @@ pub struct Condition {
 pub struct Container {
     #[serde(rename = "containerID")]
     pub id: String,
+    #[serde(rename = "restartCount")]
+    pub restarts: u64,
     pub state: ContainerState,
 }
 

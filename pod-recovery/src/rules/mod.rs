@@ -79,10 +79,19 @@ impl Rules {
     pub fn load(settings: &Settings) -> Result<Self, UsageError> {
         let folder =
             settings.rules_dir.clone().unwrap_or_else(|| settings::folder().join("pod-recovery.d"));
-        let read = |folder: &Path, extension| {
-            read_all(folder, extension).map_err(|error| UsageError(text::causes(&error)))
-        };
-        Self::parse(&read(&folder, "toml")?, &read(&settings.conf_dir, "conf")?, settings.grace)
+        let bad = |error: io::Error| UsageError(text::causes(&error));
+        let tomls = list(&folder, "toml").map_err(bad)?.into_iter().map(read);
+        let tomls = tomls.collect::<io::Result<Vec<_>>>().map_err(bad)?;
+        // The script passed over what it could not read, and that must not stop all recovery now.
+        let mut skipped = Vec::new();
+        let mut skip =
+            |error| skipped.push(format!("ignoring an old file: {}", text::causes(&error)));
+        let confs = list(&settings.conf_dir, "conf").map_err(&mut skip).unwrap_or_default();
+        let confs: Vec<_> =
+            confs.into_iter().filter_map(|path| read(path).map_err(&mut skip).ok()).collect();
+        let mut rules = Self::parse(&tomls, &confs, settings.grace)?;
+        rules.warnings.extend(skipped);
+        Ok(rules)
     }
 
     pub fn parse(
@@ -131,7 +140,7 @@ impl State {
 }
 
 /// The files in `folder` with this extension, by name, other than an editor's dot files.
-fn read_all(folder: &Path, extension: &str) -> io::Result<Vec<(PathBuf, String)>> {
+fn list(folder: &Path, extension: &str) -> io::Result<Vec<PathBuf>> {
     let mut files = Vec::new();
     for entry in missing_is_fine(fs_err::read_dir(folder))?.into_iter().flatten() {
         let entry = entry?;
@@ -139,12 +148,16 @@ fn read_all(folder: &Path, extension: &str) -> io::Result<Vec<(PathBuf, String)>
             (entry.path(), entry.file_name().as_encoded_bytes().starts_with(b"."));
         if path.extension().is_some_and(|found| found == extension) && !is_hidden && !path.is_dir()
         {
-            let text = text::decode(&small_file::read(&path, SIZE_LIMIT)?);
-            files.push((path, text));
+            files.push(path);
         }
     }
     files.sort();
     Ok(files)
+}
+
+fn read(path: PathBuf) -> io::Result<(PathBuf, String)> {
+    let content = small_file::read(&path, SIZE_LIMIT)?;
+    Ok((path, text::decode(&content)))
 }
 
 /// Kubernetes' "DNS label".

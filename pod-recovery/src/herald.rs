@@ -1,0 +1,95 @@
+//! Telling the log and the pods' events of each finding, once.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use common::api::Credential;
+use common::logging::Lasting;
+use common::service;
+
+use crate::act;
+use crate::decide::Clock;
+use crate::findings::{Findings, Progress};
+use crate::ledger::Ledger;
+
+const RETRY: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+pub struct Herald {
+    next_event: Duration,
+    /// By UID, the state in which each pod was last logged, and last given a warning event.
+    logged: BTreeMap<String, Progress>,
+    warned: BTreeMap<String, Progress>,
+    lasting: Lasting,
+}
+
+impl Herald {
+    pub fn log(&mut self, findings: &Findings, dry_run: bool) {
+        let earlier = std::mem::take(&mut self.logged);
+        for finding in &findings.pods {
+            let (pod, reason, was) = (&finding.pod, &finding.reason, earlier.get(&finding.uid));
+            self.logged.insert(finding.uid.clone(), finding.state);
+            match finding.state {
+                state if was == Some(&state) => {}
+                Progress::Spared => tracing::info!("not restarting {pod}: {reason}"),
+                Progress::Waiting => tracing::debug!("{pod}: {reason}"),
+                // What an earlier process saw to its end is no news.
+                _ if was.is_none() || dry_run => {}
+                Progress::Recovered => tracing::info!("{pod} is recovered: {reason}"),
+                Progress::Deleted => tracing::warn!("{pod} is deleted: {reason}"),
+                _ => {}
+            }
+        }
+        self.lasting.set(findings.attention());
+    }
+
+    /// Returns when to try those that failed again.
+    pub async fn write_events(
+        &mut self,
+        (credential, node): (&Credential, &str),
+        ledger: &mut Ledger,
+        findings: &Findings,
+        clock: Clock,
+    ) -> Option<Duration> {
+        self.warned.retain(|uid, _| self.logged.contains_key(uid));
+        // An owner that we have given up on may make failed pods without end.
+        let mut warnings =
+            findings.pods.iter().filter(|it| it.state.needs_a_person()).take(100).peekable();
+        for finding in &findings.pods {
+            let action =
+                ledger.actions.get_mut(&finding.uid).filter(|it| it.confirmed && !it.announced);
+            let is_warning = warnings.next_if(|it| it.uid == finding.uid).is_some();
+            let (kind, message) = match (&action, self.warned.get(&finding.uid)) {
+                (Some(action), _) => {
+                    (("Normal", "Restarted"), format!("{} ({})", action.why, action.rule))
+                }
+                (_, was) if is_warning && was != Some(&finding.state) => {
+                    (("Warning", "NotRecovered"), finding.reason.clone())
+                }
+                _ => continue,
+            };
+            if self.next_event > clock.now {
+                return Some(self.next_event.saturating_sub(clock.now));
+            }
+            service::alive();
+            match act::announce(credential, node, (&finding.pod, &finding.uid), kind, &message)
+                .await
+            {
+                // Such as for a namespace that is being deleted.
+                Err(error) if matches!(error.code(), Some(403 | 404 | 422)) => {
+                    tracing::debug!("no event on {}: {error}", finding.pod)
+                }
+                Err(_) => {
+                    self.next_event = clock.now + RETRY;
+                    return Some(RETRY);
+                }
+                Ok(()) => {}
+            }
+            match action {
+                Some(action) => action.announced = true,
+                None => _ = self.warned.insert(finding.uid.clone(), finding.state),
+            }
+        }
+        None
+    }
+}
