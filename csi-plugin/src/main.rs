@@ -25,10 +25,16 @@ use crate::cli::{Cli, Verb};
 
 fn main() -> ExitCode {
     // The shared file's kubeconfig is the kubelet's, which may not provision.
-    common::program::main(&["RELIGHT_KUBECONFIG"], async |Cli { settings, verb }| match verb {
-        Verb::Run(run) => run::run(&settings, &run).await,
-        Verb::Status { own, output } => status::report(&settings, &own).await?.print(output),
-        Verb::Setup(setup) => setup::setup(&settings.node_name()?, &setup).await,
-        Verb::Recover { volume } => recover::print(&settings, &volume),
+    common::program::main(&["RELIGHT_KUBECONFIG"], async |Cli { settings, verb }| {
+        // `setup` can be run on any machine.
+        if !matches!(verb, Verb::Setup(_)) {
+            settings.kubelet.check_access()?;
+        }
+        match verb {
+            Verb::Run(run) => run::run(&settings, &run).await,
+            Verb::Status { own, output } => status::report(&settings, &own).await?.print(output),
+            Verb::Setup(setup) => setup::setup(&settings.node_name()?, &setup).await,
+            Verb::Recover { volume } => recover::print(&settings, &volume),
+        }
     })
 }

@@ -91,7 +91,11 @@ tools() {
   fi
   conda_unpack kubernetes "kubernetes-server=$KUBERNETES" "kubernetes-client=$KUBERNETES"
   conda_unpack ruff "ruff=0.14"
-  conda_unpack prometheus "prometheus=2"
+  if [ ! -d "$TOOLS/promtool" ]; then
+    say "unpacking Debian's prometheus in $TOOLS"
+    quietly apt-get update
+    apt_unpack "$TOOLS/promtool" prometheus
+  fi
   conda_unpack el9 "sysroot_linux-$(uname -m | sed s/x86_64/64/)=2.34" libgcc
 }
 

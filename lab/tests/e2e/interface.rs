@@ -47,8 +47,12 @@ fn fields(path: &str, value: &Value, found: &mut BTreeSet<String>) {
         Value::Object(object) => {
             object.iter().for_each(|(key, it)| fields(&format!("{path}.{key}"), it, found))
         }
-        Value::Array(array) if array.iter().any(Value::is_object) => {
-            array.iter().for_each(|it| fields(&format!("{path}[]"), it, found));
+        Value::Array(array) => {
+            found.insert(path.into());
+            array
+                .iter()
+                .filter(|it| it.is_object())
+                .for_each(|it| fields(&format!("{path}[]"), it, found));
         }
         _ => _ = found.insert(path.into()),
     }
