@@ -1,4 +1,5 @@
 # Example alert rules for Prometheus. They expect Relight's daemons in a scrape job named "relight".
+# A node that has not joined its cluster yet sets off the second and the third.
 groups:
   - name: relight
     rules:
@@ -23,6 +24,6 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} has little room for new volumes."
       - alert: RelightQuarantineHoldsData
-        expr: relight_quarantine_size_bytes > 1024 * 1024
+        expr: relight_quarantine_items > 0
         annotations:
           summary: "Run `orphan-reaper quarantine list` on {{ $labels.instance }}: it may hold an only copy."

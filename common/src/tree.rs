@@ -13,7 +13,7 @@ use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 use rustix::path::Arg;
 
-use crate::durable;
+use crate::{durable, service};
 
 /// Removes `path` and all below it. It is fine if it has already gone.
 pub fn remove(path: &Path) -> io::Result<()> {
@@ -115,6 +115,8 @@ fn walk(parent: BorrowedFd<'_>, name: &CStr, visit: &mut Visit<'_>) -> io::Resul
     let mut open: Option<OwnedFd> = None;
     let mut next = Some((name.to_owned(), FileType::Unknown));
     loop {
+        // A tree can take longer than the watchdog allows.
+        service::alive();
         let here = open.as_ref().map_or(parent, AsFd::as_fd);
         if let Some((name, kind)) = next {
             match matches!(kind, FileType::Directory | FileType::Unknown)

@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::{Duration, Instant};
 
 use crate::error::Result;
 use crate::pool::{Location, Pool, VolumeId};
@@ -18,12 +19,20 @@ struct Shared {
     location: Location,
     pool: Mutex<Option<Arc<Pool>>>,
     turns: Mutex<HashMap<VolumeId, Weak<Turn>>>,
+    /// When each operation that is under way began.
+    starts: Mutex<Vec<Weak<Instant>>>,
 }
 
 impl Driver {
     /// Does not touch the pool, whose disk may be dead.
     pub fn new(node: String, location: Location) -> Self {
-        Self(Arc::new(Shared { node, location, pool: Mutex::default(), turns: Mutex::default() }))
+        Self(Arc::new(Shared {
+            node,
+            location,
+            pool: Mutex::default(),
+            turns: Mutex::default(),
+            starts: Mutex::default(),
+        }))
     }
 
     pub fn node(&self) -> &str {
@@ -58,13 +67,25 @@ impl Driver {
             Some(id) => Some(self.turn(id).lock_owned().await),
             None => None,
         };
-        let shared = Arc::clone(&self.0);
+        let (shared, start) = (Arc::clone(&self.0), Arc::new(Instant::now()));
+        self.starts().push(Arc::downgrade(&start));
         // The turn goes with the work, which carries on if the caller gives up waiting.
         let task = tokio::task::spawn_blocking(move || {
-            let _turn = turn;
+            let _held = (turn, start);
             work(shared.pool())
         });
         task.await.map_err(io::Error::other)?
+    }
+
+    /// Whether an operation has been under way for longer than `limit`.
+    pub fn is_stalled(&self, limit: Duration) -> bool {
+        self.starts().iter().filter_map(Weak::upgrade).any(|start| start.elapsed() > limit)
+    }
+
+    fn starts(&self) -> MutexGuard<'_, Vec<Weak<Instant>>> {
+        let mut starts = self.0.starts.lock().unwrap_or_else(PoisonError::into_inner);
+        starts.retain(|start| start.strong_count() > 0);
+        starts
     }
 
     fn turn(&self, id: &VolumeId) -> Arc<Turn> {

@@ -10,7 +10,8 @@ use k8s_openapi::api::core::v1::PersistentVolume;
 use serde::Serialize;
 
 use crate::cli::{OwnKubeconfig, Settings};
-use crate::pool::{Backend, Pool, Stage, VolumeId};
+use crate::housekeeping;
+use crate::pool::{self, Backend, Pool, Stage, VolumeId};
 use crate::provisioner::objects;
 use crate::volume::health;
 use crate::volume::mounts::Mounts;
@@ -77,6 +78,12 @@ pub async fn report(settings: &Settings, own: &OwnKubeconfig) -> anyhow::Result<
         pool.path().display(),
     );
 
+    if ids.is_empty() {
+        report.attention.extend(pool::others_with_volumes(&location)?.iter().map(|other| {
+            format!("this pool is empty, and the node's earlier one in {other} has volumes; set RELIGHT_POOL to that, or remove it")
+        }));
+    }
+
     let with_pv = match volumes_with_pv(&Credential::new(&own.kubeconfig), &settings.node_name()?)
         .await
     {
@@ -98,9 +105,7 @@ pub async fn report(settings: &Settings, own: &OwnKubeconfig) -> anyhow::Result<
         item.has_pv = with_pv.as_ref().map(|ids| ids.contains(&id));
         report.attention.extend(item.problem.iter().map(|problem| format!("{id}: {problem}")));
         if item.has_pv == Some(false) {
-            report.attention.push(format!(
-                "{id} has no PV; its data is kept, and `csi-plugin recover {id}` brings it back"
-            ));
+            report.attention.push(housekeeping::lacks_pv(&id));
         }
         report.items.push(item);
     }

@@ -134,7 +134,7 @@ impl Reaper<'_> {
             if tally.errors().next().is_none() {
                 metrics::pass_succeeded();
             }
-            self.hands.quarantine.measure();
+            self.hands.quarantine.measure().await;
             let next = Instant::now() + pause;
             service::idle(watch.changed(pause)).await;
             service::idle(sleep_until(next.min(Instant::now() + DEBOUNCE))).await;

@@ -10,7 +10,7 @@ pub fn file(daemon: &Verb) -> String {
     let mut file = format!(
         "# Settings for {name}. Each line shows the default, and a stock kubeadm node needs none.\n\
          # What describes the node, such as its name, is better set once in relight.env beside this file.\n\
-         # After an edit: {name} status && systemctl restart {name}\n"
+         # After an edit, `{name} status` shows any mistake. Then: systemctl restart {name}\n"
     );
     let run = daemon.verbs.iter().filter(|verb| verb.name == "run").flat_map(|run| &run.flags);
     for flag in daemon.flags.iter().chain(run) {

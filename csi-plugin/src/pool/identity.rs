@@ -82,6 +82,18 @@ pub fn establish(location: &Location) -> anyhow::Result<Uuid> {
     Ok(id)
 }
 
+/// The node's other pools that hold volumes. Erasing a package takes the setting that named one.
+pub fn others_with_volumes(location: &Location) -> anyhow::Result<Vec<String>> {
+    let has_volumes = |path: &String| {
+        PathBuf::from(path)
+            .join(Stage::Live.folder())
+            .read_dir()
+            .is_ok_and(|mut it| it.next().is_some())
+    };
+    let others = known_pools(location)?.pools.into_keys().filter(|path| *path != key(location));
+    Ok(others.filter(has_volumes).collect())
+}
+
 fn known_pools(location: &Location) -> anyhow::Result<KnownPools> {
     let file = &location.known_pools;
     let known = missing_is_fine(read_versioned(file)).with_context(|| {

@@ -26,6 +26,7 @@ use common::mountinfo;
 use uuid::Uuid;
 
 pub use self::id::VolumeId;
+pub use self::identity::others_with_volumes;
 pub use self::record::{Backend, Claim, Filesystem, Record};
 pub use self::space::{PROJECTS, Reserve};
 use crate::error::{Error, Result};

@@ -11,7 +11,8 @@ mod schedule;
 mod survey;
 mod task;
 
-use std::collections::HashMap;
+use std::cell::RefCell;
+use std::collections::{HashMap, HashSet};
 use std::convert::Infallible;
 use std::time::Duration;
 
@@ -32,6 +33,7 @@ use self::survey::Surveyor;
 use self::task::Task;
 use crate::driver::Driver;
 use crate::names::DRIVER;
+use crate::pool::VolumeId;
 
 /// Enough to overlap mkfs and fsync with the API server's latency.
 const AT_ONCE: usize = 8;
@@ -39,11 +41,12 @@ const SURVEY_EVERY: Duration = Duration::from_secs(15);
 /// How soon the scheduler hears of a change. A burst of claims makes one update, not one each.
 const SURVEY_AFTER_CHANGE: Duration = Duration::from_millis(300);
 
-/// Runs for ever, and keeps `note` saying how it is going.
+/// Runs for ever, keeps `note` saying how it is going, and `with_pv` naming the volumes that have a PV.
 pub async fn run(
     driver: &Driver,
     credential: &Credential,
     note: &watch::Sender<String>,
+    with_pv: &RefCell<Option<HashSet<VolumeId>>>,
 ) -> Infallible {
     let node = driver.node();
     // No selector can match an annotation, so every claim passes through here, and few are kept.
@@ -88,6 +91,11 @@ pub async fn run(
             // The cluster that comes back may have been restored from a backup.
             schedule.forget_finished();
         }
+        with_pv.replace(
+            volumes
+                .objects()
+                .map(|all| all.filter_map(|pv| objects::possible_handle(pv, node)).collect()),
+        );
         let (Some(claims), Some(volumes), Some(classes), Some(survey)) =
             (claims.objects(), volumes.objects(), classes.objects(), surveyor.latest())
         else {

@@ -103,7 +103,11 @@ fn tables_json_metrics_and_log_fields_match_their_snapshot(
                 has("relight_last_success", false) && has("relight_actions_total", false),
                 "{page}"
             );
-            ensure!(has("relight_problems", true) || Lab::why_no_kvm().is_some(), "{page}");
+            ensure!(
+                has("relight_problems", true)
+                    || daemon.starts_with("kvm") && Lab::why_no_kvm().is_some(),
+                "{page}"
+            );
             Ok(page)
         })?;
         command::run(Command::new(SCRIPT).args(["promtool", "check", "metrics"]), page.as_bytes())?;

@@ -123,7 +123,7 @@ fn each_installs_alone_upgrades_under_load_and_erases(namespace: &Namespace<'_>)
         }
         is_undisturbed()?;
 
-        let data = "find /var/lib/relight -type f | sort";
+        let data = "find /var/lib/relight -type f -printf '%p %i %s\\n' | sort";
         let kept = lab.sh(data)?;
         lab.sh(&format!("{erase} relight-{daemon}; {is_off}; test ! -e /usr/bin/{daemon}"))?;
         ensure!(lab.sh(data)? == kept);

@@ -1,11 +1,13 @@
 //! The systemd units.
 
 use anyhow::{Result, ensure};
+use relight_lab::manifests::{claim, mounting, pod};
 use relight_lab::{DAEMONS, Lab, Namespace, wait};
 
 crate::runner::tests! {
     OnNode: each_is_valid_and_exposed_no_more_than_its_limit,
         the_watchdog_spares_an_idle_daemon_and_restarts_a_frozen_one,
+        a_hung_pool_is_reported_and_a_forgotten_one_is_named,
         daemons_that_hang_or_crash_hold_the_kubelet_back_for_5_s_at_most;
 }
 
@@ -67,6 +69,29 @@ fn the_watchdog_spares_an_idle_daemon_and_restarts_a_frozen_one(
         })?;
     }
     lab.sh(&format!("{NO_DROP_INS}; systemctl restart {all}")).map(drop)
+}
+
+fn a_hung_pool_is_reported_and_a_forgotten_one_is_named(namespace: &Namespace<'_>) -> Result<()> {
+    const MKFS: &str = "/usr/sbin/mkfs.ext4 /usr/sbin/mkfs.xfs";
+    let lab = namespace.lab;
+    // Not a frozen filesystem, which would outlive a test that is interrupted.
+    lab.sh(&format!(
+        r#"touch /run/hang; mkdir /usr/sbin/real
+           for mkfs in {MKFS}; do
+             cp $mkfs /usr/sbin/real/; mv $mkfs $mkfs.aside
+             printf '#!/bin/sh\nwhile [ -e /run/hang ]; do sleep 0.2; done; exec /usr/sbin/real/%s "$@"' ${{mkfs##*/}} >$mkfs; chmod +x $mkfs
+           done
+           printf 'RELIGHT_POOL=/pool\nRELIGHT_METRICS_ADDRESS=:9811\n' >/etc/relight/csi-plugin.env; systemctl restart csi-plugin"#
+    ))?;
+    namespace.apply(&[claim("data", "16Mi"), mounting(pod("db"), "data")])?;
+    lab.await_log("csi-plugin", "check the pool's disk")?;
+    lab.sh("curl -s 127.0.0.1:9811/metrics | grep '^relight_problems.* [1-9]$'; rm /run/hang")?;
+    namespace.await_ready(1)?;
+
+    lab.try_sh("csi-plugin status --pool /var/lib/relight/volumes")?
+        .expect(3, "earlier one in /pool has volumes")?;
+    namespace.clear()?;
+    lab.sh(&format!("rm /etc/relight/csi-plugin.env; systemctl restart csi-plugin; rm -r /pool /usr/sbin/real; for mkfs in {MKFS}; do mv $mkfs.aside $mkfs; done")).map(drop)
 }
 
 fn daemons_that_hang_or_crash_hold_the_kubelet_back_for_5_s_at_most(

@@ -95,13 +95,15 @@ impl Quarantine {
     }
 
     /// Brings the metrics up to date. An item is measured once, as it may be large and does not change.
-    pub fn measure(&mut self) {
+    pub async fn measure(&mut self) {
         let Some(Ok(items)) = metrics::is_enabled().then(|| self.items()) else { return };
-        let size = |item: Item| {
-            let size = self.sizes.get(&item.id).copied().or_else(|| tree::size(&item.data()).ok());
+        let known = std::mem::take(&mut self.sizes);
+        let size = move |item: Item| {
+            let size = known.get(&item.id).copied().or_else(|| tree::size(&item.data()).ok());
             (item.id, size.unwrap_or(0))
         };
-        self.sizes = items.into_iter().map(size).collect();
+        let sizes = tokio::task::spawn_blocking(|| items.into_iter().map(size).collect());
+        self.sizes = sizes.await.unwrap_or_default();
         metrics::set("quarantine_items", "Items in quarantine.", self.sizes.len() as u64);
         metrics::set(
             "quarantine_size_bytes",
