@@ -20,7 +20,7 @@ use crate::cli::Settings;
 use crate::pass::{Finding, Inspector, Scope};
 use crate::problems::Problems;
 use crate::quarantine::Quarantine;
-use crate::verdict::{Change, Plan, Problem, Verdict};
+use crate::verdict::{Problem, Verdict};
 
 const RESCAN: Duration = Duration::from_secs(60);
 /// Lets the kubelet finish with a pod that it has begun to start or to clear.
@@ -193,7 +193,7 @@ impl Hands {
         };
         match result {
             // What the mounts hid has yet to be looked at.
-            Ok(true) if detaches(&plan) => tally.wait(Duration::ZERO),
+            Ok(true) if plan.detaches() => tally.wait(Duration::ZERO),
             Ok(done) => self.cleared += usize::from(done),
             Err(error) => {
                 let what = format!("cannot clear it: {error}");
@@ -214,8 +214,4 @@ impl Hands {
             }
         }
     }
-}
-
-fn detaches(plan: &Plan) -> bool {
-    plan.steps.iter().any(|step| step.change == Change::Detach)
 }

@@ -12,7 +12,7 @@ use crate::look::folder::Volume;
 use crate::pass::{Finding, Inspector, Scope};
 use crate::problems::Problems;
 use crate::quarantine::{Quarantine, verbs};
-use crate::verdict::{Change, Problem, Verdict};
+use crate::verdict::{Problem, Verdict};
 
 #[derive(Debug, Serialize)]
 pub struct Item {
@@ -112,9 +112,8 @@ fn item(Finding { kind, path, verdict, pod }: Finding) -> Item {
         Verdict::Wait(_, why) => ("wait", why),
         Verdict::Warn(problem) | Verdict::Report(problem) => ("none", problem.what),
         Verdict::Clear(plan) => {
-            let has =
-                |wanted: fn(Change) -> bool| plan.steps.iter().any(|step| wanted(step.change));
-            let action = match (has(|change| change == Change::Detach), has(Change::quarantines)) {
+            let quarantines = plan.steps.iter().any(|step| step.change.quarantines());
+            let action = match (plan.detaches(), quarantines) {
                 (true, _) => "unmount",
                 (_, true) => "quarantine",
                 _ => "remove",

@@ -47,6 +47,12 @@ pub struct Plan {
     pub why: String,
 }
 
+impl Plan {
+    pub fn detaches(&self) -> bool {
+        self.steps.iter().any(|step| step.change == Change::Detach)
+    }
+}
+
 #[derive(Debug, PartialEq, Eq)]
 pub struct Step {
     pub path: PathBuf,

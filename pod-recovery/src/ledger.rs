@@ -100,6 +100,13 @@ pub enum Fate {
     Late(String),
 }
 
+impl Action {
+    /// Whether its replacement is still expected, in time or late.
+    pub fn is_awaited(&self) -> bool {
+        matches!(self.result, Fate::Following | Fate::Late(_))
+    }
+}
+
 /// How often in a row we have had to act on pods that an owner made since the time before.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Rounds {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::ledger::{Fate, Ledger};
+use crate::ledger::Ledger;
 use crate::look::pod::Pod;
 
 const MOST_ROUNDS: u32 = 3;
@@ -29,10 +29,7 @@ pub fn review(ledger: &mut Ledger, pods: &[&Pod], now: Duration) {
         if own().any(|pod| !rounds.known.contains(&pod.uid) && ledger.is_up(pod)) {
             rounds.count = 0;
         }
-        let mut open = ledger
-            .actions
-            .values()
-            .filter(|it| matches!(it.result, Fate::Following | Fate::Late(_)));
+        let mut open = ledger.actions.values().filter(|it| it.is_awaited());
         let is_awaited =
             open.any(|action| action.owner.as_ref().is_some_and(|owner| owner.uid == *uid));
         is_awaited

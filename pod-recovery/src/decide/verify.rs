@@ -54,8 +54,7 @@ pub fn follow(
 
 /// The namespaces and owners of the restarts that have no replacement on this node.
 pub fn out_of_sight<'a>(ledger: &'a Ledger, pods: &[&Pod]) -> Vec<(&'a str, &'a Owner)> {
-    let open =
-        ledger.actions.values().filter(|it| matches!(it.result, Fate::Following | Fate::Late(_)));
+    let open = ledger.actions.values().filter(|it| it.is_awaited());
     open.filter(|action| action.gone_at.is_some())
         .filter_map(|action| Some((action, action.owner.as_ref()?)))
         .filter(|(action, owner)| {
