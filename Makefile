@@ -9,7 +9,7 @@ BUILT = $(CARGO_TARGET_DIR)/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
 LAB_PROFILE ?= dev
 export RELIGHT_LAB_STAGE := $(abspath $(CARGO_TARGET_DIR)/stage)
 
-.PHONY: build install packages check-source reference demo bench test lint unit e2e tools stage
+.PHONY: build install packages check-source reference demo bench crash-test crash-controls test lint unit e2e tools stage
 .NOTPARALLEL:
 
 build:
@@ -43,6 +43,12 @@ bench: LAB_PROFILE = release
 bench: tools stage
 	$(CARGO) build --locked --workspace
 	lab/lab session "$(CARGO_TARGET_DIR)/debug/bench" $(ONLY)
+
+# ROUNDS, SEED, STOCK and PATIENCE are in docs/crash-test.md.
+crash-test crash-controls: LAB_PROFILE = release
+crash-test crash-controls: tools stage
+	$(CARGO) build --locked --workspace
+	lab/lab session "$(CARGO_TARGET_DIR)/debug/crash-test" $(if $(filter crash-test,$@),run,controls $(ONLY))
 
 test: lint unit e2e
 

@@ -101,6 +101,7 @@ class Plugin:
             "csi.v1.Node": {"NodeGetInfo": unary(self.node_info("v1"))},
             "v1beta1.DevicePlugin": {
                 "GetDevicePluginOptions": unary(self.options),
+                "Allocate": unary(lambda _request, _context: field(1, b"")),
                 "ListAndWatch": stream(self.list_and_watch),
             },
         }

@@ -29,7 +29,8 @@ start_api() {
     --kubelet-client-certificate="$LAB/admin.crt" --kubelet-client-key="$LAB/admin.key" \
     --kubelet-preferred-address-types=InternalIP --service-account-issuer=https://127.0.0.1:6443 \
     --service-account-key-file="$LAB/ca.key" --service-account-signing-key-file="$LAB/ca.key" \
-    --authorization-mode=Node,RBAC --enable-admission-plugins=NodeRestriction --allow-privileged
+    --authorization-mode=Node,RBAC --enable-admission-plugins=NodeRestriction --allow-privileged \
+    --audit-policy-file="$HERE/audit-policy.yaml" --audit-log-path="$LAB/audit.log" --audit-log-maxsize=0
   wait_for 90 kubectl get --raw /readyz || { tail "$LAB/api.log" >&2; return 1; }
 }
 

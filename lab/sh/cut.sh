@@ -44,9 +44,11 @@ renew_loop() { # DEVICE
     "${1#/dev/loop}"
 }
 
+node_cgroup() { grep "^$(findmnt -nfo TARGET -t cgroup2)/.*$NS\$" "$LAB/cgroups"; }
+
 freeze_node() {
   local cgroup
-  cgroup=$(grep "^$(findmnt -nfo TARGET -t cgroup2)/.*$NS\$" "$LAB/cgroups") || return
+  cgroup=$(node_cgroup) || return
   echo 1 >"$cgroup/cgroup.freeze"
   wait_for 30 grep -qx 'frozen 1' "$cgroup/cgroup.events"
 }
@@ -74,4 +76,12 @@ cut_power() {
   stop power
   release_loops "${loops[@]}"
   wait_for 30 remove_cgroups
+}
+
+cut_after() { # COMMAND...
+  local cgroup
+  cgroup=$(node_cgroup)
+  run "$@"
+  echo 1 >"$cgroup/cgroup.freeze" # at once: some operations last only milliseconds
+  cut_power
 }

@@ -58,3 +58,8 @@ on_disk() { # COMMAND...
   wait_for 30 disk_is_free
   return $status
 }
+
+save_disk() { # FILE
+  dead node || die "cut the power first"
+  cp --sparse=always "$LAB/disk.img" "$1"
+}

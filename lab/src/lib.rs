@@ -7,11 +7,14 @@
     reason = "indexing JSON gives null, and this is no daemon"
 )]
 
+pub mod audit;
+pub mod campaign;
 pub mod command;
 pub mod damage;
 pub mod demo;
 pub mod manifests;
 mod node;
+pub mod packages;
 mod pods;
 pub mod spread;
 pub mod stepper;

@@ -124,3 +124,21 @@ pub fn class(name: &str, parameters: Value) -> Value {
         "parameters": parameters,
     })
 }
+
+/// The classes that [`claim_of_kind`] names.
+pub fn classes() -> [Value; 3] {
+    [
+        class("xfs", json!({"backend": "image", "fsType": "xfs"})),
+        class("ext4", json!({"backend": "image", "fsType": "ext4"})),
+        class("directory", json!({"backend": "directory"})),
+    ]
+}
+
+/// `kind` is `xfs`, `ext4`, `directory` or `block`.
+pub fn claim_of_kind(name: &str, kind: &str, mebibytes: u64) -> Value {
+    let claim = claim(name, &format!("{mebibytes}Mi"));
+    match kind {
+        "block" => with(claim, "spec.volumeMode", json!("Block")),
+        _ => with(claim, "spec.storageClassName", json!(kind)),
+    }
+}

@@ -40,6 +40,10 @@ impl Lab {
     /// Installs and starts Relight, as the README tells a user to.
     pub fn install(&self) -> Result<()> {
         self.put_relight()?;
+        self.start_relight()
+    }
+
+    pub(crate) fn start_relight(&self) -> Result<()> {
         self.sh("csi-plugin setup --kubeconfig /etc/kubernetes/admin.conf")?;
         self.sh(&format!("systemctl enable --now {} && sync -f /", DAEMONS.join(" ")))?;
         wait::until("the scheduler knows the pool's capacity", || {
@@ -150,7 +154,12 @@ impl Lab {
     /// Saves the journal of every boot, and the cluster's objects, whether the node is on or off.
     pub fn save_evidence(&self, name: &str) -> Result<PathBuf> {
         let folder = Self::stage()?.with_file_name("lab-failures").join(name.replace("::", "-"));
-        fs_err::create_dir_all(&folder)?;
+        self.save_evidence_in(&folder)?;
+        Ok(folder)
+    }
+
+    pub fn save_evidence_in(&self, folder: &Path) -> Result<()> {
+        fs_err::create_dir_all(folder)?;
         let journal = self
             .sh("journalctl --merge -o short-precise")
             .or_else(|_| self.on_disk("journalctl -D var/log/journal -o short-precise"));
@@ -160,7 +169,16 @@ impl Lab {
         for (file, content) in [("journal.txt", journal), ("objects.txt", objects)] {
             fs_err::write(folder.join(file), content.unwrap_or_else(|error| format!("{error:#}")))?;
         }
-        Ok(folder)
+        Ok(())
+    }
+
+    /// With the node off, copies its disk.
+    pub fn save_disk(&self, file: &Path) -> Result<()> {
+        lab(&["save-disk", &file.to_string_lossy()]).map(drop)
+    }
+
+    pub fn kubernetes_version() -> Result<String> {
+        lab(&["version"])
     }
 
     /// Why KVM cannot be tried on this machine, if it cannot.

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use crate::manifests::with;
 use crate::{Lab, wait};
 
+const PROGRAM: &str = include_str!("../test-plugin.py");
 pub const REGISTRY: &str = "/var/lib/kubelet/plugins_registry";
 
 /// A plugin with the socket `id` in the kubelet's registry, which is also its endpoint.
@@ -27,6 +28,21 @@ pub fn quirky(plugin: Value, quirk: &str) -> Value {
     with(plugin, "quirk", json!(quirk))
 }
 
+/// Installs `plugins` for good, as `unit`, which starts after the kubelet and logs to `/run/UNIT.log`.
+pub fn enable(lab: &Lab, unit: &str, plugins: &[Value]) -> Result<()> {
+    lab.sh_with("cat >/etc/test-plugin.py", PROGRAM)?;
+    lab.sh_with(&format!("cat >/etc/{unit}.json"), &json!(plugins).to_string())?;
+    let file = format!(
+        "[Unit]\nAfter=kubelet.service\nStartLimitIntervalSec=0\n[Install]\nWantedBy=multi-user.target\n\
+         [Service]\nExecStart=/usr/bin/python3 /etc/test-plugin.py /etc/{unit}.json\n\
+         StandardOutput=append:/run/{unit}.log\nRestart=always\nRestartSec=1\n"
+    );
+    let script = format!(
+        "cat >/etc/systemd/system/{unit}.service; systemctl enable --now {unit}; sync -f /"
+    );
+    lab.sh_with(&script, &file).map(drop)
+}
+
 pub struct Vendor<'a> {
     lab: &'a Lab,
     unit: String,
@@ -36,7 +52,7 @@ impl<'a> Vendor<'a> {
     pub fn start(lab: &'a Lab, plugins: &[Value]) -> Result<Self> {
         static STARTED: AtomicU32 = AtomicU32::new(0);
         let unit = format!("vendor-{}", STARTED.fetch_add(1, Ordering::Relaxed));
-        lab.sh_with("cat >/run/test-plugin.py", include_str!("../test-plugin.py"))?;
+        lab.sh_with("cat >/run/test-plugin.py", PROGRAM)?;
         let start = format!(
             "cat >/run/{unit}.json; systemd-run --collect -p LimitNOFILE=8192 -u {unit} /usr/bin/python3 /run/test-plugin.py /run/{unit}.json"
         );

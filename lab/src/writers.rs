@@ -1,25 +1,25 @@
-//! A StatefulSet that writes and syncs without pause, and an account of it that is kept off the node.
+//! A StatefulSet that writes and syncs, and an account of it that is kept off the node.
 
 use std::io::{BufRead, BufReader};
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::{Context, Result, ensure};
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::manifests::{claim, class, pod, with, workload};
+use crate::manifests::{claim_of_kind, classes, pod, with, workload};
 use crate::{Namespace, SCRIPT, wait};
 
-/// Each volume, with its size, and the file that takes the records.
-const VOLUMES: [(&str, &str, &str); 4] = [
-    ("xfs", "300Mi", "/xfs/log"),
-    ("ext4", "64Mi", "/ext4/log"),
-    ("directory", "1Mi", "/directory/log"),
-    ("block", "64Mi", "/dev/block-log"),
+/// Each volume, with its size in MiB, and the file that takes the records.
+pub const VOLUMES: [(&str, u64, &str); 4] = [
+    ("xfs", 300, "/xfs/log"),
+    ("ext4", 64, "/ext4/log"),
+    ("directory", 1, "/directory/log"),
+    ("block", 64, "/dev/block-log"),
 ];
+const HOST_PATH: [(&str, u64, &str); 1] = [("host", 0, "/host/log")];
 const POD: &str = "db-0";
-/// In each round, on each volume.
-const WRITES_BEFORE_CUT: u64 = 50;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Round {
@@ -27,13 +27,18 @@ pub struct Round {
     pub lost: u64,
 }
 
+/// Its copies keep one account.
+#[derive(Clone)]
 pub struct Writers<'a> {
     namespace: &'a Namespace<'a>,
-    /// For each volume, how many records have been acknowledged in all.
-    acknowledged: [AtomicU64; VOLUMES.len()],
+    /// Each file, and how many of its records have been acknowledged in all.
+    files: Arc<[(&'static str, AtomicU64)]>,
+    /// Without it a writer acknowledges what is only in the page cache, which shows that a loss is seen.
+    pub syncs: bool,
 }
 
 impl<'a> Writers<'a> {
+    /// On one of Relight's volumes of each kind.
     pub fn start(namespace: &'a Namespace<'a>) -> Result<Self> {
         let mounts = ["xfs", "ext4", "directory"]
             .map(|name| json!({"name": name, "mountPath": format!("/{name}")}));
@@ -43,87 +48,121 @@ impl<'a> Writers<'a> {
             "spec.containers.0.volumeDevices",
             json!([{"name": "block", "devicePath": "/dev/block-log"}]),
         );
-        let templates = VOLUMES.map(|(name, size, _)| match name {
-            "block" => with(claim(name, size), "spec.volumeMode", json!("Block")),
-            _ => with(claim(name, size), "spec.storageClassName", json!(name)),
-        });
-        namespace.apply(&[
-            class("xfs", json!({"backend": "image", "fsType": "xfs"})),
-            class("ext4", json!({"backend": "image", "fsType": "ext4"})),
-            class("directory", json!({"backend": "directory"})),
-            with(workload("StatefulSet", &pod, 1), "spec.volumeClaimTemplates", json!(templates)),
-        ])?;
-        namespace.await_ready(1)?;
-        // The node's own files are not on trial here.
-        namespace.lab.sh("sync -f /")?;
-        Ok(Self { namespace, acknowledged: Default::default() })
+        let templates = VOLUMES.map(|(kind, size, _)| claim_of_kind(kind, kind, size));
+        namespace.apply(&classes())?;
+        let set = workload("StatefulSet", &pod, 1);
+        Self::run(namespace, with(set, "spec.volumeClaimTemplates", json!(templates)), &VOLUMES)
     }
 
-    /// Cuts the power while every volume is being written to, boots, and counts what is missing.
-    pub fn cut_under_load(&mut self) -> Result<Round> {
-        let counts = || self.acknowledged.each_ref().map(|count| count.load(Ordering::SeqCst));
-        let before = counts();
-        let mut writers = VOLUMES
-            .iter()
-            .zip(before)
-            .map(|((.., file), next)| self.write(file, next))
-            .collect::<Result<Vec<_>>>()?;
+    /// On a folder of the node, which needs no driver.
+    pub fn on_host_path(namespace: &'a Namespace<'a>) -> Result<Self> {
+        let path = json!({"path": "/var/lib/db", "type": "DirectoryOrCreate"});
+        let pod = with(pod("db"), "spec.volumes", json!([{"name": "host", "hostPath": path}]));
+        let mounts = json!([{"name": "host", "mountPath": "/host"}]);
+        let pod = with(pod, "spec.containers.0.volumeMounts", mounts);
+        Self::run(namespace, workload("StatefulSet", &pod, 1), &HOST_PATH)
+    }
+
+    fn run(
+        namespace: &'a Namespace<'a>,
+        set: Value,
+        volumes: &[(&str, u64, &'static str)],
+    ) -> Result<Self> {
+        namespace.apply(&[set])?;
+        namespace.await_app("db")?;
+        // The node's own files are not on trial here.
+        namespace.lab.sh("sync -f /")?;
+        let files = volumes.iter().map(|(.., file)| (*file, AtomicU64::new(0))).collect();
+        Ok(Self { namespace, files, syncs: true })
+    }
+
+    fn counts(&self) -> Vec<u64> {
+        self.files.iter().map(|(_, count)| count.load(Ordering::SeqCst)).collect()
+    }
+
+    pub fn acknowledged(&self) -> u64 {
+        self.counts().iter().sum()
+    }
+
+    /// Does `act` while every file is being written to, once each has taken `first` more records.
+    ///
+    /// Record N is its own number, at offset 16 N. A writer prints its total after each fsync.
+    pub fn during<T>(&self, first: u64, act: impl FnOnce() -> Result<T>) -> Result<T> {
+        let before = self.counts();
+        let sync = if self.syncs { ",fsync" } else { "" };
+        let mut script = format!(
+            "write() {{ n=$3; while usleep 10000; do
+                 if printf '%015d\\n' $n | dd of=$2 bs=16 seek=$n conv=notrunc{sync} 2>/dev/null; then n=$((n + 1)); fi
+                 echo $1 $n || exit
+             done; }}\n"
+        );
+        for (index, ((file, _), next)) in self.files.iter().zip(&before).enumerate() {
+            script += &format!("write {index} {file} {next} &\n");
+        }
+        // Its input ends when kubectl does.
+        script += "cat; kill 0";
+        let mut exec = Command::new(SCRIPT);
+        exec.args([
+            "kubectl",
+            "-n",
+            &self.namespace.name,
+            "exec",
+            "-i",
+            POD,
+            "--",
+            "sh",
+            "-c",
+            &script,
+        ]);
+        exec.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
+        let mut writer = exec.spawn().context("cannot start the writers")?;
+        let output = BufReader::new(writer.stdout.take().context("the writers have no output")?);
+
         std::thread::scope(|scope| {
-            for (writer, count) in writers.iter_mut().zip(&self.acknowledged) {
-                let lines = writer.stdout.take().map(|stdout| BufReader::new(stdout).lines());
-                scope.spawn(move || {
-                    lines
-                        .into_iter()
-                        .flatten()
-                        .map_while(|line| line.ok()?.parse().ok())
-                        .for_each(|total| count.store(total, Ordering::SeqCst))
-                });
-            }
+            scope.spawn(|| {
+                output.lines().map_while(Result::ok).for_each(|line| _ = self.note(&line))
+            });
             let busy = wait::until("every writer is at work", || {
+                let now = self.counts();
                 ensure!(
-                    counts()
-                        .iter()
-                        .zip(before)
-                        .all(|(now, before)| *now >= before + WRITES_BEFORE_CUT),
-                    "{:?}",
-                    counts()
+                    now.iter().zip(&before).all(|(now, before)| *now >= before + first),
+                    "{now:?}"
                 );
                 Ok(())
             });
-            let cut = self.namespace.lab.cut();
-            for writer in &mut writers {
-                writer.kill()?;
-                writer.wait()?;
-            }
-            busy.and(cut)
-        })?;
-
-        self.namespace.lab.boot()?;
-        self.namespace.await_ready(1)?;
-        let mut round = Round {
-            acknowledged: counts().iter().sum::<u64>() - before.iter().sum::<u64>(),
-            lost: 0,
-        };
-        for ((.., file), count) in VOLUMES.iter().zip(counts()) {
-            let content =
-                self.namespace.exec(POD, &format!("head -c {} {file} || true", count * 16))?;
-            let intact = (0..count)
-                .zip(content.lines())
-                .filter(|(number, line)| line.parse() == Ok(*number))
-                .count();
-            round.lost += count - u64::try_from(intact)?;
-        }
-        Ok(round)
+            let result = busy.and_then(|()| act());
+            writer.kill()?;
+            writer.wait()?;
+            result
+        })
     }
 
-    /// Record N is its own number, at offset 16 N. The writer prints the total after each fsync.
-    fn write(&self, file: &str, next: u64) -> Result<Child> {
-        let script = format!(
-            "n={next}; while printf '%015d\\n' $n | dd of={file} bs=16 seek=$n conv=notrunc,fsync 2>/dev/null; do n=$((n + 1)); echo $n; done"
-        );
-        let mut exec = Command::new(SCRIPT);
-        exec.args(["kubectl", "-n", &self.namespace.name, "exec", POD, "--", "sh", "-c", &script]);
-        exec.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().context("cannot start a writer")
+    fn note(&self, line: &str) -> Option<u64> {
+        let (index, total) = line.split_once(' ')?;
+        let (_, count) = self.files.get(index.parse::<usize>().ok()?)?;
+        Some(count.fetch_max(total.parse().ok()?, Ordering::SeqCst))
+    }
+
+    /// How many acknowledged records are not there.
+    pub fn lost(&self) -> Result<u64> {
+        let reads = self.files.iter().zip(self.counts()).map(|((file, _), count)| {
+            format!("head -c {} {file} | tr '\\000' '?' || true; echo end", count * 16)
+        });
+        let content = self.namespace.exec(POD, &reads.collect::<Vec<_>>().join("\n"))?;
+        let intact = content.split("end\n").flat_map(|file| {
+            let records = (0_u64..).zip(file.as_bytes().chunks(16));
+            records.filter(|(number, record)| *record == format!("{number:015}\n").as_bytes())
+        });
+        Ok(self.acknowledged() - u64::try_from(intact.count())?)
+    }
+
+    /// Cuts the power while every volume is being written to, boots, and counts what is missing.
+    pub fn cut_under_load(&self) -> Result<Round> {
+        let before = self.acknowledged();
+        self.during(50, || self.namespace.lab.cut())?;
+        self.namespace.lab.boot()?;
+        self.namespace.await_ready(1)?;
+        Ok(Round { acknowledged: self.acknowledged() - before, lost: self.lost()? })
     }
 
     pub fn stop(self) -> Result<()> {

@@ -21,7 +21,7 @@ crate::runner::tests! {
 fn a_stateful_set_keeps_every_acknowledged_write_over_cuts(
     namespace: &Namespace<'_>,
 ) -> Result<()> {
-    let mut writers = Writers::start(namespace)?;
+    let writers = Writers::start(namespace)?;
     for _ in 0..3 {
         let round = writers.cut_under_load()?;
         ensure!(round.lost == 0, "{round:?}");

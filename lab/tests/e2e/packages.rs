@@ -1,11 +1,10 @@
 //! The RPMs and debs, made from the same executables as all other tests run.
 
-use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::OnceLock;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, ensure};
 use relight_lab::manifests::{KVM, asking_for, claim, mounting, pod, with};
+use relight_lab::packages::{self, PACKAGING};
 use relight_lab::{DAEMONS, Lab, Namespace, SCRIPT, command, damage, wait};
 use serde_json::json;
 
@@ -15,33 +14,8 @@ crate::runner::tests! {
     Alone: they_pass_the_linters_share_no_file_and_run_on_el9;
 }
 
-const PACKAGING: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../packaging");
-
-/// A folder with releases 1 and 2, each in a folder of that name.
-fn packages() -> Result<&'static Path> {
-    static BUILT: OnceLock<Result<PathBuf>> = OnceLock::new();
-    let build = || {
-        let folder = Lab::stage()?.with_file_name("test-packages");
-        let script = r#"rm -rf "$1"; mkdir "$1"; cp -a "$RELIGHT_LAB_STAGE" "$1/root"; strip "$1"/root/usr/bin/*
-                        for release in 1 2; do FAST=1 RELEASE=$release "$0/build" binary "$1/root" "$1/$release"; done"#;
-        command::run(Command::new("sh").args(["-ec", script, PACKAGING]).arg(&folder), b"")?;
-        Ok(folder)
-    };
-    BUILT.get_or_init(build).as_deref().map_err(|error| anyhow!("{error:#}"))
-}
-
 fn bring_packages(lab: &Lab) -> Result<()> {
-    for release in ["1", "2"] {
-        lab.sh(&format!("mkdir /root/{release}"))?;
-        for package in fs_err::read_dir(packages()?.join(release))? {
-            let package = package?;
-            lab.put(
-                &package.path(),
-                &format!("/root/{release}/{}", package.file_name().display()),
-            )?;
-        }
-    }
-    Ok(())
+    packages::bring(lab, 1).and_then(|()| packages::bring(lab, 2))
 }
 
 fn they_pass_the_linters_share_no_file_and_run_on_el9() -> Result<()> {
@@ -54,7 +28,7 @@ fn they_pass_the_linters_share_no_file_and_run_on_el9() -> Result<()> {
         test -z "$(rpm -qp --requires *.rpm | grep ^relight)"
         for executable in ../root/usr/bin/*; do "$2" el9 $executable --version; done"#;
     command::run(
-        Command::new("sh").args(["-exc", script, PACKAGING]).arg(packages()?).arg(SCRIPT),
+        Command::new("sh").args(["-exc", script, PACKAGING]).arg(packages::folder()?).arg(SCRIPT),
         b"",
     )
     .map(drop)

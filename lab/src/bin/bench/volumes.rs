@@ -106,7 +106,7 @@ pub fn memory(namespace: &Namespace<'_>) -> Result<()> {
 }
 
 pub fn cuts(namespace: &Namespace<'_>) -> Result<()> {
-    let mut writers = Writers::start(namespace)?;
+    let writers = Writers::start(namespace)?;
     let rounds = (0..20).map(|_| writers.cut_under_load()).collect::<Result<Vec<_>>>()?;
     let (lost, acknowledged) =
         rounds.iter().fold((0, 0), |sum, round| (sum.0 + round.lost, sum.1 + round.acknowledged));

@@ -1,0 +1,48 @@
+#!/usr/bin/python3
+"""Prints, as JSON, what is on the node now. It asks the kernel, the disk and the runtime, and no daemon of ours."""
+
+import errno
+import json
+import socket
+import subprocess
+from pathlib import Path
+
+KUBELET = Path("/var/lib/kubelet")
+POOL = Path("/var/lib/relight/volumes")
+CNI = Path("/var/lib/cni")
+
+
+def rows(*command: str) -> list[list[str]]:
+    output = subprocess.run(command, capture_output=True, text=True, check=True, timeout=10).stdout
+    return [line.split() for line in output.splitlines()]
+
+
+def names(folder: Path, pattern: str = "*") -> list[str]:
+    return [str(path.relative_to(folder)) for path in folder.glob(pattern)]
+
+
+def is_dead(path: Path) -> bool:
+    """A datagram connection to a stream socket never reaches its owner, and its error tells whether there is one."""
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
+        return path.is_socket() and probe.connect_ex(str(path)) == errno.ECONNREFUSED
+
+
+def main() -> None:
+    sockets = [*KUBELET.glob("plugins_registry/**/*"), *KUBELET.glob("device-plugins/*"), *KUBELET.glob("plugins/*/*")]
+    images = {image.parent.name: image.stat() for image in POOL.glob("live/*/image")}
+    census = {
+        "tasks": [row[0] for row in rows("ctr", "-n", "k8s.io", "tasks", "list") if row[2] == "RUNNING"],
+        "mounts": [line.split()[4] for line in Path("/proc/self/mountinfo").read_text().splitlines()],
+        "loops": [row[0] for row in rows("losetup", "-nO", "BACK-FILE") if row],
+        "dead_sockets": [str(path) for path in sockets if is_dead(path)],
+        "leases": names(CNI / "networks/lab", "10.*"),
+        "results": names(CNI / "results"),
+        "pod_folders": names(KUBELET / "pods"),
+        "pool": names(POOL, "*/*") + names(POOL, "live/*/*"),
+        "images": {name: [stat.st_size, stat.st_blocks * 512] for name, stat in images.items()},
+    }
+    print(json.dumps(census))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+//! `make crash-test`: see docs/crash-test.md.
+#![allow(clippy::print_stdout, reason = "this is no daemon")]
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use clap::Parser;
+use relight_lab::Lab;
+use relight_lab::campaign::{Campaign, controls, record, report};
+
+#[derive(Parser)]
+enum Verb {
+    /// Plays the rounds that have no result yet.
+    Run {
+        #[arg(long, env = "ROUNDS", default_value_t = 200)]
+        rounds: u64,
+        #[arg(long, env = "SEED", default_value_t = 1)]
+        seed: u64,
+        /// Without Relight.
+        #[arg(long, env = "STOCK", value_parser = clap::builder::FalseyValueParser::new())]
+        stock: bool,
+        /// How long the node has after a fault. The default outlasts every grace period.
+        #[arg(long, env = "PATIENCE", default_value = "12m", value_parser = humantime::parse_duration)]
+        patience: Duration,
+    },
+    /// Shows that each check can fail.
+    Controls {
+        #[arg(default_value = "")]
+        only: String,
+    },
+    /// Draws the recovery times in two files of results.
+    Plot {
+        relight: PathBuf,
+        stock: PathBuf,
+        svg: PathBuf,
+        #[arg(long, default_value_t = 90.0)]
+        seconds: f64,
+    },
+}
+
+fn main() -> Result<()> {
+    match Verb::parse() {
+        Verb::Run { rounds, seed, stock, patience } => {
+            let node = if stock { "stock" } else { "relight" };
+            let name = format!("{node}-{}-seed-{seed}", Lab::kubernetes_version()?);
+            let folder = Lab::stage()?.with_file_name("crash-test").join(name);
+            println!("Results go to {}. Remove that to start again.", folder.display());
+            if let Some(reason) = Lab::why_no_kvm() {
+                println!("The KVM pods are skipped: {reason}.");
+            }
+            let records = Campaign { seed, rounds, has_relight: !stock, patience, folder }.run()?;
+            println!("\n{}", report::summary(&records));
+            let failed = records.iter().filter(|record| !record.has_passed()).count();
+            ensure!(stock || failed == 0, "{failed} rounds failed");
+            Ok(())
+        }
+        Verb::Controls { only } => controls::run(&only),
+        Verb::Plot { relight, stock, svg, seconds } => {
+            report::plot(&record::read(&relight)?, &record::read(&stock)?, seconds, &svg)
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! What is wrong with a scene, measured against what the load has asked for.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::load::LABELLED;
+use super::scene::{Scene, app, name, text};
+
+#[derive(Clone, Copy, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Check {
+    /// The round could be carried out and looked at.
+    Round,
+    /// Every pod that should run is Ready in this boot.
+    Ready,
+    /// The labelled pod is new, and no rejected one is left.
+    Restarts,
+    /// No pod was deleted without cause.
+    Deletions,
+    /// The other vendor's plugins have registered in this boot.
+    Plugins,
+    Writes,
+    Growth,
+    /// The pods, claims and PVs that were deleted have gone.
+    Objects,
+    Mounts,
+    Loops,
+    Sockets,
+    Leases,
+    PodFolders,
+    Pool,
+}
+
+#[derive(Debug, Default, Deserialize, Serialize)]
+pub struct Findings(pub BTreeMap<Check, Vec<String>>);
+
+impl Findings {
+    pub fn add(&mut self, check: Check, wrongs: impl IntoIterator<Item = impl ToString>) {
+        for wrong in wrongs {
+            self.0.entry(check).or_default().push(wrong.to_string());
+        }
+    }
+
+    pub fn has(&self, check: Check) -> bool {
+        self.0.contains_key(&check)
+    }
+}
+
+pub struct Wanted<'a> {
+    pub apps: Vec<&'a str>,
+    /// With their sizes in MiB.
+    pub claims: &'a BTreeMap<String, u64>,
+    /// The pods to be restarted, on a node that promises that.
+    pub restarts: Option<&'a [Value]>,
+}
+
+pub fn judge(scene: &Scene, wanted: &Wanted<'_>) -> Findings {
+    let mut found = Findings::default();
+    let (pods, strays): (Vec<_>, Vec<_>) =
+        scene.all("Pod").partition(|pod| wanted.apps.contains(&app(name(pod))));
+    found.add(Check::Objects, strays.into_iter().map(name));
+    judge_pods(scene, wanted, &pods, &mut found);
+    let volumes = judge_volumes(scene, wanted, &mut found);
+    judge_leaks(scene, &pods, &volumes, &mut found);
+    found
+}
+
+fn judge_pods(scene: &Scene, wanted: &Wanted<'_>, pods: &[&Value], found: &mut Findings) {
+    let has_failed = |pod: &Value| pod["status"]["phase"] == "Failed";
+    let unready = wanted
+        .apps
+        .iter()
+        .filter(|wanted| !pods.iter().any(|pod| app(name(pod)) == **wanted && scene.is_ready(pod)));
+    found.add(Check::Ready, unready);
+    if let Some(due) = wanted.restarts {
+        let left =
+            pods.iter().filter(|pod| has_failed(pod) || due.contains(&pod["metadata"]["uid"]));
+        found.add(Check::Restarts, left.map(|pod| name(pod)));
+    }
+}
+
+/// Returns the volumes that ought to exist, with their sizes in bytes.
+fn judge_volumes<'a>(
+    scene: &'a Scene,
+    wanted: &Wanted<'_>,
+    found: &mut Findings,
+) -> BTreeMap<&'a str, u64> {
+    let mut volumes = BTreeMap::new();
+    for claim in scene.all("PersistentVolumeClaim") {
+        let Some(mebibytes) = wanted.claims.get(name(claim)) else {
+            found.add(Check::Objects, [format!("the claim {}", name(claim))]);
+            continue;
+        };
+        volumes.insert(text(&claim["spec"]["volumeName"]), mebibytes << 20);
+        let has = &claim["status"]["capacity"]["storage"];
+        if has.is_string() && *has != claim["spec"]["resources"]["requests"]["storage"] {
+            found.add(Check::Growth, [format!("{} has {has}", name(claim))]);
+        }
+    }
+    let pvs = scene.all("PersistentVolume").map(name);
+    found.add(Check::Objects, pvs.filter(|pv| !volumes.contains_key(pv)));
+
+    let belongs = |entry: &str| match entry.split('/').collect::<Vec<_>>()[..] {
+        ["live", id] | ["live", id, "volume.json" | "image" | "data"] => volumes.contains_key(id),
+        _ => false,
+    };
+    found.add(Check::Pool, scene.node.pool.iter().filter(|entry| !belongs(entry)));
+    for (id, (length, space)) in &scene.node.images {
+        // The filesystem's map of an image's blocks counts as its space too.
+        let fits = |size: &u64| length == size && (*size..size + (1 << 20)).contains(space);
+        if volumes.get(id.as_str()).is_some_and(|size| !fits(size)) {
+            found.add(Check::Pool, [format!("{id} is {length} bytes long, and takes {space}")]);
+        }
+    }
+    volumes
+}
+
+fn judge_leaks(
+    scene: &Scene,
+    pods: &[&Value],
+    volumes: &BTreeMap<&str, u64>,
+    found: &mut Findings,
+) {
+    let node = &scene.node;
+    let of_a_pod = |path: &str| pods.iter().any(|pod| path.contains(text(&pod["metadata"]["uid"])));
+    let of_a_task = |path: &str| node.tasks.iter().any(|task| path.contains(task));
+    let mut seen = BTreeSet::new();
+
+    let mounts = node.mounts.iter().filter(|path| {
+        let is_stray = (path.starts_with("/var/lib/") && !of_a_pod(path))
+            || (path.starts_with("/run/containerd/") && !of_a_task(path));
+        is_stray || (path.starts_with("/var/lib/") && !seen.insert(*path))
+    });
+    found.add(Check::Mounts, mounts);
+    let networks = node.mounts.iter().filter(|path| path.starts_with("/run/netns/"));
+    found.add(Check::Mounts, networks.skip(pods.len()));
+
+    let mut seen = BTreeSet::new();
+    let loops = node.loops.iter().filter(|file| match file.split_once("/volumes/live/") {
+        Some((_, rest)) => {
+            !volumes.contains_key(rest.trim_end_matches("/image")) || !seen.insert(*file)
+        }
+        // The kubelet's lock on a block volume. The rest are the machine's.
+        None => file.contains("/volumeDevices/") && !of_a_pod(file),
+    });
+    found.add(Check::Loops, loops);
+
+    found.add(Check::Sockets, &node.dead_sockets);
+    let is_held = |address: &str| {
+        pods.iter()
+            .any(|pod| pod["status"]["podIP"] == address && pod["status"]["phase"] != "Failed")
+    };
+    found.add(Check::Leases, node.leases.iter().filter(|address| !is_held(address)));
+    found.add(Check::Leases, node.results.iter().filter(|file| !of_a_task(file)));
+    found.add(Check::PodFolders, node.pod_folders.iter().filter(|uid| !of_a_pod(uid)));
+}
+
+/// The pods of `apps` whose deletion, as the API server has recorded it, had no cause.
+pub fn deleted_without_cause(audit: &[Value], apps: &[&str], boots: usize) -> Vec<String> {
+    let (mut seen, mut restarts, mut wrongs) = (BTreeSet::new(), 0, Vec::new());
+    for record in audit {
+        let (target, status) = (&record["objectRef"], &record["responseObject"]["status"]);
+        let pod = text(&target["name"]);
+        let is_deletion = target["resource"] == "pods"
+            && (record["verb"] == "delete" || target["subresource"] == "eviction")
+            && record["responseStatus"]["code"].as_u64().is_some_and(|code| code < 300);
+        // Any after the first is the kubelet's, which finishes the job.
+        if !is_deletion || !apps.contains(&app(pod)) || !seen.insert(pod) {
+            continue;
+        }
+        let was_rejected = status["phase"] == "Failed" && status["reason"].is_string();
+        if was_rejected && record["responseObject"]["metadata"]["ownerReferences"].is_array() {
+            continue;
+        }
+        restarts += usize::from(app(pod) == LABELLED);
+        if app(pod) != LABELLED || restarts > boots {
+            wrongs.push(format!("{pod}, by {}", record["userAgent"]));
+        }
+    }
+    wrongs
+}

@@ -1,0 +1,133 @@
+//! Proof that each check can fail: the campaign's own rounds, with what the check depends on switched off.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+
+use super::checks::Check;
+use super::node::Node;
+use super::on_new_node;
+use super::plan::{Fault, Moment, Owner, Plan};
+
+/// A cut does not tear a file every time.
+const TRIES: u64 = 12;
+/// Over twice what these rounds take with nothing switched off.
+const PATIENCE: Duration = Duration::from_secs(40);
+
+struct Control {
+    what: &'static str,
+    sabotage: fn(&mut Node<'_>) -> Result<()>,
+    plan: fn(u64) -> Plan,
+    breaks: &'static [Check],
+}
+
+const CONTROLS: &[Control] = &[
+    Control {
+        what: "csi-plugin off",
+        sabotage: |node| switch_off(node, "csi-plugin"),
+        plan: |n| Plan {
+            grows: Some("xfs"),
+            arrival_leaves: false,
+            ..plain(Fault::KilledKubelet, n)
+        },
+        breaks: &[
+            Check::Ready,
+            Check::Growth,
+            Check::Objects,
+            Check::Mounts,
+            Check::Loops,
+            Check::Pool,
+        ],
+    },
+    Control {
+        what: "kvm-device-plugin off",
+        sabotage: |node| switch_off(node, "kvm-device-plugin"),
+        plan: |n| plain(Fault::CutAtDeletion, n),
+        breaks: &[Check::Ready],
+    },
+    Control {
+        what: "plugin-watcher off",
+        sabotage: |node| switch_off(node, "plugin-watcher"),
+        plan: |n| plain(Fault::ApiDownAtBoot, n),
+        breaks: &[Check::Sockets],
+    },
+    Control {
+        what: "orphan-reaper off",
+        sabotage: |node| switch_off(node, "orphan-reaper"),
+        plan: |n| Plan {
+            moment: Moment::Sandbox,
+            delay_ms: 50 * n,
+            arrival: ("directory", Owner::Nobody),
+            arrival_leaves: true,
+            force: true,
+            ..plain(Fault::CutAtPodStart, n)
+        },
+        breaks: &[Check::Leases, Check::PodFolders],
+    },
+    Control {
+        what: "pod-recovery off",
+        sabotage: |node| switch_off(node, "pod-recovery"),
+        plan: |n| plain(Fault::CutAtDeletion, n),
+        breaks: &[Check::Restarts],
+    },
+    Control {
+        what: "the other vendor's plugins hidden from the kubelet",
+        sabotage: |node| on(node, "sed -i s,/storage,/.storage, /etc/vendor.json"),
+        plan: |n| plain(Fault::CutAtDeletion, n),
+        breaks: &[Check::Plugins],
+    },
+    // No daemon's absence loses a write or deletes a pod.
+    Control {
+        what: "writers that do not sync, and a rule that restarts every pod",
+        sabotage: |node| {
+            node.load.writers.syncs = false;
+            let rule = r#"[rules.all]\nnamespaces = ["*"]\nstate = "any"\n"#;
+            on(
+                node,
+                &format!(
+                    "cd /etc/relight; mkdir -p pod-recovery.d; printf '{rule}' >pod-recovery.d/all.toml"
+                ),
+            )
+        },
+        plan: |n| plain(Fault::CutAtDeletion, n),
+        breaks: &[Check::Writes, Check::Deletions],
+    },
+];
+
+fn plain(fault: Fault, number: u64) -> Plan {
+    Plan { moment: Moment::Task, force: false, twist: false, ..Plan::of(fault, 0, number) }
+}
+
+fn on(node: &Node<'_>, script: &str) -> Result<()> {
+    node.load.namespace.lab.sh(&format!("{script}; sync -f /")).map(drop)
+}
+
+fn switch_off(node: &Node<'_>, daemon: &str) -> Result<()> {
+    on(node, &format!("systemctl disable --now {daemon}"))
+}
+
+/// Runs the controls with `only` in their names.
+pub fn run(only: &str) -> Result<()> {
+    for Control { what, sabotage, plan, breaks } in
+        CONTROLS.iter().filter(|control| control.what.contains(only))
+    {
+        let (mut unbroken, mut tries) = (breaks.to_vec(), 1..=TRIES);
+        while !unbroken.is_empty() {
+            ensure!(!tries.is_empty(), "with {what}, {unbroken:?} passed {TRIES} rounds");
+            on_new_node(true, |node| {
+                sabotage(node)?;
+                for number in tries.by_ref() {
+                    let found = node.round(&plan(number), PATIENCE).findings;
+                    println!("with {what}, round {number} fails {:?}", found.0.keys());
+                    ensure!(!found.has(Check::Round), "{found:?}");
+                    unbroken.retain(|check| !found.has(*check));
+                    if !found.0.is_empty() {
+                        break;
+                    }
+                }
+                Ok(())
+            })?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,201 @@
+//! Carrying a plan out. Every leftover is the fault's own work: nothing is damaged by hand.
+
+use std::io::{BufRead, BufReader, Read};
+use std::process::{Command, Stdio};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use super::load::{LABELLED, Load};
+use super::plan::{Fault, Moment, Plan};
+use crate::vendor::{self, Vendor};
+use crate::{Lab, SCRIPT};
+
+const FILLER: &str = "/var/tmp/filler";
+
+/// What the checks need to know of a fault.
+#[derive(Debug)]
+pub struct Aftermath {
+    /// When the node was last given a chance: its power, its API server or its disk space came back.
+    pub relief: Instant,
+    pub cuts: usize,
+    /// Whether the moment that the fault waited for never came.
+    pub missed: bool,
+    /// The labelled pods that had been started before the last boot.
+    pub due: Vec<Value>,
+}
+
+impl Aftermath {
+    pub fn of_nothing() -> Self {
+        Self { relief: Instant::now(), cuts: 0, missed: false, due: Vec::new() }
+    }
+}
+
+pub fn inflict(load: &mut Load<'_>, plan: &Plan) -> Result<Aftermath> {
+    let lab = load.namespace.lab;
+    let mut round = Round { lab, load, plan, aftermath: Aftermath::of_nothing() };
+    round.run()?;
+    Ok(round.aftermath)
+}
+
+struct Round<'a, 'b> {
+    lab: &'b Lab,
+    load: &'a mut Load<'b>,
+    plan: &'a Plan,
+    aftermath: Aftermath,
+}
+
+impl Round<'_, '_> {
+    fn run(&mut self) -> Result<()> {
+        let Plan { fault, moment, arrival, force, twist, .. } = *self.plan;
+        let spell = Duration::from_millis(self.plan.spell_ms);
+        match fault {
+            Fault::CutAtPodStart | Fault::CutAtVolumeOperation => {
+                self.cut_at(moment, Self::come)?;
+                self.go()?;
+                self.boot()
+            }
+            Fault::CutAtDeletion => {
+                let moment = if twist && self.load.has_relight { Moment::Pool } else { moment };
+                self.cut_at(moment, |this| this.load.leave(false, force))?;
+                self.load.arrive(arrival)?;
+                self.boot()
+            }
+            Fault::CutInRecovery => {
+                self.cut_at(Moment::Task, Self::come)?;
+                self.go()?;
+                self.boot()?;
+                self.cut_at(moment, |_| Ok(()))?;
+                self.boot()
+            }
+            Fault::TwoCuts => {
+                self.cut_at(moment, Self::come)?;
+                self.boot()?;
+                sleep(spell);
+                self.cut()?;
+                self.go()?;
+                self.boot()
+            }
+            Fault::ApiDownAtBoot => {
+                // A plugin that is never started again, as after its removal.
+                Vendor::start(self.lab, &[vendor::csi("retired")])?;
+                self.cut_at(moment, Self::come)?;
+                self.go()?;
+                self.note_due()?;
+                self.lab.set_api(false)?;
+                self.lab.boot()?;
+                sleep(spell);
+                self.lab.set_api(true)?;
+                self.aftermath.relief = Instant::now();
+                Ok(())
+            }
+            Fault::KilledDaemon | Fault::KilledKubelet => {
+                let unit = if fault == Fault::KilledDaemon { self.plan.victim } else { "kubelet" };
+                let process = self.lab.sh(&format!("systemctl show {unit} -P MainPID"))?;
+                ensure!(process != "0", "{unit} does not run");
+                self.at(moment, "run", &format!("kill -9 {process}"), |this| {
+                    this.come()?;
+                    this.go()
+                })?;
+                self.aftermath.relief = Instant::now();
+                Ok(())
+            }
+            Fault::FullDisk => {
+                self.fill_disk()?;
+                self.come()?;
+                self.go()?;
+                sleep(spell);
+                if twist {
+                    self.cut()?;
+                    self.boot()?;
+                    sleep(spell);
+                }
+                self.lab.sh(&format!("rm {FILLER}"))?;
+                self.aftermath.relief = Instant::now();
+                Ok(())
+            }
+        }
+    }
+
+    fn come(&mut self) -> Result<()> {
+        self.load.arrive(self.plan.arrival)?;
+        self.load.grow(self.plan)
+    }
+
+    fn go(&mut self) -> Result<()> {
+        self.load.leave(self.plan.arrival_leaves, self.plan.force)
+    }
+
+    fn cut(&mut self) -> Result<()> {
+        self.aftermath.cuts += 1;
+        self.lab.cut()
+    }
+
+    fn cut_at(
+        &mut self,
+        moment: Moment,
+        cause: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        self.aftermath.cuts += 1;
+        self.at(moment, "cut-after", "", cause)
+    }
+
+    /// Has the lab's `verb` run a script that awaits the moment and then does `blow`.
+    fn at(
+        &mut self,
+        moment: Moment,
+        verb: &str,
+        blow: &str,
+        cause: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        let script = format!(
+            "look() {{ {sign}; }}; before=$(look); echo armed; tries=4000
+             while [ \"$(look)\" = \"$before\" ] && [ $((tries -= 1)) -gt 0 ]; do sleep 0.002; done
+             sleep {delay}e-3; {blow}
+             if [ $tries -gt 0 ]; then echo hit; fi",
+            sign = moment.sign(),
+            delay = self.plan.delay_ms,
+        );
+        let mut command = Command::new(SCRIPT);
+        let mut trigger =
+            command.args([verb, "sh", "-c", &script]).stdout(Stdio::piped()).spawn()?;
+        let mut output =
+            BufReader::new(trigger.stdout.take().context("the trigger has no output")?);
+        let mut said = String::new();
+        output.read_line(&mut said)?;
+        let caused = cause(self);
+        output.read_to_string(&mut said)?;
+        ensure!(trigger.wait()?.success(), "the lab's {verb} failed");
+        self.aftermath.missed |= !said.contains("hit");
+        caused
+    }
+
+    fn boot(&mut self) -> Result<()> {
+        self.note_due()?;
+        self.aftermath.relief = Instant::now();
+        self.lab.boot()
+    }
+
+    fn note_due(&mut self) -> Result<()> {
+        let pods = self.load.namespace.app(LABELLED)?.into_iter();
+        let started =
+            pods.filter(|pod| pod["status"]["containerStatuses"][0]["containerID"].is_string());
+        self.aftermath.due = started.map(|mut pod| pod["metadata"]["uid"].take()).collect();
+        Ok(())
+    }
+
+    /// Takes every block that is free, as a log that runs away would.
+    fn fill_disk(&self) -> Result<()> {
+        self.lab
+            .sh(&format!(
+                ": >{FILLER}
+             for step in 1G 64M 4M 256K 16K 4K; do
+                 while fallocate -o $(stat -c %s {FILLER}) -l $step {FILLER} 2>/dev/null; do :; done
+             done
+             test $(stat -fc %a /) -lt 256"
+            ))
+            .map(drop)
+    }
+}

@@ -1,0 +1,94 @@
+//! The crash campaign: a node under a mixed load takes one fault after another.
+
+mod checks;
+pub mod controls;
+mod inflict;
+mod load;
+mod node;
+mod plan;
+pub mod record;
+pub mod report;
+mod scene;
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use self::node::Node;
+use self::plan::Plan;
+use self::record::Record;
+use crate::{Lab, Namespace, command, packages};
+
+#[derive(Debug)]
+pub struct Campaign {
+    pub seed: u64,
+    pub rounds: u64,
+    pub has_relight: bool,
+    /// How long the node has, from the end of a fault.
+    pub patience: Duration,
+    /// For the results, and for what a failed round leaves.
+    pub folder: PathBuf,
+}
+
+impl Campaign {
+    /// Plays the rounds that have no result yet, and returns all results.
+    pub fn run(&self) -> Result<Vec<Record>> {
+        fs_err::create_dir_all(&self.folder)?;
+        let results = self.folder.join("rounds.jsonl");
+        let done = record::read(&results)?;
+        let mut due = (1..=self.rounds)
+            .filter(|round| !done.iter().any(|record| record.round == *round))
+            .map(|round| (round, Plan::draw(self.seed, round)))
+            .filter(|(_, plan)| self.has_relight || !plan.fault.needs_relight())
+            .peekable();
+        let build = self.has_relight.then(checksum_of_build).transpose()?;
+
+        while due.peek().is_some() {
+            on_new_node(self.has_relight, |node| {
+                for (round, plan) in due.by_ref() {
+                    let outcome = node.round(&plan, self.patience);
+                    let record = Record { round, fault: plan.fault, build: build.clone(), outcome };
+                    println!("{}", report::line(&record));
+                    record.append_to(&results)?;
+                    if !record.has_passed() {
+                        // The next round would only fail for the same reason.
+                        return self.keep_evidence(node.load.namespace.lab, &plan, &record);
+                    }
+                }
+                Ok(())
+            })?;
+        }
+        record::read(&results)
+    }
+
+    fn keep_evidence(&self, lab: &Lab, plan: &Plan, record: &Record) -> Result<()> {
+        let folder = self.folder.join(format!("round-{}", record.round));
+        lab.save_evidence_in(&folder)?;
+        let account = format!("SEED={}\n{plan:#?}\n{record:#?}\n", self.seed);
+        fs_err::write(folder.join("round.txt"), account)?;
+        lab.cut()?;
+        lab.save_disk(&folder.join("disk.img"))?;
+        println!("  its seed, journal and disk are in {}", folder.display());
+        Ok(())
+    }
+}
+
+fn on_new_node<T>(has_relight: bool, act: impl FnOnce(&mut Node<'_>) -> Result<T>) -> Result<T> {
+    let lab = Lab::up()?;
+    if has_relight {
+        packages::install(&lab)?;
+    }
+    let namespace = Namespace::create(&lab, "crash")?;
+    let mut node = Node::start(&namespace, has_relight).or_else(|error| {
+        Err(error
+            .context(format!("the journal is in {}", lab.save_evidence("crash-test")?.display())))
+    })?;
+    act(&mut node)
+}
+
+fn checksum_of_build() -> Result<String> {
+    let script = r#"cat "$0"/usr/bin/* | sha256sum | cut -c-12"#;
+    command::run(Command::new("sh").args(["-ec", script]).arg(Lab::stage()?), b"")
+}

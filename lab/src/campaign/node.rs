@@ -1,0 +1,126 @@
+//! One node under its load, for as many rounds as it passes.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::checks::{self, Check, Findings, Wanted};
+use super::inflict::{Aftermath, inflict};
+use super::load::{Load, PLUGINS, VENDOR_UNIT};
+use super::plan::Plan;
+use super::scene::Scene;
+use crate::Namespace;
+use crate::audit::Audit;
+use crate::wait::{self, PATIENCE};
+
+#[derive(Debug, Default, Deserialize, Serialize)]
+pub struct Outcome {
+    pub cuts: usize,
+    pub missed_its_moment: bool,
+    pub writes: u64,
+    pub lost_writes: u64,
+    /// Seconds from the end of the fault until every pod was Ready, and stayed so.
+    pub ready_after: Option<f64>,
+    /// The same, until nothing at all was wrong.
+    pub clean_after: Option<f64>,
+    pub findings: Findings,
+}
+
+pub struct Node<'a> {
+    pub load: Load<'a>,
+    audit: Audit,
+}
+
+impl<'a> Node<'a> {
+    pub fn start(namespace: &'a Namespace<'a>, has_relight: bool) -> Result<Self> {
+        let mut this = Self { load: Load::start(namespace, has_relight)?, audit: Audit::default() };
+        let Outcome { findings, .. } = this.judge(&Aftermath::of_nothing(), PATIENCE)?;
+        ensure!(findings.0.is_empty(), "before any fault: {findings:?}");
+        Ok(this)
+    }
+
+    pub fn round(&mut self, plan: &Plan, patience: Duration) -> Outcome {
+        let writers = self.load.writers.clone();
+        let before = writers.acknowledged();
+        let aftermath = writers.during(5, || inflict(&mut self.load, plan));
+        let outcome = aftermath.and_then(|aftermath| self.judge(&aftermath, patience));
+        let outcome = outcome.unwrap_or_else(|error| {
+            let mut outcome = Outcome::default();
+            outcome.findings.add(Check::Round, [format!("{error:#}")]);
+            outcome
+        });
+        Outcome { writes: writers.acknowledged() - before, ..outcome }
+    }
+
+    fn judge(&mut self, aftermath: &Aftermath, patience: Duration) -> Result<Outcome> {
+        let mut outcome = self.settle(aftermath, patience);
+        let found = &mut outcome.findings;
+        let (audit, apps) = (self.audit.take()?, self.load.apps());
+        found.add(Check::Deletions, checks::deleted_without_cause(&audit, &apps, aftermath.cuts));
+
+        // What is in a volume can be read only through a pod that runs.
+        let unready = found.0.get(&Check::Ready).cloned().unwrap_or_default();
+        if !found.has(Check::Round) && !unready.iter().any(|app| app == "db") {
+            outcome.lost_writes =
+                wait::until("the writers' files are read", || self.load.writers.lost())?;
+            let lost = outcome.lost_writes;
+            found.add(Check::Writes, (lost > 0).then(|| format!("{lost} records are missing")));
+        }
+        if outcome.ready_after.is_some() {
+            found.add(
+                Check::Writes,
+                self.load.check_guests().err().map(|error| format!("{error:#}")),
+            );
+        }
+        Ok(outcome)
+    }
+
+    /// Looks until nothing is wrong, or `patience` has run out.
+    fn settle(&self, aftermath: &Aftermath, patience: Duration) -> Outcome {
+        let mut outcome = Outcome {
+            cuts: aftermath.cuts,
+            missed_its_moment: aftermath.missed,
+            ..Outcome::default()
+        };
+        loop {
+            let started = Instant::now();
+            outcome.findings = self.look(aftermath).unwrap_or_else(|error| {
+                let mut found = Findings::default();
+                found.add(Check::Round, [format!("{error:#}")]);
+                found
+            });
+            let (found, elapsed) = (&outcome.findings, aftermath.relief.elapsed());
+            let is_ready = !found.has(Check::Round) && !found.has(Check::Ready);
+            let now = Some((elapsed.as_secs_f64() * 10.0).round() / 10.0);
+            outcome.ready_after = outcome.ready_after.or(now).filter(|_| is_ready);
+            outcome.clean_after = now.filter(|_| found.0.is_empty());
+            if found.0.is_empty() || elapsed > patience {
+                return outcome;
+            }
+            // Looking takes processor time from the node.
+            std::thread::sleep(
+                (started.elapsed() * 2).clamp(Duration::ZERO, Duration::from_secs(1)),
+            );
+        }
+    }
+
+    fn look(&self, aftermath: &Aftermath) -> Result<Findings> {
+        let Load { namespace, has_relight, claims, .. } = &self.load;
+        let restarts = has_relight.then_some(aftermath.due.as_slice());
+        let wanted = Wanted { apps: self.load.apps(), claims, restarts };
+        let mut found = checks::judge(&Scene::take(namespace)?, &wanted);
+        if found.has(Check::Ready) {
+            return Ok(found);
+        }
+        let calls = namespace.lab.sh(&format!("cat /run/{VENDOR_UNIT}.log"))?;
+        let absent = PLUGINS.iter().filter(|id| !calls.contains(&format!("{id} registered")));
+        found.add(Check::Plugins, absent);
+        if found.has(Check::Growth) {
+            // The kubelet would not look at the pod's volumes for a minute or more.
+            let stamp = aftermath.relief.elapsed().as_nanos();
+            namespace.kubectl(&format!("annotate --overwrite pod/db-0 lab/nudge={stamp}"))?;
+        }
+        Ok(found)
+    }
+}

@@ -1,0 +1,115 @@
+//! Results as text and as a plot.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use anyhow::Result;
+use plotters::prelude::*;
+
+use super::node::Outcome;
+use super::plan::Fault;
+use super::record::Record;
+use crate::spread;
+
+pub fn line(Record { round, fault, outcome, .. }: &Record) -> String {
+    let verdict = match (outcome.ready_after, outcome.clean_after) {
+        (Some(ready), Some(clean)) if outcome.findings.0.is_empty() => {
+            format!("Ready after {ready} s, clean after {clean} s")
+        }
+        _ => format!("FAILED {:?}", outcome.findings.0),
+    };
+    format!("round {round}, {fault:?}: {verdict}")
+}
+
+/// A Markdown table with a row for each fault, and the totals.
+pub fn summary(records: &[Record]) -> String {
+    let mut text = String::from(
+        "| Fault | Rounds | All pods Ready | Passed | Ready after, s | Clean after, s |\n|---|---|---|---|---|---|\n",
+    );
+    for fault in Fault::ALL.map(Some).into_iter().chain([None]) {
+        let rounds: Vec<_> = records
+            .iter()
+            .filter(|record| fault.is_none_or(|fault| fault == record.fault))
+            .collect();
+        let ready = rounds.iter().filter_map(|record| record.outcome.ready_after);
+        text += &format!(
+            "| {} | {} | {} | {} | {} | {} |\n",
+            fault.map_or("all".into(), |fault| format!("{fault:?}")),
+            rounds.len(),
+            ready.clone().count(),
+            rounds.iter().filter(|record| record.has_passed()).count(),
+            spread::of(ready),
+            spread::of(rounds.iter().filter_map(|record| record.outcome.clean_after)),
+        );
+    }
+    let outcomes = || records.iter().map(|record| &record.outcome);
+    let builds: BTreeSet<_> = records.iter().filter_map(|record| record.build.as_ref()).collect();
+    text + &format!(
+        "\n{} cuts. {} faults came without the moment that they waited for. {} of {} acknowledged writes were lost. Builds: {builds:?}",
+        outcomes().map(|outcome| outcome.cuts).sum::<usize>(),
+        outcomes().filter(|outcome| outcome.missed_its_moment).count(),
+        outcomes().map(|outcome| outcome.lost_writes).sum::<u64>(),
+        outcomes().map(|outcome| outcome.writes).sum::<u64>(),
+    )
+}
+
+/// Draws, for the rounds that both nodes have played, the share that had recovered by each second.
+pub fn plot(relight: &[Record], stock: &[Record], seconds: f64, file: &Path) -> Result<()> {
+    let is_shared = |record: &&Record| {
+        [relight, stock].iter().all(|all| all.iter().any(|other| other.round == record.round))
+    };
+    let canvas = SVGBackend::new(file, (900, 360)).into_drawing_area();
+    canvas.fill(&WHITE)?;
+    type Time = fn(&Outcome) -> Option<f64>;
+    let panels: [(&str, Time); 2] = [
+        ("Every pod is Ready", |outcome| outcome.ready_after),
+        ("... and nothing has leaked", |outcome| outcome.clean_after),
+    ];
+    for (area, (title, time)) in canvas.split_evenly((1, 2)).iter().zip(panels) {
+        let mut chart = ChartBuilder::on(area)
+            .caption(title, ("sans-serif", 20))
+            .margin(14)
+            .x_label_area_size(40)
+            .y_label_area_size(50)
+            .build_cartesian_2d(0.0..seconds, 0.0..101.0)?;
+        let whole = |number: &f64| format!("{number:.0}");
+        chart
+            .configure_mesh()
+            .max_light_lines(0)
+            .label_style(("sans-serif", 15))
+            .x_label_formatter(&whole)
+            .y_label_formatter(&whole)
+            .x_desc("seconds after the fault")
+            .y_desc("% of rounds")
+            .draw()?;
+        for (label, records, colour) in [
+            ("with Relight", relight, RGBColor(0, 90, 181)),
+            ("stock", stock, RGBColor(220, 50, 32)),
+        ] {
+            let times: Vec<_> =
+                records.iter().filter(is_shared).map(|record| time(&record.outcome)).collect();
+            let style = colour.stroke_width(2);
+            chart
+                .draw_series(LineSeries::new(steps(&times, seconds), style))?
+                .label(label)
+                .legend(move |(x, y)| PathElement::new([(x, y), (x + 20, y)], style));
+        }
+        let mut legend = chart.configure_series_labels();
+        legend.position(SeriesLabelPosition::LowerRight).label_font(("sans-serif", 15));
+        legend.background_style(WHITE).draw()?;
+    }
+    Ok(canvas.present()?)
+}
+
+/// The corners of the line that rises, in percent, at each time before `end`.
+fn steps(times: &[Option<f64>], end: f64) -> Vec<(f64, f64)> {
+    let mut sorted: Vec<_> = times.iter().flatten().copied().filter(|time| *time <= end).collect();
+    sorted.sort_by(f64::total_cmp);
+    let (rise, mut share, mut corners) = (100.0 / times.len() as f64, 0.0, vec![(0.0, 0.0)]);
+    for time in sorted {
+        corners.extend([(time, share), (time, share + rise)]);
+        share += rise;
+    }
+    corners.push((end, share));
+    corners
+}

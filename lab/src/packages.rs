@@ -1,0 +1,41 @@
+//! RPMs and debs of the executables that `make` has laid out.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::OnceLock;
+
+use anyhow::{Result, anyhow};
+
+use crate::{Lab, command};
+
+pub const PACKAGING: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../packaging");
+
+/// A folder with releases 1 and 2, each in a folder of that name.
+pub fn folder() -> Result<&'static Path> {
+    static BUILT: OnceLock<Result<PathBuf>> = OnceLock::new();
+    let build = || {
+        let folder = Lab::stage()?.with_file_name("test-packages");
+        let script = r#"rm -rf "$1"; mkdir "$1"; cp -a "$RELIGHT_LAB_STAGE" "$1/root"; strip "$1"/root/usr/bin/*
+                        for release in 1 2; do FAST=1 RELEASE=$release "$0/build" binary "$1/root" "$1/$release"; done"#;
+        command::run(Command::new("sh").args(["-ec", script, PACKAGING]).arg(&folder), b"")?;
+        Ok(folder)
+    };
+    BUILT.get_or_init(build).as_deref().map_err(|error| anyhow!("{error:#}"))
+}
+
+/// Copies the packages of `release` to `/root/RELEASE` on the node.
+pub fn bring(lab: &Lab, release: u8) -> Result<()> {
+    for package in fs_err::read_dir(folder()?.join(release.to_string()))? {
+        let package = package?;
+        lab.put(&package.path(), &format!("/root/{release}/{}", package.file_name().display()))?;
+    }
+    Ok(())
+}
+
+/// Installs the five RPMs and starts their daemons.
+pub fn install(lab: &Lab) -> Result<()> {
+    bring(lab, 1)?;
+    // The node has no record of its other packages.
+    lab.sh("rpm -U --nodeps /root/1/*.rpm")?;
+    lab.start_relight()
+}
