@@ -22,13 +22,18 @@ impl<'a> Namespace<'a> {
     }
 
     pub fn apply(&self, objects: &[Value]) -> Result<()> {
-        let list = json!({"apiVersion": "v1", "kind": "List", "items": objects});
-        self.lab
-            .kubectl_with(
-                &["-n", &self.name, "apply", "--validate=false", "-f", "-"],
-                list.to_string().as_bytes(),
-            )
-            .map(drop)
+        self.submit("apply", objects)
+    }
+
+    /// With half as many requests as [`Self::apply`].
+    pub fn create_all(&self, objects: &[Value]) -> Result<()> {
+        self.submit("create", objects)
+    }
+
+    fn submit(&self, verb: &str, objects: &[Value]) -> Result<()> {
+        let list = json!({"apiVersion": "v1", "kind": "List", "items": objects}).to_string();
+        let arguments = ["-n", &self.name, verb, "--validate=false", "-f", "-"];
+        self.lab.kubectl_with(&arguments, list.as_bytes()).map(drop)
     }
 
     pub fn kubectl(&self, line: &str) -> Result<String> {

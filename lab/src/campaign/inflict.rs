@@ -97,7 +97,8 @@ impl Round<'_, '_> {
                 ensure!(process != "0", "{unit} does not run");
                 self.at(moment, "run", &format!("kill -9 {process}"), |this| {
                     this.come()?;
-                    this.go()
+                    // The newest could go before the node has heard of it.
+                    this.load.leave(false, force)
                 })?;
                 self.aftermath.relief = Instant::now();
                 Ok(())

@@ -24,6 +24,8 @@ pub struct Outcome {
     pub ready_after: Option<f64>,
     /// The same, until nothing at all was wrong.
     pub clean_after: Option<f64>,
+    /// What was wrong at the last look but one.
+    pub slowest: Findings,
     pub findings: Findings,
 }
 
@@ -85,6 +87,7 @@ impl<'a> Node<'a> {
         };
         loop {
             let started = Instant::now();
+            outcome.slowest = std::mem::take(&mut outcome.findings);
             outcome.findings = self.look(aftermath).unwrap_or_else(|error| {
                 let mut found = Findings::default();
                 found.add(Check::Round, [format!("{error:#}")]);

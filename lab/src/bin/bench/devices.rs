@@ -6,7 +6,8 @@ use anyhow::{Context, Result, ensure};
 use relight_lab::manifests::{KVM, OPEN_KVM, asking_for, pod, unprivileged};
 use relight_lab::{Lab, Namespace, spread, wait};
 
-use crate::{mebibytes, sibling};
+use crate::sibling;
+use crate::usage::Usage;
 
 const UNIT: &str = "kvm-device-plugin";
 
@@ -127,7 +128,7 @@ pub fn health_and_memory(namespace: &Namespace<'_>) -> Result<()> {
     for _ in 0..3 {
         lab.power_cycle()?;
         namespace.await_ready(1)?;
-        idle.push(mebibytes(lab, UNIT, "VmRSS")?);
+        idle.push(Usage::of(lab, UNIT)?.resident);
     }
     println!("idle, with one pod: {} MiB", spread::of(idle));
 

@@ -9,6 +9,10 @@ mod devices;
 mod orphans;
 mod plugins;
 mod recovery;
+mod scale;
+mod soak;
+mod together;
+mod usage;
 mod volumes;
 
 use std::path::PathBuf;
@@ -32,6 +36,11 @@ const ALL: &[(&str, Benchmark)] = &[
     ("reaper-boot", orphans::boot_and_memory),
     ("recovery-mix", recovery::mix),
     ("recovery-memory", recovery::memory),
+    ("together-idle", together::idle),
+    ("together-boot", together::boot),
+    ("scale-volumes", scale::volumes),
+    ("scale-pods", scale::pods),
+    ("soak", soak::hour),
 ];
 
 fn main() -> Result<()> {
@@ -49,14 +58,6 @@ fn main() -> Result<()> {
         })?;
     }
     Ok(())
-}
-
-/// A field of the unit's /proc/PID/status, such as `VmRSS`, in MiB.
-fn mebibytes(lab: &Lab, unit: &str, field: &str) -> Result<f64> {
-    let script = format!(
-        "awk '$1 == \"{field}:\" {{print $2}}' /proc/$(systemctl show {unit} -P MainPID)/status"
-    );
-    Ok(lab.sh(&script)?.parse::<f64>()? / 1024.0)
 }
 
 /// Another of the lab's programs.

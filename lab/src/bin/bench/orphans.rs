@@ -3,6 +3,8 @@
 use anyhow::{Result, ensure};
 use relight_lab::{Lab, Namespace, manifests, spread};
 
+use crate::usage::Usage;
+
 /// What a pod with a token, an emptyDir and a claim leaves once its mounts have gone.
 const PLANT: &str = r#"
     rm -rf /var/lib/bench; mkdir -p /var/lib/bench/pods; cd /var/lib/bench/pods
@@ -46,7 +48,7 @@ pub fn boot_and_memory(namespace: &Namespace<'_>) -> Result<()> {
     lab.sh("mkdir -p /var/lib/kubelet/pods/dead-1/volume-subpaths/v/c/0; echo x >/var/lib/kubelet/pods/dead-1/volume-subpaths/v/c/0/x
             echo RELIGHT_GRACE=0s >/etc/relight/orphan-reaper.env; systemctl restart orphan-reaper")?;
     lab.await_log("orphan-reaper", "to quarantine")?;
-    println!("  idle memory, MiB: {:.2}", crate::mebibytes(lab, "orphan-reaper", "VmRSS")?);
+    println!("  idle memory, MiB: {:.2}", Usage::of(lab, "orphan-reaper")?.resident);
 
     // Copies of a real pod's CNI files, beside 250 folders with a valid record each.
     lab.sh(&format!(

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use relight_lab::vendor::{Vendor, csi, device, quirky};
 use relight_lab::{Namespace, spread};
 
-use crate::mebibytes;
+use crate::usage::Usage;
 
 const UNIT: &str = "plugin-watcher";
 
@@ -38,7 +38,7 @@ pub fn quiet(Namespace { lab, .. }: &Namespace<'_>) -> Result<()> {
     let mut memory = Vec::new();
     for _ in 0..10 {
         std::thread::sleep(Duration::from_secs(60));
-        memory.push(mebibytes(lab, UNIT, "VmRSS")?);
+        memory.push(Usage::of(lab, UNIT)?.resident);
     }
     let own = [lab.journal("csi-plugin")?, lab.journal("kvm-device-plugin")?]
         .map(|log| log.matches("the kubelet registered").count());

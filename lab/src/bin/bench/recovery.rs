@@ -7,6 +7,8 @@ use relight_lab::manifests::{choosy, job, labelled, pod, workload};
 use relight_lab::{NODE, Namespace, spread, wait};
 use serde_json::Value;
 
+use crate::usage::Usage;
+
 pub fn mix(namespace: &Namespace<'_>) -> Result<()> {
     let lab = namespace.lab;
     let (mut times, mut baselines, mut lost) = (Vec::new(), Vec::new(), 0);
@@ -75,13 +77,10 @@ pub fn memory(namespace: &Namespace<'_>) -> Result<()> {
     })?;
     println!(
         "  after watching 250 pods start, MiB: {:.2}",
-        crate::mebibytes(lab, "pod-recovery", "VmRSS")?
+        Usage::of(lab, "pod-recovery")?.resident
     );
     lab.sh("systemctl stop pod-recovery; rm -r /run/relight/pod-recovery; systemctl start pod-recovery")?;
     lab.await_log("pod-recovery", "5 pods restarted in this boot")?;
-    println!(
-        "  peak of a boot pass over them, MiB: {:.2}",
-        crate::mebibytes(lab, "pod-recovery", "VmHWM")?
-    );
+    println!("  peak of a boot pass over them, MiB: {:.2}", Usage::of(lab, "pod-recovery")?.peak);
     Ok(())
 }

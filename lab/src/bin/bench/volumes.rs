@@ -9,12 +9,13 @@ use relight_lab::writers::Writers;
 use relight_lab::{Lab, NODE, Namespace, SCRIPT, command, spread, wait};
 use serde_json::{Value, json};
 
-use crate::{mebibytes, sibling};
+use crate::sibling;
+use crate::usage::Usage;
 
 const UNIT: &str = "csi-plugin";
 
 /// Claims as they are once the scheduler has chosen `node`.
-fn claims(count: usize, node: &str, provisioner: Option<&str>) -> Vec<Value> {
+pub fn claims(count: usize, node: &str, provisioner: Option<&str>) -> Vec<Value> {
     let mut annotations = json!({"volume.kubernetes.io/selected-node": node});
     if let Some(name) = provisioner {
         annotations["volume.kubernetes.io/storage-provisioner"] = json!(name);
@@ -30,22 +31,11 @@ fn claims(count: usize, node: &str, provisioner: Option<&str>) -> Vec<Value> {
         .collect()
 }
 
-fn create(namespace: &Namespace<'_>, objects: &[Value]) -> Result<()> {
-    let list = json!({"apiVersion": "v1", "kind": "List", "items": objects}).to_string();
-    namespace
-        .lab
-        .kubectl_with(
-            &["-n", &namespace.name, "create", "--validate=false", "-f", "-"],
-            list.as_bytes(),
-        )
-        .map(drop)
-}
-
 pub fn provisioning(namespace: &Namespace<'_>) -> Result<()> {
     let (mut submitted, mut done) = (Vec::new(), Vec::new());
     for _ in 0..3 {
         let started = Instant::now();
-        create(namespace, &claims(100, NODE, None))?;
+        namespace.create_all(&claims(100, NODE, None))?;
         submitted.push(started.elapsed().as_secs_f64());
         wait::until("there are 100 PVs", || {
             ensure!(namespace.lab.kubectl("get pv --no-headers")?.lines().count() == 100);
@@ -67,7 +57,7 @@ pub fn memory(namespace: &Namespace<'_>) -> Result<()> {
     for _ in 0..3 {
         lab.power_cycle()?;
         namespace.await_ready(1)?;
-        idle.push(mebibytes(lab, UNIT, "VmRSS")?);
+        idle.push(Usage::of(lab, UNIT)?.resident);
     }
     println!("idle, with one volume in use: {} MiB", spread::of(idle.clone()));
 
@@ -86,7 +76,7 @@ pub fn memory(namespace: &Namespace<'_>) -> Result<()> {
         let threads: Vec<_> = others
             .iter()
             .flat_map(|claims| claims.chunks(1250))
-            .map(|part| scope.spawn(|| create(namespace, part)))
+            .map(|part| scope.spawn(|| namespace.create_all(part)))
             .collect();
         threads.into_iter().try_for_each(|thread| {
             thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
@@ -94,14 +84,11 @@ pub fn memory(namespace: &Namespace<'_>) -> Result<()> {
     })?;
     println!(
         "peak while 10,000 claims of other nodes and drivers arrive: {:+.2} MiB",
-        mebibytes(lab, UNIT, "VmHWM")? - idle[2]
+        Usage::of(lab, UNIT)?.peak - idle[2]
     );
     lab.power_cycle()?;
     lab.await_log(UNIT, "provisioning the claims")?;
-    println!(
-        "peak of a start that lists them: {:+.2} MiB",
-        mebibytes(lab, UNIT, "VmHWM")? - idle[2]
-    );
+    println!("peak of a start that lists them: {:+.2} MiB", Usage::of(lab, UNIT)?.peak - idle[2]);
     Ok(())
 }
 

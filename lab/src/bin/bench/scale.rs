@@ -1,0 +1,122 @@
+//! The usual size beside ten times that.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use relight_lab::manifests::{choosy, pod, with};
+use relight_lab::{NODE, Namespace, spread, wait};
+use serde_json::json;
+
+use crate::usage::Usage;
+use crate::volumes::claims;
+
+/// Polling a large list takes the processor from what is measured.
+fn slowly(what: &str, mut is_done: impl FnMut() -> Result<bool>) -> Result<()> {
+    wait::within(Duration::from_secs(900), what, || {
+        std::thread::sleep(Duration::from_millis(250));
+        ensure!(is_done()?, "not yet");
+        Ok(())
+    })
+}
+
+/// Prints the wall time of `work`, and the processor time and peak memory of `unit`.
+fn measure(
+    namespace: &Namespace<'_>,
+    unit: &str,
+    what: &str,
+    work: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    let (before, started) = (Usage::of(namespace.lab, unit)?, Instant::now());
+    work()?;
+    let (wall, after) = (started.elapsed().as_secs_f64(), Usage::of(namespace.lab, unit)?);
+    let earlier = if after.process == before.process { before.seconds } else { 0.0 };
+    println!(
+        "    {what}: {wall:.2} s; {unit} works {:.2} s, and peaks at {:.1} MiB",
+        after.seconds - earlier,
+        after.peak
+    );
+    Ok(())
+}
+
+fn time_status(namespace: &Namespace<'_>, daemon: &str) -> Result<()> {
+    let time = |_| {
+        let started = Instant::now();
+        let output = namespace.lab.try_sh(&format!("{daemon} status >/dev/null"))?;
+        ensure!(matches!(output.code, Some(0 | 3)), "{output:?}");
+        Ok(started.elapsed().as_secs_f64())
+    };
+    println!(
+        "    {daemon} status, s: {}",
+        spread::of((0..3).map(time).collect::<Result<Vec<_>>>()?)
+    );
+    Ok(())
+}
+
+fn restart(namespace: &Namespace<'_>, unit: &str, between: &str, until: &str) -> Result<()> {
+    let lab = namespace.lab;
+    lab.sh(&format!("systemctl stop {unit}; {between}; systemctl start {unit}"))?;
+    let log = format!(
+        "journalctl -o cat _SYSTEMD_INVOCATION_ID=$(systemctl show {unit} -P InvocationID)"
+    );
+    slowly(until, || Ok(lab.sh(&log)?.contains(until)))
+}
+
+pub fn volumes(namespace: &Namespace<'_>) -> Result<()> {
+    let lab = namespace.lab;
+    let in_pool =
+        || Ok::<usize, anyhow::Error>(lab.sh("ls /var/lib/relight/volumes/live | wc -l")?.parse()?);
+    // 1,000 of the smallest images take 16 of the disk's 20 GiB.
+    lab.sh("echo RELIGHT_RESERVE=2% >/etc/relight/csi-plugin.env; systemctl restart csi-plugin")?;
+    for count in [100, 1000] {
+        println!("  {count} volumes");
+        measure(namespace, "csi-plugin", "from claims to Bound", || {
+            namespace.create_all(&claims(count, NODE, None))?;
+            slowly("they are made", || Ok(in_pool()? == count))?;
+            slowly("they are Bound", || {
+                Ok(namespace.kubectl("get pvc")?.matches("Bound").count() == count)
+            })
+        })?;
+        measure(namespace, "csi-plugin", "a start", || {
+            restart(namespace, "csi-plugin", ":", "provisioning the claims")
+        })?;
+        time_status(namespace, "csi-plugin")?;
+        measure(namespace, "csi-plugin", "their deletion", || {
+            namespace.kubectl(&format!(
+                "delete --raw /api/v1/namespaces/{}/persistentvolumeclaims",
+                namespace.name
+            ))?;
+            slowly("they have gone", || Ok(in_pool()? == 0))
+        })?;
+        namespace.clear()?;
+    }
+    Ok(())
+}
+
+/// Bare pods that the kubelet has rejected: a rule matches each, and a guard keeps it.
+pub fn pods(namespace: &Namespace<'_>) -> Result<()> {
+    let mut made = 0;
+    for count in [250, 2500] {
+        println!("  {count} pod objects");
+        let pods = (made..count).map(|number| {
+            with(choosy(pod(&format!("app-{number}"))), "spec.nodeName", json!(NODE))
+        });
+        let pods: Vec<_> = pods.collect();
+        measure(namespace, "pod-recovery", &format!("watching {} arrive", pods.len()), || {
+            namespace.create_all(&pods)?;
+            let waiting = "get pods --field-selector status.phase!=Failed -o name";
+            slowly("all are rejected", || Ok(namespace.kubectl(waiting)?.is_empty()))
+        })?;
+        made = count;
+        measure(namespace, "pod-recovery", "a boot pass", || {
+            restart(namespace, "pod-recovery", "rm -r /run/relight/pod-recovery", "in this boot")
+        })?;
+        // An orphan makes the reaper list them all.
+        let orphan = "mkdir /var/lib/kubelet/pods/dead-1; cd /var/lib/kubelet/pods/dead-1; mkdir -p volume-subpaths/v/c/0
+                      echo x >volume-subpaths/v/c/0/x; echo RELIGHT_GRACE=0s >/etc/relight/orphan-reaper.env";
+        measure(namespace, "orphan-reaper", "clearing an orphan", || {
+            restart(namespace, "orphan-reaper", orphan, "to quarantine")
+        })?;
+        time_status(namespace, "pod-recovery")?;
+    }
+    Ok(())
+}

@@ -1,0 +1,126 @@
+//! What the five daemons cost a node together, and its API server.
+
+use std::collections::BTreeMap;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use relight_lab::audit::Audit;
+use relight_lab::manifests::{KVM, asking_for, claim, labelled, mounting, pod, workload};
+use relight_lab::{DAEMONS, Lab, Namespace, spread};
+
+use crate::usage::Usage;
+
+const WINDOW: Duration = Duration::from_secs(120);
+const WINDOWS: usize = 5;
+const PODS: usize = 20;
+
+/// Twenty pods, of which five have a volume, one has KVM and one is labelled.
+fn populate(namespace: &Namespace<'_>) -> Result<()> {
+    let mut objects = vec![workload("Deployment", &labelled(pod("web")), 1)];
+    objects.push(if Lab::why_no_kvm().is_none() { asking_for(pod("vm"), KVM) } else { pod("vm") });
+    for name in (0..5).map(|number| format!("db-{number}")) {
+        objects.extend([claim(&name, "300Mi"), mounting(pod(&name), &name)]);
+    }
+    objects.push(workload("Deployment", &pod("app"), 13));
+    namespace.apply(&objects)?;
+    namespace.await_ready(PODS).map(drop)
+}
+
+pub fn idle(namespace: &Namespace<'_>) -> Result<()> {
+    let lab = namespace.lab;
+    populate(namespace)?;
+    lab.sh("sync -f /")?;
+    lab.cut()?;
+    let (mut audit, booted) = (Audit::from_now()?, Instant::now());
+    lab.boot()?;
+    lab.await_log("pod-recovery", "restarted in this boot")?;
+    namespace.await_ready(PODS)?;
+    sleep(Duration::from_secs(60).saturating_sub(booted.elapsed()));
+    print_requests("in the first minute of a boot", &mut audit)?;
+
+    let (mut samples, mut loads) = (vec![Usage::of_all(lab)?], Vec::new());
+    for _ in 0..WINDOWS {
+        let started = Instant::now();
+        sleep(WINDOW);
+        let (now, before) = (Usage::of_all(lab)?, samples.last().context("there is no sample")?);
+        let share = |at: usize| {
+            100.0 * (now[at].seconds - before[at].seconds) / started.elapsed().as_secs_f64()
+        };
+        loads.push([0, 1, 2, 3, 4].map(share));
+        samples.push(now);
+    }
+    for (at, daemon) in DAEMONS.iter().enumerate() {
+        println!(
+            "  {daemon}: {} MiB; {} thousandths of a core",
+            spread::of(samples.iter().map(|sample| sample[at].resident)),
+            spread::of(loads.iter().map(|load| 10.0 * load[at]))
+        );
+    }
+    let total = |field: fn(&Usage) -> f64| {
+        spread::of(samples.iter().map(|all| all.iter().map(field).sum()))
+    };
+    println!("  all five, MiB: {}", total(|usage| usage.resident));
+    println!(
+        "    with shared pages divided among their users: {}",
+        total(|usage| usage.proportional)
+    );
+    println!("    baseline, the kubelet: {:.2}", Usage::of(lab, "kubelet")?.resident);
+    println!("  all five, % of a core: {}", spread::of(loads.iter().map(|load| load.iter().sum())));
+    print_requests("in ten idle minutes", &mut audit)
+}
+
+fn print_requests(when: &str, audit: &mut Audit) -> Result<()> {
+    let mut counts = BTreeMap::<String, BTreeMap<String, usize>>::new();
+    for record in audit.take()? {
+        let text = |value: &serde_json::Value| value.as_str().unwrap_or_default().to_owned();
+        // A watch is recorded as it starts and as it ends.
+        if record["verb"] == "watch" && record["stage"] != "ResponseStarted" {
+            continue;
+        }
+        let program = text(&record["userAgent"]).split('/').next().unwrap_or_default().to_owned();
+        let request =
+            format!("{} {}", text(&record["verb"]), text(&record["objectRef"]["resource"]));
+        *counts.entry(program).or_default().entry(request).or_default() += 1;
+    }
+    ensure!(
+        counts.contains_key("csi-plugin"),
+        "the API server's log lacks our requests: {counts:?}"
+    );
+    println!("  API requests {when}:");
+    for (program, requests) in counts.iter().filter(|(program, _)| !program.starts_with("kube-")) {
+        println!("    {program}: {} {requests:?}", requests.values().sum::<usize>());
+    }
+    Ok(())
+}
+
+pub fn boot(namespace: &Namespace<'_>) -> Result<()> {
+    let lab = namespace.lab;
+    populate(namespace)?;
+    // The first of these would be lost in a boot without the daemons.
+    namespace.kubectl("delete pod/vm deployment/web")?;
+    let time = |masked: &[&str]| -> Result<f64> {
+        lab.sh("sync -f /")?;
+        lab.cut()?;
+        lab.boot_without(masked)?;
+        // Asking sooner would take processor time from the boot.
+        sleep(Duration::from_secs(3));
+        lab.await_node()?;
+        let micros =
+            |of: &str| Ok::<f64, anyhow::Error>(lab.sh(&format!("systemctl show {of}"))?.parse()?);
+        let kubelet = micros("kubelet -P ExecMainStartTimestampMonotonic")?;
+        let systemd = micros("-P UserspaceTimestampMonotonic")?;
+        if masked.is_empty() {
+            namespace.await_ready(PODS - 2)?;
+        }
+        Ok((kubelet - systemd) / 1e6)
+    };
+    let pairs = (0..9).map(|_| Ok((time(&DAEMONS)?, time(&[])?))).collect::<Result<Vec<_>>>()?;
+    println!(
+        "  from systemd's start to the kubelet's, s: {}",
+        spread::of(pairs.iter().map(|pair| pair.1))
+    );
+    println!("    baseline, with the five masked: {}", spread::of(pairs.iter().map(|pair| pair.0)));
+    println!("    added: {}", spread::of(pairs.iter().map(|pair| pair.1 - pair.0)));
+    Ok(())
+}

@@ -1,0 +1,45 @@
+//! What a unit's main process has used, as the kernel counts it.
+
+use anyhow::{Context, Result};
+use relight_lab::{DAEMONS, Lab};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Usage {
+    pub process: u32,
+    /// In MiB, like the next two.
+    pub resident: f64,
+    pub peak: f64,
+    pub proportional: f64,
+    pub descriptors: f64,
+    /// Of processor time, with that of threads and children that have ended.
+    pub seconds: f64,
+}
+
+impl Usage {
+    pub fn of(lab: &Lab, unit: &str) -> Result<Self> {
+        let report = lab.sh(&format!(
+            "process=$(systemctl show {unit} -P MainPID); echo Process: $process
+             cat /proc/$process/status /proc/$process/smaps_rollup; echo Descriptors: $(ls /proc/$process/fd | wc -l)
+             cat $(findmnt -nfo TARGET -t cgroup2)$(systemctl show {unit} -P ControlGroup)/cpu.stat"
+        ))?;
+        let field = |name: &str| {
+            let rest = report.lines().find_map(|line| line.strip_prefix(name));
+            rest.and_then(|rest| rest.split_whitespace().next())
+                .with_context(|| format!("{unit} has no {name}"))
+        };
+        let number = |name: &str| Ok::<f64, anyhow::Error>(field(name)?.parse()?);
+        Ok(Self {
+            process: field("Process:")?.parse()?,
+            resident: number("VmRSS:")? / 1024.0,
+            peak: number("VmHWM:")? / 1024.0,
+            proportional: number("Pss:")? / 1024.0,
+            descriptors: number("Descriptors:")?,
+            seconds: number("usage_usec")? / 1e6,
+        })
+    }
+
+    /// In the order of [`DAEMONS`].
+    pub fn of_all(lab: &Lab) -> Result<Vec<Self>> {
+        DAEMONS.iter().map(|daemon| Self::of(lab, daemon)).collect()
+    }
+}
