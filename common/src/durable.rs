@@ -27,13 +27,6 @@ pub fn write(path: &Path, content: &[u8]) -> io::Result<()> {
     sync(parent(path))
 }
 
-/// [`write`] for a value as JSON that a person can read.
-pub fn write_json(path: &Path, value: &impl serde::Serialize) -> io::Result<()> {
-    let mut json = serde_json::to_vec_pretty(value)?;
-    json.push(b'\n');
-    write(path, &json)
-}
-
 /// Makes the folder `path` with `mode`, and any missing parents with the usual 0755.
 pub fn create_folder(path: &Path, mode: u32) -> io::Result<()> {
     if path.is_dir() {

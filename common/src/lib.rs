@@ -22,5 +22,6 @@ pub mod service;
 pub mod settings;
 pub mod small_file;
 pub mod socket;
+pub mod stored;
 pub mod text;
 pub mod tree;

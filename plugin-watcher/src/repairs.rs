@@ -3,13 +3,13 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use common::{durable, small_file};
+use common::durable;
+use common::stored::Format;
 use serde::{Deserialize, Serialize};
 
 use crate::walk::Identity;
 
-const FORMAT: u32 = 1;
-const SIZE_LIMIT: u64 = 1 << 20;
+const FORMAT: Format = Format { version: 1, size_limit: 1 << 20 };
 
 /// A socket, and the kubelet that it is to register with. A new one of either starts afresh.
 pub type Pair = (Identity, Option<Identity>);
@@ -26,16 +26,13 @@ pub struct Tally(Vec<(Pair, Repairs)>);
 
 #[derive(Serialize, Deserialize)]
 struct Stored {
-    format: u32,
     repairs: Vec<(Pair, Repairs)>,
 }
 
 impl Tally {
     /// Empty if the file is missing or unusable: that costs a few more repairs at worst.
     pub fn load(folder: &Path) -> Self {
-        let json = small_file::read(&file_in(folder), SIZE_LIMIT).unwrap_or_default();
-        let stored =
-            serde_json::from_slice::<Stored>(&json).ok().filter(|stored| stored.format == FORMAT);
+        let stored = FORMAT.read::<Stored>(&file_in(folder));
         Self(stored.map(|stored| stored.repairs).unwrap_or_default())
     }
 
@@ -59,7 +56,7 @@ impl Tally {
         if repairs != self.0 {
             self.0.clone_from(&repairs);
             durable::create_folder(folder, 0o700)?;
-            durable::write_json(&file_in(folder), &Stored { format: FORMAT, repairs })?;
+            FORMAT.write(&file_in(folder), &Stored { repairs })?;
         }
         Ok(())
     }

@@ -6,17 +6,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use common::boot::Boot;
-use common::durable::{self, missing_is_fine};
-use common::small_file;
+use common::durable::missing_is_fine;
+use common::stored::Format;
 use serde::{Deserialize, Serialize};
 
 use crate::look::pod::{Owner, Pod, PodName};
 use crate::rules::State;
 
-const FORMAT: u32 = 1;
-const SIZE_LIMIT: u64 = 16 << 20;
+const FORMAT: Format = Format { version: 1, size_limit: 16 << 20 };
 
 /// A first start later than this is an installation, and the pods have long been well.
 const LATE: Duration = Duration::from_secs(15 * 60);
@@ -25,7 +24,6 @@ const LATE: Duration = Duration::from_secs(15 * 60);
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Ledger {
-    format: u32,
     pub boot_id: String,
     /// False after a first start long after the boot.
     pub boot_pass: bool,
@@ -120,17 +118,13 @@ impl Ledger {
     /// This boot's ledger in `folder`, or a new one.
     pub fn load(folder: &Path, boot: &Boot) -> anyhow::Result<Self> {
         let path = file_in(folder);
-        let stored = missing_is_fine(small_file::read(&path, SIZE_LIMIT))?
-            .map(|json| Self::parse(&json))
-            .transpose()
-            .with_context(|| {
-                format!(
-                    "cannot read {} (without that file, labelled pods may restart again)",
-                    path.display()
-                )
-            })?;
+        let stored = missing_is_fine(FORMAT.read::<Self>(&path)).with_context(|| {
+            format!(
+                "cannot read {} (without that file, labelled pods may restart again)",
+                path.display()
+            )
+        })?;
         Ok(stored.filter(|ledger| ledger.boot_id == boot.id).unwrap_or_else(|| Self {
-            format: FORMAT,
             boot_id: boot.id.clone(),
             boot_pass: boot.uptime < LATE,
             ..Self::default()
@@ -138,7 +132,7 @@ impl Ledger {
     }
 
     pub fn save(&self, folder: &Path) -> std::io::Result<()> {
-        durable::write_json(&file_in(folder), self)
+        FORMAT.write(&file_in(folder), self)
     }
 
     pub fn open_pass(&self) -> Option<&BootPass> {
@@ -159,16 +153,6 @@ impl Ledger {
     pub fn has_restarted(&self, pod: &Pod) -> bool {
         self.actions.get(&pod.uid).is_some_and(|action| action.confirmed)
     }
-
-    fn parse(json: &[u8]) -> anyhow::Result<Self> {
-        #[derive(Deserialize)]
-        struct Version {
-            format: u32,
-        }
-        let Version { format } = serde_json::from_slice(json)?;
-        ensure!(format == FORMAT, "it has format {format}, from a newer release");
-        Ok(serde_json::from_slice(json)?)
-    }
 }
 
 fn file_in(folder: &Path) -> PathBuf {
@@ -178,6 +162,13 @@ fn file_in(folder: &Path) -> PathBuf {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    const FORMAT_1: &str = include_str!("../tests/boot-format-1.json");
+
+    fn load(folder: &Path, content: &[u8]) -> anyhow::Result<Ledger> {
+        std::fs::write(file_in(folder), content).unwrap();
+        Ledger::load(folder, &boot("b", 1))
+    }
 
     fn boot(id: &str, minutes: u64) -> Boot {
         Boot { id: id.into(), uptime: Duration::from_secs(minutes * 60) }
@@ -195,10 +186,11 @@ mod tests {
 
     #[test]
     fn format_1_is_read_and_a_later_one_is_refused() {
-        let json = include_str!("../tests/boot-format-1.json");
-        let ledger = Ledger::parse(json.as_bytes()).unwrap();
-        let whole: serde_json::Value = serde_json::from_str(json).unwrap();
-        assert_eq!(serde_json::to_value(ledger).unwrap(), whole);
-        assert!(Ledger::parse(json.replace("\"format\": 1", "\"format\": 2").as_bytes()).is_err());
+        let folder = tempfile::tempdir().unwrap();
+        load(folder.path(), FORMAT_1.as_bytes()).unwrap().save(folder.path()).unwrap();
+        let json = |text: &str| serde_json::from_str::<serde_json::Value>(text).unwrap();
+        assert_eq!(json(&std::fs::read_to_string(file_in(folder.path())).unwrap()), json(FORMAT_1));
+        let later = FORMAT_1.replace("\"format\": 1", "\"format\": 2");
+        assert!(load(folder.path(), later.as_bytes()).is_err());
     }
 }

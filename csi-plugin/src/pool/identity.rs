@@ -9,7 +9,7 @@ use common::expected_mounts;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::record::{read_versioned, write_versioned};
+use super::record::FORMAT;
 use super::{Location, Stage};
 
 /// `pool.json`.
@@ -35,7 +35,7 @@ pub fn check(location: &Location) -> anyhow::Result<Option<Uuid>> {
         );
     }
     let file = header_file(location);
-    let found = missing_is_fine(read_versioned::<Header>(&file))
+    let found = missing_is_fine(FORMAT.read::<Header>(&file))
         .with_context(|| format!("cannot read {}", file.display()))?
         .map(|header| header.id);
     let known = known_pools(location)?.pools.get(&key(location)).copied();
@@ -69,7 +69,7 @@ pub fn establish(location: &Location) -> anyhow::Result<Uuid> {
         Some(id) => id,
         None => {
             let id = Uuid::new_v4();
-            write_versioned(&header_file(location), &Header { id })?;
+            FORMAT.write(&header_file(location), &Header { id })?;
             tracing::info!("started pool {id} in {}", location.path.display());
             id
         }
@@ -77,7 +77,7 @@ pub fn establish(location: &Location) -> anyhow::Result<Uuid> {
     let mut known = known_pools(location)?;
     if known.pools.insert(key(location), id).is_none() {
         durable::create_folder(durable::parent(&location.known_pools), 0o750)?;
-        write_versioned(&location.known_pools, &known)?;
+        FORMAT.write(&location.known_pools, &known)?;
     }
     Ok(id)
 }
@@ -96,7 +96,7 @@ pub fn others_with_volumes(location: &Location) -> anyhow::Result<Vec<String>> {
 
 fn known_pools(location: &Location) -> anyhow::Result<KnownPools> {
     let file = &location.known_pools;
-    let known = missing_is_fine(read_versioned(file)).with_context(|| {
+    let known = missing_is_fine(FORMAT.read(file)).with_context(|| {
         format!(
             "cannot read {} (check that the pool's disk is mounted, then delete it)",
             file.display()

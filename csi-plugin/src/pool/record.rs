@@ -3,12 +3,11 @@
 use std::io;
 use std::path::Path;
 
-use common::{durable, small_file};
-use serde::de::DeserializeOwned;
+use common::stored::Format;
 use serde::{Deserialize, Serialize};
 
-const FORMAT: u32 = 1;
-const SIZE_LIMIT: u64 = 64 << 10;
+/// Of all the pool's JSON files.
+pub(super) const FORMAT: Format = Format { version: 1, size_limit: 64 << 10 };
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -93,7 +92,7 @@ impl Filesystem {
 
 impl Record {
     pub(super) fn read(path: &Path) -> Result<Self, String> {
-        let record: Self = read_versioned(path).map_err(|error| error.to_string())?;
+        let record: Self = FORMAT.read(path).map_err(|error| error.to_string())?;
         let sane = record.capacity_bytes > 0
             && i64::try_from(record.capacity_bytes).is_ok()
             && !matches!(record.backend, Backend::Quota { project } if !super::PROJECTS.contains(&project));
@@ -101,33 +100,6 @@ impl Record {
     }
 
     pub(super) fn write(&self, path: &Path) -> io::Result<()> {
-        write_versioned(path, self)
+        FORMAT.write(path, self)
     }
-}
-
-#[derive(Serialize, Deserialize)]
-struct Versioned<T> {
-    format: u32,
-    #[serde(flatten)]
-    content: T,
-}
-
-/// Reads one of the pool's JSON files. The version is checked first, since it says what the rest means.
-pub(super) fn read_versioned<T: DeserializeOwned>(path: &Path) -> io::Result<T> {
-    let json = small_file::read(path, SIZE_LIMIT)?;
-    // A person may have mended the file, in any editor.
-    let json = json.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&json);
-    let invalid = |why: String| io::Error::new(io::ErrorKind::InvalidData, why);
-    let Versioned::<serde_json::Value> { format, content } =
-        serde_json::from_slice(json).map_err(|error| invalid(error.to_string()))?;
-    if format != FORMAT {
-        return Err(invalid(format!(
-            "it has format {format}, and this release reads {FORMAT}; upgrade csi-plugin"
-        )));
-    }
-    serde_json::from_value(content).map_err(|error| invalid(error.to_string()))
-}
-
-pub(super) fn write_versioned(path: &Path, content: &impl Serialize) -> io::Result<()> {
-    durable::write_json(path, &Versioned { format: FORMAT, content })
 }

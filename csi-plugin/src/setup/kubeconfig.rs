@@ -53,7 +53,7 @@ pub fn write(
         "current-context": "csi-plugin",
     });
     durable::create_folder(durable::parent(path), 0o755)?;
-    Ok(durable::write_json(path, &kubeconfig)?)
+    Ok(durable::write(path, format!("{kubeconfig:#}\n").as_bytes())?)
 }
 
 fn pem(der: &[u8]) -> String {

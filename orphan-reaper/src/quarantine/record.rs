@@ -6,15 +6,14 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use common::{durable, small_file};
+use common::stored::Format;
 use serde::{Deserialize, Serialize};
 
-const FORMAT: u32 = 1;
+const FORMAT: Format = Format { version: 1, size_limit: 1 << 20 };
 
 #[derive(Debug, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Record {
-    format: u32,
     origin: String,
     /// The exact path, if it is not UTF-8.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -28,7 +27,6 @@ impl Record {
     pub fn new(origin: &Path, reason: &str) -> Self {
         let now = SystemTime::now().max(SystemTime::UNIX_EPOCH);
         Self {
-            format: FORMAT,
             origin: origin.to_string_lossy().into(),
             origin_bytes: origin.to_str().is_none().then(|| origin.as_os_str().as_bytes().into()),
             time: humantime::format_rfc3339_seconds(now).to_string(),
@@ -37,23 +35,16 @@ impl Record {
     }
 
     pub fn read(path: &Path) -> io::Result<Self> {
-        #[derive(Deserialize)]
-        struct Version {
-            format: u32,
-        }
-        let content = small_file::read(path, 1 << 20)?;
-        let damaged = |error| io::Error::other(format!("{} is damaged: {error}", path.display()));
-        match serde_json::from_slice(&content).map_err(damaged)? {
-            Version { format: FORMAT } => serde_json::from_slice(&content).map_err(damaged),
-            Version { format } => Err(io::Error::other(format!(
-                "{} has format {format}, which only a newer orphan-reaper reads",
-                path.display()
-            ))),
-        }
+        FORMAT.read(path).map_err(|error| match error.kind() {
+            io::ErrorKind::InvalidData => {
+                io::Error::other(format!("{} is unusable: {error}", path.display()))
+            }
+            _ => error,
+        })
     }
 
     pub fn write(&self, path: &Path) -> io::Result<()> {
-        durable::write_json(path, self)
+        FORMAT.write(path, self)
     }
 
     pub fn origin(&self) -> PathBuf {

@@ -1,0 +1,59 @@
+//! The JSON files that we keep for ourselves. Each states the version of its format.
+
+use std::io;
+use std::path::Path;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::{durable, small_file};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Format {
+    pub version: u32,
+    pub size_limit: u64,
+}
+
+#[derive(Deserialize)]
+struct Version {
+    format: u32,
+}
+
+#[derive(Serialize)]
+struct Versioned<T> {
+    format: u32,
+    #[serde(flatten)]
+    content: T,
+}
+
+impl Format {
+    /// A fault in the content is of kind `InvalidData`, and leaves it to the caller to name the file.
+    pub fn read<T: DeserializeOwned>(self, path: &Path) -> io::Result<T> {
+        let json = small_file::read(path, self.size_limit)?;
+        // A person may have mended the file, in any editor.
+        let json = json.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&json);
+        let invalid = |why: String| io::Error::new(io::ErrorKind::InvalidData, why);
+        // First, since it says what the rest means.
+        let Version { format } =
+            serde_json::from_slice(json).map_err(|error| invalid(error.to_string()))?;
+        if format != self.version {
+            return Err(invalid(format!(
+                "it has format {format}, and this release reads {}; upgrade the package",
+                self.version
+            )));
+        }
+        serde_json::from_slice(json).map_err(|error| invalid(error.to_string()))
+    }
+
+    /// Refuses what [`Self::read`] would, and then leaves the old file as it is.
+    pub fn write(self, path: &Path, content: &impl Serialize) -> io::Result<()> {
+        let mut json = serde_json::to_vec_pretty(&Versioned { format: self.version, content })?;
+        json.push(b'\n');
+        if json.len() as u64 > self.size_limit {
+            let (path, limit) = (path.display(), self.size_limit >> 10);
+            let message = format!("{path} would be larger than the limit of {limit} KiB");
+            return Err(io::Error::new(io::ErrorKind::FileTooLarge, message));
+        }
+        durable::write(path, &json)
+    }
+}
