@@ -3,10 +3,10 @@
 use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
 
+use common::plugin_info::{Info, Silence};
 use common::text::brief;
 use serde::Serialize;
 
-use crate::info::{Info, Silence};
 use crate::look::{Sight, Socket, Unknown};
 use crate::rules::{self, Accepted, Rules};
 

@@ -152,8 +152,9 @@ pub fn correct(finding: Finding, repairs: Repairs) -> Finding {
 
 #[cfg(test)]
 mod tests {
+    use common::plugin_info::Info;
+
     use super::*;
-    use crate::info::Info;
     use crate::look::Unknown;
 
     const PATIENCE: Patience =

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use common::api::{self, Credential};
 use common::kubelet::Kubelet;
+use common::plugin_info::{self, Info, Silence};
 use common::{grpc, socket};
 use futures::StreamExt;
 use k8s_openapi::api::storage::v1::CSINode;
@@ -15,7 +16,6 @@ use proto::pod_resources::pod_resources_lister_client::PodResourcesListerClient;
 use tokio::time::Instant;
 
 use crate::cli::Settings;
-use crate::info::{self, Info, Silence};
 use crate::walk::{Found, Identity};
 
 /// Enough for many hung plugins to wait side by side, and far below the limit on descriptors.
@@ -198,7 +198,7 @@ async fn ask(answers: &mut Answers, found: Vec<Found>, again: Duration) -> Vec<S
         .filter(|key| !answers.contains_key(key))
         .collect();
     let asking = futures::stream::iter(new).map(async |key| {
-        let answer = info::ask(&key.0).await;
+        let answer = plugin_info::ask(&key.0).await;
         (key, (Instant::now() + again, answer))
     });
     answers.extend(asking.buffer_unordered(ASKED_AT_ONCE).collect::<Vec<_>>().await);

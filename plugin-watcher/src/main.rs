@@ -7,7 +7,6 @@ mod act;
 mod assess;
 mod cli;
 mod decide;
-mod info;
 mod look;
 mod repairs;
 mod rules;

@@ -1,9 +1,8 @@
 //! Which plugins a kubelet accepts.
 
 use common::flags::is_dns_name;
+use common::plugin_info::Info;
 use common::text::brief;
-
-use crate::info::Info;
 
 /// The only versions that 1.13 allowed in the deprecated folder.
 const DEPRECATED_CSI: [&str; 4] = ["0.1.0", "0.2.0", "0.3.0", "0.4.0"];

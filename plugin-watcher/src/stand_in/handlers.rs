@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use common::plugin_info::Info;
 use common::{grpc, socket};
 use proto::device_plugin::Empty;
 use proto::device_plugin::device_plugin_client::DevicePluginClient;
@@ -10,7 +11,6 @@ use proto::{csi, csi_v0};
 use tokio::time::Instant;
 
 use super::step::Step;
-use crate::info::Info;
 use crate::rules::{self, Accepted};
 
 // The kubelet's own limits.

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use common::backoff::Backoff;
+use common::plugin_info::{self, Info, Silence};
 use common::program::Outcome;
 use common::{grpc, socket};
 use proto::registration::RegistrationStatus;
@@ -14,7 +15,6 @@ use tokio::time::Instant;
 
 use super::handlers;
 use super::step::{Printer, Step};
-use crate::info::{self, Info, Silence};
 use crate::rules::{self, Accepted, Rules};
 use crate::walk::Found;
 
@@ -146,7 +146,7 @@ impl Session<'_> {
     async fn ask(&self) -> Result<Info, Silence> {
         let deadline = Instant::now() + handlers::DIAL_PATIENCE;
         loop {
-            match info::ask(&self.found.path).await {
+            match plugin_info::ask(&self.found.path).await {
                 Err(Silence::NoAnswer(how))
                     if how.contains("refused")
                         && Instant::now() < deadline

@@ -6,12 +6,10 @@ use std::time::{Duration, Instant};
 
 use common::api::{self, Credential};
 use common::kubelet::Kubelet;
-use common::{grpc, socket};
+use common::{metrics, plugin_info, socket};
 use k8s_openapi::api::core::v1::{Node, PersistentVolume, PersistentVolumeClaim, Taint};
 use k8s_openapi::api::storage::v1::CSINode;
 use kube::Api;
-use proto::registration::InfoRequest;
-use proto::registration::registration_client::RegistrationClient;
 
 use super::pod::Pod;
 
@@ -133,10 +131,7 @@ async fn plugins_in(registry: &Path) -> BTreeSet<String> {
             }
         }
     }
-    let ask = async |socket: PathBuf| {
-        let mut plugin = RegistrationClient::new(grpc::channel(&socket));
-        grpc::within(Duration::from_secs(1), plugin.get_info(InfoRequest {})).await
-    };
+    let ask = async |socket: PathBuf| metrics::asked("socket", plugin_info::ask(&socket)).await;
     let answers = futures::future::join_all(sockets.into_iter().map(ask)).await;
     answers.into_iter().flatten().map(|info| info.name).collect()
 }

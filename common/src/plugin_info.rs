@@ -3,10 +3,11 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use common::{grpc, text};
 use proto::registration::InfoRequest;
 use proto::registration::registration_client::RegistrationClient;
 use tonic::Code;
+
+use crate::{grpc, text};
 
 /// The kubelet's own limit.
 const PATIENCE: Duration = Duration::from_secs(1);
