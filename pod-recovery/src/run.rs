@@ -106,8 +106,9 @@ async fn await_node(
 
 /// Returns only for `--once`.
 async fn follow_pods(mut recovery: Recovery<'_>, outage: &mut Outage) -> anyhow::Result<Outcome> {
-    let config =
-        watcher::Config::default().fields(&look::on_node(recovery.node)).page_size(look::PAGE_SIZE);
+    let config = watcher::Config::default()
+        .fields(&api::pods::on_node(recovery.node))
+        .page_size(api::pods::PAGE_SIZE);
     let mut mirror = Mirror::new(recovery.credential, config, |_: &Pod| true);
     let (mut pause, mut watching_since, mut has_summed_up) = (LONGEST_PAUSE, None, false);
     loop {

@@ -2,6 +2,7 @@
 
 mod event;
 mod mirror;
+pub mod pods;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;

@@ -3,14 +3,13 @@
 use std::collections::HashMap;
 
 use anyhow::{Context, ensure};
+use common::api::pods::{self, Among};
 use common::api::{self, Credential};
 use common::boot::Boot;
 use kube::Client;
 use kube::core::Request;
-use kube::core::params::{GetParams, ListParams};
+use kube::core::params::GetParams;
 use serde::Deserialize;
-
-const PAGE_SIZE: u32 = 50;
 
 #[derive(Debug, Default)]
 pub struct Cluster {
@@ -41,8 +40,6 @@ struct Metadata {
     namespace: String,
     uid: String,
     annotations: Annotations,
-    #[serde(rename = "continue")]
-    next_page: String,
 }
 
 #[derive(Default, Deserialize)]
@@ -67,13 +64,6 @@ struct NodeInfo {
     boot_id: String,
 }
 
-/// No field has a default: an answer that is not a list must not pass for an empty one.
-#[derive(Deserialize)]
-struct Page {
-    metadata: Metadata,
-    items: Vec<Object>,
-}
-
 /// The pods of the Node `name`, once that has proved to be this machine.
 pub async fn ask(credential: &Credential, name: &str) -> anyhow::Result<Cluster> {
     let client = credential.client().await?;
@@ -90,26 +80,19 @@ pub async fn ask(credential: &Credential, name: &str) -> anyhow::Result<Cluster>
         "the Node {name} does not report this machine's boot ID, so either the kubelet has not \
          come up yet or --node-name is wrong"
     );
-    Ok(Cluster { pods: pods(&client, name).await?, volumes_in_use: node.status.volumes_in_use })
+    Ok(Cluster {
+        pods: by_folder(&client, name).await?,
+        volumes_in_use: node.status.volumes_in_use,
+    })
 }
 
-/// With no resource version, the list is never older than the request.
-async fn pods(client: &Client, node: &str) -> anyhow::Result<HashMap<String, Known>> {
-    let mut pods = HashMap::new();
-    let mut wanted =
-        ListParams::default().fields(&format!("spec.nodeName={node}")).limit(PAGE_SIZE);
-    loop {
-        let request = Request::new("/api/v1/pods").list(&wanted)?;
-        let page: Page = api::request(client.request(request)).await?;
-        for Object { metadata, status } in page.items {
-            for folder in [metadata.uid].into_iter().chain(metadata.annotations.mirror) {
-                let name = format!("{}/{}", metadata.namespace, metadata.name);
-                pods.insert(folder, Known { name, running: status.phase == "Running" });
-            }
+async fn by_folder(client: &Client, node: &str) -> anyhow::Result<HashMap<String, Known>> {
+    let mut known = HashMap::new();
+    for Object { metadata, status } in pods::list(client, Among::Node(node), |_| true).await? {
+        for folder in [metadata.uid].into_iter().chain(metadata.annotations.mirror) {
+            let name = format!("{}/{}", metadata.namespace, metadata.name);
+            known.insert(folder, Known { name, running: status.phase == "Running" });
         }
-        if page.metadata.next_page.is_empty() {
-            return Ok(pods);
-        }
-        wanted = wanted.continue_token(&page.metadata.next_page);
     }
+    Ok(known)
 }

@@ -6,20 +6,12 @@ mod wire;
 
 use std::collections::BTreeSet;
 
+use common::api::pods::{self, Among};
 use common::api::{self, Credential};
 use k8s_openapi::api::core::v1::Node;
 use kube::Api;
-use kube::api::ListParams;
 
 use self::pod::Pod;
-
-/// A page is held whole while it is parsed.
-pub const PAGE_SIZE: u32 = 25;
-
-/// The kubelet's credential may list pods with this selector, and with no other.
-pub fn on_node(node: &str) -> String {
-    format!("spec.nodeName={node}")
-}
 
 pub async fn node(credential: &Credential, name: &str) -> Result<Node, api::Error> {
     api::request(Api::<Node>::all(credential.client().await?).get(name)).await
@@ -32,10 +24,7 @@ pub fn reports_boot(node: &Node, boot_id: &str) -> bool {
 }
 
 pub async fn pods_on(credential: &Credential, node: &str) -> Result<Vec<Pod>, api::Error> {
-    list(Api::all(credential.client().await?), ListParams::default().fields(&on_node(node)), |_| {
-        true
-    })
-    .await
+    pods::list(&credential.client().await?, Among::Node(node), |_| true).await
 }
 
 /// An owner's pods on every node. The kubelet's credential is refused this.
@@ -44,24 +33,8 @@ pub async fn pods_of(
     namespace: &str,
     owner: &str,
 ) -> Result<Vec<Pod>, api::Error> {
-    let pods = Api::namespaced(credential.client().await?, namespace);
-    list(pods, ListParams::default(), |pod| pod.belongs_to(owner)).await
-}
-
-async fn list(
-    api: Api<Pod>,
-    wanted: ListParams,
-    keep: impl Fn(&Pod) -> bool,
-) -> Result<Vec<Pod>, api::Error> {
-    let (mut pods, mut wanted) = (Vec::new(), wanted.limit(PAGE_SIZE));
-    loop {
-        let page = api::request(api.list(&wanted)).await?;
-        pods.extend(page.items.into_iter().filter(&keep));
-        match page.metadata.continue_.filter(|token| !token.is_empty()) {
-            Some(token) => wanted = wanted.continue_token(&token),
-            None => return Ok(pods),
-        }
-    }
+    let client = credential.client().await?;
+    pods::list(&client, Among::Namespace(namespace), |pod: &Pod| pod.belongs_to(owner)).await
 }
 
 /// The containers that `pods` call running, and that have no process: those of the last boot.
