@@ -13,8 +13,8 @@ pub struct Problems(BTreeMap<&'static str, (String, usize)>);
 
 impl Problems {
     pub fn add(&mut self, path: &Path, problem: &Problem) {
-        let line = text::printable(&format!("{}: {}", path.display(), problem.what));
-        tracing::debug!("{line}");
+        let line = format!("{}: {}", path.display(), problem.what);
+        tracing::debug!("{}", text::printable(&line));
         self.0.entry(problem.way_out).or_insert((line, 0)).1 += 1;
     }
 

@@ -185,7 +185,7 @@ impl Hands {
             }
             Some(foretold) => act::foretell(&plan, &self.quarantine).map(|lines| {
                 for line in lines.into_iter().filter(|line| foretold.insert(line.clone())) {
-                    tracing::info!("{line}");
+                    tracing::info!("{}", text::printable(&line));
                 }
                 false
             }),

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use common::durable::{self, missing_is_fine};
 use common::lock::Lock;
-use common::{logging, text, tree};
+use common::{logging, tree};
 use rustix::fs::{AtFlags, unlinkat};
 
 use crate::disk;
@@ -139,5 +139,5 @@ fn why(plan: &Plan, step: &Step) -> String {
 
 fn line(plan: &Plan, step: &Step, verb: &str, place: &str) -> String {
     let path = plan.base.join(&step.path);
-    text::printable(&format!("{verb} {}{place}: {}", path.display(), why(plan, step)))
+    format!("{verb} {}{place}: {}", path.display(), why(plan, step))
 }
