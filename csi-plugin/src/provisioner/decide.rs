@@ -1,5 +1,6 @@
 //! From what the cluster and the pool hold, to what has to be done.
 
+use std::cell::LazyCell;
 use std::collections::{HashMap, HashSet};
 
 use k8s_openapi::api::core::v1::{ObjectReference, PersistentVolume, PersistentVolumeClaim};
@@ -10,7 +11,7 @@ use super::objects;
 use super::survey::Survey;
 use super::task::Task;
 use crate::names::FINALIZER;
-use crate::pool::{Claim, Filesystem};
+use crate::pool::{Claim, Filesystem, VolumeId};
 use crate::volume::create::Order;
 use crate::volume::mount_flags::MountFlags;
 use crate::volume::wish::{SizeRange, Wish};
@@ -38,7 +39,11 @@ pub fn decide(view: &View<'_>) -> Vec<Task> {
     let reserved: HashSet<_> = owners.map(|owner| (&owner.namespace, &owner.name)).collect();
     let mut tasks: Vec<_> =
         view.classes.iter().map(|class| advertise(class, view.survey)).collect();
-    tasks.extend(view.volumes.iter().filter_map(|pv| for_volume(pv, view)));
+    let by_handle = LazyCell::new(|| by_handle(view));
+    let twin = |pv: &PersistentVolume, id: &VolumeId| {
+        (*by_handle).get(id)?.iter().copied().find(|other| other.metadata.uid != pv.metadata.uid)
+    };
+    tasks.extend(view.volumes.iter().filter_map(|pv| for_volume(pv, view, twin)));
     tasks.extend(
         view.claims.iter().filter(|claim| claim.metadata.deletion_timestamp.is_none()).filter_map(
             |claim| match objects::bound_to(claim) {
@@ -89,13 +94,25 @@ fn advertise(class: &StorageClass, survey: &Survey) -> Task {
     Task::Advertise { class: class.name_any(), class_uid: class.uid().unwrap_or_default(), bytes }
 }
 
-fn for_volume(pv: &PersistentVolume, view: &View<'_>) -> Option<Task> {
+fn by_handle<'a>(view: &View<'a>) -> HashMap<VolumeId, Vec<&'a PersistentVolume>> {
+    let mut by_handle: HashMap<_, Vec<_>> = HashMap::new();
+    for &pv in &view.volumes {
+        if let Some(id) = objects::possible_handle(pv, view.node) {
+            by_handle.entry(id).or_default().push(pv);
+        }
+    }
+    by_handle
+}
+
+/// `twin` finds another PV that names the same volume.
+fn for_volume<'a>(
+    pv: &PersistentVolume,
+    view: &View<'_>,
+    twin: impl Fn(&PersistentVolume, &VolumeId) -> Option<&'a PersistentVolume>,
+) -> Option<Task> {
     let id = objects::handle(pv, view.node)?;
     if objects::is_released_for_deletion(pv) {
-        let twin = view.volumes.iter().find(|other| {
-            other.metadata.uid != pv.metadata.uid
-                && objects::possible_handle(other, view.node).as_ref() == Some(&id)
-        });
+        let twin = twin(pv, &id);
         if twin.is_none() {
             return Some(Task::Reclaim(reference(pv)));
         } else if let Some(twin) = twin.filter(|_| pv.metadata.deletion_timestamp.is_none()) {

@@ -67,9 +67,13 @@ pub async fn run(
     let mut running = FuturesUnordered::new();
     let mut lasting = Lasting::default();
     loop {
+        let mut pvs_changed = false;
         let watched = tokio::select! {
             result = claims.changed() => result,
-            result = volumes.changed() => result,
+            result = volumes.changed() => {
+                pvs_changed = true;
+                result
+            }
             result = classes.changed() => result,
             () = surveyor.changed(SURVEY_EVERY) => Ok(()),
             () = schedule.next_due() => Ok(()),
@@ -91,11 +95,10 @@ pub async fn run(
             // The cluster that comes back may have been restored from a backup.
             schedule.forget_finished();
         }
-        with_pv.replace(
-            volumes
-                .objects()
-                .map(|all| all.filter_map(|pv| objects::possible_handle(pv, node)).collect()),
-        );
+        if pvs_changed || volumes.objects().is_none() {
+            let id = |pv| objects::possible_handle(pv, node);
+            with_pv.replace(volumes.objects().map(|all| all.filter_map(id).collect()));
+        }
         let (Some(claims), Some(volumes), Some(classes), Some(survey)) =
             (claims.objects(), volumes.objects(), classes.objects(), surveyor.latest())
         else {

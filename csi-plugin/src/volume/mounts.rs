@@ -12,7 +12,11 @@ use crate::kernel::loop_device;
 use crate::pool::{self, VolumeId};
 
 #[derive(Debug)]
-pub struct Mounts(Vec<Entry>);
+pub struct Mounts {
+    entries: Vec<Entry>,
+    /// Places in `entries`, in order.
+    by_volume: HashMap<VolumeId, Vec<usize>>,
+}
 
 #[derive(Debug)]
 pub struct Entry {
@@ -46,24 +50,29 @@ impl Mounts {
             let stale = node.is_some_and(|number| !by_number.contains_key(&number));
             Entry { volume: image.or_else(|| pool::volume_of(&mount.root)), device, stale, mount }
         });
-        Ok(Self(entries.collect()))
+        let entries: Vec<_> = entries.collect();
+        let mut by_volume: HashMap<_, Vec<_>> = HashMap::new();
+        for (place, entry) in entries.iter().enumerate() {
+            if let Some(id) = &entry.volume {
+                by_volume.entry(id.clone()).or_default().push(place);
+            }
+        }
+        Ok(Self { entries, by_volume })
     }
 
     /// Every mount of the volume or of a part of it, the kubelet's for subPaths included.
     pub fn of(&self, id: &VolumeId) -> impl Iterator<Item = &Mount> {
-        self.0
-            .iter()
-            .filter(move |entry| entry.volume.as_ref() == Some(id))
-            .map(|entry| &entry.mount)
+        let places = self.by_volume.get(id).into_iter().flatten();
+        places.filter_map(|&place| Some(&self.entries.get(place)?.mount))
     }
 
     /// The topmost mount on `point`.
     pub fn at(&self, point: &Path) -> Option<&Entry> {
-        self.0.iter().rfind(|entry| entry.mount.point == point)
+        self.entries.iter().rfind(|entry| entry.mount.point == point)
     }
 
     pub fn uses_device(&self, number: u32) -> bool {
-        self.0.iter().any(|entry| entry.device == Some(number))
+        self.entries.iter().any(|entry| entry.device == Some(number))
     }
 }
 
