@@ -239,15 +239,17 @@ impl<H: AsyncFnMut(Finding)> Pass<'_, H> {
 
     /// The Node's volumes in use that no living pod's record names.
     fn unaccounted_volumes(&self, pods: BorrowedFd<'_>, folders: &[OsString]) -> Vec<String> {
-        let mut in_use = self.witnesses.volumes_in_use().to_vec();
+        let in_use = self.witnesses.volumes_in_use();
+        let mut left: HashSet<_> = in_use.iter().collect();
         for uid in folders {
-            if !in_use.is_empty() && self.witnesses.standing(uid) != Standing::Orphan {
+            if !left.is_empty() && self.witnesses.standing(uid) != Standing::Orphan {
                 let volumes = folder::survey(&self.settings.kubelet, pods, uid).volumes;
-                let names: Vec<_> = volumes.iter().filter_map(decide::pods::name_in_use).collect();
-                in_use.retain(|name| !names.contains(name));
+                for name in volumes.iter().filter_map(decide::pods::name_in_use) {
+                    left.remove(&name);
+                }
             }
         }
-        in_use
+        in_use.iter().filter(|name| left.contains(name)).cloned().collect()
     }
 
     fn name(&mut self, uid: &OsStr) -> Option<String> {

@@ -139,24 +139,24 @@ fn index(pods: &Path) -> io::Result<HashMap<OsString, PodMounts>> {
         }
     }
 
+    let by_id: HashMap<_, _> = table.iter().map(|mount| (mount.id, mount)).collect();
+    let mut devices_at: HashMap<&Path, Vec<u64>> = HashMap::new();
+    for mount in table.iter().filter(|mount| mount.point.starts_with(pods)) {
+        devices_at.entry(&mount.point).or_default().push(mount.device);
+    }
+    let outside = ours.iter().filter(|(_, place)| place.is_none());
+    let outside: HashSet<_> = outside.map(|(it, _)| (it.device, it.root.as_path())).collect();
     for (mount, path) in inside {
-        let keeps = |(other, place): &(&Mount, Option<Place>)| {
-            place.is_none() && other.device == mount.device && mount.root.starts_with(&other.root)
-        };
+        let is_kept = || mount.root.ancestors().any(|root| outside.contains(&(mount.device, root)));
         // A mount that covers it may be a dead one.
-        let covers = |other: &Mount| {
-            other.device != mount.device
-                && other.point.starts_with(pods)
-                && mount.point.starts_with(&other.point)
+        let is_covered = || {
+            let above = mount.point.ancestors().filter_map(|point| devices_at.get(point));
+            above.flatten().any(|device| *device != mount.device)
         };
-        let is_empty = || {
-            !table.iter().any(covers)
-                && mount.point.read_dir().is_ok_and(|mut it| it.next().is_none())
-        };
-        let volatile = matches!(&*mount.filesystem, "tmpfs" | "ramfs")
-            && !ours.iter().any(keeps)
-            && !is_empty();
-        let below = table.iter().find(|below| below.id == mount.parent && below.id != own.id);
+        let is_empty =
+            || !is_covered() && mount.point.read_dir().is_ok_and(|mut it| it.next().is_none());
+        let volatile = matches!(&*mount.filesystem, "tmpfs" | "ramfs") && !is_kept() && !is_empty();
+        let below = by_id.get(&mount.parent).filter(|below| below.id != own.id);
         let has_twin =
             below.and_then(|it| it.peer_group).is_some_and(|it| shared_outside.contains(&it));
         by_pod.entry(uid(path)).or_default().inside.push(Inside {
