@@ -108,9 +108,9 @@ pub fn assess<'a>(
     for gate in &rules.gates {
         gates::apply(ledger, gate, pods, clock, &mut cases);
     }
-    let is_due =
-        |uid: &String| cases.iter().any(|it| it.pod.uid == *uid && it.verdict == Verdict::Restart);
-    ledger.held.retain(|uid, _| is_due(uid));
+    let due = cases.iter().filter(|case| case.verdict == Verdict::Restart);
+    let due: BTreeSet<_> = due.map(|case| &case.pod.uid).collect();
+    ledger.held.retain(|uid, _| due.contains(uid));
     cases
 }
 

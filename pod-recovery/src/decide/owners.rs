@@ -1,5 +1,6 @@
 //! Giving up on an owner whose replacements keep failing.
 
+use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use crate::ledger::Ledger;
@@ -8,6 +9,25 @@ use crate::look::pod::Pod;
 const MOST_ROUNDS: u32 = 3;
 /// Failures further apart than this have different causes.
 const MEMORY: Duration = Duration::from_secs(3600);
+
+/// The node's pods by the UID of their owner, so that no owner has to search them all.
+pub struct Families<'a>(HashMap<&'a str, Vec<&'a Pod>>);
+
+impl<'a> Families<'a> {
+    pub fn new(pods: &[&'a Pod]) -> Self {
+        let mut families: HashMap<_, Vec<_>> = HashMap::new();
+        for &pod in pods {
+            if let Some(owner) = &pod.owner {
+                families.entry(owner.uid.as_str()).or_default().push(pod);
+            }
+        }
+        Self(families)
+    }
+
+    pub fn of(&self, owner: &str) -> &[&'a Pod] {
+        self.0.get(owner).map_or(&[], Vec::as_slice)
+    }
+}
 
 /// Notes that `pod` is being restarted.
 pub fn count(ledger: &mut Ledger, pod: &Pod, pods: &[&Pod], now: Duration) {
@@ -24,17 +44,17 @@ pub fn count(ledger: &mut Ledger, pod: &Pod, pods: &[&Pod], now: Duration) {
 /// Forgives an owner that has made a pod that works, and forgets one that has long been quiet.
 pub fn review(ledger: &mut Ledger, pods: &[&Pod], now: Duration) {
     let mut owners = std::mem::take(&mut ledger.owners);
+    let families = Families::new(pods);
+    let open = ledger.actions.values().filter(|action| action.is_awaited());
+    let awaited: HashSet<_> = open.filter_map(|action| Some(&action.owner.as_ref()?.uid)).collect();
     owners.retain(|uid, rounds| {
-        let own = || pods.iter().filter(|pod| pod.belongs_to(uid));
-        if own().any(|pod| !rounds.known.contains(&pod.uid) && ledger.is_up(pod)) {
+        let own = families.of(uid);
+        if own.iter().any(|pod| !rounds.known.contains(&pod.uid) && ledger.is_up(pod)) {
             rounds.count = 0;
         }
-        let mut open = ledger.actions.values().filter(|it| it.is_awaited());
-        let is_awaited =
-            open.any(|action| action.owner.as_ref().is_some_and(|owner| owner.uid == *uid));
-        is_awaited
+        awaited.contains(uid)
             || now.saturating_sub(rounds.last) < MEMORY
-            || rounds.count >= MOST_ROUNDS && own().next().is_some()
+            || rounds.count >= MOST_ROUNDS && !own.is_empty()
     });
     ledger.owners = owners;
 }

@@ -1,9 +1,10 @@
 //! Following each restart until its replacement is Ready.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use super::Clock;
+use super::owners::Families;
 use crate::ledger::{Action, Fate, Ledger};
 use crate::look::pod::{Owner, Pod};
 
@@ -14,6 +15,12 @@ const MOST_ACTIONS: usize = 1000;
 
 /// Some owners' pods on all nodes, by the owner's UID.
 pub type Elsewhere = BTreeMap<String, Vec<Pod>>;
+
+/// The pods on this node.
+struct Here<'a> {
+    by_uid: HashMap<&'a str, &'a Pod>,
+    families: Families<'a>,
+}
 
 /// Brings each action's result up to date. Returns when one may next change by itself.
 pub fn follow(
@@ -29,9 +36,11 @@ pub fn follow(
         Fate::Recovered(_) => false,
     };
     let open = ledger.actions.iter().filter(|(_, action)| is_open(action));
+    let by_uid = pods.iter().map(|&pod| (pod.uid.as_str(), pod)).collect();
+    let here = Here { by_uid, families: Families::new(pods) };
     let mut waits = Vec::new();
     for (uid, mut action) in open.map(|(uid, it)| (uid.clone(), it.clone())).collect::<Vec<_>>() {
-        let old = pods.iter().find(|pod| pod.uid == uid);
+        let old = here.by_uid.get(uid.as_str());
         // We may have died between the request and its answer.
         action.confirmed |= old.is_none_or(|pod| pod.terminating);
         if old.is_none() {
@@ -39,7 +48,7 @@ pub fn follow(
         }
         ledger.actions.insert(uid.clone(), action.clone());
         if action.confirmed {
-            let (result, wait) = fate(ledger, &action, pods, elsewhere, deadline, clock);
+            let (result, wait) = fate(ledger, &action, &here, elsewhere, deadline, clock);
             ledger.actions.insert(uid, Action { result, ..action });
             waits.extend(wait);
         }
@@ -54,11 +63,12 @@ pub fn follow(
 
 /// The namespaces and owners of the restarts that have no replacement on this node.
 pub fn out_of_sight<'a>(ledger: &'a Ledger, pods: &[&Pod]) -> Vec<(&'a str, &'a Owner)> {
+    let families = Families::new(pods);
     let open = ledger.actions.values().filter(|it| it.is_awaited());
     open.filter(|action| action.gone_at.is_some())
         .filter_map(|action| Some((action, action.owner.as_ref()?)))
         .filter(|(action, owner)| {
-            owner.kind != "DaemonSet" && heirs(ledger, action, owner, pods).is_empty()
+            owner.kind != "DaemonSet" && heirs(ledger, action, owner, &families).is_empty()
         })
         .map(|(action, owner)| (action.pod.namespace.as_str(), owner))
         .collect()
@@ -67,7 +77,7 @@ pub fn out_of_sight<'a>(ledger: &'a Ledger, pods: &[&Pod]) -> Vec<(&'a str, &'a 
 fn fate(
     ledger: &Ledger,
     action: &Action,
-    pods: &[&Pod],
+    here: &Here<'_>,
     elsewhere: &Elsewhere,
     deadline: Duration,
     clock: Clock,
@@ -78,12 +88,12 @@ fn fate(
     };
     let is_well = |pod: &&&Pod| ledger.is_up(pod) || pod.succeeded;
     if let Some(owner) = &action.owner {
-        let mut heirs = heirs(ledger, action, owner, pods);
+        let mut heirs = heirs(ledger, action, owner, &here.families);
         let is_elsewhere = heirs.is_empty();
         if is_elsewhere {
             let all = elsewhere.get(&owner.uid).into_iter().flatten();
             heirs.extend(
-                all.filter(|pod| pod.is_alive() && !pods.iter().any(|it| it.uid == pod.uid)),
+                all.filter(|pod| pod.is_alive() && !here.by_uid.contains_key(pod.uid.as_str())),
             );
         }
         // Where we cannot tell which one is the replacement, all have to be well.
@@ -113,7 +123,12 @@ fn fate(
 }
 
 /// The pods here that may have taken the place of `action`'s.
-fn heirs<'a>(ledger: &Ledger, action: &Action, owner: &Owner, pods: &[&'a Pod]) -> Vec<&'a Pod> {
+fn heirs<'a>(
+    ledger: &Ledger,
+    action: &Action,
+    owner: &Owner,
+    families: &Families<'a>,
+) -> Vec<&'a Pod> {
     let is_new =
         |pod: &Pod| ledger.owners.get(&owner.uid).is_none_or(|it| !it.known.contains(&pod.uid));
     let is_taken = |pod: &Pod| {
@@ -130,6 +145,6 @@ fn heirs<'a>(ledger: &Ledger, action: &Action, owner: &Owner, pods: &[&'a Pod]) 
         }
         _ => is_new(pod) && !is_taken(pod),
     };
-    let own = pods.iter().copied().filter(|pod| pod.belongs_to(&owner.uid) && !pod.terminating);
+    let own = families.of(&owner.uid).iter().copied().filter(|pod| !pod.terminating);
     own.filter(|pod| !ledger.has_restarted(pod) && is_heir(pod)).collect()
 }
