@@ -75,7 +75,10 @@ fn in_unit(unit: &[u8]) -> Option<PathBuf> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
+    use crate::testing::{check_size_limit, damaged, seeded};
 
     #[test]
     fn mount_points_are_read_from_an_untidy_fstab() {
@@ -87,5 +90,21 @@ mod tests {
     fn the_mount_point_is_read_from_a_unit() {
         assert_eq!(in_unit(b"[Mount]\r\n#Where=/old\r\nWhere = /data \r\n"), Some("/data".into()));
         assert_eq!(in_unit(b""), None, "a masked unit promises nothing");
+    }
+
+    #[test]
+    fn a_damaged_line_hides_no_other_and_promises_no_relative_path() {
+        proptest!(seeded(), |(junk in damaged(b"UUID=1 /mnt/a\\040b xfs nofail 0 2\nWhere=/old\n"))| {
+            let points = in_fstab(&[&junk[..], b"\n/dev/b /data xfs\n"].concat());
+            prop_assert_eq!(points.last(), Some(&"/data".into()));
+            prop_assert!(points.iter().chain(&in_unit(&junk)).all(|point| point.is_absolute()));
+            prop_assert_eq!(in_unit(&[&junk[..], b"\nWhere=/data"].concat()), Some("/data".into()));
+        });
+    }
+
+    #[test]
+    fn a_file_may_have_1_mib() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        check_size_limit(file.path(), b"/dev/b /data xfs", 1 << 20, || read(file.path())).unwrap();
     }
 }

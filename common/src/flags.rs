@@ -86,7 +86,10 @@ pub fn is_dns_name(name: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
+    use crate::testing::{damaged, seeded};
 
     #[test]
     fn a_node_name_is_read_as_the_kubelet_reads_it() {
@@ -98,5 +101,15 @@ mod tests {
         for name in ["", "a,spec.x=b", "../a", "a..b", "-a", "a_b", &"a".repeat(254)] {
             assert!(node_name(name).is_err(), "{name}");
         }
+    }
+
+    #[test]
+    fn a_node_name_that_is_taken_is_inert_in_a_selector_and_a_path() {
+        proptest!(seeded(), |(text in damaged(b"Edge-1.example.com"))| {
+            if let Ok(name) = node_name(&String::from_utf8_lossy(&text)) {
+                prop_assert!(name.chars().all(|c| matches!(c, 'a'..='z' | '0'..='9' | '-' | '.')));
+                prop_assert!(!name.starts_with(['.', '-']) && !name.contains(".."));
+            }
+        });
     }
 }

@@ -24,5 +24,7 @@ pub mod settings;
 pub mod small_file;
 pub mod socket;
 pub mod stored;
+#[cfg(any(test, feature = "testing"))]
+pub mod testing;
 pub mod text;
 pub mod tree;

@@ -46,13 +46,17 @@ pub fn read() -> io::Result<Vec<Mount>> {
 
 /// [`read`] for the process with this ID.
 pub fn read_of(process: &str) -> io::Result<Vec<Mount>> {
-    parse(&small_file::read(Path::new(&format!("/proc/{process}/mountinfo")), SIZE_LIMIT)?)
+    read_file(Path::new(&format!("/proc/{process}/mountinfo")))
 }
 
 /// The mount that `path` is on.
 pub fn holding<'a>(path: &Path, mounts: &'a [Mount]) -> Option<&'a Mount> {
     let id = rustix::fs::statx(CWD, path, AtFlags::empty(), StatxFlags::MNT_ID).ok()?.stx_mnt_id;
     mounts.iter().find(|mount| mount.id == id)
+}
+
+fn read_file(path: &Path) -> io::Result<Vec<Mount>> {
+    parse(&small_file::read(path, SIZE_LIMIT)?)
 }
 
 fn parse(table: &[u8]) -> io::Result<Vec<Mount>> {
@@ -114,7 +118,10 @@ mod tests {
     use std::os::unix::ffi::OsStrExt;
     use std::os::unix::fs::MetadataExt;
 
+    use proptest::prelude::*;
+
     use super::*;
+    use crate::testing::{check_size_limit, damaged, seeded};
 
     #[test]
     fn a_path_comes_back_as_the_bytes_that_it_was() {
@@ -139,5 +146,39 @@ mod tests {
         assert!(
             mounts.iter().any(|mount| mount.point == Path::new("/proc") && mount.device == device)
         );
+    }
+
+    #[test]
+    fn any_path_survives_the_kernels_escapes() {
+        proptest!(seeded(), |(path in proptest::string::bytes_regex(r"(?s-u)/([ \t\n\\0-7-]|.){0,30}").unwrap())| {
+            let escape = |&byte: &u8| match byte {
+                b' ' | b'\t' | b'\n' | b'\\' => format!("\\{byte:03o}").into_bytes(),
+                _ => vec![byte],
+            };
+            let field: Vec<_> = path.iter().flat_map(escape).collect();
+            let line = [b"2 1 8:1 ", &field[..], b" ", &field, b" rw shared:7 - xfs /dev/a rw"];
+            let mount = parse(&line.concat()).unwrap().remove(0);
+            prop_assert_eq!(mount.point.as_os_str().as_bytes(), &path[..]);
+            prop_assert_eq!((&mount.root, mount.peer_group), (&mount.point, Some(7)));
+        });
+    }
+
+    #[test]
+    fn a_damaged_table_gives_a_mount_for_every_line_or_none() {
+        let whole =
+            b"1 0 8:1 / / rw - ext4 /dev/a rw\n2 1 0:9 /a /b\\040c ro shared:1 - tmpfs none rw\n";
+        proptest!(seeded(), |(table in damaged(whole))| {
+            let lines = table.split(|&byte| byte == b'\n').filter(|line| !line.is_empty());
+            prop_assert!(parse(&table).ok().is_none_or(|mounts| mounts.len() == lines.count()));
+        });
+    }
+
+    #[test]
+    fn a_table_may_have_64_mib() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        // One long source, which a debug build gets through sooner than as many blank lines.
+        let table = format!("1 0 8:1 / / rw - ext4 {} rw", "a".repeat((64 << 20) - 100));
+        check_size_limit(file.path(), table.as_bytes(), 64 << 20, || read_file(file.path()))
+            .unwrap();
     }
 }

@@ -67,3 +67,28 @@ pub async fn ask(socket: &Path) -> Result<Info, Silence> {
         }),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::kubelet::Kubelet;
+    use crate::registration::{Plugin, Sockets};
+
+    #[tokio::test]
+    async fn an_answer_may_have_8_kib() {
+        for (length, fits) in [(7 << 10, true), (8 << 10, false)] {
+            let root = tempfile::tempdir().unwrap();
+            let (kubelet, version) = (Kubelet::at(root.path()), "1".repeat(length));
+            let endpoint = &root.path().join("a.sock");
+            let plugin = Plugin { kind: "CSIPlugin", name: "a", version: &version, endpoint };
+            let sockets = Sockets::bind(&kubelet, plugin).unwrap();
+            let socket = kubelet.registration_socket("a");
+            let answer = tokio::select! {
+                error = sockets.serve(Default::default()) => panic!("{error}"),
+                answer = ask(&socket) => answer.map(|info| info.versions),
+            };
+            let refusal = Silence::Garbled("it is larger than 8 KiB".into());
+            assert!(answer == if fits { Ok(vec![version]) } else { Err(refusal) }, "{length}");
+        }
+    }
+}

@@ -57,3 +57,25 @@ impl Format {
         durable::write(path, &json)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const FORMAT: Format = Format { version: 1, size_limit: 64 << 10 };
+
+    #[derive(Debug, PartialEq, Serialize, Deserialize)]
+    struct Note {
+        text: String,
+    }
+
+    #[test]
+    fn nothing_is_written_that_could_not_be_read() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let note = |length| Note { text: "a".repeat(length) };
+        let frame = "{\n  \"format\": 1,\n  \"text\": \"\"\n}\n".len();
+        FORMAT.write(file.path(), &note((64 << 10) - frame)).unwrap();
+        assert!(FORMAT.write(file.path(), &note((64 << 10) - frame + 1)).is_err());
+        assert!(FORMAT.read::<Note>(file.path()).unwrap() == note((64 << 10) - frame));
+    }
+}

@@ -158,6 +158,7 @@ mod tests {
     use std::fs;
 
     use super::*;
+    use crate::testing::check_size_limit;
 
     const KUBECONFIG: &str = "
 clusters: [{name: c, cluster: {server: 'https://127.0.0.1:1'}}]
@@ -194,5 +195,29 @@ current-context: x
         fs::write(&file, "users: [{name: u, user: {token: hunter2}").unwrap();
         let error = Credential::new(file.path()).client().await.err().unwrap().to_string();
         assert!(error.contains("not a valid kubeconfig") && !error.contains("hunter2"), "{error}");
+    }
+
+    fn read(file: &Path) -> Result<Kubeconfig, Error> {
+        Credential::new(file).read(&mut DefaultHasher::new())
+    }
+
+    #[test]
+    fn a_kubeconfig_may_have_1_mib() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        check_size_limit(file.path(), b"kind: Config", 1 << 20, || read(file.path())).unwrap();
+    }
+
+    #[test]
+    fn aliases_and_nesting_cannot_blow_a_kubeconfig_up() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let is_read = |extension: String| {
+            fs::write(&file, format!("extensions: [{{name: x, extension: {extension}}}]")).unwrap();
+            read(file.path()).is_ok()
+        };
+        let level = |n: u32| format!(", &a{} [{}]", n + 1, format!("*a{n},").repeat(9));
+        let aliases = |levels| format!("[&a0 x{}]", (0..levels).map(level).collect::<String>());
+        let nested = |depth| "[".repeat(depth) + &"]".repeat(depth);
+        assert!(is_read(aliases(2)) && is_read(nested(5)));
+        assert!(!is_read(aliases(10)) && !is_read(nested(100_000)));
     }
 }

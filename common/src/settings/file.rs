@@ -73,7 +73,10 @@ fn parse_value(text: &str) -> Result<&str, &'static str> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
+    use crate::testing::{check_size_limit, damaged, seeded};
 
     fn pairs(content: &[u8]) -> Vec<String> {
         parse(content)
@@ -109,5 +112,38 @@ mod tests {
             let file = [b"# fine\r\n", line].concat();
             assert_eq!(parse(&file).unwrap_err().0, 2, "{}", line.escape_ascii());
         }
+    }
+
+    #[test]
+    fn a_quoted_value_reads_back_in_any_encoding() {
+        let value = "[ -!#-~é☃𝄞\t]{0,30}";
+        proptest!(seeded(), |(key in "[A-Z_0-9]{1,9}", value in value, end in "\n|\r\n|\r| # why\n")| {
+            let text = format!("\u{feff}{key}=\"{value}\"{end}B=2");
+            let utf16 = |unit: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(unit).collect();
+            for file in [text.clone().into_bytes(), utf16(u16::to_le_bytes), utf16(u16::to_be_bytes)] {
+                prop_assert_eq!(pairs(&file), [format!("{key}={value}"), "B=2".into()]);
+            }
+        });
+    }
+
+    #[test]
+    fn a_damaged_file_gives_clean_values_or_names_one_of_its_lines() {
+        proptest!(seeded(), |(file in damaged(b"# why\nexport A=\"x y\"\nRELIGHT_B=/some/path # why\n"))| {
+            let text = crate::text::decode(&file);
+            let line = |number: usize| text.lines().nth(number - 1).unwrap();
+            match parse(&file) {
+                Ok(all) => for Assignment { line: number, key, value } in all {
+                    prop_assert!(line(number).contains(&key) && line(number).contains(&value));
+                    prop_assert!(!value.contains(['\0', '\n', '\r', char::REPLACEMENT_CHARACTER]));
+                },
+                Err((number, _)) => prop_assert!(parse(line(number).as_bytes()).is_err()),
+            }
+        });
+    }
+
+    #[test]
+    fn a_file_may_have_64_kib() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        check_size_limit(file.path(), b"A=1", 64 << 10, || read(file.path())).unwrap();
     }
 }
