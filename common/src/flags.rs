@@ -1,6 +1,7 @@
 //! Flags that mean the same in every daemon that has them.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::builder::{PathBufValueParser, TypedValueParser};
 
@@ -18,6 +19,20 @@ pub fn socket_path() -> impl TypedValueParser<Value = PathBuf> {
         Some(("unix", path)) if path.starts_with('/') => Ok(path.into()),
         Some(_) => Err("give a unix socket, as /PATH or unix:///PATH".to_owned()),
     }
+}
+
+/// Parses a duration such as `30s` or `1h 30m`.
+pub fn duration(text: &str) -> Result<Duration, String> {
+    let numbers = || {
+        text.split(|c: char| c.is_alphabetic() || c == '.')
+            .map(|part| part.matches(|c: char| c.is_ascii_digit()).count())
+            .filter(|digits| *digits > 0)
+    };
+    // humantime panics on a sum that carries past the largest duration. These two rules keep sums far below it.
+    if text.len() > 64 || numbers().count() > 1 && numbers().any(|digits| digits > 10) {
+        return Err("it is too long".into());
+    }
+    humantime::parse_duration(text).map_err(|error| error.to_string())
 }
 
 #[derive(Clone, Copy, Debug, clap::Args)]
@@ -111,5 +126,21 @@ mod tests {
                 prop_assert!(!name.starts_with(['.', '-']) && !name.contains(".."));
             }
         });
+    }
+
+    #[test]
+    fn a_duration_reads_back_and_no_sum_overflows() {
+        proptest!(seeded(), |(millis in 0_u64..1 << 40, junk in damaged(b"1h 30.5m 250ms"))| {
+            let period = Duration::from_millis(millis);
+            prop_assert_eq!(duration(&humantime::format_duration(period).to_string()), Ok(period));
+            let junk = String::from_utf8_lossy(&junk);
+            prop_assert!(duration(&junk).is_err() || junk.trim_start().starts_with(char::is_numeric));
+        });
+        assert_eq!(duration("18446744073709551615s"), Ok(Duration::from_secs(u64::MAX)));
+        for text in
+            ["18446744073709551615s 1000ms", "1844674407 3709551615s 1000ms", &"1s".repeat(33)]
+        {
+            assert!(duration(text).is_err(), "{text}");
+        }
     }
 }

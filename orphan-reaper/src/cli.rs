@@ -43,7 +43,7 @@ pub struct Settings {
     runtime_endpoint: Option<PathBuf>,
     /// How long a pod's folder must have been an orphan before it goes
     #[arg(long, global = true, value_name = "DURATION", default_value = "2m")]
-    #[arg(value_parser = humantime::parse_duration)]
+    #[arg(value_parser = flags::duration)]
     pub grace: Duration,
     /// Detach an orphan's leftover mounts, unless a driver will claim them
     #[arg(long, global = true)]
@@ -58,7 +58,7 @@ pub struct Settings {
     pub cni_config: PathBuf,
     /// How long a CNI file that is younger than the runtime must have had no sandbox before it goes
     #[arg(long, global = true, value_name = "DURATION", default_value = "10m")]
-    #[arg(value_parser = humantime::parse_duration)]
+    #[arg(value_parser = flags::duration)]
     pub cni_grace: Duration,
     /// Where to set things aside, if it is on the kubelet's mount; else they go beside pods/
     #[arg(long, global = true, value_name = "PATH", default_value = "/var/lib/relight/quarantine")]

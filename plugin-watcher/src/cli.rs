@@ -59,10 +59,10 @@ pub struct Run {
 #[derive(Clone, Copy, Debug, clap::Args)]
 pub struct Patience {
     /// How long a socket stays dead beside a running kubelet before it is removed
-    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = flags::duration)]
     pub dead_after: Duration,
     /// How long the kubelet lacks a live plugin before the first repair
-    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = flags::duration)]
     pub grace: Duration,
 }
 

@@ -34,15 +34,15 @@ pub struct Settings {
     pub kubelet: Kubelet,
     /// How long a pod must stay Unknown or not ready, unless its rule says otherwise
     #[arg(long, global = true, value_name = "DURATION", default_value = "3m")]
-    #[arg(value_parser = humantime::parse_duration)]
+    #[arg(value_parser = flags::duration)]
     pub grace: Duration,
     /// How long a replacement may take to be Ready, and how long `--once` waits for a held pod
     #[arg(long, global = true, value_name = "DURATION", default_value = "2m")]
-    #[arg(value_parser = humantime::parse_duration)]
+    #[arg(value_parser = flags::duration)]
     pub deadline: Duration,
     /// The least time from one restart to the next
     #[arg(long, global = true, value_name = "DURATION", default_value = "250ms")]
-    #[arg(value_parser = humantime::parse_duration)]
+    #[arg(value_parser = flags::duration)]
     pub pace: Duration,
     /// The folder with rules and gates [default: pod-recovery.d beside the settings files]
     #[arg(long, global = true, value_name = "PATH", value_parser = flags::absolute_path())]

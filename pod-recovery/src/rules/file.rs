@@ -66,7 +66,7 @@ impl TryFrom<String> for Period {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        let period = humantime::parse_duration(&text);
+        let period = common::flags::duration(&text);
         period.map(Self).map_err(|_| format!("{text:?} is no duration, such as \"30s\" or \"5m\""))
     }
 }
