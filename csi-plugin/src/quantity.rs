@@ -52,8 +52,8 @@ pub fn exact(bytes: u64) -> String {
 
 #[cfg(test)]
 mod tests {
+    use common::testing::{damaged, seeded};
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
@@ -96,16 +96,34 @@ mod tests {
     }
 
     #[test]
+    fn a_quantity_may_have_64_bytes_and_no_exponent_is_worked_out() {
+        assert_eq!(
+            [format!("{:064}", 1), format!("{:065}", 1)].map(|it| parse(&it)),
+            [Some(1), None]
+        );
+        assert_eq!(["1e2147483647", "0.1e-2147483648", "1e99999999999"].map(parse), [None; 3]);
+    }
+
+    #[test]
     fn sizes_are_written_briefly() {
         assert_eq!([0, 1000, 1536 * MIB].map(exact), ["0", "1000", "1536Mi"]);
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+        #![proptest_config(seeded())]
 
         #[test]
         fn what_is_written_reads_back(number in 0_u64..1 << 23, shift in 0_u32..40) {
             prop_assert_eq!(parse(&exact(number << shift)), Some(number << shift));
+        }
+
+        #[test]
+        fn a_decimal_is_never_misread(text in damaged(b"1234.5678e3")) {
+            let text = String::from_utf8_lossy(&text);
+            if let (Some(bytes), Ok(number)) = (parse(&text), text.parse::<f64>()) {
+                let excess = bytes as f64 - number;
+                prop_assert!((-number / 1e12..=1.0 + number / 1e12).contains(&excess));
+            }
         }
 
         #[test]

@@ -38,6 +38,9 @@ impl fmt::Display for VolumeId {
 
 #[cfg(test)]
 mod tests {
+    use common::testing::{damaged, seeded};
+    use proptest::prelude::*;
+
     use super::*;
 
     #[test]
@@ -53,5 +56,14 @@ mod tests {
     fn the_id_for_a_name_never_changes() {
         assert_eq!(VolumeId::for_name("pvc-1").as_str(), "pvc-1");
         assert_eq!(VolumeId::for_name("a/b").as_str(), "v-c779b893-37c4-589f-a29e-7abccb1c89c7");
+    }
+
+    #[test]
+    fn every_name_gets_an_id_that_is_one_visible_part_of_a_path() {
+        proptest!(seeded(), |(name in damaged(b"p/../c-1"))| {
+            let id = VolumeId::for_name(&String::from_utf8_lossy(&name));
+            prop_assert!(!id.0.is_empty() && !id.0.starts_with('.') && !id.0.contains(['/', '\0']));
+            prop_assert_eq!(VolumeId::parse(id.as_str()), Some(id));
+        });
     }
 }

@@ -141,6 +141,9 @@ fn filesystem_of(path: &Path, mounts: &[Mount]) -> Option<u64> {
 
 #[cfg(test)]
 mod tests {
+    use common::testing::{damaged, seeded};
+    use proptest::prelude::*;
+
     use super::*;
 
     #[test]
@@ -151,5 +154,14 @@ mod tests {
             [200, 25, 1000, 0, 1 << 30].map(Some)
         );
         assert_eq!(["20", "0.2", "101%", "-1%", "%", "5GB"].map(of_1000), [None; 6]);
+    }
+
+    #[test]
+    fn no_share_reserves_more_than_there_is() {
+        proptest!(seeded(), |(text in damaged(b"12.5%"), total in any::<u64>())| {
+            if let Ok(share @ Reserve::Share(_)) = String::from_utf8_lossy(&text).parse() {
+                prop_assert!(share.of(total) <= total);
+            }
+        });
     }
 }

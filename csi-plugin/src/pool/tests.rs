@@ -1,5 +1,7 @@
 use std::fs;
 
+use common::testing::{check_size_limit, damaged, seeded};
+use proptest::prelude::*;
 use tempfile::TempDir;
 
 use super::*;
@@ -165,4 +167,51 @@ fn a_pool_whose_own_path_looks_like_a_volume_is_refused() {
     let (folder, location) = scratch();
     let location = Location { path: folder.path().join("live/k8s/data/pool"), ..location };
     assert!(refusal(&location).contains("looks like a part of a volume"));
+}
+
+#[test]
+fn a_damaged_record_is_never_an_absent_volume_nor_a_foreign_project() {
+    let (_folder, pool) = fixture();
+    let (id, file) = (id("pvc-quota"), pool.folder(Stage::Live, &id("pvc-quota")).record_file());
+    proptest!(seeded(), |(content in damaged(&fs::read(&file).unwrap()))| {
+        fs::write(&file, content).unwrap();
+        match pool.find(&id) {
+            Ok(Some(Volume { record: Record { backend: Backend::Quota { project }, .. }, .. })) => {
+                prop_assert!(PROJECTS.contains(&project));
+            }
+            other => prop_assert!(matches!(other, Err(Error::Blocked(_))), "{:?}", other),
+        }
+    });
+}
+
+#[test]
+fn any_record_reads_back() {
+    let (_folder, pool) = fixture();
+    let Volume { folder, record, .. } = pool.get(&id("pvc-image")).unwrap();
+    let few = ProptestConfig { cases: 32, ..seeded() };
+    proptest!(few, |(name in "(?s).{0,40}", capacity_bytes in 1..u64::MAX / 2, provisional in any::<bool>())| {
+        let record = Record { name, capacity_bytes, provisional, ..record.clone() };
+        folder.save(&record).unwrap();
+        prop_assert_eq!(folder.record(), Ok(record));
+    });
+}
+
+#[test]
+fn a_damaged_header_never_passes_for_no_pool_or_for_another() {
+    let (_folder, pool) = fixture();
+    let file = pool.path().join("pool.json");
+    proptest!(seeded(), |(content in damaged(&fs::read(&file).unwrap()))| {
+        fs::write(&file, content).unwrap();
+        if let Ok(found) = Pool::inspect(&pool.location) {
+            prop_assert_eq!(found.map(|found| found.id), Some(pool.id));
+        }
+    });
+}
+
+#[test]
+fn a_record_may_have_64_kib() {
+    let (_folder, pool) = fixture();
+    let file = pool.folder(Stage::Live, &id("plain")).record_file();
+    check_size_limit(&file, &fs::read(&file).unwrap(), 64 << 10, || pool.find(&id("plain")))
+        .unwrap();
 }

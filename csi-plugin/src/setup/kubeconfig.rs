@@ -63,6 +63,8 @@ fn pem(der: &[u8]) -> String {
 
 #[cfg(test)]
 mod tests {
+    use common::testing::check_size_limit;
+
     use super::*;
 
     #[test]
@@ -83,5 +85,13 @@ mod tests {
         assert!(check_replaceable(&path, "b").is_err());
         std::fs::write(&path, "users: [{name: admin}]").unwrap();
         assert!(check_replaceable(&path, "a").is_err());
+    }
+
+    #[test]
+    fn a_credential_past_1_mib_is_not_replaced() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let own = br#"{"users": [{"name": "csi-node-a"}]}"#;
+        check_size_limit(file.path(), own, 1 << 20, || check_replaceable(file.path(), "a"))
+            .unwrap();
     }
 }

@@ -4,6 +4,9 @@ use rustix::mount::MountAttrFlags as Attribute;
 
 use crate::error::{Error, Result};
 
+/// Of all options together, as in the CSI specification.
+const SIZE_LIMIT: usize = 4 << 10;
+
 /// Each with the flags that it clears, and those that it sets.
 const GENERIC: [(&str, Attribute, Attribute); 17] = {
     const NONE: Attribute = Attribute::empty();
@@ -44,6 +47,12 @@ impl Default for MountFlags {
 
 impl MountFlags {
     pub fn parse(options: &[String]) -> Result<Self> {
+        if options.iter().map(String::len).sum::<usize>() > SIZE_LIMIT {
+            return Err(Error::Invalid(format!(
+                "the mount options are longer than the limit of {} KiB",
+                SIZE_LIMIT >> 10
+            )));
+        }
         let mut flags = Self::default();
         for option in options
             .iter()
@@ -108,6 +117,9 @@ fn harm(option: &str) -> Option<&'static str> {
 
 #[cfg(test)]
 mod tests {
+    use common::testing::{damaged, seeded};
+    use proptest::prelude::*;
+
     use super::*;
 
     fn parse(options: &[&str]) -> Result<MountFlags> {
@@ -129,5 +141,22 @@ mod tests {
             let message = parse(&[option]).unwrap_err().to_string();
             assert!(message.contains(name(option)) && !message.contains("hunter2"), "{message}");
         }
+    }
+
+    #[test]
+    fn no_neighbour_lets_a_harmful_option_through_and_commas_are_like_a_list() {
+        let harmful = "[ \t]?(discard|nobarrier|barrier=0|norecovery|logdev=[a-z/]{1,5})[ \t]?";
+        proptest!(seeded(), |(junk in damaged(b"noexec, commit=30,ro,noatime"), harmful in harmful)| {
+            let junk = String::from_utf8_lossy(&junk);
+            let joined = format!("{junk},{harmful}");
+            prop_assert!(parse(&[&joined]).is_err() && parse(&[&harmful, &junk]).is_err());
+            prop_assert_eq!(parse(&[&junk]).ok(), parse(&junk.split(',').collect::<Vec<_>>()).ok());
+        });
+    }
+
+    #[test]
+    fn all_options_together_may_have_4_kib() {
+        let half = "a".repeat(2 << 10);
+        assert!(parse(&[&half, &half]).is_ok() && parse(&[&half, &half, "a"]).is_err());
     }
 }
