@@ -94,3 +94,18 @@ fn within_reach<T>(result: Result<T, Errno>) -> io::Result<Option<T>> {
         Err(errno) => Err(errno.into()),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use common::testing::check_size_limit;
+
+    use super::*;
+
+    #[test]
+    fn a_file_may_have_4_mib() {
+        let folder = tempfile::tempdir().unwrap();
+        let root = open_root(folder.path()).unwrap().unwrap();
+        let read = || read(root.as_fd(), Path::new("file"));
+        check_size_limit(&folder.path().join("file"), b"{}", 4 << 20, read).unwrap();
+    }
+}

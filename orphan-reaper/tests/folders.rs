@@ -56,7 +56,13 @@ fn node() -> TempDir {
 
 /// The exit code, and all that it said.
 fn reaper(root: &Path, line: &str) -> (i32, String) {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_orphan-reaper"));
+    // Whatever a test puts on the disk, this much memory has to do.
+    let mut command = Command::new("/usr/bin/prlimit");
+    command.args([
+        &format!("--data={}", 64 << 20),
+        "--core=0",
+        env!("CARGO_BIN_EXE_orphan-reaper"),
+    ]);
     command.args(line.split(' ')).args([
         "--kubelet-root=kubelet",
         "--cni-root=cni",
@@ -118,6 +124,35 @@ fn the_client_credential_and_the_device_checkpoint_are_only_reported() {
         assert!(code == 3 && said.contains(path), "{said}");
         assert!(root.path().join("kubelet").join(path).exists());
     }
+}
+
+#[test]
+fn a_file_that_is_too_large_to_read_is_reported_and_never_taken_for_torn() {
+    let root = node();
+    for (path, _) in SET_ASIDE.iter().chain(&REMOVED) {
+        // All zeros, which within the limit would be removed without a copy.
+        fs::File::create(root.path().join(path)).unwrap().set_len(1 << 30).unwrap();
+    }
+    let (code, said) = reaper(root.path(), "run --once");
+    assert_eq!((code, torn_left(root.path())), (3, TORN), "{said}");
+    assert!(said.contains("larger than the limit of 4 MiB"), "{said}");
+}
+
+#[test]
+fn a_file_within_the_limit_cannot_take_much_memory() {
+    let root = node();
+    let dense = |size: usize| format!(r#"{{"a":[{}0]}}"#, r#"{"":0},"#.repeat(size / 7 - 2));
+    let paths = [
+        "kubelet/actuated_pods_state",
+        "kubelet/pods/c/volumes/kubernetes.io~csi/v/vol_data.json",
+        "cni/results/net-2-eth0",
+    ];
+    for path in paths {
+        put(root.path(), path, &dense(4 << 20));
+    }
+    put(root.path(), "net.d/10.conflist", &dense(1 << 20));
+    assert_eq!((reaper(root.path(), "run --once").0, torn_left(root.path())), (0, 0));
+    assert!(paths.iter().all(|path| root.path().join(path).exists()));
 }
 
 #[test]

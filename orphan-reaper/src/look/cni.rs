@@ -7,12 +7,14 @@ use std::path::{Path, PathBuf};
 
 use common::small_file;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 use super::{Kind, Unreadable, formats};
 use crate::disk::{self, Plain, Stamp};
 
 /// The length of a sandbox's ID, in containerd and CRI-O.
 pub const ID_LENGTH: usize = 64;
+const CONFIGURATION_LIMIT: u64 = 1 << 20;
 
 #[derive(Debug)]
 pub struct CniFile {
@@ -46,6 +48,13 @@ struct Addresses {
 #[derive(Deserialize)]
 struct Address {
     address: String,
+}
+
+#[derive(Deserialize)]
+struct Configuration {
+    name: String,
+    #[serde(rename = "nerdctlID")]
+    nerdctl_id: Option<IgnoredAny>,
 }
 
 /// Leases come first: a result shows whose a lease is, and so has to outlive it.
@@ -142,8 +151,42 @@ pub fn default_network(folder: &Path) -> Option<String> {
         matches!(path.extension().and_then(OsStr::to_str), Some("conf" | "conflist" | "json"))
     };
     let paths = std::fs::read_dir(folder).ok()?.flatten().map(|entry| entry.path());
-    let content = small_file::read(&paths.filter(is_configuration).min()?, 1 << 20).ok()?;
-    let configuration: serde_json::Value = serde_json::from_slice(&content).ok()?;
-    let is_nerdctl = configuration.get("nerdctlID").is_some();
-    configuration.get("name")?.as_str().filter(|_| !is_nerdctl).map(String::from)
+    let first = paths.filter(is_configuration).min()?;
+    let content = small_file::read(&first, CONFIGURATION_LIMIT).ok()?;
+    let Configuration { name, nerdctl_id } = serde_json::from_slice(&content).ok()?;
+    nerdctl_id.is_none().then_some(name)
+}
+
+#[cfg(test)]
+mod tests {
+    use common::testing::{check_size_limit, damaged, seeded};
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn a_damaged_result_is_torn_only_if_it_is_no_json_object() {
+        let root = tempfile::tempdir().unwrap();
+        std::fs::create_dir(root.path().join("results")).unwrap();
+        let whole =
+            br#"{"cniArgs":[["K8S_POD_UID","u"]],"result":{"ips":[{"address":"10.0.0.2/24"}]}}"#;
+        let read = |content: &[u8]| {
+            std::fs::write(root.path().join("results/net-1-eth0"), content).unwrap();
+            files(root.path(), &mut Unreadable::default()).remove(0)
+        };
+        assert_eq!(read(whole).addresses, [IpAddr::from([10, 0, 0, 2])]);
+        proptest!(seeded(), |(content in damaged(whole))| {
+            let parsed = serde_json::from_str::<serde_json::Value>(&String::from_utf8_lossy(&content));
+            prop_assert_eq!(read(&content).torn, !parsed.is_ok_and(|it| it.is_object() || it.is_null()));
+        });
+    }
+
+    #[test]
+    fn a_configuration_may_have_1_mib_and_nerdctls_names_no_network() {
+        let folder = tempfile::tempdir().unwrap();
+        let (path, read) = (folder.path().join("10.conflist"), || default_network(folder.path()));
+        check_size_limit(&path, br#"{"name":"pods"}"#, 1 << 20, || read().ok_or(())).unwrap();
+        std::fs::write(&path, r#"{"name":"web","nerdctlID":"1"}"#).unwrap();
+        assert_eq!(read(), None);
+    }
 }

@@ -46,13 +46,22 @@ pub struct VolumeRecord {
 
 /// The kubelet decodes the first value of a `vol_data.json`, and ignores what follows.
 pub fn volume_record(content: &[u8]) -> Option<VolumeRecord> {
+    #[derive(Default, Deserialize)]
+    #[serde(default, rename_all = "camelCase")]
+    struct Fields {
+        driver_name: Option<String>,
+        volume_handle: Option<String>,
+    }
     let text = String::from_utf8_lossy(content);
-    let mut values = serde_json::Deserializer::from_str(&text).into_iter();
-    let fields: Option<BTreeMap<String, serde_json::Value>> = values.next()?.ok()?;
-    let field = |name: &str| Some(fields.as_ref()?.get(name)?.as_str()?.to_owned());
+    let mut values = serde_json::Deserializer::from_str(&text).into_iter::<IgnoredAny>();
+    values.next()?.ok()?;
+    let first =
+        text.get(..values.byte_offset()).filter(|it| it.trim_start().starts_with(['{', 'n']))?;
+    // A field of another type is no tear, and names no driver.
+    let fields: Fields = serde_json::from_str(first).unwrap_or_default();
     Some(VolumeRecord {
-        driver: field("driverName").unwrap_or_default(),
-        handle: field("volumeHandle").unwrap_or_default(),
+        driver: fields.driver_name.unwrap_or_default(),
+        handle: fields.volume_handle.unwrap_or_default(),
     })
 }
 
@@ -105,15 +114,11 @@ fn is_whole_der(der: &[u8]) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use common::testing::{damaged, seeded, tears};
+    use proptest::prelude::*;
+    use serde_json::Value;
 
-    /// Every way that a write can stop short: cut off, or filled up with zeros.
-    fn tears(whole: &str) -> impl Iterator<Item = Vec<u8>> {
-        (0..whole.trim_end().len()).flat_map(move |end| {
-            let start = &whole.as_bytes()[..end];
-            [start.to_vec(), [start, &vec![0; whole.len() - end]].concat()]
-        })
-    }
+    use super::*;
 
     #[test]
     fn every_tear_is_seen_and_the_whole_file_is_not_taken_for_one() {
@@ -127,7 +132,7 @@ mod tests {
         ] {
             assert!(parses(whole.as_bytes()), "{whole}");
             assert!(parses(whole.replace('\n', "\r\n").as_bytes()), "{whole}");
-            for torn in tears(whole) {
+            for torn in tears(whole.as_bytes()) {
                 assert!(!parses(&torn), "{}", torn.escape_ascii());
             }
         }
@@ -159,5 +164,51 @@ mod tests {
         for torn in ["", "\r\n", "ab\0\0", "ab12\r\ne\0\0", "{ junk"] {
             assert_eq!(lease_holder(torn.as_bytes()), None, "{torn:?}");
         }
+    }
+
+    #[test]
+    fn damage_is_a_tear_exactly_when_a_full_parser_finds_no_object() {
+        let whole = br#"{"driverName":"d","volumeHandle":"h","more":[true,{"a":"b"}]}"#;
+        proptest!(seeded(), |(content in damaged(whole))| {
+            let text = String::from_utf8_lossy(&content);
+            let first = serde_json::Deserializer::from_str(&text).into_iter::<Value>().next();
+            let first = first.and_then(Result::ok).filter(|it| it.is_object() || it.is_null());
+            let record = first.as_ref().map(|first| {
+                let field = |name: &str| first[name].as_str().unwrap_or_default().to_owned();
+                VolumeRecord { driver: field("driverName"), handle: field("volumeHandle") }
+            });
+            prop_assert_eq!(volume_record(&content), record);
+            let is_whole = first.is_some() && serde_json::from_str::<Value>(&text).is_ok();
+            prop_assert_eq!([is_json_object(&content), is_kubelet_state(&content)], [is_whole; 2]);
+        });
+    }
+
+    #[test]
+    fn depth_and_vast_numbers_are_no_tears() {
+        for value in ["[".repeat(200_000) + &"]".repeat(200_000), "1e999999999".into()] {
+            let content = format!(r#"{{"driverName":"d","entries":{{"a":{value}}}}}"#).into_bytes();
+            assert!(is_kubelet_state(&content) && is_json_array_or_object(&content));
+            assert_eq!(volume_record(&content).unwrap().driver, "d");
+        }
+    }
+
+    #[test]
+    fn a_damaged_lease_names_a_plain_id_from_its_first_line_or_nobody() {
+        proptest!(seeded(), |(lease in damaged(b"0123456789abcdef\r\neth0"))| {
+            if let Some(id) = lease_holder(&lease) {
+                prop_assert!(!id.is_empty() && id.bytes().all(|byte| byte.is_ascii_graphic()));
+                prop_assert!(str::from_utf8(&lease).unwrap().trim_start().starts_with(id));
+                prop_assert!(!lease.contains(&0));
+            }
+        });
+    }
+
+    #[test]
+    fn a_damaged_block_hides_no_sound_one() {
+        let sound = b"\n-----BEGIN CERTIFICATE-----\nMAMCAQE=\n-----END CERTIFICATE-----\n";
+        proptest!(seeded(), |(junk in damaged(sound))| {
+            prop_assert!(has_certificate(&[&junk[..], sound].concat()));
+            prop_assert!(has_certificate(&[sound, &junk[..]].concat()) && !has_private_key(&junk));
+        });
     }
 }

@@ -136,3 +136,22 @@ pub fn of_pod(
     }
     torn
 }
+
+#[cfg(test)]
+mod tests {
+    use common::testing::check_size_limit;
+
+    use super::*;
+
+    #[test]
+    fn a_client_credential_past_1_mib_is_unreadable_and_not_torn() {
+        let root = tempfile::tempdir().unwrap();
+        std::fs::create_dir(root.path().join("pki")).unwrap();
+        let read = || {
+            let torn = client_credential(&Kubelet::at(root.path()), &mut Unreadable::default());
+            torn.ok_or("unread")
+        };
+        let path = root.path().join("pki/kubelet-client-current.pem");
+        check_size_limit(&path, b"torn", 1 << 20, read).unwrap();
+    }
+}

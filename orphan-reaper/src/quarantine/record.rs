@@ -62,3 +62,43 @@ impl Record {
             && name.bytes().all(|byte| byte == b'-' || byte.is_ascii_hexdigit())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use common::testing::{check_size_limit, damaged, seeded};
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const WHOLE: &[u8] =
+        br#"{"format":1,"origin":"/a","originBytes":[47,255],"time":"t","reason":"r"}"#;
+
+    #[test]
+    fn any_origin_reads_back() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let few = ProptestConfig { cases: 32, ..seeded() };
+        proptest!(few, |(origin in damaged(b"/pods/a/volumes/b"))| {
+            let origin = PathBuf::from(OsString::from_vec(origin));
+            Record::new(&origin, "why").write(file.path()).unwrap();
+            prop_assert_eq!(Record::read(file.path()).unwrap().origin().into_os_string(), origin.into_os_string());
+        });
+    }
+
+    #[test]
+    fn a_record_that_cannot_be_used_is_named() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        proptest!(seeded(), |(content in damaged(WHOLE))| {
+            std::fs::write(&file, &content).unwrap();
+            match Record::read(file.path()) {
+                Ok(_) => prop_assert_eq!(content.trim_ascii_end().last(), WHOLE.last()),
+                Err(error) => prop_assert!(error.to_string().contains(file.path().to_str().unwrap())),
+            }
+        });
+    }
+
+    #[test]
+    fn a_record_may_have_1_mib() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        check_size_limit(file.path(), WHOLE, 1 << 20, || Record::read(file.path())).unwrap();
+    }
+}
