@@ -171,7 +171,7 @@ impl<H: AsyncFnMut(Finding)> Pass<'_, H> {
         let (root, listed) = (&self.settings.cni_root, self.witnesses.sandboxes());
         self.gaps.awaits_runtime = listed.is_none() && !files.is_empty();
         let default = cni::default_network(&self.settings.cni_config);
-        let owners = Owners::of(files, listed, default.as_deref());
+        let owners = Owners::of(files, &self.gaps.unreadable, listed, default.as_deref());
         for file in files {
             let Some(fault) = owners.fault(file, listed) else { continue };
             let path = root.join(&file.path);

@@ -6,9 +6,9 @@ use std::path::Path;
 use std::time::Duration;
 
 use super::{SETTLE, remaining};
-use crate::look::Kind;
-use crate::look::cni::{CniFile, ID_LENGTH, is_hex};
+use crate::look::cni::{CniFile, ID_LENGTH, container_in, is_hex};
 use crate::look::runtime::{Activity, Sandboxes};
+use crate::look::{Kind, Unreadable};
 use crate::verdict::{Change, Plan, Problem, Step, Verdict};
 
 /// What all the files together show about whose each one is.
@@ -17,6 +17,8 @@ pub struct Owners<'a> {
     our_networks: HashSet<&'a str>,
     other_networks: HashSet<&'a str>,
     other_containers: HashSet<&'a str>,
+    /// The containers with a file that could not be read, which may show them to be another tool's.
+    in_doubt: HashSet<String>,
     handed_out: HashSet<IpAddr>,
 }
 
@@ -28,8 +30,15 @@ pub enum Fault {
 }
 
 impl<'a> Owners<'a> {
-    pub fn of(files: &'a [CniFile], listed: Option<&Sandboxes>, default: Option<&'a str>) -> Self {
+    pub fn of(
+        files: &'a [CniFile],
+        unreadable: &Unreadable,
+        listed: Option<&Sandboxes>,
+        default: Option<&'a str>,
+    ) -> Self {
         let mut owners = Self::default();
+        let unread = unreadable.0.iter().filter_map(|(path, _)| container_in(path));
+        owners.in_doubt.extend(unread.map(String::from));
         owners.our_networks.extend(default.filter(|name| !is_a_tools_network(name)));
         for file in files {
             let (network, container) = (file.network.as_deref(), file.container.as_deref());
@@ -68,7 +77,7 @@ impl<'a> Owners<'a> {
         let is_listed = |all: &HashSet<String>| {
             all.contains(id) || id.len() < ID_LENGTH && all.iter().any(|it| it.starts_with(id))
         };
-        (!is_listed(&listed.ids)).then_some(Fault::Stale)
+        (!is_listed(&listed.ids) && !self.in_doubt.contains(id)).then_some(Fault::Stale)
     }
 
     pub fn judge_torn(
@@ -132,11 +141,12 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::look::{Unreadable, cni};
+    use crate::look::cni;
 
     #[test]
     fn only_what_is_surely_kubernetes_own_is_stale() {
-        let [live, dead, podman, unknown] = ["a", "b", "c", "d"].map(|digit| digit.repeat(64));
+        let [live, dead, podman, unknown, unread] =
+            ["a", "b", "c", "d", "e"].map(|digit| digit.repeat(64));
         let result = |network: &str, id: &str, uid: &str| {
             let content = json!({"containerId": id, "networkName": network, "cniArgs": [["K8S_POD_UID", uid]]});
             (format!("results/{network}-{id}-eth0"), content.to_string())
@@ -165,15 +175,19 @@ mod tests {
             (empty("networks/podman/10.88.0.2"), None),
             (empty(&format!("results/bridge-default-{dead}-eth0")), None),
             (lease("nobodys/10.4.0.2", &unknown), None),
+            (lease("pods/10.0.0.6", &unread), None),
         ];
         let root = tempfile::tempdir().unwrap();
         for ((path, content), _) in &cases {
             fs::create_dir_all(root.path().join(path).parent().unwrap()).unwrap();
             fs::write(root.path().join(path), content).unwrap();
         }
-        let files = cni::files(root.path(), &mut Unreadable::default());
+        let too_large = root.path().join(result("pods", &unread, "").0);
+        fs::File::create(too_large).unwrap().set_len(5 << 20).unwrap();
+        let mut unreadable = Unreadable::default();
+        let files = cni::files(root.path(), &mut unreadable);
         let listed = Sandboxes { ids: [live].into(), ..Sandboxes::default() };
-        let owners = Owners::of(&files, Some(&listed), Some("default"));
+        let owners = Owners::of(&files, &unreadable, Some(&listed), Some("default"));
         for ((path, _), fault) in cases {
             let file = files.iter().find(|file| file.path == Path::new(&path)).unwrap();
             assert_eq!(owners.fault(file, Some(&listed)), fault, "{path}");

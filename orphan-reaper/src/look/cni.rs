@@ -86,7 +86,7 @@ pub fn files(root: &Path, unreadable: &mut Unreadable) -> Vec<CniFile> {
 fn read(root: BorrowedFd<'_>, kind: Kind, path: &Path) -> std::io::Result<Option<CniFile>> {
     let name = path.file_name().and_then(OsStr::to_str).unwrap_or(".");
     let address = name.parse::<IpAddr>().ok();
-    let id = name.split('-').find(|part| part.len() == ID_LENGTH && is_hex(part));
+    let id = container_in(path);
     // These folders also hold locks, counters and configuration.
     let is_of_a_container = match kind {
         Kind::CniLease => address.is_some(),
@@ -139,6 +139,11 @@ impl CniFile {
         self.addresses =
             addresses.iter().filter_map(|ip| ip.address.split('/').next()?.parse().ok()).collect();
     }
+}
+
+/// The container that a file's name shows it to be of.
+pub fn container_in(path: &Path) -> Option<&str> {
+    path.file_name()?.to_str()?.split('-').find(|part| part.len() == ID_LENGTH && is_hex(part))
 }
 
 pub fn is_hex(text: &str) -> bool {
