@@ -113,7 +113,7 @@ impl Track {
     }
 
     pub fn note_repair(&mut self, now: Instant) {
-        self.repairs = Repairs { done: self.repairs.done + 1, owed: false };
+        self.repairs = Repairs { done: self.repairs.done.saturating_add(1), owed: false };
         self.since = now;
     }
 

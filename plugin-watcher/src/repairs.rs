@@ -68,17 +68,40 @@ fn file_in(folder: &Path) -> PathBuf {
 
 #[cfg(test)]
 mod tests {
+    use common::testing::{check_size_limit, damaged, seeded};
+    use proptest::prelude::*;
+
     use super::*;
+
+    const FORMAT_1: &[u8] =
+        br#"{"format":1,"repairs":[[[{"made":[0,0],"inode":0},null],{"done":2,"owed":true}]]}"#;
 
     #[test]
     fn format_1_is_read() {
         let folder = tempfile::tempdir().unwrap();
-        let json =
-            r#"{"format":1,"repairs":[[[{"made":[0,0],"inode":0},null],{"done":2,"owed":true}]]}"#;
-        std::fs::write(file_in(folder.path()), json).unwrap();
+        std::fs::write(file_in(folder.path()), FORMAT_1).unwrap();
         assert_eq!(
             Tally::load(folder.path()).of((Identity::default(), None)),
             Repairs { done: 2, owed: true }
         );
+    }
+
+    #[test]
+    fn a_damaged_file_counts_what_it_plainly_says_or_nothing() {
+        let folder = tempfile::tempdir().unwrap();
+        proptest!(seeded(), |(content in damaged(FORMAT_1))| {
+            std::fs::write(file_in(folder.path()), &content).unwrap();
+            let said: serde_json::Value = serde_json::from_slice(&content).unwrap_or_default();
+            if let [(_, repairs)] = Tally::load(folder.path()).0[..] {
+                prop_assert!(said["format"] == 1 && said["repairs"][0][1]["done"] == repairs.done);
+            }
+        });
+    }
+
+    #[test]
+    fn a_file_may_have_1_mib() {
+        let folder = tempfile::tempdir().unwrap();
+        let read = || Tally::load(folder.path()).0.pop().ok_or("empty");
+        check_size_limit(&file_in(folder.path()), FORMAT_1, 1 << 20, read).unwrap();
     }
 }

@@ -118,6 +118,9 @@ fn is_extended_resource(name: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use common::testing::{damaged, seeded};
+    use proptest::prelude::*;
+
     use super::*;
 
     fn csi(versions: &[&str], rules: Rules, deprecated: bool) -> Option<String> {
@@ -141,6 +144,18 @@ mod tests {
         {
             assert_eq!(today(versions), None, "{versions:?}");
         }
+    }
+
+    #[test]
+    fn versions_order_by_their_numbers_and_whatever_is_read_reads_back() {
+        let numbers = || [0..12_u64, 0..12, 0..3];
+        proptest!(seeded(), |(one in numbers(), other in numbers(), junk in damaged(b"v1.10.0-rc1"))| {
+            let parse = |[a, b, c]: [u64; 3]| Version::parse(&format!("v{a}.{b}.{c}-rc1")).unwrap();
+            prop_assert_eq!(parse(one).cmp(&parse(other)), one.cmp(&other));
+            if let Some(version) = Version::parse(&String::from_utf8_lossy(&junk)) {
+                prop_assert_eq!(Version::parse(&version.to_string()), Some(version));
+            }
+        });
     }
 
     #[test]

@@ -161,6 +161,9 @@ fn file_in(folder: &Path) -> PathBuf {
 
 #[cfg(test)]
 mod tests {
+    use common::testing::{check_size_limit, damaged, seeded};
+    use proptest::prelude::*;
+
     use super::*;
 
     const FORMAT_1: &str = include_str!("../tests/boot-format-1.json");
@@ -192,5 +195,23 @@ mod tests {
         assert_eq!(json(&std::fs::read_to_string(file_in(folder.path())).unwrap()), json(FORMAT_1));
         let later = FORMAT_1.replace("\"format\": 1", "\"format\": 2");
         assert!(load(folder.path(), later.as_bytes()).is_err());
+    }
+
+    #[test]
+    fn a_torn_ledger_never_passes_for_a_new_boots() {
+        let folder = tempfile::tempdir().unwrap();
+        proptest!(seeded(), |(content in damaged(FORMAT_1.as_bytes()))| {
+            if let Ok(ledger) = load(folder.path(), &content) {
+                let said: serde_json::Value = serde_json::from_str(&String::from_utf8_lossy(&content)).unwrap();
+                prop_assert_eq!(ledger.actions.is_empty(), said["bootId"] != "b");
+            }
+        });
+    }
+
+    #[test]
+    fn a_ledger_may_have_16_mib() {
+        let folder = tempfile::tempdir().unwrap();
+        let read = || Ledger::load(folder.path(), &boot("b", 1));
+        check_size_limit(&file_in(folder.path()), FORMAT_1.as_bytes(), 16 << 20, read).unwrap();
     }
 }

@@ -35,7 +35,7 @@ pub fn count(ledger: &mut Ledger, pod: &Pod, pods: &[&Pod], now: Duration) {
     let rounds = ledger.owners.entry(owner.uid.clone()).or_default();
     rounds.last = now;
     if !rounds.known.contains(&pod.uid) {
-        rounds.count += 1;
+        rounds.count = rounds.count.saturating_add(1);
         rounds.known =
             pods.iter().filter(|it| it.belongs_to(&owner.uid)).map(|it| it.uid.clone()).collect();
     }

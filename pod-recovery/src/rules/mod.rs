@@ -167,6 +167,9 @@ fn is_namespace(name: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use common::testing::{check_size_limit, damaged, seeded};
+    use proptest::prelude::*;
+
     use super::*;
 
     const GRACE: Duration = Duration::from_secs(180);
@@ -222,5 +225,48 @@ mod tests {
         let names: Vec<_> = rules.rules[1].selector.namespaces.iter().collect();
         assert_eq!(names, ["a", "armada", "b", "c", "d", "e", "f", "monitor", "openstack"]);
         assert!(rules.warnings.len() == 2 && rules.warnings[0].starts_with("old.conf:8:"));
+    }
+
+    #[test]
+    fn a_damaged_file_is_named_or_restarts_no_pod_without_end() {
+        let whole =
+            b"[rules.a]\nnamespaces = ['*']\nstate = 'any'\nlabels = { a = 'b' }\ngrace = '90s'\n";
+        proptest!(seeded(), |(toml in damaged(whole))| {
+            match parse(&text::decode(&toml), b"") {
+                Ok(rules) => for rule in rules.rules.iter().filter(|rule| rule.state == State::Any) {
+                    let Selector { namespaces, labels } = &rule.selector;
+                    prop_assert!(rule.when == When::Boot && !(namespaces.contains("*") && labels.is_empty()));
+                },
+                Err(error) => prop_assert!(error.0.starts_with("my.toml:"), "{}", error),
+            }
+        });
+    }
+
+    #[test]
+    fn nesting_and_vast_numbers_are_mistakes_like_any_other() {
+        for toml in [
+            format!("a = {}", "[".repeat(60_000)),
+            format!("a = {}", "{a=".repeat(20_000)),
+            format!("[{}a]", "a.".repeat(30_000)),
+            "rules.unknown.grace = 1e999999999".into(),
+            "rules.unknown.grace = '18446744073709551615s 1000ms'".into(),
+        ] {
+            assert!(parse(&toml, b"").unwrap_err().0.starts_with("my.toml:1:"), "{toml:.40}");
+        }
+    }
+
+    #[test]
+    fn a_damaged_old_file_adds_only_names_and_loses_no_sound_line() {
+        proptest!(seeded(), |(junk in damaged(b"namespace=a,b # c\nnamespace = \"d *\"\n"))| {
+            let rules = parse("", &[b"\n", &junk[..], b"\nnamespace=last"].concat()).unwrap();
+            let names = &rules.rules[1].selector.namespaces;
+            prop_assert!(names.contains("last") && names.iter().all(|name| is_namespace(name)));
+        });
+    }
+
+    #[test]
+    fn a_file_may_have_64_kib() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        check_size_limit(file.path(), b"", 64 << 10, || read(file.path().into())).unwrap();
     }
 }
