@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
+use serde::de::IgnoredAny;
 use tokio::sync::Mutex;
 
 pub use self::event::Event;
@@ -19,6 +20,8 @@ use crate::durable::missing_is_fine;
 use crate::{metrics, small_file, text};
 
 const SIZE_LIMIT: u64 = 1 << 20;
+/// In a kubeconfig with its aliases written out. A cluster takes about thirty.
+const MOST_NODES: usize = 20_000;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(Debug, thiserror::Error)]
@@ -111,26 +114,41 @@ impl Credential {
     }
 
     fn read(&self, fingerprint: &mut impl Hasher) -> Result<Kubeconfig, Error> {
-        self.add_file(&self.path, fingerprint)?;
+        let content = self.add_file(&self.path, fingerprint)?;
         // The parser's message quotes the lines around the mistake, which may hold a key.
-        let kubeconfig = Kubeconfig::read_from(&self.path)
-            .map_err(|_| self.bad(&io::Error::other("it is not a valid kubeconfig; restore it")))?;
+        let kubeconfig = stays_small(&content)
+            .then(|| Kubeconfig::read_from(&self.path).ok())
+            .flatten()
+            .ok_or_else(|| {
+                self.bad(&io::Error::other("it is not a valid kubeconfig; restore it"))
+            })?;
         for file in referenced_files(&kubeconfig) {
             self.add_file(Path::new(file), fingerprint)?;
         }
         Ok(kubeconfig)
     }
 
-    fn add_file(&self, path: &Path, fingerprint: &mut impl Hasher) -> Result<(), Error> {
+    fn add_file(&self, path: &Path, fingerprint: &mut impl Hasher) -> Result<Vec<u8>, Error> {
         let content = missing_is_fine(small_file::read(path, SIZE_LIMIT))
             .map_err(|error| self.bad(&error))?;
-        content.ok_or_else(|| Error::NoCredential(path.into()))?.hash(fingerprint);
-        Ok(())
+        let content = content.ok_or_else(|| Error::NoCredential(path.into()))?;
+        content.hash(fingerprint);
+        Ok(content)
     }
 
     fn bad(&self, error: &dyn std::error::Error) -> Error {
         Error::BadCredential { path: self.path.clone(), problem: text::causes(error) }
     }
+}
+
+/// Within the parser's own limits, which kube keeps, a few lines of aliases can take 100 MiB.
+fn stays_small(yaml: &[u8]) -> bool {
+    let options = serde_saphyr::options! {
+        budget: serde_saphyr::budget! { max_nodes: MOST_NODES, max_total_scalar_bytes: 2 << 20 },
+    };
+    !yaml.contains(&b'*')
+        || serde_saphyr::from_multiple_with_options::<IgnoredAny>(&text::decode(yaml), options)
+            .is_ok()
 }
 
 /// The certificates and keys that the current context names.
@@ -218,6 +236,7 @@ current-context: x
         let aliases = |levels| format!("[&a0 x{}]", (0..levels).map(level).collect::<String>());
         let nested = |depth| "[".repeat(depth) + &"]".repeat(depth);
         assert!(is_read(aliases(2)) && is_read(nested(5)));
-        assert!(!is_read(aliases(10)) && !is_read(nested(100_000)));
+        assert!(!is_read(aliases(5)) && !is_read(aliases(10)) && !is_read(nested(100_000)));
+        assert!(!is_read(format!("[&a {}{}]", "x".repeat(100_000), ", *a".repeat(50))));
     }
 }
