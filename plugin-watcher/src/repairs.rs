@@ -89,7 +89,8 @@ mod tests {
     #[test]
     fn a_damaged_file_counts_what_it_plainly_says_or_nothing() {
         let folder = tempfile::tempdir().unwrap();
-        proptest!(seeded(), |(content in damaged(FORMAT_1))| {
+        let later = String::from_utf8_lossy(FORMAT_1).replace("\"format\":1", "\"format\":2");
+        proptest!(seeded(), |(content in prop_oneof![damaged(FORMAT_1), damaged(later.as_bytes())])| {
             std::fs::write(file_in(folder.path()), &content).unwrap();
             let said: serde_json::Value = serde_json::from_slice(&content).unwrap_or_default();
             if let [(_, repairs)] = Tally::load(folder.path()).0[..] {
