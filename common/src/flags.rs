@@ -23,13 +23,12 @@ pub fn socket_path() -> impl TypedValueParser<Value = PathBuf> {
 
 /// Parses a duration such as `30s` or `1h 30m`.
 pub fn duration(text: &str) -> Result<Duration, String> {
-    let numbers = || {
-        text.split(|c: char| c.is_alphabetic() || c == '.')
-            .map(|part| part.matches(|c: char| c.is_ascii_digit()).count())
-            .filter(|digits| *digits > 0)
-    };
-    // humantime panics on a sum that carries past the largest duration. These two rules keep sums far below it.
-    if text.len() > 64 || numbers().count() > 1 && numbers().any(|digits| digits > 10) {
+    // humantime panics on a sum that carries past the largest duration. This keeps sums far below.
+    // It reads "1 000s" as one number, so only a unit or a point ends one.
+    let parts = text.split(|c: char| c.is_alphabetic() || c == '.');
+    let digits = parts.map(|part| part.bytes().filter(u8::is_ascii_digit).count());
+    let mut numbers = digits.filter(|digits| *digits > 0);
+    if text.len() > 64 || numbers.clone().count() > 1 && numbers.any(|digits| digits > 10) {
         return Err("it is too long".into());
     }
     humantime::parse_duration(text).map_err(|error| error.to_string())

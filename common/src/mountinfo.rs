@@ -150,7 +150,8 @@ mod tests {
 
     #[test]
     fn any_path_survives_the_kernels_escapes() {
-        proptest!(seeded(), |(path in proptest::string::bytes_regex(r"(?s-u)/([ \t\n\\0-7-]|.){0,30}").unwrap())| {
+        let paths = proptest::string::bytes_regex(r"(?s-u)/([ \t\n\\0-7-]|.){0,30}").unwrap();
+        proptest!(seeded(), |(path in paths)| {
             let escape = |&byte: &u8| match byte {
                 b' ' | b'\t' | b'\n' | b'\\' => format!("\\{byte:03o}").into_bytes(),
                 _ => vec![byte],

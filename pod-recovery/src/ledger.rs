@@ -202,7 +202,8 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         proptest!(seeded(), |(content in damaged(FORMAT_1.as_bytes()))| {
             if let Ok(ledger) = load(folder.path(), &content) {
-                let said: serde_json::Value = serde_json::from_str(&String::from_utf8_lossy(&content)).unwrap();
+                let text = String::from_utf8_lossy(&content);
+                let said: serde_json::Value = serde_json::from_str(&text).unwrap();
                 prop_assert_eq!(ledger.actions.is_empty(), said["bootId"] != "b");
             }
         });

@@ -189,7 +189,8 @@ fn any_record_reads_back() {
     let (_folder, pool) = fixture();
     let Volume { folder, record, .. } = pool.get(&id("pvc-image")).unwrap();
     let few = ProptestConfig { cases: 32, ..seeded() };
-    proptest!(few, |(name in "(?s).{0,40}", capacity_bytes in 1..u64::MAX / 2, provisional in any::<bool>())| {
+    let fields = ("(?s).{0,40}", 1..u64::MAX / 2, any::<bool>());
+    proptest!(few, |((name, capacity_bytes, provisional) in fields)| {
         let record = Record { name, capacity_bytes, provisional, ..record.clone() };
         folder.save(&record).unwrap();
         prop_assert_eq!(folder.record(), Ok(record));

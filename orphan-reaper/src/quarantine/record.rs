@@ -80,7 +80,8 @@ mod tests {
         proptest!(few, |(origin in damaged(b"/pods/a/volumes/b"))| {
             let origin = PathBuf::from(OsString::from_vec(origin));
             Record::new(&origin, "why").write(file.path()).unwrap();
-            prop_assert_eq!(Record::read(file.path()).unwrap().origin().into_os_string(), origin.into_os_string());
+            let read = Record::read(file.path()).unwrap().origin();
+            prop_assert_eq!(read.as_os_str(), origin.as_os_str());
         });
     }
 

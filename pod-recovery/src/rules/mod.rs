@@ -235,7 +235,8 @@ mod tests {
             match parse(&text::decode(&toml), b"") {
                 Ok(rules) => for rule in rules.rules.iter().filter(|rule| rule.state == State::Any) {
                     let Selector { namespaces, labels } = &rule.selector;
-                    prop_assert!(rule.when == When::Boot && !(namespaces.contains("*") && labels.is_empty()));
+                    prop_assert_eq!(rule.when, When::Boot);
+                    prop_assert!(!(namespaces.contains("*") && labels.is_empty()));
                 },
                 Err(error) => prop_assert!(error.0.starts_with("my.toml:"), "{}", error),
             }
