@@ -1,6 +1,7 @@
 //! Flags that mean the same in every daemon that has them.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::builder::{PathBufValueParser, TypedValueParser};
 
@@ -18,6 +19,19 @@ pub fn socket_path() -> impl TypedValueParser<Value = PathBuf> {
         Some(("unix", path)) if path.starts_with('/') => Ok(path.into()),
         Some(_) => Err("give a unix socket, as /PATH or unix:///PATH".to_owned()),
     }
+}
+
+/// Parses a duration such as `30s` or `1h 30m`.
+pub fn duration(text: &str) -> Result<Duration, String> {
+    // humantime panics on a sum that carries past the largest duration. This keeps sums far below.
+    // It reads "1 000s" as one number, so only a unit or a point ends one.
+    let parts = text.split(|c: char| c.is_alphabetic() || c == '.');
+    let digits = parts.map(|part| part.bytes().filter(u8::is_ascii_digit).count());
+    let mut numbers = digits.filter(|digits| *digits > 0);
+    if text.len() > 64 || numbers.clone().count() > 1 && numbers.any(|digits| digits > 10) {
+        return Err("it is too long".into());
+    }
+    humantime::parse_duration(text).map_err(|error| error.to_string())
 }
 
 #[derive(Clone, Copy, Debug, clap::Args)]
@@ -86,7 +100,10 @@ pub fn is_dns_name(name: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
+    use crate::testing::{damaged, seeded};
 
     #[test]
     fn a_node_name_is_read_as_the_kubelet_reads_it() {
@@ -97,6 +114,32 @@ mod tests {
     fn a_name_that_no_node_can_have_is_refused() {
         for name in ["", "a,spec.x=b", "../a", "a..b", "-a", "a_b", &"a".repeat(254)] {
             assert!(node_name(name).is_err(), "{name}");
+        }
+    }
+
+    #[test]
+    fn a_node_name_that_is_taken_is_inert_in_a_selector_and_a_path() {
+        proptest!(seeded(), |(text in damaged(b"Edge-1.example.com"))| {
+            if let Ok(name) = node_name(&String::from_utf8_lossy(&text)) {
+                prop_assert!(name.chars().all(|c| matches!(c, 'a'..='z' | '0'..='9' | '-' | '.')));
+                prop_assert!(!name.starts_with(['.', '-']) && !name.contains(".."));
+            }
+        });
+    }
+
+    #[test]
+    fn a_duration_reads_back_and_no_sum_overflows() {
+        proptest!(seeded(), |(millis in 0_u64..1 << 40, junk in damaged(b"1h 30.5m 250ms"))| {
+            let period = Duration::from_millis(millis);
+            prop_assert_eq!(duration(&humantime::format_duration(period).to_string()), Ok(period));
+            let junk = String::from_utf8_lossy(&junk);
+            prop_assert!(duration(&junk).is_err() || junk.trim_start().starts_with(char::is_numeric));
+        });
+        assert_eq!(duration("18446744073709551615s"), Ok(Duration::from_secs(u64::MAX)));
+        for text in
+            ["18446744073709551615s 1000ms", "1844674407 3709551615s 1000ms", &"1s".repeat(33)]
+        {
+            assert!(duration(text).is_err(), "{text}");
         }
     }
 }

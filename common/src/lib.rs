@@ -15,6 +15,7 @@ pub mod lock;
 pub mod logging;
 pub mod metrics;
 pub mod mountinfo;
+pub mod plugin_info;
 pub mod program;
 pub mod registration;
 pub mod report;
@@ -22,5 +23,8 @@ pub mod service;
 pub mod settings;
 pub mod small_file;
 pub mod socket;
+pub mod stored;
+#[cfg(any(test, feature = "testing"))]
+pub mod testing;
 pub mod text;
 pub mod tree;

@@ -113,7 +113,7 @@ impl Track {
     }
 
     pub fn note_repair(&mut self, now: Instant) {
-        self.repairs = Repairs { done: self.repairs.done + 1, owed: false };
+        self.repairs = Repairs { done: self.repairs.done.saturating_add(1), owed: false };
         self.since = now;
     }
 
@@ -152,8 +152,9 @@ pub fn correct(finding: Finding, repairs: Repairs) -> Finding {
 
 #[cfg(test)]
 mod tests {
+    use common::plugin_info::Info;
+
     use super::*;
-    use crate::info::Info;
     use crate::look::Unknown;
 
     const PATIENCE: Patience =

@@ -3,13 +3,13 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use common::{durable, small_file};
+use common::durable;
+use common::stored::Format;
 use serde::{Deserialize, Serialize};
 
 use crate::walk::Identity;
 
-const FORMAT: u32 = 1;
-const SIZE_LIMIT: u64 = 1 << 20;
+const FORMAT: Format = Format { version: 1, size_limit: 1 << 20 };
 
 /// A socket, and the kubelet that it is to register with. A new one of either starts afresh.
 pub type Pair = (Identity, Option<Identity>);
@@ -26,16 +26,13 @@ pub struct Tally(Vec<(Pair, Repairs)>);
 
 #[derive(Serialize, Deserialize)]
 struct Stored {
-    format: u32,
     repairs: Vec<(Pair, Repairs)>,
 }
 
 impl Tally {
     /// Empty if the file is missing or unusable: that costs a few more repairs at worst.
     pub fn load(folder: &Path) -> Self {
-        let json = small_file::read(&file_in(folder), SIZE_LIMIT).unwrap_or_default();
-        let stored =
-            serde_json::from_slice::<Stored>(&json).ok().filter(|stored| stored.format == FORMAT);
+        let stored = FORMAT.read::<Stored>(&file_in(folder));
         Self(stored.map(|stored| stored.repairs).unwrap_or_default())
     }
 
@@ -59,7 +56,7 @@ impl Tally {
         if repairs != self.0 {
             self.0.clone_from(&repairs);
             durable::create_folder(folder, 0o700)?;
-            durable::write_json(&file_in(folder), &Stored { format: FORMAT, repairs })?;
+            FORMAT.write(&file_in(folder), &Stored { repairs })?;
         }
         Ok(())
     }
@@ -71,17 +68,41 @@ fn file_in(folder: &Path) -> PathBuf {
 
 #[cfg(test)]
 mod tests {
+    use common::testing::{check_size_limit, damaged, seeded};
+    use proptest::prelude::*;
+
     use super::*;
+
+    const FORMAT_1: &[u8] =
+        br#"{"format":1,"repairs":[[[{"made":[0,0],"inode":0},null],{"done":2,"owed":true}]]}"#;
 
     #[test]
     fn format_1_is_read() {
         let folder = tempfile::tempdir().unwrap();
-        let json =
-            r#"{"format":1,"repairs":[[[{"made":[0,0],"inode":0},null],{"done":2,"owed":true}]]}"#;
-        std::fs::write(file_in(folder.path()), json).unwrap();
+        std::fs::write(file_in(folder.path()), FORMAT_1).unwrap();
         assert_eq!(
             Tally::load(folder.path()).of((Identity::default(), None)),
             Repairs { done: 2, owed: true }
         );
+    }
+
+    #[test]
+    fn a_damaged_file_counts_what_it_plainly_says_or_nothing() {
+        let folder = tempfile::tempdir().unwrap();
+        let later = String::from_utf8_lossy(FORMAT_1).replace("\"format\":1", "\"format\":2");
+        proptest!(seeded(), |(content in prop_oneof![damaged(FORMAT_1), damaged(later.as_bytes())])| {
+            std::fs::write(file_in(folder.path()), &content).unwrap();
+            let said: serde_json::Value = serde_json::from_slice(&content).unwrap_or_default();
+            if let [(_, repairs)] = Tally::load(folder.path()).0[..] {
+                prop_assert!(said["format"] == 1 && said["repairs"][0][1]["done"] == repairs.done);
+            }
+        });
+    }
+
+    #[test]
+    fn a_file_may_have_1_mib() {
+        let folder = tempfile::tempdir().unwrap();
+        let read = || Tally::load(folder.path()).0.pop().ok_or("empty");
+        check_size_limit(&file_in(folder.path()), FORMAT_1, 1 << 20, read).unwrap();
     }
 }

@@ -7,12 +7,14 @@ use std::path::{Path, PathBuf};
 
 use common::small_file;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 use super::{Kind, Unreadable, formats};
 use crate::disk::{self, Plain, Stamp};
 
 /// The length of a sandbox's ID, in containerd and CRI-O.
 pub const ID_LENGTH: usize = 64;
+const CONFIGURATION_LIMIT: u64 = 1 << 20;
 
 #[derive(Debug)]
 pub struct CniFile {
@@ -48,6 +50,13 @@ struct Address {
     address: String,
 }
 
+#[derive(Deserialize)]
+struct Configuration {
+    name: String,
+    #[serde(rename = "nerdctlID")]
+    nerdctl_id: Option<IgnoredAny>,
+}
+
 /// Leases come first: a result shows whose a lease is, and so has to outlive it.
 pub fn files(root: &Path, unreadable: &mut Unreadable) -> Vec<CniFile> {
     let Some(opened) = unreadable.note(disk::open_root(root), || root.into()) else {
@@ -77,7 +86,7 @@ pub fn files(root: &Path, unreadable: &mut Unreadable) -> Vec<CniFile> {
 fn read(root: BorrowedFd<'_>, kind: Kind, path: &Path) -> std::io::Result<Option<CniFile>> {
     let name = path.file_name().and_then(OsStr::to_str).unwrap_or(".");
     let address = name.parse::<IpAddr>().ok();
-    let id = name.split('-').find(|part| part.len() == ID_LENGTH && is_hex(part));
+    let id = container_in(path);
     // These folders also hold locks, counters and configuration.
     let is_of_a_container = match kind {
         Kind::CniLease => address.is_some(),
@@ -132,6 +141,11 @@ impl CniFile {
     }
 }
 
+/// The container that a file's name shows it to be of.
+pub fn container_in(path: &Path) -> Option<&str> {
+    path.file_name()?.to_str()?.split('-').find(|part| part.len() == ID_LENGTH && is_hex(part))
+}
+
 pub fn is_hex(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
@@ -142,8 +156,42 @@ pub fn default_network(folder: &Path) -> Option<String> {
         matches!(path.extension().and_then(OsStr::to_str), Some("conf" | "conflist" | "json"))
     };
     let paths = std::fs::read_dir(folder).ok()?.flatten().map(|entry| entry.path());
-    let content = small_file::read(&paths.filter(is_configuration).min()?, 1 << 20).ok()?;
-    let configuration: serde_json::Value = serde_json::from_slice(&content).ok()?;
-    let is_nerdctl = configuration.get("nerdctlID").is_some();
-    configuration.get("name")?.as_str().filter(|_| !is_nerdctl).map(String::from)
+    let first = paths.filter(is_configuration).min()?;
+    let content = small_file::read(&first, CONFIGURATION_LIMIT).ok()?;
+    let Configuration { name, nerdctl_id } = serde_json::from_slice(&content).ok()?;
+    nerdctl_id.is_none().then_some(name)
+}
+
+#[cfg(test)]
+mod tests {
+    use common::testing::{check_size_limit, damaged, seeded};
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn a_damaged_result_is_torn_only_if_it_is_no_json_object() {
+        let root = tempfile::tempdir().unwrap();
+        std::fs::create_dir(root.path().join("results")).unwrap();
+        let whole =
+            br#"{"cniArgs":[["K8S_POD_UID","u"]],"result":{"ips":[{"address":"10.0.0.2/24"}]}}"#;
+        let read = |content: &[u8]| {
+            std::fs::write(root.path().join("results/net-1-eth0"), content).unwrap();
+            files(root.path(), &mut Unreadable::default()).remove(0)
+        };
+        assert_eq!(read(whole).addresses, [IpAddr::from([10, 0, 0, 2])]);
+        proptest!(seeded(), |(content in damaged(whole))| {
+            let parsed = serde_json::from_str::<serde_json::Value>(&String::from_utf8_lossy(&content));
+            prop_assert_eq!(read(&content).torn, !parsed.is_ok_and(|it| it.is_object() || it.is_null()));
+        });
+    }
+
+    #[test]
+    fn a_configuration_may_have_1_mib_and_nerdctls_names_no_network() {
+        let folder = tempfile::tempdir().unwrap();
+        let (path, read) = (folder.path().join("10.conflist"), || default_network(folder.path()));
+        check_size_limit(&path, br#"{"name":"pods"}"#, 1 << 20, || read().ok_or(())).unwrap();
+        std::fs::write(&path, r#"{"name":"web","nerdctlID":"1"}"#).unwrap();
+        assert_eq!(read(), None);
+    }
 }
