@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 use std::process::ExitCode;
+use std::sync::OnceLock;
 
 use clap::{CommandFactory, FromArgMatches};
 
@@ -32,6 +33,13 @@ const FAILED: u8 = 1;
 const USAGE: u8 = 2;
 const ATTENTION: u8 = 3;
 
+static NAME: OnceLock<String> = OnceLock::new();
+
+/// This program's own name, whatever its file is called.
+pub fn name() -> Option<&'static str> {
+    NAME.get().map(String::as_str)
+}
+
 /// Parses the command line `C`, and runs `command` on a one-thread runtime.
 ///
 /// `private` names the variables that this program never takes from the shared settings file.
@@ -47,23 +55,23 @@ pub fn main<C: CommandFactory + FromArgMatches>(
     }
     // Five daemons cannot share one address.
     let private = &[private, &["RELIGHT_METRICS_ADDRESS"]].concat();
-    let name = definition.get_name().to_owned();
+    let name = NAME.get_or_init(|| definition.get_name().to_owned());
     let (cli, Settings { matches, warnings }) = match parse::<C>(definition, private) {
         Ok(parsed) => parsed,
         Err(settings::Error::Flags(error)) => error.exit(),
-        Err(error) => return fail(&name, &error.into(), USAGE),
+        Err(error) => return fail(name, &error.into(), USAGE),
     };
-    logging::init(&name, logging::level(&matches));
+    logging::init(name, logging::level(&matches));
     for warning in warnings {
         tracing::warn!("{warning}");
     }
 
     let runtime = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
         Ok(runtime) => runtime,
-        Err(error) => return fail(&name, &error.into(), FAILED),
+        Err(error) => return fail(name, &error.into(), FAILED),
     };
     if let Some(address) = matches.subcommand_matches("run").and_then(metrics::address) {
-        runtime.spawn(metrics::enable(&name, address));
+        runtime.spawn(metrics::enable(name, address));
     }
     let result = runtime.block_on(command(cli));
     // Work that is stuck on a dead disk must not hold up the exit. The next start finishes it.
@@ -72,8 +80,8 @@ pub fn main<C: CommandFactory + FromArgMatches>(
     match result {
         Ok(Outcome::Fine) => ExitCode::SUCCESS,
         Ok(Outcome::NeedsAttention) => ExitCode::from(ATTENTION),
-        Err(error) if error.is::<UsageError>() => fail(&name, &error, USAGE),
-        Err(error) => fail(&name, &error, FAILED),
+        Err(error) if error.is::<UsageError>() => fail(name, &error, USAGE),
+        Err(error) => fail(name, &error, FAILED),
     }
 }
 

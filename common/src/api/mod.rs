@@ -9,6 +9,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use hyper::header::{HeaderValue, USER_AGENT};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
 use serde::de::IgnoredAny;
@@ -17,7 +18,7 @@ use tokio::sync::Mutex;
 pub use self::event::Event;
 pub use self::mirror::Mirror;
 use crate::durable::missing_is_fine;
-use crate::{metrics, small_file, text};
+use crate::{metrics, program, small_file, text};
 
 const SIZE_LIMIT: u64 = 1 << 20;
 /// In a kubeconfig with its aliases written out. A cluster takes about thirty.
@@ -110,6 +111,8 @@ impl Credential {
         config.default_retry = false;
         // kube takes HTTPS_PROXY from the environment and then fails, as it is built without proxies.
         config.proxy_url = None;
+        // kube sends none, and most of us share the kubelet's identity in an audit log.
+        config.headers.extend(user_agent().map(|agent| (USER_AGENT, agent)));
         Ok(config)
     }
 
@@ -139,6 +142,10 @@ impl Credential {
     fn bad(&self, error: &dyn std::error::Error) -> Error {
         Error::BadCredential { path: self.path.clone(), problem: text::causes(error) }
     }
+}
+
+fn user_agent() -> Option<HeaderValue> {
+    format!("{}/{}", program::name()?, env!("CARGO_PKG_VERSION")).try_into().ok()
 }
 
 /// Within the parser's own limits, which kube keeps, a few lines of aliases can take 100 MiB.
