@@ -32,6 +32,17 @@ start_api() {
     --authorization-mode=Node,RBAC --enable-admission-plugins=NodeRestriction --allow-privileged \
     --audit-policy-file="$HERE/audit-policy.yaml" --audit-log-path="$LAB/audit.log" --audit-log-maxsize=0
   wait_for 90 kubectl get --raw /readyz || { tail "$LAB/api.log" >&2; return 1; }
+  local common=(--kubeconfig "$LAB/admin.conf" --leader-elect=false --secure-port=0)
+  alive controllers || spawn controllers "$BIN/kube-controller-manager" "${common[@]}" --root-ca-file="$LAB/ca.crt" \
+    --service-account-private-key-file="$LAB/ca.key" --flex-volume-plugin-dir="$LAB/flex"
+  alive scheduler || spawn scheduler "$BIN/kube-scheduler" "${common[@]}"
+}
+
+# Real ones end when they cannot renew their lease. Left running, these would back off for up to a minute.
+stop_api() {
+  stop api
+  stop controllers
+  stop scheduler
 }
 
 control_plane() {
@@ -46,8 +57,4 @@ control_plane() {
   spawn etcd "$TOOLS/debian/usr/bin/etcd" --data-dir "$LAB/etcd" --listen-client-urls http://127.0.0.1:2379 \
     --advertise-client-urls http://127.0.0.1:2379 --listen-peer-urls http://127.0.0.1:2380
   start_api
-  local common=(--kubeconfig "$LAB/admin.conf" --leader-elect=false --secure-port=0)
-  spawn controllers "$BIN/kube-controller-manager" "${common[@]}" --root-ca-file="$LAB/ca.crt" \
-    --service-account-private-key-file="$LAB/ca.key" --flex-volume-plugin-dir="$LAB/flex"
-  spawn scheduler "$BIN/kube-scheduler" "${common[@]}"
 }

@@ -12,7 +12,6 @@ use common::logging::Lasting;
 use common::program::Outcome;
 use common::service::{self, Stop};
 use common::{durable, metrics};
-use futures::FutureExt;
 use k8s_openapi::api::core::v1::Node;
 use kube::runtime::watcher;
 
@@ -113,8 +112,9 @@ async fn follow_pods(mut recovery: Recovery<'_>, outage: &mut Outage) -> anyhow:
     let (mut pause, mut watching_since, mut has_summed_up) = (LONGEST_PAUSE, None, false);
     loop {
         let mut change = service::idle(tokio::time::timeout(pause, mirror.changed())).await.ok();
+        let end_of_lull = tokio::time::Instant::now() + mirror.lull();
         while let Some(Ok(())) = change {
-            change = mirror.changed().now_or_never();
+            change = tokio::time::timeout_at(end_of_lull, mirror.changed()).await.ok();
         }
         if let Some(Err(error)) = change {
             outage.bear(error)?;

@@ -24,7 +24,7 @@ use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use k8s_openapi::api::storage::v1::StorageClass;
 use kube::runtime::watcher::Config;
 use tokio::sync::watch;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep_until};
 
 use self::act::Hands;
 use self::decide::View;
@@ -66,8 +66,8 @@ pub async fn run(
     let mut adopted = HashMap::new();
     let mut running = FuturesUnordered::new();
     let mut lasting = Lasting::default();
+    let (mut pvs_changed, mut end_of_lull) = (false, None);
     loop {
-        let mut pvs_changed = false;
         let watched = tokio::select! {
             result = claims.changed() => result,
             result = volumes.changed() => {
@@ -77,6 +77,7 @@ pub async fn run(
             result = classes.changed() => result,
             () = surveyor.changed(SURVEY_EVERY) => Ok(()),
             () = schedule.next_due() => Ok(()),
+            () = sleep_until(end_of_lull.unwrap_or_else(Instant::now)), if end_of_lull.is_some() => Ok(()),
             Some((task, result)) = running.next() => {
                 if let Task::Provision { .. } | Task::Grow { .. } | Task::Reclaim(_) | Task::Settle(..) = task {
                     surveyor.hurry(SURVEY_AFTER_CHANGE, Result::is_err(&result));
@@ -95,7 +96,11 @@ pub async fn run(
             // The cluster that comes back may have been restored from a backup.
             schedule.forget_finished();
         }
-        if pvs_changed || volumes.objects().is_none() {
+        if *end_of_lull.get_or_insert(Instant::now() + volumes.lull()) > Instant::now() {
+            continue;
+        }
+        end_of_lull = None;
+        if std::mem::take(&mut pvs_changed) || volumes.objects().is_none() {
             let id = |pv| objects::possible_handle(pv, node);
             with_pv.replace(volumes.objects().map(|all| all.filter_map(id).collect()));
         }
