@@ -49,7 +49,7 @@ const CONTROLS: &[Control] = &[
         what: "plugin-watcher off",
         sabotage: |node| switch_off(node, "plugin-watcher"),
         plan: |n| plain(Fault::ApiDownAtBoot, n),
-        breaks: &[Check::Sockets],
+        breaks: &[Check::Sockets, Check::Plugins],
     },
     Control {
         what: "orphan-reaper off",
@@ -69,12 +69,6 @@ const CONTROLS: &[Control] = &[
         sabotage: |node| switch_off(node, "pod-recovery"),
         plan: |n| plain(Fault::CutAtDeletion, n),
         breaks: &[Check::Restarts],
-    },
-    Control {
-        what: "the other vendor's plugins hidden from the kubelet",
-        sabotage: |node| on(node, "sed -i s,/storage,/.storage, /etc/vendor.json"),
-        plan: |n| plain(Fault::CutAtDeletion, n),
-        breaks: &[Check::Plugins],
     },
     // No daemon's absence loses a write or deletes a pod.
     Control {

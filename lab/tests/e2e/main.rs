@@ -5,6 +5,7 @@
     reason = "indexing JSON gives null, and this is no daemon"
 )]
 
+mod campaign;
 mod claims;
 mod csi_contract;
 mod csi_credential;
@@ -39,6 +40,7 @@ fn main() -> ExitCode {
         orphan_reaper::tests(),
         pod_recovery::tests(),
         packages::tests(),
+        campaign::tests(),
         real_nodes::tests(),
         lab_itself::tests(),
     ])
