@@ -181,3 +181,36 @@ pub fn deleted_without_cause(audit: &[Value], apps: &[&str], boots: usize) -> Ve
     }
     wrongs
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_deletion_needs_a_rejection_and_an_owner_or_the_label_and_a_boot() {
+        let deletion = |pod: &str, code: u16, answer: Value| {
+            json!({"verb": "delete", "userAgent": "x", "objectRef": {"resource": "pods", "name": pod},
+                   "responseStatus": {"code": code}, "responseObject": answer})
+        };
+        let rejected = |owners: Value| json!({"metadata": {"ownerReferences": owners}, "status": {"phase": "Failed", "reason": "OutOfcpu"}});
+        let mut eviction = deletion("db-0", 201, Value::Null);
+        (eviction["verb"], eviction["objectRef"]["subresource"]) =
+            (json!("create"), json!("eviction"));
+        let audit = [
+            deletion("web-1", 200, Value::Null),
+            deletion("web-1", 200, Value::Null),
+            deletion("gadget-1", 200, rejected(json!([{}]))),
+            deletion("gadget-2", 409, Value::Null),
+            deletion("guest1", 200, Value::Null),
+            deletion("web-2", 200, Value::Null),
+            deletion("vm", 200, rejected(Value::Null)),
+            eviction,
+        ];
+        assert_eq!(
+            deleted_without_cause(&audit, &["web", "gadget", "vm", "db"], 1),
+            [r#"web-2, by "x""#, r#"vm, by "x""#, r#"db-0, by "x""#]
+        );
+    }
+}

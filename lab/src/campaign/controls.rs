@@ -75,7 +75,7 @@ const CONTROLS: &[Control] = &[
         what: "writers that do not sync, and a rule that restarts every pod",
         sabotage: |node| {
             node.load.writers.syncs = false;
-            let rule = r#"[rules.all]\nnamespaces = ["*"]\nstate = "any"\n"#;
+            let rule = r#"[rules.all]\nnamespaces = ["crash"]\nstate = "any"\n"#;
             on(
                 node,
                 &format!(
