@@ -44,7 +44,7 @@ bench: tools stage
 	$(CARGO) build --locked --workspace
 	lab/lab session "$(CARGO_TARGET_DIR)/debug/bench" $(ONLY)
 
-# ROUNDS, SEED, STOCK and PATIENCE are in docs/crash-test.md.
+# ROUNDS, SEED and the other variables are in docs/crash-test.md.
 crash-test crash-controls: LAB_PROFILE = release
 crash-test crash-controls: tools stage
 	$(CARGO) build --locked --workspace

@@ -10,6 +10,7 @@ from pathlib import Path
 KUBELET = Path("/var/lib/kubelet")
 POOL = Path("/var/lib/relight/volumes")
 CNI = Path("/var/lib/cni")
+WANTED = Path("/etc/systemd/system/multi-user.target.wants")
 
 
 def rows(*command: str) -> list[list[str]]:
@@ -30,6 +31,9 @@ def is_dead(path: Path) -> bool:
 def main() -> None:
     sockets = [*KUBELET.glob("plugins_registry/**/*"), *KUBELET.glob("device-plugins/*"), *KUBELET.glob("plugins/*/*")]
     images = {image.parent.name: image.stat() for image in POOL.glob("live/*/image")}
+    set_aside = Path("/var/lib/relight/quarantine").glob("*/data")
+    units = names(WANTED, "*.service")
+    states = [row for row in rows("systemctl", "show", "-P", "ActiveState", *units) if row]
     census = {
         "tasks": [row[0] for row in rows("ctr", "-n", "k8s.io", "tasks", "list") if row[2] == "RUNNING"],
         "mounts": [line.split()[4] for line in Path("/proc/self/mountinfo").read_text().splitlines()],
@@ -38,6 +42,8 @@ def main() -> None:
         "leases": names(CNI / "networks/lab", "10.*"),
         "results": names(CNI / "results"),
         "pod_folders": names(KUBELET / "pods"),
+        "quarantined": [json.loads(item.with_name("record.json").read_text())["origin"] for item in set_aside],
+        "stopped": [unit for unit, state in zip(units, states, strict=True) if state != ["active"]],
         "pool": names(POOL, "*/*") + names(POOL, "live/*/*"),
         "images": {name: [stat.st_size, stat.st_blocks * 512] for name, stat in images.items()},
     }

@@ -35,6 +35,10 @@ pub struct Writers<'a> {
     files: Arc<[(&'static str, AtomicU64)]>,
     /// Without it a writer acknowledges what is only in the page cache, which shows that a loss is seen.
     pub syncs: bool,
+    /// Whether the writer on a plain folder works too.
+    pub uses_folder: bool,
+    /// Writes that failed on a volume whose space is its own.
+    refused: Arc<AtomicU64>,
 }
 
 impl<'a> Writers<'a> {
@@ -73,7 +77,7 @@ impl<'a> Writers<'a> {
         // The node's own files are not on trial here.
         namespace.lab.sh("sync -f /")?;
         let files = volumes.iter().map(|(.., file)| (*file, AtomicU64::new(0))).collect();
-        Ok(Self { namespace, files, syncs: true })
+        Ok(Self { namespace, files, syncs: true, uses_folder: true, refused: Arc::default() })
     }
 
     fn counts(&self) -> Vec<u64> {
@@ -92,12 +96,14 @@ impl<'a> Writers<'a> {
         let sync = if self.syncs { ",fsync" } else { "" };
         let mut script = format!(
             "write() {{ n=$3; while usleep 10000; do
-                 if printf '%015d\\n' $n | dd of=$2 bs=16 seek=$n conv=notrunc{sync} 2>/dev/null; then n=$((n + 1)); fi
+                 if printf '%015d\\n' $n | dd of=$2 bs=16 seek=$n conv=notrunc{sync} 2>/dev/null; then n=$((n + 1)); else echo refused $1; fi
                  echo $1 $n || exit
              done; }}\n"
         );
-        for (index, ((file, _), next)) in self.files.iter().zip(&before).enumerate() {
-            script += &format!("write {index} {file} {next} &\n");
+        let working =
+            || (0..before.len()).filter(|index| self.uses_folder || !self.is_folder(*index));
+        for index in working() {
+            script += &format!("write {index} {} {} &\n", self.files[index].0, before[index]);
         }
         // Its input ends when kubectl does.
         script += "cat; kill 0";
@@ -124,10 +130,7 @@ impl<'a> Writers<'a> {
             });
             let busy = wait::until("every writer is at work", || {
                 let now = self.counts();
-                ensure!(
-                    now.iter().zip(&before).all(|(now, before)| *now >= before + first),
-                    "{now:?}"
-                );
+                ensure!(working().all(|index| now[index] >= before[index] + first), "{now:?}");
                 Ok(())
             });
             let result = busy.and_then(|()| act());
@@ -137,7 +140,22 @@ impl<'a> Writers<'a> {
         })
     }
 
+    fn is_folder(&self, index: usize) -> bool {
+        self.files
+            .get(index)
+            .is_some_and(|(file, _)| matches!(*file, "/directory/log" | "/host/log"))
+    }
+
+    /// How many writes have failed on an image, which not even a full pool excuses.
+    pub fn refused(&self) -> u64 {
+        self.refused.load(Ordering::SeqCst)
+    }
+
     fn note(&self, line: &str) -> Option<u64> {
+        if let Some(index) = line.strip_prefix("refused ") {
+            let counts = !self.is_folder(index.parse().ok()?);
+            return Some(self.refused.fetch_add(counts.into(), Ordering::SeqCst));
+        }
         let (index, total) = line.split_once(' ')?;
         let (_, count) = self.files.get(index.parse::<usize>().ok()?)?;
         Some(count.fetch_max(total.parse().ok()?, Ordering::SeqCst))

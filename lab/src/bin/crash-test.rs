@@ -23,6 +23,9 @@ enum Verb {
         /// How long the node has after a fault. The default outlasts every grace period.
         #[arg(long, env = "PATIENCE", default_value = "12m", value_parser = humantime::parse_duration)]
         patience: Duration,
+        /// How long it is left alone after the last round, which is then judged once more.
+        #[arg(long, env = "REST", default_value = "4m", value_parser = humantime::parse_duration)]
+        rest: Duration,
     },
     /// Shows that each check can fail.
     Controls {
@@ -41,7 +44,7 @@ enum Verb {
 
 fn main() -> Result<()> {
     match Verb::parse() {
-        Verb::Run { rounds, seed, stock, patience } => {
+        Verb::Run { rounds, seed, stock, patience, rest } => {
             let node = if stock { "stock" } else { "relight" };
             let name = format!("{node}-{}-seed-{seed}", Lab::kubernetes_version()?);
             let folder = Lab::stage()?.with_file_name("crash-test").join(name);
@@ -49,7 +52,8 @@ fn main() -> Result<()> {
             if let Some(reason) = Lab::why_no_kvm() {
                 println!("The KVM pods are skipped: {reason}.");
             }
-            let records = Campaign { seed, rounds, has_relight: !stock, patience, folder }.run()?;
+            let records =
+                Campaign { seed, rounds, has_relight: !stock, patience, rest, folder }.run()?;
             println!("\n{}", report::summary(&records));
             let failed = records.iter().filter(|record| !record.has_passed()).count();
             ensure!(stock || failed == 0, "{failed} rounds failed");

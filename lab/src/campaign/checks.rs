@@ -19,6 +19,8 @@ pub enum Check {
     Restarts,
     /// No pod was deleted without cause.
     Deletions,
+    /// Each unit that is enabled runs.
+    Daemons,
     /// The other vendor's plugins have registered in this boot.
     Plugins,
     Writes,
@@ -61,6 +63,7 @@ pub fn judge(scene: &Scene, wanted: &Wanted<'_>) -> Findings {
     let (pods, strays): (Vec<_>, Vec<_>) =
         scene.all("Pod").partition(|pod| wanted.apps.contains(&app(name(pod))));
     found.add(Check::Objects, strays.into_iter().map(name));
+    found.add(Check::Daemons, &scene.node.stopped);
     judge_pods(scene, wanted, &pods, &mut found);
     let volumes = judge_volumes(scene, wanted, &mut found);
     judge_leaks(scene, &pods, &volumes, &mut found);
@@ -74,6 +77,8 @@ fn judge_pods(scene: &Scene, wanted: &Wanted<'_>, pods: &[&Value], found: &mut F
         .iter()
         .filter(|wanted| !pods.iter().any(|pod| app(name(pod)) == **wanted && scene.is_ready(pod)));
     found.add(Check::Ready, unready);
+    let spare = pods.iter().filter(|pod| !has_failed(pod) && !scene.is_ready(pod));
+    found.add(Check::Objects, spare.map(|pod| name(pod)));
     if let Some(due) = wanted.restarts {
         let left =
             pods.iter().filter(|pod| has_failed(pod) || due.contains(&pod["metadata"]["uid"]));
@@ -142,6 +147,7 @@ fn judge_leaks(
         Some((_, rest)) => {
             !volumes.contains_key(rest.trim_end_matches("/image")) || !seen.insert(*file)
         }
+        None if file.contains("/volumes/creating/") || file.contains("/volumes/deleting/") => true,
         // The kubelet's lock on a block volume. The rest are the machine's.
         None => file.contains("/volumeDevices/") && !of_a_pod(file),
     });
@@ -155,6 +161,20 @@ fn judge_leaks(
     found.add(Check::Leases, node.leases.iter().filter(|address| !is_held(address)));
     found.add(Check::Leases, node.results.iter().filter(|file| !of_a_task(file)));
     found.add(Check::PodFolders, node.pod_folders.iter().filter(|uid| !of_a_pod(uid)));
+
+    // Clearing too much is as wrong.
+    for pod in pods.iter().filter(|pod| scene.is_ready(pod)) {
+        let has = |all: &[String], value: &Value| all.iter().any(|one| value == one);
+        if !has(&node.leases, &pod["status"]["podIP"]) {
+            found.add(Check::Leases, [format!("{} has none", name(pod))]);
+        }
+        if !has(&node.pod_folders, &pod["metadata"]["uid"]) {
+            found.add(Check::PodFolders, [format!("{} has none", name(pod))]);
+        }
+    }
+    let taken =
+        node.quarantined.iter().filter(|path| of_a_pod(path) && !path.ends_with("/vol_data.json"));
+    found.add(Check::PodFolders, taken.map(|path| format!("{path} is in quarantine")));
 }
 
 /// The pods of `apps` whose deletion, as the API server has recorded it, had no cause.
@@ -166,8 +186,10 @@ pub fn deleted_without_cause(audit: &[Value], apps: &[&str], boots: usize) -> Ve
         let is_deletion = target["resource"] == "pods"
             && (record["verb"] == "delete" || target["subresource"] == "eviction")
             && record["responseStatus"]["code"].as_u64().is_some_and(|code| code < 300);
-        // Any after the first is the kubelet's, which finishes the job.
-        if !is_deletion || !apps.contains(&app(pod)) || !seen.insert(pod) {
+        // The kubelet only finishes what another has begun.
+        let is_kubelets = text(&record["userAgent"]).starts_with("kubelet/");
+        let uid = text(&record["responseObject"]["metadata"]["uid"]);
+        if !is_deletion || is_kubelets || !apps.contains(&app(pod)) || !seen.insert((pod, uid)) {
             continue;
         }
         let was_rejected = status["phase"] == "Failed" && status["reason"].is_string();

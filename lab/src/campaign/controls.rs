@@ -65,10 +65,10 @@ const CONTROLS: &[Control] = &[
         breaks: &[Check::Leases, Check::PodFolders],
     },
     Control {
-        what: "pod-recovery off",
-        sabotage: |node| switch_off(node, "pod-recovery"),
+        what: "pod-recovery unable to start",
+        sabotage: |node| on(node, "echo RELIGHT_GRACE=wrong >/etc/relight/pod-recovery.env"),
         plan: |n| plain(Fault::CutAtDeletion, n),
-        breaks: &[Check::Restarts],
+        breaks: &[Check::Restarts, Check::Daemons],
     },
     // No daemon's absence loses a write or deletes a pod.
     Control {
@@ -89,7 +89,13 @@ const CONTROLS: &[Control] = &[
 ];
 
 fn plain(fault: Fault, number: u64) -> Plan {
-    Plan { moment: Moment::Task, force: false, twist: false, ..Plan::of(fault, 0, number) }
+    Plan {
+        moment: Moment::Task,
+        force: false,
+        twist: false,
+        forces_log: true,
+        ..Plan::of(fault, 0, number)
+    }
 }
 
 fn on(node: &Node<'_>, script: &str) -> Result<()> {

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use super::load::{LABELLED, Load};
+use super::load::{LABELLED, Load, VENDOR_UNIT};
 use super::plan::{Fault, Moment, Plan};
 use crate::vendor::{self, Vendor};
 use crate::{Lab, SCRIPT};
@@ -95,7 +95,9 @@ impl Round<'_, '_> {
                 let unit = if fault == Fault::KilledDaemon { self.plan.victim } else { "kubelet" };
                 let process = self.lab.sh(&format!("systemctl show {unit} -P MainPID"))?;
                 ensure!(process != "0", "{unit} does not run");
-                self.at(moment, "run", &format!("kill -9 {process}"), |this| {
+                // A new kubelet has to register the plugins anew.
+                let forget = format!("[ {unit} != kubelet ] || : >/run/{VENDOR_UNIT}.log");
+                self.at(moment, "run", &format!("kill -9 {process}; {forget}"), |this| {
                     this.come()?;
                     // The newest could go before the node has heard of it.
                     this.load.leave(false, force)
@@ -105,13 +107,14 @@ impl Round<'_, '_> {
             }
             Fault::FullDisk => {
                 self.fill_disk()?;
+                self.lab.sh("test $(stat -fc %a /) -lt 2048").context("the disk is not full")?;
                 self.come()?;
                 self.go()?;
-                sleep(spell);
+                self.keep_disk_full(spell)?;
                 if twist {
                     self.cut()?;
                     self.boot()?;
-                    sleep(spell);
+                    self.keep_disk_full(spell)?;
                 }
                 self.lab.sh(&format!("rm {FILLER}"))?;
                 self.aftermath.relief = Instant::now();
@@ -187,15 +190,24 @@ impl Round<'_, '_> {
         Ok(())
     }
 
+    /// A volume that is deleted meanwhile frees its space.
+    fn keep_disk_full(&self, spell: Duration) -> Result<()> {
+        let started = Instant::now();
+        while started.elapsed() < spell {
+            sleep(Duration::from_millis(200));
+            self.fill_disk()?;
+        }
+        Ok(())
+    }
+
     /// Takes every block that is free, as a log that runs away would.
     fn fill_disk(&self) -> Result<()> {
         self.lab
             .sh(&format!(
-                ": >{FILLER}
+                ": >>{FILLER}
              for step in 1G 64M 4M 256K 16K 4K; do
                  while fallocate -o $(stat -c %s {FILLER}) -l $step {FILLER} 2>/dev/null; do :; done
-             done
-             test $(stat -fc %a /) -lt 256"
+             done"
             ))
             .map(drop)
     }

@@ -128,6 +128,22 @@ impl<'a> Load<'a> {
         self.namespace.kubectl(&format!("patch pvc {name} -p {patch}")).map(drop)
     }
 
+    /// Fails unless the writers' pod sees its volumes as large as they were asked to be.
+    pub fn check_sizes(&self) -> Result<()> {
+        // XFS keeps 64 MiB for its log.
+        let sizes = [
+            ("xfs-db-0", "$(stat -fc '%b * %S' /xfs) + (64 << 20)"),
+            ("block-db-0", "$(blockdev --getsize64 /dev/block-log)"),
+        ];
+        let tests = sizes.iter().filter_map(|(claim, size)| {
+            Some(format!(
+                "echo {claim} has $(({size})); test $((({size}) >> 20)) = {}\n",
+                self.claims.get(*claim)?
+            ))
+        });
+        self.namespace.exec("db-0", &tests.collect::<String>()).map(drop)
+    }
+
     /// Has each new guest write its name, and fails if an older one has lost its own.
     pub fn check_guests(&mut self) -> Result<()> {
         for Guest { name, owner, file, has_written } in &mut self.guests {

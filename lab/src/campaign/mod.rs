@@ -28,6 +28,8 @@ pub struct Campaign {
     pub has_relight: bool,
     /// How long the node has, from the end of a fault.
     pub patience: Duration,
+    /// How long it is left alone after the last round, before that is judged once more.
+    pub rest: Duration,
     /// For the results, and for what a failed round leaves.
     pub folder: PathBuf,
 }
@@ -47,8 +49,11 @@ impl Campaign {
 
         while due.peek().is_some() {
             on_new_node(self.has_relight, |node| {
-                for (round, plan) in due.by_ref() {
-                    let outcome = node.round(&plan, self.patience);
+                while let Some((round, plan)) = due.next() {
+                    let mut outcome = node.round(&plan, self.patience);
+                    if due.peek().is_none() && outcome.findings.0.is_empty() {
+                        outcome.findings = node.rest(self.rest)?;
+                    }
                     let record = Record { round, fault: plan.fault, build: build.clone(), outcome };
                     println!("{}", report::line(&record));
                     record.append_to(&results)?;

@@ -19,7 +19,8 @@ pub struct Outcome {
     pub cuts: usize,
     pub missed_its_moment: bool,
     pub writes: u64,
-    pub lost_writes: u64,
+    /// Of all writes on this node so far, unless they could not be read.
+    pub lost_writes: Option<u64>,
     /// Seconds from the end of the fault until every pod was Ready, and stayed so.
     pub ready_after: Option<f64>,
     /// The same, until nothing at all was wrong.
@@ -43,6 +44,7 @@ impl<'a> Node<'a> {
     }
 
     pub fn round(&mut self, plan: &Plan, patience: Duration) -> Outcome {
+        self.load.writers.uses_folder = plan.forces_log;
         let writers = self.load.writers.clone();
         let before = writers.acknowledged();
         let aftermath = writers.during(5, || inflict(&mut self.load, plan));
@@ -55,6 +57,12 @@ impl<'a> Node<'a> {
         Outcome { writes: writers.acknowledged() - before, ..outcome }
     }
 
+    /// Leaves the node alone, so that grace periods run out, and judges it again.
+    pub fn rest(&mut self, time: Duration) -> Result<Findings> {
+        std::thread::sleep(time);
+        Ok(self.judge(&Aftermath::of_nothing(), Duration::ZERO)?.findings)
+    }
+
     fn judge(&mut self, aftermath: &Aftermath, patience: Duration) -> Result<Outcome> {
         let mut outcome = self.settle(aftermath, patience);
         let found = &mut outcome.findings;
@@ -64,11 +72,16 @@ impl<'a> Node<'a> {
         // What is in a volume can be read only through a pod that runs.
         let unready = found.0.get(&Check::Ready).cloned().unwrap_or_default();
         if !found.has(Check::Round) && !unready.iter().any(|app| app == "db") {
-            outcome.lost_writes =
-                wait::until("the writers' files are read", || self.load.writers.lost())?;
-            let lost = outcome.lost_writes;
+            let lost = wait::until("the writers' files are read", || self.load.writers.lost())?;
+            outcome.lost_writes = Some(lost);
             found.add(Check::Writes, (lost > 0).then(|| format!("{lost} records are missing")));
+            found.add(
+                Check::Growth,
+                self.load.check_sizes().err().map(|error| format!("{error:#}")),
+            );
         }
+        let refused = self.load.writers.refused();
+        found.add(Check::Writes, (refused > 0).then(|| format!("{refused} writes have failed")));
         if outcome.ready_after.is_some() {
             found.add(
                 Check::Writes,

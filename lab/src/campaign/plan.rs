@@ -103,6 +103,9 @@ pub struct Plan {
     pub grows: Option<&'static str>,
     /// For a full disk: whether the power is cut too. For a deletion: whether it is aimed at the volume's.
     pub twist: bool,
+    /// Whether a writer syncs on the node's own filesystem. That tears other files, and its absence
+    /// shows up a daemon that has not synced.
+    pub forces_log: bool,
 }
 
 impl Plan {
@@ -119,7 +122,13 @@ impl Plan {
             choices[random.usize(..choices.len())]
         }
         let random = &mut stream(seed, round);
-        let moment = pick(random, fault.moments());
+        let victim = pick(random, &DAEMONS);
+        let moment = match (fault, victim) {
+            (Fault::KilledDaemon, "csi-plugin") => {
+                pick(random, Fault::CutAtVolumeOperation.moments())
+            }
+            _ => pick(random, fault.moments()),
+        };
         // Growing ext4 needs a capability that some hosts withhold.
         let grows = pick(random, &["xfs", "block"]);
         let longest_delay = pick(random, &[10, 100, 1000]);
@@ -131,7 +140,7 @@ impl Plan {
                 Fault::TwoCuts => random.u64(..2000),
                 _ => random.u64(3000..8000),
             },
-            victim: pick(random, &DAEMONS),
+            victim,
             arrival: (
                 pick(random, &VOLUMES).0,
                 pick(random, &[Owner::Nobody, Owner::Deployment, Owner::VmDeployment]),
@@ -140,6 +149,7 @@ impl Plan {
             force: random.u8(..3) == 0,
             grows: (random.u8(..4) == 0 || moment == Moment::Growth).then_some(grows),
             twist: random.bool(),
+            forces_log: random.bool(),
         }
     }
 }

@@ -43,13 +43,18 @@ pub fn summary(records: &[Record]) -> String {
         );
     }
     let outcomes = || records.iter().map(|record| &record.outcome);
+    let writes = |were_read: bool| {
+        let rounds = outcomes().filter(|outcome| outcome.lost_writes.is_some() == were_read);
+        rounds.map(|outcome| outcome.writes).sum::<u64>()
+    };
     let builds: BTreeSet<_> = records.iter().filter_map(|record| record.build.as_ref()).collect();
     text + &format!(
-        "\n{} cuts. {} faults came without the moment that they waited for. {} of {} acknowledged writes were lost. Builds: {builds:?}",
+        "\n{} cuts. {} faults came without the moment that they waited for. {} of {} acknowledged writes were lost; {} more could not be read back. Builds: {builds:?}",
         outcomes().map(|outcome| outcome.cuts).sum::<usize>(),
         outcomes().filter(|outcome| outcome.missed_its_moment).count(),
-        outcomes().map(|outcome| outcome.lost_writes).sum::<u64>(),
-        outcomes().map(|outcome| outcome.writes).sum::<u64>(),
+        outcomes().filter_map(|outcome| outcome.lost_writes).sum::<u64>(),
+        writes(true),
+        writes(false),
     )
 }
 

@@ -21,6 +21,10 @@ pub struct Census {
     pub leases: Vec<String>,
     pub results: Vec<String>,
     pub pod_folders: Vec<String>,
+    /// Where each item came from.
+    pub quarantined: Vec<String>,
+    /// The units that are enabled and do not run.
+    pub stopped: Vec<String>,
     pub pool: Vec<String>,
     /// For each volume with an image, its length and the space that it takes.
     pub images: BTreeMap<String, (u64, u64)>,
