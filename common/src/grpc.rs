@@ -1,6 +1,7 @@
 //! gRPC over unix sockets.
 
 use std::convert::Infallible;
+use std::io::ErrorKind;
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -15,11 +16,14 @@ use tonic::service::Routes;
 use tonic::transport::{Channel, Endpoint, Server};
 use tower::ServiceExt;
 
-use crate::metrics;
+use crate::logging::Lasting;
 use crate::socket::{self, SocketFile};
+use crate::{metrics, service};
 
 const UNIMPLEMENTED: &str = "12";
 const REMOVAL_CHECK: Duration = Duration::from_secs(5);
+/// Less than a kubelet takes to start.
+const ROOM_CHECK: Duration = Duration::from_millis(100);
 
 /// A socket that already queues connections. Dropping it removes the file.
 #[derive(Debug)]
@@ -30,9 +34,33 @@ pub struct Listener {
 }
 
 impl Listener {
-    pub fn bind(path: &Path) -> Result<Self, socket::Error> {
-        let (listener, file) = socket::bind(path)?;
-        Ok(Self { path: path.into(), listener, file })
+    /// On a full disk it waits for room. A daemon that ended instead might be between two starts
+    /// when the room comes, and the kubelet, back first, would fail its pods for good.
+    pub async fn bind(path: &Path) -> Result<Self, socket::Error> {
+        let mut lasting = Lasting::default();
+        loop {
+            match socket::bind(path) {
+                Err(socket::Error::Io(_, error))
+                    if matches!(
+                        error.kind(),
+                        ErrorKind::StorageFull | ErrorKind::QuotaExceeded
+                    ) =>
+                {
+                    let problem =
+                        format!("no room for the socket {}; free some space", path.display());
+                    service::status(&format!("waiting: {problem}"));
+                    // Or systemd would end us for being slow to start.
+                    service::ready();
+                    lasting.set([problem]);
+                    service::idle(tokio::time::sleep(ROOM_CHECK)).await;
+                }
+                result => {
+                    let (listener, file) = result?;
+                    lasting.set([]);
+                    return Ok(Self { path: path.into(), listener, file });
+                }
+            }
+        }
     }
 
     /// Answers calls, and returns only with the reason why it no longer can.
@@ -49,7 +77,7 @@ impl Listener {
                 () = removal(&file) => tracing::warn!("{} was removed; making it again", path.display()),
             }
             drop(file);
-            self = match Self::bind(&path) {
+            self = match Self::bind(&path).await {
                 Ok(next) => next,
                 Err(error) => break error.into(),
             };

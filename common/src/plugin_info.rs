@@ -81,7 +81,7 @@ mod tests {
             let (kubelet, version) = (Kubelet::at(root.path()), "1".repeat(length));
             let endpoint = &root.path().join("a.sock");
             let plugin = Plugin { kind: "CSIPlugin", name: "a", version: &version, endpoint };
-            let sockets = Sockets::bind(&kubelet, plugin).unwrap();
+            let sockets = Sockets::bind(&kubelet, plugin).await.unwrap();
             let socket = kubelet.registration_socket("a");
             let answer = tokio::select! {
                 error = sockets.serve(Default::default()) => panic!("{error}"),

@@ -61,7 +61,7 @@ pub struct Sockets {
 }
 
 impl Sockets {
-    pub fn bind(kubelet: &Kubelet, plugin: Plugin<'_>) -> anyhow::Result<Self> {
+    pub async fn bind(kubelet: &Kubelet, plugin: Plugin<'_>) -> anyhow::Result<Self> {
         let endpoint = plugin.endpoint.to_str().ok_or_else(|| {
             let path = plugin.endpoint.display();
             UsageError(format!("the kubelet needs a socket path in UTF-8, which {path} is not"))
@@ -73,8 +73,8 @@ impl Sockets {
             supported_versions: vec![plugin.version.into()],
         };
         // In this order: the kubelet calls the service as soon as it sees the registration socket.
-        let service = Listener::bind(plugin.endpoint)?;
-        let registration = Listener::bind(&kubelet.registration_socket(plugin.name))?;
+        let service = Listener::bind(plugin.endpoint).await?;
+        let registration = Listener::bind(&kubelet.registration_socket(plugin.name)).await?;
         Ok(Self { info, service, registration, standing: watch::Sender::new(Standing::Waiting) })
     }
 

@@ -1,6 +1,7 @@
 //! The daemon.
 
 use std::cell::RefCell;
+use std::convert::Infallible;
 use std::path::Path;
 use std::time::Duration;
 
@@ -19,14 +20,17 @@ use crate::names::DRIVER;
 use crate::{csi, housekeeping, provisioner};
 
 pub async fn run(settings: &Settings, run: &Run) -> anyhow::Result<Outcome> {
-    let stop = Stop::listen()?;
+    Stop::listen()?.or(work(settings, run)).await.transpose().map(|_| Outcome::Fine)
+}
+
+async fn work(settings: &Settings, run: &Run) -> anyhow::Result<Infallible> {
     let driver = Driver::new(settings.node_name()?, settings.location());
     let endpoint = run
         .endpoint
         .clone()
         .unwrap_or_else(|| settings.kubelet.plugin_folder(DRIVER).join("csi.sock"));
     let plugin = Plugin { kind: "CSIPlugin", name: DRIVER, version: "1.0.0", endpoint: &endpoint };
-    let sockets = Sockets::bind(&settings.kubelet, plugin)?;
+    let sockets = Sockets::bind(&settings.kubelet, plugin).await?;
     // Neither the pool nor the API server is needed for this, and either may be long in coming.
     service::ready();
     tracing::info!("serving {DRIVER} on {}", endpoint.display());
@@ -34,16 +38,13 @@ pub async fn run(settings: &Settings, run: &Run) -> anyhow::Result<Outcome> {
     let credential = Credential::new(&run.own.kubeconfig);
     let (note, notes) = watch::channel(String::from("provisioning is starting"));
     let with_pv = RefCell::default();
-    let work = async {
-        tokio::select! {
-            error = sockets.serve(csi::routes(&driver)) => error,
-            never = provisioner::run(&driver, &credential, &note, &with_pv) => match never {},
-            never = service::alive_while(async || answers(&endpoint).await) => match never {},
-            never = housekeeping::run(&driver, notes, &with_pv) => match never {},
-            never = housekeeping::notice_stalls(&driver) => match never {},
-        }
-    };
-    stop.or(work).await.map_or(Ok(Outcome::Fine), Err)
+    tokio::select! {
+        error = sockets.serve(csi::routes(&driver)) => Err(error),
+        never = provisioner::run(&driver, &credential, &note, &with_pv) => match never {},
+        never = service::alive_while(async || answers(&endpoint).await) => match never {},
+        never = housekeeping::run(&driver, notes, &with_pv) => match never {},
+        never = housekeeping::notice_stalls(&driver) => match never {},
+    }
 }
 
 /// Not whether the pool answers: a restart does not mend a disk, and its own error says more.

@@ -20,7 +20,10 @@ use crate::plugin::Plugin;
 const STREAM_PATIENCE: Duration = Duration::from_secs(2);
 
 pub async fn run(settings: &Settings) -> anyhow::Result<Outcome> {
-    let stop = Stop::listen()?;
+    Stop::listen()?.or(work(settings)).await.transpose().map(|_| Outcome::Fine)
+}
+
+async fn work(settings: &Settings) -> anyhow::Result<Infallible> {
     let mut monitor = Monitor::new(Host::at(&settings.host_root));
     let mut servers = Vec::new();
     for device in settings.devices() {
@@ -35,23 +38,20 @@ pub async fn run(settings: &Settings) -> anyhow::Result<Outcome> {
             version: "v1beta1",
             endpoint: &endpoint,
         };
-        let sockets = Sockets::bind(&settings.kubelet, identity)?;
+        let sockets = Sockets::bind(&settings.kubelet, identity).await?;
         let healthy = monitor.add(device.clone(), resource);
         let plugin =
             Plugin { device, slots: settings.slots, healthy, listeners: watch::Sender::new(()) };
         servers.push(Box::pin(serve(sockets, plugin)));
     }
 
-    let work = async {
-        // No call is answered before this, so the kubelet's first list is the truth.
-        monitor.settle().await;
-        service::ready();
-        tokio::select! {
-            (error, ..) = select_all(servers) => error,
-            never = monitor.follow() => match never {},
-        }
-    };
-    stop.or(work).await.map_or(Ok(Outcome::Fine), Err)
+    // No call is answered before this, so the kubelet's first list is the truth.
+    monitor.settle().await;
+    service::ready();
+    tokio::select! {
+        (error, ..) = select_all(servers) => Err(error),
+        never = monitor.follow() => match never {},
+    }
 }
 
 async fn serve(sockets: Sockets, plugin: Plugin) -> anyhow::Error {

@@ -142,3 +142,17 @@ pub fn claim_of_kind(name: &str, kind: &str, mebibytes: u64) -> Value {
         _ => with(claim, "spec.storageClassName", json!(kind)),
     }
 }
+
+/// `pod` with a claim of that kind: on `/dev/data` if it is `block`, and else on `/data`.
+pub fn using_kind(pod: Value, claim: &str, kind: &str) -> Value {
+    let pod = mounting(pod, claim);
+    if kind != "block" {
+        return pod;
+    }
+    let pod = with(pod, "spec.containers.0.volumeMounts", Value::Null);
+    with(
+        pod,
+        "spec.containers.0.volumeDevices",
+        json!([{"name": "data", "devicePath": "/dev/data"}]),
+    )
+}

@@ -126,6 +126,19 @@ impl Lab {
         lab(&[&["boot"], units].concat()).map(drop)
     }
 
+    /// Takes every block that is free, as a log that runs away would.
+    pub fn fill_disk(&self) -> Result<()> {
+        let script = "file=/var/tmp/filler; : >>$file
+            for step in 1G 64M 4M 256K 16K 4K; do
+                while fallocate -o $(stat -c %s $file) -l $step $file 2>/dev/null; do :; done
+            done";
+        self.sh(script).map(drop)
+    }
+
+    pub fn free_disk(&self) -> Result<()> {
+        self.sh("rm /var/tmp/filler").map(drop)
+    }
+
     pub fn set_api(&self, up: bool) -> Result<()> {
         lab(&["api", if up { "start" } else { "stop" }]).map(drop)
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use clap::Parser;
 use relight_lab::Lab;
-use relight_lab::campaign::{Campaign, controls, record, report};
+use relight_lab::campaign::{Campaign, Fault, controls, record, report};
 
 #[derive(Parser)]
 enum Verb {
@@ -17,6 +17,9 @@ enum Verb {
         rounds: u64,
         #[arg(long, env = "SEED", default_value_t = 1)]
         seed: u64,
+        /// Only the rounds with this fault.
+        #[arg(long, env = "FAULT")]
+        only: Option<Fault>,
         /// Without Relight.
         #[arg(long, env = "STOCK", value_parser = clap::builder::FalseyValueParser::new())]
         stock: bool,
@@ -44,7 +47,7 @@ enum Verb {
 
 fn main() -> Result<()> {
     match Verb::parse() {
-        Verb::Run { rounds, seed, stock, patience, rest } => {
+        Verb::Run { rounds, seed, only, stock, patience, rest } => {
             let node = if stock { "stock" } else { "relight" };
             let name = format!("{node}-{}-seed-{seed}", Lab::kubernetes_version()?);
             let folder = Lab::stage()?.with_file_name("crash-test").join(name);
@@ -53,7 +56,8 @@ fn main() -> Result<()> {
                 println!("The KVM pods are skipped: {reason}.");
             }
             let records =
-                Campaign { seed, rounds, has_relight: !stock, patience, rest, folder }.run()?;
+                Campaign { seed, rounds, has_relight: !stock, only, patience, rest, folder }
+                    .run()?;
             println!("\n{}", report::summary(&records));
             let failed = records.iter().filter(|record| !record.has_passed()).count();
             ensure!(stock || failed == 0, "{failed} rounds failed");

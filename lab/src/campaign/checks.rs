@@ -15,6 +15,8 @@ pub enum Check {
     Round,
     /// Every pod that should run is Ready in this boot.
     Ready,
+    /// No pod without a controller has failed, which is for good.
+    Survival,
     /// The labelled pod is new, and no rejected one is left.
     Restarts,
     /// No pod was deleted without cause.
@@ -77,6 +79,9 @@ fn judge_pods(scene: &Scene, wanted: &Wanted<'_>, pods: &[&Value], found: &mut F
         .iter()
         .filter(|wanted| !pods.iter().any(|pod| app(name(pod)) == **wanted && scene.is_ready(pod)));
     found.add(Check::Ready, unready);
+    let lost =
+        pods.iter().filter(|pod| has_failed(pod) && pod["metadata"]["ownerReferences"].is_null());
+    found.add(Check::Survival, lost.map(|pod| name(pod)));
     let spare = pods.iter().filter(|pod| !has_failed(pod) && !scene.is_ready(pod));
     found.add(Check::Objects, spare.map(|pod| name(pod)));
     if let Some(due) = wanted.restarts {

@@ -43,7 +43,7 @@ const CONTROLS: &[Control] = &[
         what: "kvm-device-plugin off",
         sabotage: |node| switch_off(node, "kvm-device-plugin"),
         plan: |n| plain(Fault::CutAtDeletion, n),
-        breaks: &[Check::Ready],
+        breaks: &[Check::Ready, Check::Survival],
     },
     Control {
         what: "plugin-watcher off",

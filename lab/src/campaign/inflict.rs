@@ -13,8 +13,6 @@ use super::plan::{Fault, Moment, Plan};
 use crate::vendor::{self, Vendor};
 use crate::{Lab, SCRIPT};
 
-const FILLER: &str = "/var/tmp/filler";
-
 /// What the checks need to know of a fault.
 #[derive(Debug)]
 pub struct Aftermath {
@@ -106,7 +104,7 @@ impl Round<'_, '_> {
                 Ok(())
             }
             Fault::FullDisk => {
-                self.fill_disk()?;
+                self.lab.fill_disk()?;
                 self.lab.sh("test $(stat -fc %a /) -lt 2048").context("the disk is not full")?;
                 self.come()?;
                 self.go()?;
@@ -116,7 +114,7 @@ impl Round<'_, '_> {
                     self.boot()?;
                     self.keep_disk_full(spell)?;
                 }
-                self.lab.sh(&format!("rm {FILLER}"))?;
+                self.lab.free_disk()?;
                 self.aftermath.relief = Instant::now();
                 Ok(())
             }
@@ -195,20 +193,8 @@ impl Round<'_, '_> {
         let started = Instant::now();
         while started.elapsed() < spell {
             sleep(Duration::from_millis(200));
-            self.fill_disk()?;
+            self.lab.fill_disk()?;
         }
         Ok(())
-    }
-
-    /// Takes every block that is free, as a log that runs away would.
-    fn fill_disk(&self) -> Result<()> {
-        self.lab
-            .sh(&format!(
-                ": >>{FILLER}
-             for step in 1G 64M 4M 256K 16K 4K; do
-                 while fallocate -o $(stat -c %s {FILLER}) -l $step {FILLER} 2>/dev/null; do :; done
-             done"
-            ))
-            .map(drop)
     }
 }

@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 
 use super::plan::{Owner, Plan};
 use crate::manifests::{
-    KVM, OPEN_KVM, asking_for, claim_of_kind, labelled, mounting, pod, unprivileged, with, workload,
+    KVM, OPEN_KVM, asking_for, claim_of_kind, labelled, pod, unprivileged, using_kind, with,
+    workload,
 };
 use crate::writers::{VOLUMES, Writers};
 use crate::{Lab, Namespace, vendor};
@@ -90,14 +91,8 @@ impl<'a> Load<'a> {
                 VOLUMES.iter().find(|volume| volume.0 == kind).context("no such kind")?;
             self.claims.insert(name.clone(), *size);
             objects.push(claim_of_kind(&name, kind, *size));
-            pod = mounting(pod, &name);
-            file = Some("/data/name");
-            if kind == "block" {
-                let devices = json!([{"name": "data", "devicePath": "/dev/data"}]);
-                pod = with(pod, "spec.containers.0.volumeMounts", Value::Null);
-                pod = with(pod, "spec.containers.0.volumeDevices", devices);
-                file = Some("/dev/data");
-            }
+            pod = using_kind(pod, &name, kind);
+            file = Some(if kind == "block" { "/dev/data" } else { "/data/name" });
             if owner == Owner::VmDeployment && Lab::why_no_kvm().is_none() {
                 pod = with(using_kvm(pod), "spec.containers.0.securityContext", Value::Null);
             }

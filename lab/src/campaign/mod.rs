@@ -17,6 +17,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use self::node::Node;
+pub use self::plan::Fault;
 use self::plan::Plan;
 use self::record::Record;
 use crate::{Lab, Namespace, command, packages};
@@ -26,6 +27,8 @@ pub struct Campaign {
     pub seed: u64,
     pub rounds: u64,
     pub has_relight: bool,
+    /// Leaves out the rounds with any other fault.
+    pub only: Option<Fault>,
     /// How long the node has, from the end of a fault.
     pub patience: Duration,
     /// How long it is left alone after the last round, before that is judged once more.
@@ -44,6 +47,7 @@ impl Campaign {
             .filter(|round| !done.iter().any(|record| record.round == *round))
             .map(|round| (round, Plan::draw(self.seed, round)))
             .filter(|(_, plan)| self.has_relight || !plan.fault.needs_relight())
+            .filter(|(_, plan)| self.only.is_none_or(|fault| fault == plan.fault))
             .peekable();
         let build = self.has_relight.then(checksum_of_build).transpose()?;
 

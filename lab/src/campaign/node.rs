@@ -111,7 +111,10 @@ impl<'a> Node<'a> {
             let now = Some((elapsed.as_secs_f64() * 10.0).round() / 10.0);
             outcome.ready_after = outcome.ready_after.or(now).filter(|_| is_ready);
             outcome.clean_after = now.filter(|_| found.0.is_empty());
-            if found.0.is_empty() || elapsed > patience {
+            // The other pods are given their time first, so that their data is read.
+            let is_over =
+                found.has(Check::Survival) && elapsed > patience.min(Duration::from_secs(60));
+            if found.0.is_empty() || is_over || elapsed > patience {
                 return outcome;
             }
             // Looking takes processor time from the node.

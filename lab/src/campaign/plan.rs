@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use crate::DAEMONS;
 use crate::writers::VOLUMES;
 
-#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "kebab-case")]
 pub enum Fault {
     CutAtPodStart,

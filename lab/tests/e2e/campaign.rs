@@ -14,8 +14,15 @@ fn the_node_comes_back_from_each_kind_of_fault_and_a_campaign_resumes() -> Resul
     let folder = Lab::stage()?.with_file_name("lab-failures").join("campaign");
     common::durable::missing_is_fine(fs_err::remove_dir_all(&folder))?;
     let patience = Duration::from_secs(720);
-    let mut campaign =
-        Campaign { seed: 1, rounds: 2, has_relight: true, patience, rest: Duration::ZERO, folder };
+    let mut campaign = Campaign {
+        seed: 1,
+        rounds: 2,
+        has_relight: true,
+        only: None,
+        patience,
+        rest: Duration::ZERO,
+        folder,
+    };
     campaign.run()?;
     campaign.rounds = 9;
     let records = campaign.run()?;

@@ -4,7 +4,9 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
-use relight_lab::manifests::{KVM, OPEN_KVM, asking_for, pod, unprivileged, with_node_programs};
+use relight_lab::manifests::{
+    KVM, OPEN_KVM, asking_for, claim, mounting, pod, unprivileged, with_node_programs,
+};
 use relight_lab::verdict::Skip;
 use relight_lab::{Lab, Namespace, command, wait};
 
@@ -18,6 +20,7 @@ crate::runner::tests! {
         it_is_back_after_its_own_restart_under_a_running_kubelet,
         it_is_back_after_a_refused_registration,
         it_is_back_after_its_stream_or_its_sockets_are_lost;
+    OnStockNode: both_plugins_wait_out_a_full_disk_and_are_back_before_the_kubelet;
 }
 
 const PROBE: &str = env!("CARGO_BIN_EXE_lab-probe");
@@ -250,5 +253,36 @@ fn it_is_back_after_its_stream_or_its_sockets_are_lost(
         await_slots(lab, KVM, 1000)?;
     }
     ensure!(processes()? == before, "something had to restart");
+    Ok(())
+}
+
+fn both_plugins_wait_out_a_full_disk_and_are_back_before_the_kubelet(
+    namespace: &Namespace<'_>,
+) -> Result<()> {
+    let lab = namespace.lab;
+    lab.install()?;
+    prepare(lab)?;
+    namespace.apply(&[claim("data", "16Mi"), mounting(asking_for(pod("vm"), KVM), "data")])?;
+    namespace.await_ready(1)?;
+    lab.sh("sync -f /")?;
+    lab.cut()?;
+    lab.boot_without(&["kubelet", "containerd"])?;
+    let units = "csi-plugin kvm-device-plugin";
+    lab.sh(&format!("systemctl stop {units}"))?;
+    wait::until("they wait for room", || {
+        lab.fill_disk()?;
+        lab.sh(&format!("systemctl restart {units}"))?;
+        let lines = lab.sh(&format!("systemctl show -P StatusText {units}"))?;
+        ensure!(lines.matches("no room for the socket").count() == 2, "{lines}");
+        Ok(())
+    })?;
+
+    let processes = || lab.sh(&format!("systemctl show -P MainPID {units}"));
+    let before = processes()?;
+    lab.sh("rm /run/systemd/system/kubelet.service /run/systemd/system/containerd.service")?;
+    lab.free_disk()?;
+    lab.sh("systemctl daemon-reload; systemctl start containerd kubelet")?;
+    namespace.await_ready(1)?;
+    ensure!(processes()? == before, "a plugin has been restarted");
     Ok(())
 }

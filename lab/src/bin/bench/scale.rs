@@ -13,8 +13,12 @@ use crate::volumes::claims;
 /// Polling a large list takes the processor from what is measured.
 fn slowly(what: &str, mut is_done: impl FnMut() -> Result<bool>) -> Result<()> {
     wait::within(Duration::from_secs(900), what, || {
-        std::thread::sleep(Duration::from_millis(250));
-        ensure!(is_done()?, "not yet");
+        let started = Instant::now();
+        let is_done = is_done()?;
+        if !is_done {
+            std::thread::sleep(started.elapsed());
+        }
+        ensure!(is_done, "not yet");
         Ok(())
     })
 }
@@ -26,9 +30,19 @@ fn measure(
     what: &str,
     work: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
-    let (before, started) = (Usage::of(namespace.lab, unit)?, Instant::now());
+    let lab = namespace.lab;
+    // That forgets the peak so far.
+    lab.sh(&format!("echo 5 >/proc/$(systemctl show {unit} -P MainPID)/clear_refs"))?;
+    let (before, started) = (Usage::of(lab, unit)?, Instant::now());
     work()?;
-    let (wall, after) = (started.elapsed().as_secs_f64(), Usage::of(namespace.lab, unit)?);
+    let (wall, mut after) = (started.elapsed().as_secs_f64(), Usage::of(lab, unit)?);
+    // The daemon may have work left that nobody waits for.
+    wait::until("it is idle", || {
+        std::thread::sleep(Duration::from_secs(1));
+        let earlier = std::mem::replace(&mut after, Usage::of(lab, unit)?);
+        ensure!(after.seconds - earlier.seconds < 0.002, "{unit} still works");
+        Ok(())
+    })?;
     let earlier = if after.process == before.process { before.seconds } else { 0.0 };
     println!(
         "    {what}: {wall:.2} s; {unit} works {:.2} s, and peaks at {:.1} MiB",
@@ -107,6 +121,8 @@ pub fn pods(namespace: &Namespace<'_>) -> Result<()> {
             slowly("all are rejected", || Ok(namespace.kubectl(waiting)?.is_empty()))
         })?;
         made = count;
+        // After 15 minutes of uptime a start would skip the boot rules.
+        namespace.lab.sh("echo RELIGHT_BOOT_PASS=true >/etc/relight/pod-recovery.env")?;
         measure(namespace, "pod-recovery", "a boot pass", || {
             restart(namespace, "pod-recovery", "rm -r /run/relight/pod-recovery", "in this boot")
         })?;

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use relight_lab::manifests::{
-    KVM, asking_for, choosy, claim_of_kind, classes, mounting, pod, with, workload,
+    KVM, asking_for, choosy, claim_of_kind, classes, pod, using_kind, with, workload,
 };
 use relight_lab::vendor::{Vendor, csi};
 use relight_lab::writers::VOLUMES;
@@ -44,9 +44,8 @@ pub fn hour(namespace: &Namespace<'_>) -> Result<()> {
 /// Work for each daemon, under names that are never used again.
 fn churn(namespace: &Namespace<'_>, turn: usize) -> Result<()> {
     let (lab, name) = (namespace.lab, format!("app-{turn}"));
-    // All but the block volume, which is not mounted.
-    let (kind, size, _) = VOLUMES[turn % 3];
-    let app = mounting(pod(&name), &name);
+    let (kind, size, _) = VOLUMES[turn % VOLUMES.len()];
+    let app = using_kind(pod(&name), &name, kind);
     let app = if Lab::why_no_kvm().is_none() { asking_for(app, KVM) } else { app };
     // Its pods are rejected until the node has the label, and pod-recovery deletes those.
     let rejected = with(choosy(pod(&format!("rejected-{turn}"))), "spec.nodeName", json!(NODE));
@@ -70,6 +69,19 @@ fn churn(namespace: &Namespace<'_>, turn: usize) -> Result<()> {
     ))?;
     namespace.await_app(&name)?;
     namespace.await_app(&format!("rejected-{turn}"))?;
+    if matches!(kind, "xfs" | "block") {
+        namespace.apply(&[claim_of_kind(&name, kind, size + 8)])?;
+        wait::until("the volume has grown", || {
+            // The kubelet would not look at the pod's volumes for a minute or more.
+            namespace.kubectl(&format!(
+                "annotate --overwrite pod/{name} lab/nudge={}",
+                fastrand::u64(..)
+            ))?;
+            let capacity = &namespace.get(&format!("pvc/{name}"))?["status"]["capacity"]["storage"];
+            ensure!(*capacity == format!("{}Mi", size + 8), "it has {capacity}");
+            Ok(())
+        })?;
+    }
     namespace.clear()?;
     lab.kubectl(&format!("label node {NODE} lab/fit-")).map(drop)
 }

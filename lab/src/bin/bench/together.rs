@@ -110,9 +110,12 @@ pub fn boot(namespace: &Namespace<'_>) -> Result<()> {
             |of: &str| Ok::<f64, anyhow::Error>(lab.sh(&format!("systemctl show {of}"))?.parse()?);
         let kubelet = micros("kubelet -P ExecMainStartTimestampMonotonic")?;
         let systemd = micros("-P UserspaceTimestampMonotonic")?;
-        if masked.is_empty() {
-            namespace.await_ready(PODS - 2)?;
-        }
+        // Every timed boot follows one in which all pods ran.
+        lab.sh(&format!(
+            "rm -f /run/systemd/system/*.service; systemctl daemon-reload; systemctl start {}",
+            DAEMONS.join(" ")
+        ))?;
+        namespace.await_ready(PODS - 2)?;
         Ok((kubelet - systemd) / 1e6)
     };
     let pairs = (0..9).map(|_| Ok((time(&DAEMONS)?, time(&[])?))).collect::<Result<Vec<_>>>()?;
