@@ -15,8 +15,8 @@ pub const MOST_REPAIRS: u32 = 3;
 pub const SETTLE: Duration = Duration::from_secs(5);
 /// A plugin that has been registered for this long earns its repairs back.
 const STEADY: Duration = Duration::from_secs(10 * 60);
-/// The kubelet gives up on the API server a little over two seconds into a CSI registration.
-const REGISTRATION_TRIES_FOR: Duration = Duration::from_millis(3500);
+/// For this long after a plugin has met the kubelet, it matters whether the API server is up.
+const MEETING: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
@@ -67,9 +67,9 @@ impl Track {
                 (self.met_in_outage, self.repairs.owed) = (None, false)
             }
             Some(Ok(_)) => self.met_in_outage = None,
+            // The kubelet can give up in a third of a second, so no outage is too short to count.
             Some(Err(unknown)) if unknown.api_down => {
-                self.repairs.owed |=
-                    self.met_in_outage.is_some_and(|met| now - met > REGISTRATION_TRIES_FOR);
+                self.repairs.owed |= self.met_in_outage.is_some()
             }
             _ => {}
         }
@@ -123,7 +123,7 @@ impl Track {
             State::Unknown if self.repairs.owed => Some(Duration::from_secs(10)),
             State::Unknown | State::NotAnswering => self
                 .met_in_outage
-                .filter(|met| now - *met < 3 * REGISTRATION_TRIES_FOR)
+                .filter(|met| now - *met < MEETING)
                 .map(|_| Duration::from_secs(2)),
             _ => None,
         }
@@ -232,7 +232,7 @@ mod tests {
             move |second| if range.contains(&second) { State::Unknown } else { State::Registered }
         };
         assert_eq!(acts(true, outage(0..60)), [60]);
-        assert!(acts(true, outage(0..2)).is_empty(), "the kubelet was still trying");
+        assert_eq!(acts(true, outage(0..1)), [1], "the kubelet gives up sooner than we look again");
         assert!(acts(true, outage(10..60)).is_empty(), "it was registered before");
         assert!(acts(false, outage(0..60)).is_empty(), "it may have been registered for months");
     }
