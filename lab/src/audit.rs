@@ -1,11 +1,9 @@
 //! The API server's own record of what the node asked of it: see `lab/audit-policy.yaml`.
 
-use std::process::Command;
-
 use anyhow::Result;
 use serde_json::Value;
 
-use crate::{SCRIPT, command};
+use crate::node::lab;
 
 /// A place in the log.
 #[derive(Debug, Default)]
@@ -22,8 +20,7 @@ impl Audit {
 
     /// The records since the last call.
     pub fn take(&mut self) -> Result<Vec<Value>> {
-        let text =
-            command::run(Command::new(SCRIPT).args(["audit", &self.offset.to_string()]), b"")?;
+        let text = lab(&["audit", &self.offset.to_string()])?;
         let mut records = Vec::new();
         let mut lines = text.lines().peekable();
         while let Some(line) = lines.next() {

@@ -210,6 +210,6 @@ impl Drop for Lab {
     }
 }
 
-fn lab(arguments: &[&str]) -> Result<String> {
+pub(crate) fn lab(arguments: &[&str]) -> Result<String> {
     command::run(Command::new(SCRIPT).args(arguments), b"")
 }

@@ -99,6 +99,12 @@ impl<'a> Namespace<'a> {
         wait::until(&format!("{count} pods are Ready"), || self.ready_pods(count))
     }
 
+    /// Has the kubelet look at the pod's volumes now, and not in a minute or more.
+    pub fn nudge(&self, pod: &str) -> Result<()> {
+        let stamp = fastrand::u64(..);
+        self.kubectl(&format!("annotate --overwrite pod/{pod} lab/nudge={stamp}")).map(drop)
+    }
+
     /// Waits for an event on the object `name` that says `words`.
     pub fn await_event(&self, name: &str, words: &str) -> Result<()> {
         wait::until(&format!("{name} has an event with {words:?}"), || {

@@ -41,6 +41,11 @@ pub enum Check {
 pub struct Findings(pub BTreeMap<Check, Vec<String>>);
 
 impl Findings {
+    /// Of a round that could not be carried out or looked at.
+    pub fn of_error(error: anyhow::Error) -> Self {
+        Self([(Check::Round, vec![format!("{error:#}")])].into())
+    }
+
     pub fn add(&mut self, check: Check, wrongs: impl IntoIterator<Item = impl ToString>) {
         for wrong in wrongs {
             self.0.entry(check).or_default().push(wrong.to_string());

@@ -54,7 +54,7 @@ impl<'a> Load<'a> {
             workload("Deployment", &asking_for(pod("gadget"), "example.com/gadget"), 1),
         ];
         if has_relight && Lab::why_no_kvm().is_none() {
-            residents.push(using_kvm(pod("vm")));
+            residents.push(unprivileged(using_kvm(pod("vm"))));
         }
         namespace.apply(&residents)?;
         let (writers, claims) = if has_relight {
@@ -94,7 +94,7 @@ impl<'a> Load<'a> {
             pod = using_kind(pod, &name, kind);
             file = Some(if kind == "block" { "/dev/data" } else { "/data/name" });
             if owner == Owner::VmDeployment && Lab::why_no_kvm().is_none() {
-                pod = with(using_kvm(pod), "spec.containers.0.securityContext", Value::Null);
+                pod = using_kvm(pod);
             }
         }
         objects.push(if owner == Owner::Nobody { pod } else { workload("Deployment", &pod, 1) });
@@ -163,9 +163,5 @@ impl<'a> Load<'a> {
 /// A pod that runs only if it can open the device.
 fn using_kvm(pod: Value) -> Value {
     let script = format!("{OPEN_KVM} || exit; trap exit TERM; sleep 2000000 & wait");
-    with(
-        unprivileged(asking_for(pod, KVM)),
-        "spec.containers.0.command",
-        json!(["sh", "-c", script]),
-    )
+    with(asking_for(pod, KVM), "spec.containers.0.command", json!(["sh", "-c", script]))
 }

@@ -49,10 +49,9 @@ impl<'a> Node<'a> {
         let before = writers.acknowledged();
         let aftermath = writers.during(5, || inflict(&mut self.load, plan));
         let outcome = aftermath.and_then(|aftermath| self.judge(&aftermath, patience));
-        let outcome = outcome.unwrap_or_else(|error| {
-            let mut outcome = Outcome::default();
-            outcome.findings.add(Check::Round, [format!("{error:#}")]);
-            outcome
+        let outcome = outcome.unwrap_or_else(|error| Outcome {
+            findings: Findings::of_error(error),
+            ..Outcome::default()
         });
         Outcome { writes: writers.acknowledged() - before, ..outcome }
     }
@@ -101,11 +100,7 @@ impl<'a> Node<'a> {
         loop {
             let started = Instant::now();
             outcome.slowest = std::mem::take(&mut outcome.findings);
-            outcome.findings = self.look(aftermath).unwrap_or_else(|error| {
-                let mut found = Findings::default();
-                found.add(Check::Round, [format!("{error:#}")]);
-                found
-            });
+            outcome.findings = self.look(aftermath).unwrap_or_else(Findings::of_error);
             let (found, elapsed) = (&outcome.findings, aftermath.relief.elapsed());
             let is_ready = !found.has(Check::Round) && !found.has(Check::Ready);
             let now = Some((elapsed.as_secs_f64() * 10.0).round() / 10.0);
@@ -136,9 +131,7 @@ impl<'a> Node<'a> {
         let absent = PLUGINS.iter().filter(|id| !calls.contains(&format!("{id} registered")));
         found.add(Check::Plugins, absent);
         if found.has(Check::Growth) {
-            // The kubelet would not look at the pod's volumes for a minute or more.
-            let stamp = aftermath.relief.elapsed().as_nanos();
-            namespace.kubectl(&format!("annotate --overwrite pod/db-0 lab/nudge={stamp}"))?;
+            namespace.nudge("db-0")?;
         }
         Ok(found)
     }

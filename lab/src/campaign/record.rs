@@ -1,9 +1,10 @@
 //! A campaign's results: one line of JSON for each round, so that it can be resumed.
 
-use std::io::{ErrorKind, Write};
+use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use common::durable::missing_is_fine;
 use serde::{Deserialize, Serialize};
 
 use super::node::Outcome;
@@ -31,10 +32,7 @@ impl Record {
 }
 
 pub fn read(file: &Path) -> Result<Vec<Record>> {
-    let text = match fs_err::read_to_string(file) {
-        Err(error) if error.kind() == ErrorKind::NotFound => String::new(),
-        text => text?,
-    };
+    let text = missing_is_fine(fs_err::read_to_string(file))?.unwrap_or_default();
     let records = text.lines().map(serde_json::from_str).collect::<Result<_, _>>();
     records.with_context(|| format!("{} is damaged; remove it to start again", file.display()))
 }

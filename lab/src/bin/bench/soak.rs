@@ -72,11 +72,7 @@ fn churn(namespace: &Namespace<'_>, turn: usize) -> Result<()> {
     if matches!(kind, "xfs" | "block") {
         namespace.apply(&[claim_of_kind(&name, kind, size + 8)])?;
         wait::until("the volume has grown", || {
-            // The kubelet would not look at the pod's volumes for a minute or more.
-            namespace.kubectl(&format!(
-                "annotate --overwrite pod/{name} lab/nudge={}",
-                fastrand::u64(..)
-            ))?;
+            namespace.nudge(&name)?;
             let capacity = &namespace.get(&format!("pvc/{name}"))?["status"]["capacity"]["storage"];
             ensure!(*capacity == format!("{}Mi", size + 8), "it has {capacity}");
             Ok(())
