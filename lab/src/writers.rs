@@ -178,6 +178,7 @@ impl<'a> Writers<'a> {
     pub fn cut_under_load(&self) -> Result<Round> {
         let before = self.acknowledged();
         self.during(50, || self.namespace.lab.cut())?;
+        ensure!(self.refused() == 0, "{} writes have failed", self.refused());
         self.namespace.lab.boot()?;
         self.namespace.await_ready(1)?;
         Ok(Round { acknowledged: self.acknowledged() - before, lost: self.lost()? })
