@@ -133,7 +133,8 @@ fn each_torn_file_crashes_the_kubelet_until_it_is_set_aside(
         })?;
         lab.try_sh("systemctl stop kubelet; orphan-reaper run --once")?
             .expect(0, "to quarantine")?;
-        lab.sh("systemctl start kubelet")?;
+        // A stop that comes between two restarts leaves their count standing.
+        lab.sh("systemctl reset-failed kubelet; systemctl start kubelet")?;
         // It serves this only once it has read all its state.
         wait::until("the kubelet is up", || lab.sh("ss -xl | grep pod-resources"))?;
         lab.sh("test $(systemctl show kubelet -P NRestarts) = 0")?;
