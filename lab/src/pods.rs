@@ -54,8 +54,6 @@ impl<'a> Namespace<'a> {
     }
 
     /// The pods, if there are `count` and each is Ready in this boot.
-    ///
-    /// After a cut the API server still shows the old status, so the runtime has to agree.
     pub fn ready_pods(&self, count: usize) -> Result<Vec<Value>> {
         let pods = self.list("pods")?;
         ensure!(pods.len() == count, "there are {} pods", pods.len());
@@ -79,20 +77,9 @@ impl<'a> Namespace<'a> {
 
     pub fn check_ready(&self, pods: &[Value]) -> Result<()> {
         let tasks = self.lab.sh("ctr -n k8s.io tasks list")?;
-        for pod in pods {
-            let name = &pod["metadata"]["name"];
-            ensure!(pod["metadata"]["deletionTimestamp"].is_null(), "{name} is being deleted");
-            ensure!(has_condition(pod, "Ready"), "{name} is not Ready: {}", pod["status"]);
-            let container = pod["status"]["containerStatuses"][0]["containerID"]
-                .as_str()
-                .and_then(|id| id.split_once("://"));
-            let (_, id) = container.context("it has no container")?;
-            ensure!(
-                tasks.lines().any(|task| task.starts_with(id) && task.contains("RUNNING")),
-                "{name} was Ready before this boot"
-            );
-        }
-        Ok(())
+        let running = tasks.lines().filter(|task| task.contains("RUNNING"));
+        let running: Vec<_> = running.filter_map(|task| task.split_whitespace().next()).collect();
+        pods.iter().try_for_each(|pod| check_ready(pod, &running))
     }
 
     pub fn await_ready(&self, count: usize) -> Result<Vec<Value>> {
@@ -126,6 +113,17 @@ impl<'a> Namespace<'a> {
             Ok(())
         })
     }
+}
+
+/// After a cut the API server still shows the old status, so the runtime's `tasks` have to agree.
+pub(crate) fn check_ready(pod: &Value, tasks: &[impl AsRef<str>]) -> Result<()> {
+    let name = &pod["metadata"]["name"];
+    ensure!(pod["metadata"]["deletionTimestamp"].is_null(), "{name} is being deleted");
+    ensure!(has_condition(pod, "Ready"), "{name} is not Ready: {}", pod["status"]);
+    let container = pod["status"]["containerStatuses"][0]["containerID"].as_str();
+    let (_, id) = container.and_then(|id| id.split_once("://")).context("it has no container")?;
+    ensure!(tasks.iter().any(|task| task.as_ref() == id), "{name} was Ready before this boot");
+    Ok(())
 }
 
 pub(crate) fn has_condition(object: &Value, kind: &str) -> bool {

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::Namespace;
-use crate::pods::has_condition;
+use crate::pods::check_ready;
 
 /// What `lab/census.py` prints.
 #[derive(Debug, Deserialize)]
@@ -47,12 +47,8 @@ impl Scene {
         self.objects.iter().filter(move |object| object["kind"] == kind)
     }
 
-    /// After a cut the API server still shows the old status, so the runtime has to agree.
     pub fn is_ready(&self, pod: &Value) -> bool {
-        let container = text(&pod["status"]["containerStatuses"][0]["containerID"]);
-        has_condition(pod, "Ready")
-            && pod["metadata"]["deletionTimestamp"].is_null()
-            && self.node.tasks.iter().any(|task| container.ends_with(task))
+        check_ready(pod, &self.node.tasks).is_ok()
     }
 }
 

@@ -21,6 +21,14 @@ const PLANT: &str = r#"
 "#;
 const ON_BENCH: &str = "--kubelet-root /var/lib/bench --cni-root /var/lib/bench/cni";
 
+pub const NO_GRACE: &str = "echo RELIGHT_GRACE=0s >/etc/relight/orphan-reaper.env";
+
+/// A script that leaves a pod's folder which the kubelet cannot clear.
+pub fn orphan_with_data(number: usize) -> String {
+    let folder = format!("/var/lib/kubelet/pods/dead-{number}/volume-subpaths/v/c/0");
+    format!("mkdir -p {folder}; echo x >{folder}/x")
+}
+
 pub fn folders(Namespace { lab, .. }: &Namespace<'_>) -> Result<()> {
     let reaper = format!(
         "orphan-reaper run --once --grace 0s {ON_BENCH} 2>/run/reaper.log; rmdir /var/lib/bench/pods"
@@ -45,8 +53,7 @@ pub fn boot_and_memory(namespace: &Namespace<'_>) -> Result<()> {
     namespace.apply(&pods)?;
     namespace.await_ready(pods.len())?;
     // An orphan makes it load the API client too.
-    lab.sh("mkdir -p /var/lib/kubelet/pods/dead-1/volume-subpaths/v/c/0; echo x >/var/lib/kubelet/pods/dead-1/volume-subpaths/v/c/0/x
-            echo RELIGHT_GRACE=0s >/etc/relight/orphan-reaper.env; systemctl restart orphan-reaper")?;
+    lab.sh(&format!("{}; {NO_GRACE}; systemctl restart orphan-reaper", orphan_with_data(1)))?;
     lab.await_log("orphan-reaper", "to quarantine")?;
     println!("  idle memory, MiB: {:.2}", Usage::of(lab, "orphan-reaper")?.resident);
 

@@ -7,6 +7,7 @@ use relight_lab::manifests::{choosy, pod, with};
 use relight_lab::{NODE, Namespace, spread, wait};
 use serde_json::json;
 
+use crate::orphans::{NO_GRACE, orphan_with_data};
 use crate::usage::Usage;
 use crate::volumes::claims;
 
@@ -75,6 +76,12 @@ fn restart(namespace: &Namespace<'_>, unit: &str, between: &str, until: &str) ->
     slowly(until, || Ok(lab.sh(&log)?.contains(until)))
 }
 
+/// In one request.
+fn delete_all(namespace: &Namespace<'_>, resource: &str) -> Result<()> {
+    let path = format!("/api/v1/namespaces/{}/{resource}", namespace.name);
+    namespace.kubectl(&format!("delete --raw {path}")).map(drop)
+}
+
 pub fn volumes(namespace: &Namespace<'_>) -> Result<()> {
     let lab = namespace.lab;
     let in_pool =
@@ -95,10 +102,7 @@ pub fn volumes(namespace: &Namespace<'_>) -> Result<()> {
         })?;
         time_status(namespace, "csi-plugin")?;
         measure(namespace, "csi-plugin", "their deletion", || {
-            namespace.kubectl(&format!(
-                "delete --raw /api/v1/namespaces/{}/persistentvolumeclaims",
-                namespace.name
-            ))?;
+            delete_all(namespace, "persistentvolumeclaims")?;
             slowly("they have gone", || Ok(in_pool()? == 0))
         })?;
         namespace.clear()?;
@@ -108,31 +112,30 @@ pub fn volumes(namespace: &Namespace<'_>) -> Result<()> {
 
 /// Bare pods that the kubelet has rejected: a rule matches each, and a guard keeps it.
 pub fn pods(namespace: &Namespace<'_>) -> Result<()> {
-    let mut made = 0;
     for count in [250, 2500] {
         println!("  {count} pod objects");
-        let pods = (made..count).map(|number| {
+        let pods = (0..count).map(|number| {
             with(choosy(pod(&format!("app-{number}"))), "spec.nodeName", json!(NODE))
         });
         let pods: Vec<_> = pods.collect();
-        measure(namespace, "pod-recovery", &format!("watching {} arrive", pods.len()), || {
+        measure(namespace, "pod-recovery", "watching them arrive", || {
             namespace.create_all(&pods)?;
             let waiting = "get pods --field-selector status.phase!=Failed -o name";
             slowly("all are rejected", || Ok(namespace.kubectl(waiting)?.is_empty()))
         })?;
-        made = count;
         // After 15 minutes of uptime a start would skip the boot rules.
         namespace.lab.sh("echo RELIGHT_BOOT_PASS=true >/etc/relight/pod-recovery.env")?;
         measure(namespace, "pod-recovery", "a boot pass", || {
             restart(namespace, "pod-recovery", "rm -r /run/relight/pod-recovery", "in this boot")
         })?;
         // An orphan makes the reaper list them all.
-        let orphan = "mkdir /var/lib/kubelet/pods/dead-1; cd /var/lib/kubelet/pods/dead-1; mkdir -p volume-subpaths/v/c/0
-                      echo x >volume-subpaths/v/c/0/x; echo RELIGHT_GRACE=0s >/etc/relight/orphan-reaper.env";
+        let orphan = format!("{}; {NO_GRACE}", orphan_with_data(count));
         measure(namespace, "orphan-reaper", "clearing an orphan", || {
-            restart(namespace, "orphan-reaper", orphan, "to quarantine")
+            restart(namespace, "orphan-reaper", &orphan, "to quarantine")
         })?;
         time_status(namespace, "pod-recovery")?;
+        delete_all(namespace, "pods")?;
+        namespace.clear()?;
     }
     Ok(())
 }

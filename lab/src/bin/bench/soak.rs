@@ -11,6 +11,7 @@ use relight_lab::writers::VOLUMES;
 use relight_lab::{DAEMONS, Lab, NODE, Namespace, wait};
 use serde_json::json;
 
+use crate::orphans::orphan_with_data;
 use crate::usage::Usage;
 
 const PERIOD: Duration = Duration::from_secs(600);
@@ -64,9 +65,7 @@ fn churn(namespace: &Namespace<'_>, turn: usize) -> Result<()> {
     let vendor = Vendor::start(lab, &[csi(&id)])?;
     vendor.await_count(&format!("{id} registered"), 1)?;
     vendor.kill()?;
-    lab.sh(&format!(
-        "mkdir -p /var/lib/kubelet/pods/dead-{turn}/volume-subpaths/v/c/0; echo x >/var/lib/kubelet/pods/dead-{turn}/volume-subpaths/v/c/0/x"
-    ))?;
+    lab.sh(&orphan_with_data(turn))?;
     namespace.await_app(&name)?;
     namespace.await_app(&format!("rejected-{turn}"))?;
     if matches!(kind, "xfs" | "block") {

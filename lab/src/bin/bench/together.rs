@@ -67,7 +67,13 @@ pub fn idle(namespace: &Namespace<'_>) -> Result<()> {
     );
     println!("    baseline, the kubelet: {:.2}", Usage::of(lab, "kubelet")?.resident);
     println!("  all five, % of a core: {}", spread::of(loads.iter().map(|load| load.iter().sum())));
-    print_requests("in ten idle minutes", &mut audit)
+    print_requests("in ten idle minutes", &mut audit)?;
+    for resource in ["pods", "nodes", "persistentvolumes", "persistentvolumeclaims"] {
+        let list = lab.kubectl(&format!("get --raw /api/v1/{resource}"))?;
+        let count = lab.list(&format!("{resource} -A"))?.len().max(1);
+        println!("  bytes for each of the {resource} in a list: {}", list.len() / count);
+    }
+    Ok(())
 }
 
 fn print_requests(when: &str, audit: &mut Audit) -> Result<()> {
