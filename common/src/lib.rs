@@ -15,6 +15,7 @@ pub mod lock;
 pub mod logging;
 pub mod metrics;
 pub mod mountinfo;
+pub mod pace;
 pub mod plugin_info;
 pub mod program;
 pub mod registration;

@@ -9,11 +9,13 @@ use common::api::{self, Credential, Mirror};
 use common::boot::Boot;
 use common::lock::Lock;
 use common::logging::Lasting;
+use common::pace::Pace;
 use common::program::Outcome;
 use common::service::{self, Stop};
 use common::{durable, metrics};
 use k8s_openapi::api::core::v1::Node;
 use kube::runtime::watcher;
+use tokio::time::timeout_at;
 
 use crate::cli::{Run, Settings};
 use crate::decide::Clock;
@@ -110,11 +112,13 @@ async fn follow_pods(mut recovery: Recovery<'_>, outage: &mut Outage) -> anyhow:
         .page_size(api::pods::PAGE_SIZE);
     let mut mirror = Mirror::new(recovery.credential, config, |_: &Pod| true);
     let (mut pause, mut watching_since, mut has_summed_up) = (LONGEST_PAUSE, None, false);
+    let mut pace = Pace::default();
     loop {
-        let mut change = service::idle(tokio::time::timeout(pause, mirror.changed())).await.ok();
-        let end_of_lull = tokio::time::Instant::now() + mirror.lull();
+        // A step that is due does not wait for the pace.
+        let due = tokio::time::Instant::now() + pause;
+        let mut change = service::idle(timeout_at(due, mirror.changed())).await.ok();
         while let Some(Ok(())) = change {
-            change = tokio::time::timeout_at(end_of_lull, mirror.changed()).await.ok();
+            change = service::idle(timeout_at(due.min(pace.next()), mirror.changed())).await.ok();
         }
         if let Some(Err(error)) = change {
             outage.bear(error)?;
@@ -127,7 +131,9 @@ async fn follow_pods(mut recovery: Recovery<'_>, outage: &mut Outage) -> anyhow:
         let now = Boot::now()?.uptime;
         let clock = Clock { now, watched: now.saturating_sub(*watching_since.get_or_insert(now)) };
         let was_open = recovery.ledger.open_pass().is_some();
-        let standing = recovery.step(&pods.collect::<Vec<_>>(), clock).await?;
+        let pods: Vec<_> = pods.collect();
+        let standing = recovery.step(&pods, clock).await?;
+        pace.looked_at(pods.len());
         metrics::pass_succeeded();
         pause = standing.pause.unwrap_or(LONGEST_PAUSE).min(LONGEST_PAUSE);
 

@@ -17,7 +17,6 @@ use crate::backoff::Backoff;
 /// A page is held whole while it is sifted, so this bounds the memory that a list takes.
 const PAGE_SIZE: u32 = 250;
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
-const LULL_PER_OBJECT: Duration = Duration::from_micros(50);
 
 /// A local copy of the objects that a selector matches and `keep` accepts.
 pub struct Mirror<'a, K> {
@@ -57,12 +56,6 @@ where
     /// All the objects, or `None` while the list is partial or the watch is broken.
     pub fn objects(&self) -> Option<impl Iterator<Item = &K>> {
         self.synced.map(|_| self.objects.values())
-    }
-
-    /// How long to gather further changes before all the objects are looked at. A look for each
-    /// change would make a burst cost the square of its size.
-    pub fn lull(&self) -> Duration {
-        LULL_PER_OBJECT.saturating_mul(self.objects.len().try_into().unwrap_or(u32::MAX))
     }
 
     /// Waits for a change to [`Self::objects`]. It is safe to cancel, and to call again after an

@@ -23,6 +23,7 @@ use std::time::Duration;
 use common::durable::{self, missing_is_fine};
 use common::lock::Lock;
 use common::mountinfo;
+use common::pace::Pace;
 use uuid::Uuid;
 
 pub use self::id::VolumeId;
@@ -73,6 +74,8 @@ pub struct Pool {
     lock: Option<Lock>,
     /// Held from checking for room until that room is taken.
     allocation: Mutex<()>,
+    /// When to look again at images that all had their space.
+    hole_search: Mutex<Pace>,
 }
 
 impl Pool {
@@ -93,6 +96,7 @@ impl Pool {
                 location: location.clone(),
                 lock: Some(lock),
                 allocation: Mutex::default(),
+                hole_search: Mutex::default(),
             })
         };
         open().map_err(|error| Error::NoPool(format!("{error:#}")))
@@ -106,6 +110,7 @@ impl Pool {
             location: location.clone(),
             lock: None,
             allocation: Mutex::default(),
+            hole_search: Mutex::default(),
         }))
     }
 

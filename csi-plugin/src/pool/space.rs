@@ -2,6 +2,7 @@
 
 use std::io;
 use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::str::FromStr;
 use std::sync::{MutexGuard, PoisonError};
@@ -13,7 +14,6 @@ use super::{Pool, Stage};
 use crate::error::{Doing, Error, Result};
 use crate::kernel::quota::Quotas;
 use crate::quantity::{self, MIB};
-use std::os::unix::fs::MetadataExt;
 
 /// The XFS projects that volumes use: far above the kubelet's, which start at 2^20.
 pub const PROJECTS: Range<u32> = 0x5200_0000..0x5300_0000;
@@ -116,13 +116,21 @@ impl Pool {
 
     /// What images lack after a restore from a backup, and will take when they are next mounted.
     fn holes(&self) -> io::Result<u64> {
-        let images = self
-            .ids(Stage::Live)?
-            .into_iter()
-            .filter_map(|id| self.folder(Stage::Live, &id).image().symlink_metadata().ok());
-        Ok(images
+        let search = || self.hole_search.lock().unwrap_or_else(PoisonError::into_inner);
+        if !search().is_due() {
+            return Ok(0);
+        }
+        let ids = self.ids(Stage::Live)?;
+        let holes = ids
+            .iter()
+            .filter_map(|id| self.folder(Stage::Live, id).image().symlink_metadata().ok())
             .map(|image| image.len().saturating_sub(image.blocks() * 512))
-            .fold(0, u64::saturating_add))
+            .fold(0, u64::saturating_add);
+        // We make no holes, and do fill them, so only "none" is an answer that keeps.
+        if holes == 0 {
+            search().looked_at(ids.len());
+        }
+        Ok(holes)
     }
 
     fn shares_a_filesystem(&self) -> io::Result<bool> {
@@ -154,6 +162,23 @@ mod tests {
             [200, 25, 1000, 0, 1 << 30].map(Some)
         );
         assert_eq!(["20", "0.2", "101%", "-1%", "%", "5GB"].map(of_1000), [None; 6]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn holes_count_from_soon_after_a_restore_until_they_are_filled() {
+        let (_folder, location) = crate::pool::tests::scratch();
+        let pool = Pool::open(&location).unwrap();
+        let folder = pool.folder(Stage::Live, &crate::pool::VolumeId::for_name("restored"));
+        std::fs::create_dir(folder.path()).unwrap();
+        assert_eq!(pool.holes().unwrap(), 0);
+
+        let image = std::fs::File::create(folder.image()).unwrap();
+        image.set_len(MIB).unwrap();
+        assert_eq!(pool.holes().unwrap(), 0);
+        tokio::time::advance(std::time::Duration::from_millis(1)).await;
+        assert_eq!([pool.holes().unwrap(), pool.holes().unwrap()], [MIB; 2]);
+        rustix::fs::fallocate(&image, rustix::fs::FallocateFlags::empty(), 0, MIB).unwrap();
+        assert_eq!(pool.holes().unwrap(), 0);
     }
 
     #[test]

@@ -8,7 +8,7 @@ use super::*;
 
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures");
 
-fn scratch() -> (TempDir, Location) {
+pub(super) fn scratch() -> (TempDir, Location) {
     let folder = tempfile::tempdir().unwrap();
     let at = |name| folder.path().join(name);
     let location = Location {

@@ -18,6 +18,7 @@ use std::time::Duration;
 
 use common::api::{self, Credential, Mirror};
 use common::logging::Lasting;
+use common::pace::Pace;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
@@ -66,7 +67,7 @@ pub async fn run(
     let mut adopted = HashMap::new();
     let mut running = FuturesUnordered::new();
     let mut lasting = Lasting::default();
-    let (mut pvs_changed, mut end_of_lull) = (false, None);
+    let (mut pace, mut is_look_owed, mut pvs_changed) = (Pace::default(), false, false);
     loop {
         let watched = tokio::select! {
             result = claims.changed() => result,
@@ -77,7 +78,7 @@ pub async fn run(
             result = classes.changed() => result,
             () = surveyor.changed(SURVEY_EVERY) => Ok(()),
             () = schedule.next_due() => Ok(()),
-            () = sleep_until(end_of_lull.unwrap_or_else(Instant::now)), if end_of_lull.is_some() => Ok(()),
+            () = sleep_until(pace.next()), if is_look_owed => Ok(()),
             Some((task, result)) = running.next() => {
                 if let Task::Provision { .. } | Task::Grow { .. } | Task::Reclaim(_) | Task::Settle(..) = task {
                     surveyor.hurry(SURVEY_AFTER_CHANGE, Result::is_err(&result));
@@ -96,10 +97,11 @@ pub async fn run(
             // The cluster that comes back may have been restored from a backup.
             schedule.forget_finished();
         }
-        if *end_of_lull.get_or_insert(Instant::now() + volumes.lull()) > Instant::now() {
+        // Tasks that only lacked room do not wait for the pace.
+        is_look_owed = !(pace.is_due() || running.is_empty() && schedule.has_backlog());
+        if is_look_owed {
             continue;
         }
-        end_of_lull = None;
         if std::mem::take(&mut pvs_changed) || volumes.objects().is_none() {
             let id = |pv| objects::possible_handle(pv, node);
             with_pv.replace(volumes.objects().map(|all| all.filter_map(id).collect()));
@@ -116,6 +118,7 @@ pub async fn run(
 
         let claims: Vec<&PersistentVolumeClaim> = claims.collect();
         let volumes: Vec<_> = volumes.collect();
+        pace.looked_at(claims.len().max(volumes.len()));
         // Mostly PVs that have gone. Noting the others again costs one read each.
         if adopted.len() > 2 * volumes.len() {
             adopted.clear();

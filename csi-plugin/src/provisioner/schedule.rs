@@ -20,6 +20,7 @@ pub struct Schedule {
     /// By [`Task::subject`].
     entries: HashMap<String, Entry>,
     next_due: Option<Instant>,
+    has_backlog: bool,
 }
 
 struct Entry {
@@ -65,13 +66,15 @@ impl Schedule {
             self.entries.insert(subject, entry);
         }
         self.entries.extend(old.into_iter().filter(|(_, entry)| entry.not_before.is_none()));
-        self.next_due = self
-            .entries
-            .values()
-            .filter_map(|entry| entry.not_before)
-            .filter(|time| *time > now)
-            .min();
+        let waiting = || self.entries.values().filter_map(|entry| entry.not_before);
+        self.next_due = waiting().filter(|time| *time > now).min();
+        self.has_backlog = waiting().any(|time| time <= now);
         admitted
+    }
+
+    /// Whether the last [`Self::admit`] had no room for a task that was due.
+    pub fn has_backlog(&self) -> bool {
+        self.has_backlog
     }
 
     pub fn finish(&mut self, task: &Task, result: anyhow::Result<()>, now: Instant) {
@@ -116,7 +119,9 @@ mod tests {
         let (mut schedule, now) = (Schedule::default(), Instant::now());
         let both = || vec![advertise("a", 1), advertise("b", 1)];
         assert_eq!(schedule.admit(both(), 1, now)[0].subject(), "capacity a");
+        assert!(schedule.has_backlog());
         assert_eq!(schedule.admit(both(), 5, now).len(), 1);
+        assert!(!schedule.has_backlog());
         schedule.finish(&advertise("a", 1), Err(anyhow::anyhow!("no")), now);
         assert!(schedule.admit(both(), 5, now).is_empty());
         assert_eq!(schedule.admit(both(), 5, now + LONGEST_PAUSE).len(), 1);
