@@ -62,6 +62,8 @@ pub fn decide(view: &View<'_>) -> Vec<Task> {
             tasks.push(Task::Settle(id.clone(), owner.clone()));
         }
     }
+    // A start calls for one of these for each PV, and no pod waits for them.
+    tasks.sort_by_key(|task| matches!(task, Task::Adopt { .. }));
     tasks
 }
 

@@ -98,7 +98,8 @@ pub async fn run(
             schedule.forget_finished();
         }
         // Tasks that only lacked room do not wait for the pace.
-        is_look_owed = !(pace.is_due() || running.is_empty() && schedule.has_backlog());
+        let is_starved = schedule.has_backlog() && running.len() <= AT_ONCE / 2;
+        is_look_owed = !pace.is_due() && !is_starved;
         if is_look_owed {
             continue;
         }

@@ -80,6 +80,15 @@ fn a_claim_is_provisioned_until_its_pv_exists() {
 }
 
 #[test]
+fn a_waiting_claim_comes_before_the_pvs_that_a_start_adopts() {
+    let old = with(pv("Bound", "Delete"), "metadata", "name", json!("old"));
+    let old = with(old, "metadata", "uid", json!("7"));
+    let old = with(old, "spec", "claimRef", json!({"namespace": "n", "name": "d", "uid": "2"}));
+    let tasks = tasks(&[claim()], &[old], class(), false);
+    assert_eq!(tasks, [PROVISION[0], r#"Named("adopt")"#]);
+}
+
+#[test]
 fn a_claim_of_another_node_driver_or_class_is_left_alone() {
     let concerns = |annotations| {
         objects::concerns(
