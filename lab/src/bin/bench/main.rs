@@ -17,7 +17,7 @@ mod volumes;
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use relight_lab::{Lab, Namespace};
 
 type Benchmark = fn(&Namespace<'_>) -> Result<()>;
@@ -46,18 +46,25 @@ const ALL: &[(&str, Benchmark)] = &[
 fn main() -> Result<()> {
     let only = std::env::args().nth(1).unwrap_or_default();
     println!("Figures are \"median (least to most)\".");
+    let mut failed = Vec::new();
     for (name, benchmark) in ALL.iter().filter(|(name, _)| name.contains(&only)) {
         println!("\n{name}");
-        let lab = Lab::up()?;
-        lab.install()?;
-        benchmark(&Namespace::create(&lab, "bench")?).or_else(|error| {
-            Err(error.context(format!(
-                "the node's journal is in {}",
-                lab.save_evidence(name)?.display()
-            )))
-        })?;
+        if let Err(error) = on_new_node(name, *benchmark) {
+            println!("  FAILED: {error:#}");
+            failed.push(name);
+        }
     }
+    ensure!(failed.is_empty(), "these failed: {failed:?}");
     Ok(())
+}
+
+fn on_new_node(name: &str, benchmark: Benchmark) -> Result<()> {
+    let lab = Lab::up()?;
+    lab.install()?;
+    benchmark(&Namespace::create(&lab, "bench")?).or_else(|error| {
+        let evidence = lab.save_evidence(name)?;
+        Err(error.context(format!("the node's journal is in {}", evidence.display())))
+    })
 }
 
 /// Another of the lab's programs.

@@ -37,11 +37,11 @@ fn measure(
     let (before, started) = (Usage::of(lab, unit)?, Instant::now());
     work()?;
     let (wall, mut after) = (started.elapsed().as_secs_f64(), Usage::of(lab, unit)?);
-    // The daemon may have work left that nobody waits for.
+    // The daemon may have work left that nobody waits for, and may rest for 5 s before it.
     wait::until("it is idle", || {
-        std::thread::sleep(Duration::from_secs(1));
+        std::thread::sleep(Duration::from_secs(6));
         let earlier = std::mem::replace(&mut after, Usage::of(lab, unit)?);
-        ensure!(after.seconds - earlier.seconds < 0.002, "{unit} still works");
+        ensure!(after.seconds - earlier.seconds < 0.005, "{unit} still works");
         Ok(())
     })?;
     let earlier = if after.process == before.process { before.seconds } else { 0.0 };

@@ -17,12 +17,28 @@ use crate::usage::Usage;
 const PERIOD: Duration = Duration::from_secs(600);
 const PERIODS: u32 = 6;
 
+/// A daemon at the end of a period.
+struct Reading {
+    usage: Usage,
+    lines_a_turn: f64,
+}
+
+impl Reading {
+    /// With room for the allocator, and for calls that are under way.
+    fn is_level_with(&self, earlier: &Self) -> bool {
+        self.usage.process == earlier.usage.process
+            && self.usage.anonymous <= earlier.usage.anonymous + 1.0
+            && self.usage.descriptors <= earlier.usage.descriptors + 4.0
+            && self.lines_a_turn <= earlier.lines_a_turn * 1.25 + 0.5
+    }
+}
+
 pub fn hour(namespace: &Namespace<'_>) -> Result<()> {
     let lab = namespace.lab;
     namespace.apply(&classes())?;
-    let first = Usage::of_all(lab)?;
     let (started, mut turn, mut logged) = (Instant::now(), 0, [0; DAEMONS.len()]);
-    println!("  at the end of each ten minutes: MiB, descriptors, and log lines a turn");
+    let mut readings: [Vec<Reading>; DAEMONS.len()] = Default::default();
+    println!("  after each ten minutes: MiB resident, MiB of heap, descriptors, log lines a turn");
     for period in 1..=PERIODS {
         let before = turn;
         while started.elapsed() < PERIOD * period {
@@ -30,15 +46,34 @@ pub fn hour(namespace: &Namespace<'_>) -> Result<()> {
             turn += 1;
         }
         print!("  {} turns", turn - before);
-        for (at, now) in Usage::of_all(lab)?.iter().enumerate() {
+        for (at, usage) in Usage::of_all(lab)?.into_iter().enumerate() {
             let (daemon, lines) = (DAEMONS[at], lab.journal(DAEMONS[at])?.lines().count());
-            ensure!(now.process == first[at].process, "{daemon} has been restarted");
-            let rate = (lines - logged[at]) as f64 / (turn - before) as f64;
-            print!(" | {daemon} {:.1}, {}, {rate:.1}", now.resident, now.descriptors);
+            let lines_a_turn = (lines - logged[at]) as f64 / (turn - before) as f64;
+            let Usage { resident, anonymous, descriptors, .. } = usage;
+            print!(" | {daemon} {resident:.1}, {anonymous:.2}, {descriptors}, {lines_a_turn:.1}");
             logged[at] = lines;
+            readings[at].push(Reading { usage, lines_a_turn });
         }
         println!();
+        check_cleared(lab, before)?;
     }
+    // In the first period the grace periods are still running.
+    for (daemon, all) in DAEMONS.iter().zip(readings) {
+        ensure!(all[2..].iter().all(|it| it.is_level_with(&all[1])), "{daemon} is not level");
+        lab.sh(&format!("test $(systemctl show {daemon} -P NRestarts) = 0"))?;
+    }
+    Ok(())
+}
+
+/// A daemon that did nothing would be the flattest of all.
+fn check_cleared(lab: &Lab, turns: usize) -> Result<()> {
+    let names = lab.sh("ls /var/lib/kubelet/pods /var/lib/kubelet/plugins_registry")?;
+    let turn = |name: &str| {
+        name.strip_prefix("dead-").or(name.strip_prefix("driver-"))?.parse::<usize>().ok()
+    };
+    let left: Vec<_> =
+        names.lines().filter(|name| turn(name).is_some_and(|it| it < turns)).collect();
+    ensure!(left.is_empty(), "these are left from an earlier period: {left:?}");
     Ok(())
 }
 

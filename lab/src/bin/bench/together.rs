@@ -30,7 +30,8 @@ fn populate(namespace: &Namespace<'_>) -> Result<()> {
 pub fn idle(namespace: &Namespace<'_>) -> Result<()> {
     let lab = namespace.lab;
     populate(namespace)?;
-    lab.sh("sync -f /")?;
+    // For the tests' sake the lab's kubelet asks for volume statistics 30 times as often as others.
+    lab.sh("sed -i /^volumeStatsAggPeriod/d /etc/kubernetes/kubelet.yaml; sync -f /")?;
     lab.cut()?;
     let (mut audit, booted) = (Audit::from_now()?, Instant::now());
     lab.boot()?;

@@ -6,10 +6,12 @@ use relight_lab::{DAEMONS, Lab};
 #[derive(Clone, Copy, Debug)]
 pub struct Usage {
     pub process: u32,
-    /// In MiB, like the next two.
+    /// In MiB, like the next three.
     pub resident: f64,
     pub peak: f64,
     pub proportional: f64,
+    /// The heap and the stacks, without the code that the kernel may drop and read again.
+    pub anonymous: f64,
     pub descriptors: f64,
     /// Of processor time, with that of threads and children that have ended.
     pub seconds: f64,
@@ -33,6 +35,7 @@ impl Usage {
             resident: number("VmRSS:")? / 1024.0,
             peak: number("VmHWM:")? / 1024.0,
             proportional: number("Pss:")? / 1024.0,
+            anonymous: number("RssAnon:")? / 1024.0,
             descriptors: number("Descriptors:")?,
             seconds: number("usage_usec")? / 1e6,
         })
