@@ -27,7 +27,7 @@ enum Verb {
         #[arg(long, env = "PATIENCE", default_value = "12m", value_parser = common::flags::duration)]
         patience: Duration,
         /// How long it is left alone after the last round, which is then judged once more.
-        #[arg(long, env = "REST", default_value = "4m", value_parser = common::flags::duration)]
+        #[arg(long, env = "REST", default_value = "11m", value_parser = common::flags::duration)]
         rest: Duration,
     },
     /// Shows that each check can fail.

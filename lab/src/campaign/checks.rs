@@ -21,7 +21,7 @@ pub enum Check {
     Restarts,
     /// No pod was deleted without cause.
     Deletions,
-    /// Each unit that is enabled runs.
+    /// Each unit that is enabled runs, and no daemon has ended by itself.
     Daemons,
     /// The other vendor's plugins have registered in this boot.
     Plugins,

@@ -70,6 +70,12 @@ const CONTROLS: &[Control] = &[
         plan: |n| plain(Fault::CutAtDeletion, n),
         breaks: &[Check::Restarts, Check::Daemons],
     },
+    Control {
+        what: "a daemon that crashes once",
+        sabotage: |node| on(node, "systemctl kill -s ABRT orphan-reaper"),
+        plan: |n| plain(Fault::KilledKubelet, n),
+        breaks: &[Check::Daemons],
+    },
     // No daemon's absence loses a write or deletes a pod.
     Control {
         what: "writers that do not sync, and a rule that restarts every pod",

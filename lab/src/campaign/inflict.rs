@@ -23,11 +23,19 @@ pub struct Aftermath {
     pub missed: bool,
     /// The labelled pods that had been started before the last boot.
     pub due: Vec<Value>,
+    /// The units that the fault itself ends, or keeps from starting.
+    pub victims: Vec<&'static str>,
 }
 
 impl Aftermath {
     pub fn of_nothing() -> Self {
-        Self { relief: Instant::now(), cuts: 0, missed: false, due: Vec::new() }
+        Self {
+            relief: Instant::now(),
+            cuts: 0,
+            missed: false,
+            due: Vec::new(),
+            victims: Vec::new(),
+        }
     }
 }
 
@@ -93,6 +101,7 @@ impl Round<'_, '_> {
                 let unit = if fault == Fault::KilledDaemon { self.plan.victim } else { "kubelet" };
                 let process = self.lab.sh(&format!("systemctl show {unit} -P MainPID"))?;
                 ensure!(process != "0", "{unit} does not run");
+                self.aftermath.victims.push(unit);
                 // A new kubelet has to register the plugins anew.
                 let forget = format!("[ {unit} != kubelet ] || : >/run/{VENDOR_UNIT}.log");
                 self.at(moment, "run", &format!("kill -9 {process}; {forget}"), |this| {
@@ -110,6 +119,7 @@ impl Round<'_, '_> {
                 self.go()?;
                 self.keep_disk_full(spell)?;
                 if twist {
+                    self.aftermath.victims = vec!["plugin-watcher", "pod-recovery"];
                     self.cut()?;
                     self.boot()?;
                     self.keep_disk_full(spell)?;

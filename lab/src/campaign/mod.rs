@@ -14,7 +14,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use self::node::Node;
 pub use self::plan::Fault;
@@ -50,13 +50,18 @@ impl Campaign {
             .filter(|(_, plan)| self.only.is_none_or(|fault| fault == plan.fault))
             .peekable();
         let build = self.has_relight.then(checksum_of_build).transpose()?;
+        ensure!(
+            done.iter().all(|record| record.build == build),
+            "{} holds the rounds of another build; move it away to start again",
+            self.folder.display()
+        );
 
         while due.peek().is_some() {
             on_new_node(self.has_relight, |node| {
                 while let Some((round, plan)) = due.next() {
                     let mut outcome = node.round(&plan, self.patience);
                     if due.peek().is_none() && outcome.findings.0.is_empty() {
-                        outcome.findings = node.rest(self.rest)?;
+                        outcome.findings = node.rest(self.rest);
                     }
                     let record = Record { round, fault: plan.fault, build: build.clone(), outcome };
                     println!("{}", report::line(&record));
