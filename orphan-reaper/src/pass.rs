@@ -155,15 +155,37 @@ impl<H: AsyncFnMut(Finding)> Pass<'_, H> {
         }
     }
 
+    /// A kubelet may have started since the pass began.
+    fn refresh_activity(&mut self) {
+        if !matches!(self.activity, Activity::Busy(_)) {
+            self.activity = runtime::activity(self.settings, &self.witnesses.runtime);
+        }
+    }
+
     async fn torn_files(&mut self, files: Vec<Torn>) {
         for torn in files {
-            // A kubelet may have started since the pass began.
-            if !matches!(self.activity, Activity::Busy(_)) {
-                self.activity = runtime::activity(self.settings, &self.witnesses.runtime);
-            }
+            self.refresh_activity();
             let Some(age) = self.age(&torn.path(), Some(torn.file.stamp)) else { continue };
             self.file(torn.kind, torn.path(), decide::torn::judge(&torn, &self.activity, age))
                 .await;
+        }
+    }
+
+    async fn torn_files_of_pod(&mut self, opened: BorrowedFd<'_>, uid: &OsStr) {
+        let pods = self.settings.kubelet.pods();
+        let torn = state::of_pod(&pods, opened, uid, &mut self.gaps.unreadable);
+        // Under a running kubelet, such a folder is a volume that is being set up.
+        let unrecorded = match self.activity {
+            Activity::Off => state::unrecorded_volumes(opened, uid, &torn),
+            Activity::Idle | Activity::Busy(_) => Vec::new(),
+        };
+        self.torn_files(torn).await;
+        for volume in unrecorded {
+            self.refresh_activity();
+            if self.activity == Activity::Off {
+                let verdict = decide::torn::unrecorded_volume(&pods, &volume);
+                self.file(Kind::VolumeRecord, pods.join(volume), verdict).await;
+            }
         }
     }
 
@@ -211,8 +233,7 @@ impl<H: AsyncFnMut(Finding)> Pass<'_, H> {
             // An orphan's torn files go with the rest of it.
             let is_busy = matches!(self.activity, Activity::Busy(_));
             if !(is_due || standing == Standing::Orphan && is_busy) {
-                let torn = state::of_pod(&pods, opened, uid, &mut self.gaps.unreadable);
-                self.torn_files(torn).await;
+                self.torn_files_of_pod(opened, uid).await;
             }
             if left.is_none() && self.scope != Scope::Status {
                 continue;

@@ -97,7 +97,8 @@ fn torn_files_go_and_nothing_else_does() {
     let root = node.path();
     assert_eq!((reaper(root, "status").0, torn_left(root)), (0, TORN));
     let (_, said) = reaper(root, "run --once --dry-run");
-    assert_eq!((said.matches("would ").count(), torn_left(root)), (TORN, TORN), "{said}");
+    // The two volumes' folders go with their records.
+    assert_eq!((said.matches("would ").count(), torn_left(root)), (TORN + 2, TORN), "{said}");
     assert!(!root.join("quarantine").exists());
 
     assert_eq!((reaper(root, "run --once").0, torn_left(root)), (0, 0));
@@ -113,6 +114,38 @@ fn torn_files_go_and_nothing_else_does() {
         assert_eq!(fs::read_to_string(root.join(path)).unwrap(), content, "{path}");
     }
     assert_eq!(fs::read_dir(root.join("quarantine")).unwrap().count(), 0);
+}
+
+#[test]
+fn a_volumes_folder_without_a_record_goes_at_boot_if_it_holds_nothing() {
+    let root = TempDir::new().unwrap();
+    let volumes = root.path().join("kubelet/pods/a/volumes/kubernetes.io~csi");
+    for folder in ["bare", "missing/mount", "torn/mount", "valid/mount", "deep/mount/x", "odd/x"] {
+        fs::create_dir_all(volumes.join(folder)).unwrap();
+    }
+    put(&volumes, "torn/vol_data.json", "{");
+    put(&volumes, "valid/vol_data.json", r#"{"driverName":"d"}"#);
+    put(&volumes, "data/mount/db", "");
+    put(&volumes, "file/mount", "");
+    symlink("bare", volumes.join("link")).unwrap();
+    let left = || {
+        let mut names: Vec<_> =
+            fs::read_dir(&volumes).unwrap().map(|entry| entry.unwrap().file_name()).collect();
+        names.sort();
+        names
+    };
+
+    let all = left();
+    let mute = UnixListener::bind(root.path().join("cri.sock")).unwrap();
+    std::thread::spawn(move || mute.incoming().for_each(drop));
+    reaper(root.path(), "run --once");
+    assert_eq!(left(), all, "pods may be running");
+
+    fs::remove_file(root.path().join("cri.sock")).unwrap();
+    let (code, said) = reaper(root.path(), "run --once");
+    assert_eq!(code, 0, "{said}");
+    assert_eq!(left(), ["data", "deep", "file", "link", "odd", "valid"]);
+    assert!(volumes.join("valid/mount").exists());
 }
 
 #[test]

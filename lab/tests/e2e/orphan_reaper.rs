@@ -12,6 +12,7 @@ crate::runner::tests! {
     OnNode: empty_cni_files_strand_a_pod_and_an_address_until_they_are_removed,
         a_stale_lease_leaks_until_it_is_removed_and_no_other_lease_is,
         a_cut_that_empties_the_kubelets_files_does_not_keep_it_down,
+        the_kubelet_meets_no_volume_without_a_record_at_boot,
         each_torn_file_crashes_the_kubelet_until_it_is_set_aside,
         orphans_that_the_kubelet_cannot_clear_go_and_their_files_are_kept,
         a_valid_record_waits_for_its_driver_and_a_volume_in_use_for_the_kubelet,
@@ -108,6 +109,36 @@ fn a_cut_that_empties_the_kubelets_files_does_not_keep_it_down(
     lab.sh("test $(systemctl show kubelet -P NRestarts) = 0")?;
     lab.try_sh("orphan-reaper quarantine list")?.expect(0, "/var/lib/kubelet/pki/kubelet.key")?;
     lab.sh("orphan-reaper quarantine purge --all").map(drop)
+}
+
+/// The pod that never ends needs a race inside the kubelet, so this looks for the step before it.
+fn the_kubelet_meets_no_volume_without_a_record_at_boot(namespace: &Namespace<'_>) -> Result<()> {
+    const HARM: &str = "Could not construct volume information";
+    let lab = namespace.lab;
+    for name in ["deleted", "kept"] {
+        let pod = manifests::mounting(manifests::pod(name), name);
+        namespace.apply(&[manifests::claim(name, "16Mi"), pod])?;
+    }
+    let cut_and_tear = || {
+        namespace.await_ready(2)?;
+        lab.sh("sync -f /")?;
+        lab.cut()?;
+        lab.on_disk("set -- var/lib/kubelet/pods/*/volumes/*~csi/*/vol_data.json; : >$1; rm $2")
+    };
+    cut_and_tear()?;
+    lab.boot_without(&["orphan-reaper"])?;
+    lab.await_log("kubelet", HARM)?;
+
+    cut_and_tear()?;
+    namespace.kubectl("delete pod/deleted --wait=false")?;
+    lab.boot()?;
+    wait::until("the deleted pod has gone", || {
+        ensure!(namespace.list("pods")?.len() == 1, "it is still there");
+        Ok(())
+    })?;
+    namespace.await_ready(1)?;
+    ensure!(!lab.journal("kubelet")?.contains(HARM), "the kubelet has met one");
+    Ok(())
 }
 
 fn each_torn_file_crashes_the_kubelet_until_it_is_set_aside(

@@ -1,9 +1,11 @@
 //! What to do with a torn file of the kubelet's.
 
+use std::path::Path;
 use std::time::Duration;
 
 use super::{SETTLE, remaining};
 use crate::look::Kind;
+use crate::look::folder::MOUNT_POINT;
 use crate::look::runtime::Activity;
 use crate::look::state::{File, Torn};
 use crate::verdict::{Change, Plan, Problem, Step, Verdict};
@@ -42,6 +44,18 @@ pub fn judge(torn: &Torn, activity: &Activity, age: Duration) -> Verdict {
             Verdict::Clear(Plan { base: torn.base.clone(), lock: None, steps, why })
         }
     }
+}
+
+/// A kubelet that starts on such a folder tears it down later, without telling its own books. If it
+/// has mounted the volume anew by then, for a pod that is being deleted, that pod never ends.
+pub fn unrecorded_volume(pods: &Path, volume: &Path) -> Verdict {
+    let paths = [volume.join(MOUNT_POINT), volume.to_owned()];
+    Verdict::Clear(Plan {
+        base: pods.into(),
+        lock: None,
+        steps: paths.map(|path| Step { path, change: Change::Rmdir }).into(),
+        why: "a CSI volume's empty folder without a record can keep its pod from ending".into(),
+    })
 }
 
 /// Removing it would cut the node off for good if its bootstrap token has expired.

@@ -18,6 +18,7 @@ use crate::disk::{self, Stamp};
 
 pub const CSI: &str = "kubernetes.io~csi";
 pub const RECORD: &str = "vol_data.json";
+pub const MOUNT_POINT: &str = "mount";
 /// The volume plugins whose data dies with its pod.
 const EPHEMERAL: [&str; 6] = [
     "kubernetes.io~configmap",
@@ -89,7 +90,7 @@ pub fn role(names: &[&str]) -> Role {
         | ["volumes", CSI, _]
         | ["volume-subpaths", _, _] => Role::Frame,
         ["volumes", CSI, _, RECORD] => Role::Record,
-        ["volumes", CSI, _, "mount", ..] | ["volume-subpaths", ..] => Role::MountPoint,
+        ["volumes", CSI, _, MOUNT_POINT, ..] | ["volume-subpaths", ..] => Role::MountPoint,
         ["volumes", CSI, ..] => Role::Unknown,
         ["volumes", ..] => Role::MountPoint,
         ["volumeDevices", _, _] => Role::DeviceLink,

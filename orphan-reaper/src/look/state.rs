@@ -3,13 +3,14 @@
 use std::ffi::OsStr;
 use std::io::ErrorKind;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use common::durable::missing_is_fine;
 use common::kubelet::Kubelet;
-use common::small_file;
+use common::{small_file, tree};
 
-use super::folder::{CSI, RECORD};
+use super::folder::{CSI, MOUNT_POINT, RECORD};
 use super::{Kind, Unreadable, formats};
 use crate::disk::{self, Plain, Stamp};
 
@@ -135,6 +136,25 @@ pub fn of_pod(
         torn.extend(damaged.map(|file| Torn::new(Kind::VolumeRecord, pods, path, &file)));
     }
     torn
+}
+
+/// The folders of the pod's CSI volumes that hold nothing once its `torn` files have gone, beyond an
+/// empty mount point. Relative to `pods/`, which is open as `folder`.
+pub fn unrecorded_volumes(folder: BorrowedFd<'_>, uid: &OsStr, torn: &[Torn]) -> Vec<PathBuf> {
+    // A link, a mount and what cannot be read all count as holding something.
+    let entries = |path: &Path| {
+        let entries = tree::entries(tree::open_folder(folder, path).ok()?.as_fd()).ok()?;
+        let paths = entries.iter().map(|(name, _)| path.join(OsStr::from_bytes(name.as_bytes())));
+        Some(paths.collect::<Vec<_>>())
+    };
+    let is_nothing = |path: &PathBuf| {
+        torn.iter().any(|torn| torn.file.path == *path)
+            || path.ends_with(MOUNT_POINT) && entries(path).is_some_and(|all| all.is_empty())
+    };
+    let mut volumes = entries(&Path::new(uid).join("volumes").join(CSI)).unwrap_or_default();
+    volumes.retain(|volume| entries(volume).is_some_and(|all| all.iter().all(is_nothing)));
+    volumes.sort();
+    volumes
 }
 
 #[cfg(test)]
