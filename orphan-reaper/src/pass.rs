@@ -173,18 +173,16 @@ impl<H: AsyncFnMut(Finding)> Pass<'_, H> {
 
     async fn torn_files_of_pod(&mut self, opened: BorrowedFd<'_>, uid: &OsStr) {
         let pods = self.settings.kubelet.pods();
-        let torn = state::of_pod(&pods, opened, uid, &mut self.gaps.unreadable);
-        // Under a running kubelet, such a folder is a volume that is being set up.
-        let unrecorded = match self.activity {
-            Activity::Off => state::unrecorded_volumes(opened, uid, &torn),
-            Activity::Idle | Activity::Busy(_) => Vec::new(),
-        };
-        self.torn_files(torn).await;
-        for volume in unrecorded {
+        let damage = state::of_pod(&pods, opened, uid, &mut self.gaps.unreadable);
+        self.torn_files(damage.torn).await;
+        for volume in damage.unrecorded {
             self.refresh_activity();
-            if self.activity == Activity::Off {
-                let verdict = decide::torn::unrecorded_volume(&pods, &volume);
-                self.file(Kind::VolumeRecord, pods.join(volume), verdict).await;
+            let path = pods.join(&volume);
+            let judge = decide::torn::judge_unrecorded;
+            if let Some(age) = self.age(&path, None)
+                && let Some(verdict) = judge(&pods, &volume, &self.activity, age)
+            {
+                self.file(Kind::VolumeRecord, path, verdict).await;
             }
         }
     }

@@ -97,8 +97,8 @@ fn torn_files_go_and_nothing_else_does() {
     let root = node.path();
     assert_eq!((reaper(root, "status").0, torn_left(root)), (0, TORN));
     let (_, said) = reaper(root, "run --once --dry-run");
-    // The two volumes' folders go with their records.
-    assert_eq!((said.matches("would ").count(), torn_left(root)), (TORN + 2, TORN), "{said}");
+    // The folder of the record that is set aside has a line of its own.
+    assert_eq!((said.matches("would ").count(), torn_left(root)), (TORN + 1, TORN), "{said}");
     assert!(!root.join("quarantine").exists());
 
     assert_eq!((reaper(root, "run --once").0, torn_left(root)), (0, 0));
@@ -144,8 +144,22 @@ fn a_volumes_folder_without_a_record_goes_at_boot_if_it_holds_nothing() {
     fs::remove_file(root.path().join("cri.sock")).unwrap();
     let (code, said) = reaper(root.path(), "run --once");
     assert_eq!(code, 0, "{said}");
-    assert_eq!(left(), ["data", "deep", "file", "link", "odd", "valid"]);
+    assert_eq!(left(), ["data", "file", "link", "odd", "valid"]);
     assert!(volumes.join("valid/mount").exists());
+}
+
+#[test]
+fn a_volumes_folder_stays_whole_while_its_record_cannot_be_set_aside() {
+    let root = TempDir::new().unwrap();
+    let volume = root.path().join("kubelet/pods/a/volumes/kubernetes.io~csi/v");
+    put(&volume, "vol_data.json", "{");
+    fs::create_dir(volume.join("mount")).unwrap();
+    put(root.path(), "quarantine", "in the way");
+    put(root.path(), "kubelet/relight-quarantine", "in the way");
+    let (code, said) = reaper(root.path(), "run --once --dry-run");
+    assert!(code == 1 && !said.contains("would "), "{said}");
+    assert_eq!(reaper(root.path(), "run --once").0, 1);
+    assert!(volume.join("mount").exists());
 }
 
 #[test]

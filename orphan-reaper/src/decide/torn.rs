@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use super::{SETTLE, remaining};
 use crate::look::Kind;
-use crate::look::folder::MOUNT_POINT;
 use crate::look::runtime::Activity;
 use crate::look::state::{File, Torn};
 use crate::verdict::{Change, Plan, Problem, Step, Verdict};
@@ -40,22 +39,35 @@ pub fn judge(torn: &Torn, activity: &Activity, age: Duration) -> Verdict {
                 },
             };
             // The torn half goes last, so that a crash in between leaves a reason to go on.
-            let steps = torn.partner.iter().chain([&torn.file]).map(step).collect();
+            let files = torn.partner.iter().chain([&torn.file]).map(step);
+            let steps = files.chain(torn.vacant.as_deref().map(vacate)).collect();
             Verdict::Clear(Plan { base: torn.base.clone(), lock: None, steps, why })
         }
     }
 }
 
-/// A kubelet that starts on such a folder tears it down later, without telling its own books. If it
-/// has mounted the volume anew by then, for a pod that is being deleted, that pod never ends.
-pub fn unrecorded_volume(pods: &Path, volume: &Path) -> Verdict {
-    let paths = [volume.join(MOUNT_POINT), volume.to_owned()];
-    Verdict::Clear(Plan {
-        base: pods.into(),
-        lock: None,
-        steps: paths.map(|path| Step { path, change: Change::Rmdir }).into(),
-        why: "a CSI volume's empty folder without a record can keep its pod from ending".into(),
-    })
+/// While the kubelet runs, such a folder is a volume that is being set up or torn down.
+pub fn judge_unrecorded(
+    pods: &Path,
+    volume: &Path,
+    activity: &Activity,
+    age: Duration,
+) -> Option<Verdict> {
+    let why = "a CSI volume's empty folder without a record can keep its pod from ending".into();
+    match (activity, remaining(SETTLE, age)) {
+        (Activity::Busy(_), _) => None,
+        (Activity::Idle, Some(left)) => Some(Verdict::Wait(left, why)),
+        (Activity::Idle, None) | (Activity::Off, _) => {
+            let steps = vec![vacate(volume)];
+            Some(Verdict::Clear(Plan { base: pods.into(), lock: None, steps, why }))
+        }
+    }
+}
+
+/// A kubelet that starts on a volume's folder without a record tears it down later, and does not note
+/// that. If it has mounted the volume anew by then, for a pod that is being deleted, that pod never ends.
+fn vacate(volume: &Path) -> Step {
+    Step { path: volume.into(), change: Change::Prune }
 }
 
 /// Removing it would cut the node off for good if its bootstrap token has expired.

@@ -1,9 +1,8 @@
 //! Finds the kubelet's own files that are torn.
 
-use std::ffi::OsStr;
+use std::ffi::{CStr, OsStr};
 use std::io::ErrorKind;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use common::durable::missing_is_fine;
@@ -33,6 +32,16 @@ pub struct Torn {
     pub file: File,
     /// The other half of a certificate and its key. The kubelet makes both anew, or neither.
     pub partner: Option<File>,
+    /// The folder of the volume whose record it is, if that holds nothing else.
+    pub vacant: Option<PathBuf>,
+}
+
+/// What a cut has left in one pod's folder.
+#[derive(Debug)]
+pub struct Damage {
+    pub torn: Vec<Torn>,
+    /// The folders of CSI volumes that hold nothing, not even a record. Relative to `pods/`.
+    pub unrecorded: Vec<PathBuf>,
 }
 
 #[derive(Debug)]
@@ -45,7 +54,7 @@ pub struct File {
 
 impl Torn {
     fn new(kind: Kind, base: &Path, path: impl Into<PathBuf>, plain: &Plain) -> Self {
-        Self { kind, base: base.into(), file: File::new(path, plain), partner: None }
+        Self { kind, base: base.into(), file: File::new(path, plain), partner: None, vacant: None }
     }
 
     pub fn path(&self) -> PathBuf {
@@ -98,7 +107,7 @@ pub fn of_node(kubelet: &Kubelet, unreadable: &mut Unreadable) -> Vec<Torn> {
     let mut pair = pair.into_iter();
     if let Some((false, file)) = pair.next() {
         let partner = pair.next().map(|(_, file)| file);
-        torn.push(Torn { kind: Kind::ServingCertificate, base: pki, file, partner });
+        torn.push(Torn { kind: Kind::ServingCertificate, base: pki, file, partner, vacant: None });
     }
     torn
 }
@@ -111,14 +120,14 @@ pub fn client_credential(kubelet: &Kubelet, unreadable: &mut Unreadable) -> Opti
     (!formats::has_certificate(&content) || !formats::has_private_key(&content)).then_some(path)
 }
 
-/// The torn files in the folder `uid` of `pods`, which is open as `folder`.
+/// Looks in the folder `uid` of `pods`, which is open as `folder`.
 pub fn of_pod(
     pods: &Path,
     folder: BorrowedFd<'_>,
     uid: &OsStr,
     unreadable: &mut Unreadable,
-) -> Vec<Torn> {
-    let mut torn = Vec::new();
+) -> Damage {
+    let (mut torn, mut unrecorded) = (Vec::new(), Vec::new());
     let userns = Path::new(uid).join("userns");
     let mappings = unreadable.note(disk::read(folder, &userns), || pods.join(&userns));
     // An empty one means that the pod has no user namespace.
@@ -130,31 +139,30 @@ pub fn of_pod(
 
     let volumes = Path::new(uid).join("volumes").join(CSI);
     for volume in unreadable.note(disk::names(folder, &volumes), || pods.join(&volumes)) {
-        let path = volumes.join(volume).join(RECORD);
-        let record = unreadable.note(disk::read(folder, &path), || pods.join(&path));
-        let damaged = record.filter(|file| formats::volume_record(&file.content).is_none());
-        torn.extend(damaged.map(|file| Torn::new(Kind::VolumeRecord, pods, path, &file)));
+        let volume = volumes.join(volume);
+        let path = volume.join(RECORD);
+        match unreadable.note(disk::read(folder, &path), || pods.join(&path)) {
+            Some(file) if formats::volume_record(&file.content).is_none() => torn.push(Torn {
+                vacant: is_vacant(folder, &volume, Some(RECORD)).then_some(volume),
+                ..Torn::new(Kind::VolumeRecord, pods, path, &file)
+            }),
+            None if is_vacant(folder, &volume, None) => unrecorded.push(volume),
+            _ => {}
+        }
     }
-    torn
+    Damage { torn, unrecorded }
 }
 
-/// The folders of the pod's CSI volumes that hold nothing once its `torn` files have gone, beyond an
-/// empty mount point. Relative to `pods/`, which is open as `folder`.
-pub fn unrecorded_volumes(folder: BorrowedFd<'_>, uid: &OsStr, torn: &[Torn]) -> Vec<PathBuf> {
-    // A link, a mount and what cannot be read all count as holding something.
-    let entries = |path: &Path| {
-        let entries = tree::entries(tree::open_folder(folder, path).ok()?.as_fd()).ok()?;
-        let paths = entries.iter().map(|(name, _)| path.join(OsStr::from_bytes(name.as_bytes())));
-        Some(paths.collect::<Vec<_>>())
+/// Whether a CSI volume's folder holds nothing but `record`, and a mount point without files.
+/// A link, a mount and what cannot be read all count as something.
+fn is_vacant(pods: BorrowedFd<'_>, volume: &Path, record: Option<&str>) -> bool {
+    let Ok(folder) = tree::open_folder(pods, volume) else { return false };
+    let is_nothing = |name: &CStr| match name.to_str() {
+        Ok(MOUNT_POINT) => tree::is_hollow_at(folder.as_fd(), name).unwrap_or(false),
+        Ok(name) => Some(name) == record,
+        Err(_) => false,
     };
-    let is_nothing = |path: &PathBuf| {
-        torn.iter().any(|torn| torn.file.path == *path)
-            || path.ends_with(MOUNT_POINT) && entries(path).is_some_and(|all| all.is_empty())
-    };
-    let mut volumes = entries(&Path::new(uid).join("volumes").join(CSI)).unwrap_or_default();
-    volumes.retain(|volume| entries(volume).is_some_and(|all| all.iter().all(is_nothing)));
-    volumes.sort();
-    volumes
+    tree::entries(folder.as_fd()).is_ok_and(|all| all.iter().all(|(name, _)| is_nothing(name)))
 }
 
 #[cfg(test)]
