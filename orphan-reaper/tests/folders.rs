@@ -54,6 +54,16 @@ fn node() -> TempDir {
     root
 }
 
+fn start_mute_runtime(root: &Path) {
+    let mute = UnixListener::bind(root.join("cri.sock")).unwrap();
+    std::thread::spawn(move || mute.incoming().for_each(drop));
+}
+
+fn block_quarantines(root: &Path) {
+    put(root, "quarantine", "in the way");
+    put(root, "kubelet/relight-quarantine", "in the way");
+}
+
 /// The exit code, and all that it said.
 fn reaper(root: &Path, line: &str) -> (i32, String) {
     // Whatever a test puts on the disk, this much memory has to do.
@@ -136,8 +146,7 @@ fn a_volumes_folder_without_a_record_goes_at_boot_if_it_holds_nothing() {
     };
 
     let all = left();
-    let mute = UnixListener::bind(root.path().join("cri.sock")).unwrap();
-    std::thread::spawn(move || mute.incoming().for_each(drop));
+    start_mute_runtime(root.path());
     reaper(root.path(), "run --once");
     assert_eq!(left(), all, "pods may be running");
 
@@ -154,8 +163,7 @@ fn a_volumes_folder_stays_whole_while_its_record_cannot_be_set_aside() {
     let volume = root.path().join("kubelet/pods/a/volumes/kubernetes.io~csi/v");
     put(&volume, "vol_data.json", "{");
     fs::create_dir(volume.join("mount")).unwrap();
-    put(root.path(), "quarantine", "in the way");
-    put(root.path(), "kubelet/relight-quarantine", "in the way");
+    block_quarantines(root.path());
     let (code, said) = reaper(root.path(), "run --once --dry-run");
     assert!(code == 1 && !said.contains("would "), "{said}");
     assert_eq!(reaper(root.path(), "run --once").0, 1);
@@ -213,8 +221,7 @@ fn a_link_in_place_of_a_cni_folder_is_not_followed() {
 #[test]
 fn a_runtime_that_does_not_answer_is_not_taken_for_an_idle_one() {
     let root = node();
-    let mute = UnixListener::bind(root.path().join("cri.sock")).unwrap();
-    std::thread::spawn(move || mute.incoming().for_each(drop));
+    start_mute_runtime(root.path());
     let (code, said) = reaper(root.path(), "run --once");
     assert_eq!((code, torn_left(root.path())), (3, SET_ASIDE.len() + 1), "{said}");
     assert!(said.contains("unknown whether pods run"), "{said}");
@@ -235,8 +242,7 @@ fn a_lease_stays_while_the_allocator_has_its_lock_and_stops_nothing_else() {
 fn with_no_quarantine_only_what_is_blank_goes() {
     let node = node();
     let root = node.path();
-    put(root, "quarantine", "in the way");
-    put(root, "kubelet/relight-quarantine", "in the way");
+    block_quarantines(root);
     assert_eq!(reaper(root, "run --once --dry-run").0, 1);
     assert_eq!((reaper(root, "run --once").0, torn_left(root)), (1, SET_ASIDE.len() - 2));
 

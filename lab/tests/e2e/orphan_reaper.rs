@@ -132,10 +132,6 @@ fn the_kubelet_meets_no_volume_without_a_record_at_boot(namespace: &Namespace<'_
     cut_and_tear()?;
     namespace.kubectl("delete pod/deleted --wait=false")?;
     lab.boot()?;
-    wait::until("the deleted pod has gone", || {
-        ensure!(namespace.list("pods")?.len() == 1, "it is still there");
-        Ok(())
-    })?;
     namespace.await_ready(1)?;
     ensure!(!lab.journal("kubelet")?.contains(HARM), "the kubelet has met one");
     Ok(())

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use super::{SETTLE, remaining};
+use super::unsettled;
 use crate::look::Kind;
 use crate::look::runtime::Activity;
 use crate::look::state::{File, Torn};
@@ -16,7 +16,7 @@ pub fn judge(torn: &Torn, activity: &Activity, age: Duration) -> Verdict {
         _ => "keeps the kubelet from starting",
     };
     let why = format!("a torn {} {harm}", torn.kind.name());
-    if let Some(left) = remaining(SETTLE, age).filter(|_| *activity != Activity::Off) {
+    if let Some(left) = unsettled(activity, age) {
         return Verdict::Wait(left, why);
     }
     match activity {
@@ -54,10 +54,10 @@ pub fn judge_unrecorded(
     age: Duration,
 ) -> Option<Verdict> {
     let why = "a CSI volume's empty folder without a record can keep its pod from ending".into();
-    match (activity, remaining(SETTLE, age)) {
+    match (activity, unsettled(activity, age)) {
         (Activity::Busy(_), _) => None,
-        (Activity::Idle, Some(left)) => Some(Verdict::Wait(left, why)),
-        (Activity::Idle, None) | (Activity::Off, _) => {
+        (_, Some(left)) => Some(Verdict::Wait(left, why)),
+        (Activity::Off | Activity::Idle, None) => {
             let steps = vec![vacate(volume)];
             Some(Verdict::Clear(Plan { base: pods.into(), lock: None, steps, why }))
         }
