@@ -34,7 +34,10 @@ reference: PROFILE = dev
 reference: build
 	"$(BUILT)/relight-generate" reference $(addprefix $(BUILT)/,$(DAEMONS)) >docs/reference.md
 
-demo: tools stage
+# On a fresh host the machine and Relight take minutes each to build, so they are built side by side.
+demo: export LAB_NODE = machine
+demo:
+	lab/lab session lab/lab tools & $(MAKE) --no-print-directory stage && wait $$!
 	$(CARGO) build --locked --workspace
 	lab/lab session "$(CARGO_TARGET_DIR)/debug/demo"
 
@@ -55,19 +58,20 @@ test: lint unit e2e
 lint: tools
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --locked --workspace --all-targets --test e2e -- -D warnings
-	shellcheck -ax lab/lab .ci/run packaging/install packaging/build packaging/check-source packaging/deb/p*
+	shellcheck -ax lab/lab lab/machine/usr/local/lib/lab-init .ci/run packaging/install packaging/build packaging/check-source packaging/deb/p*
 	lab/lab ruff check lab
 	lab/lab ruff format --check lab
 
 unit:
 	$(CARGO) test --locked --workspace
 
-# `make e2e ONLY=word` runs the tests with that word in their names.
+# `make e2e ONLY=word` runs the tests with that word in their names. A test that cannot run here
+# fails, unless `SKIP="word word"` leaves it out.
 e2e: tools stage
-	lab/lab session $(CARGO) test --locked --workspace --test e2e -- $(ONLY)
+	lab/lab session $(CARGO) test --locked --workspace --test e2e -- $(ONLY) $(addprefix --skip=,$(SKIP))
 
 tools:
-	lab/lab tools
+	lab/lab test-tools
 
 stage:
 	rm -rf "$(RELIGHT_LAB_STAGE)"

@@ -49,7 +49,7 @@ impl Listener {
                     let problem =
                         format!("no room for the socket {}; free some space", path.display());
                     service::status(&format!("waiting: {problem}"));
-                    // Or systemd would end us for being slow to start.
+                    // The boot has no reason to wait for this.
                     service::ready();
                     lasting.set([problem]);
                     service::idle(tokio::time::sleep(ROOM_CHECK)).await;

@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use clap::{CommandFactory, FromArgMatches};
 
 use crate::settings::{self, Settings};
-use crate::{interface, logging, metrics, text};
+use crate::{interface, logging, metrics, service, text};
 
 /// How a command that did its job ends. An error is exit code 1, and bad usage 2.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -56,6 +56,10 @@ pub fn main<C: CommandFactory + FromArgMatches>(
     // Five daemons cannot share one address.
     let private = &[private, &["RELIGHT_METRICS_ADDRESS"]].concat();
     let name = NAME.get_or_init(|| definition.get_name().to_owned());
+    // First, as reading the settings can hang too.
+    if let Err(error) = service::limit_start() {
+        return fail(name, &error.into(), FAILED);
+    }
     let (cli, Settings { matches, warnings }) = match parse::<C>(definition, private) {
         Ok(parsed) => parsed,
         Err(settings::Error::Flags(error)) => error.exit(),

@@ -3,6 +3,7 @@
 //! Outside systemd the notifications do nothing.
 
 use std::io;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{LazyLock, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -11,9 +12,31 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::text;
 
+/// The longest that a daemon holds back the units that are ordered after it.
+const START_LIMIT: Duration = Duration::from_secs(4);
+
+static IS_READY: AtomicBool = AtomicBool::new(false);
+
 /// Lets the units that are ordered after this one start.
 pub fn ready() {
-    notify(NotifyState::Ready);
+    if !IS_READY.swap(true, Ordering::Relaxed) {
+        notify(NotifyState::Ready);
+    }
+}
+
+/// Calls [`ready`] after [`START_LIMIT`], if the daemon has not, from a thread that no hang can stop.
+///
+/// systemd's own start time-out would kill the daemon, which on a busy node may be merely slow.
+/// If it does hang, the watchdog restarts it later.
+pub(crate) fn limit_start() -> io::Result<()> {
+    let release = || {
+        std::thread::sleep(START_LIMIT);
+        if !IS_READY.load(Ordering::Relaxed) {
+            status("still starting; the boot goes on meanwhile");
+            ready();
+        }
+    };
+    std::thread::Builder::new().spawn(release).map(drop)
 }
 
 /// Sets the line that `systemctl status` shows.

@@ -100,7 +100,7 @@ fn at_path(
 }
 
 /// Is given an entry's folder, its name, and whether it is itself a folder.
-type Visit<'a> = dyn FnMut(BorrowedFd<'_>, &CStr, bool) -> Result<(), Errno> + 'a;
+pub type Visit<'a> = dyn FnMut(BorrowedFd<'_>, &CStr, bool) -> Result<(), Errno> + 'a;
 
 /// A folder that the walk is inside of.
 struct Level {
@@ -110,7 +110,7 @@ struct Level {
 }
 
 /// Visits `name` and all below it, each folder after its content.
-fn walk(parent: BorrowedFd<'_>, name: &CStr, visit: &mut Visit<'_>) -> io::Result<()> {
+pub fn walk(parent: BorrowedFd<'_>, name: &CStr, visit: &mut Visit<'_>) -> io::Result<()> {
     let mut levels: Vec<Level> = Vec::new();
     let mut open: Option<OwnedFd> = None;
     let mut next = Some((name.to_owned(), FileType::Unknown));

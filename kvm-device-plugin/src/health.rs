@@ -13,7 +13,7 @@ use tokio::time::Instant;
 use crate::device::{Device, Fingerprint, Kind};
 use crate::host::Host;
 
-/// With the unit's stop time-out, this has to stay within the 5 s for which we may hold the kubelet back.
+/// This has to stay within the 4 s for which a daemon may hold the kubelet back.
 const MODULE_PATIENCE: Duration = Duration::from_secs(3);
 /// Also how often a device that does not work is tried again, as not every cure makes an event.
 const RESCAN: Duration = Duration::from_secs(30);

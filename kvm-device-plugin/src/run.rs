@@ -25,39 +25,58 @@ pub async fn run(settings: &Settings) -> anyhow::Result<Outcome> {
 
 async fn work(settings: &Settings) -> anyhow::Result<Infallible> {
     let mut monitor = Monitor::new(Host::at(&settings.host_root));
-    let mut servers = Vec::new();
-    for device in settings.devices() {
-        let resource = settings.resource(device.kind);
-        let endpoint = settings
-            .kubelet
-            .plugin_folder(&settings.domain)
-            .join(format!("{}.sock", device.kind.name()));
-        let identity = registration::Plugin {
-            kind: "DevicePlugin",
-            name: &resource,
-            version: "v1beta1",
-            endpoint: &endpoint,
-        };
-        let sockets = Sockets::bind(&settings.kubelet, identity).await?;
-        let healthy = monitor.add(device.clone(), resource);
-        let plugin =
-            Plugin { device, slots: settings.slots, healthy, listeners: watch::Sender::new(()) };
-        servers.push(Box::pin(serve(sockets, plugin)));
-    }
-
-    // No call is answered before this, so the kubelet's first list is the truth.
+    let plugins = settings.devices().into_iter().map(|device| {
+        let healthy = monitor.add(device.clone(), settings.resource(device.kind));
+        Plugin { device, slots: settings.slots, healthy, listeners: watch::Sender::new(()) }
+    });
+    let plugins: Vec<_> = plugins.collect();
+    // No socket exists before this, so the kubelet's first list is the truth.
     monitor.settle().await;
+
+    let mut servers = Vec::new();
+    for plugin in plugins {
+        let works = *plugin.healthy.borrow();
+        let sockets = if works { Some(bind(settings, &plugin).await?) } else { None };
+        servers.push(Box::pin(serve(settings, sockets, plugin)));
+    }
     service::ready();
     tokio::select! {
-        (error, ..) = select_all(servers) => Err(error),
+        (result, ..) = select_all(servers) => result,
         never = monitor.follow() => match never {},
     }
 }
 
-async fn serve(sockets: Sockets, plugin: Plugin) -> anyhow::Error {
+async fn bind(settings: &Settings, plugin: &Plugin) -> anyhow::Result<Sockets> {
+    let kind = plugin.device.kind;
+    let identity = registration::Plugin {
+        kind: "DevicePlugin",
+        name: &settings.resource(kind),
+        version: "v1beta1",
+        endpoint: &settings
+            .kubelet
+            .plugin_folder(&settings.domain)
+            .join(format!("{}.sock", kind.name())),
+    };
+    Sockets::bind(&settings.kubelet, identity).await
+}
+
+/// A device gets its sockets once it has worked. A plugin that is registered with no healthy device
+/// looks just like one whose registration was lost, and plugin-watcher would repair it in vain.
+async fn serve(
+    settings: &Settings,
+    sockets: Option<Sockets>,
+    plugin: Plugin,
+) -> anyhow::Result<Infallible> {
+    let sockets = match sockets {
+        Some(sockets) => sockets,
+        None => {
+            plugin.healthy.clone().wait_for(|healthy| *healthy).await?;
+            bind(settings, &plugin).await?
+        }
+    };
     let guard = notice_ended_streams(sockets.standing(), plugin.listeners.clone());
     tokio::select! {
-        error = sockets.serve(Routes::new(DevicePluginServer::new(plugin))) => error,
+        error = sockets.serve(Routes::new(DevicePluginServer::new(plugin))) => Err(error),
         never = guard => match never {},
     }
 }

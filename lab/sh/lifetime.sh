@@ -1,30 +1,33 @@
 # shellcheck shell=bash
 # Making the cluster, and making sure that it goes.
 
+# The machine's API server still has the Node of the boot in which its disk was made.
 node_is_ready() {
-  kubectl wait --for=condition=Ready "node/$NODE" --timeout=0s && kubectl get serviceaccount default
+  [ "$(kubectl get "node/$NODE" -o 'jsonpath={.status.nodeInfo.bootID}')" = "$(run cat /proc/sys/kernel/random/boot_id)" ] &&
+    kubectl wait --for=condition=Ready "node/$NODE" --timeout=0s && kubectl get serviceaccount default
+}
+
+# Makes the cluster's folder and network. If this process ends before 'trap - EXIT', they go again.
+begin_cluster() {
+  [ ! -e "$LAB" ] || die "$LAB exists; run 'lab/lab down' first"
+  mkdir -m 700 "$LAB"
+  echo "${LAB_SESSION:-by hand}" >"$LAB/.is-a-lab"
+  echo "$KIND" >"$LAB/kind"
+  echo "$CONTAINERD" >"$LAB/containerd"
+  trap 'exit 1' INT TERM HUP
+  trap down EXIT
+  mkdir "$LAB"/{root,audit}
+  ip netns add "$NS"
+  in_net ip link set lo up
 }
 
 up() {
-  [ ! -e "$LAB" ] || die "$LAB exists; run 'lab/lab down' first"
   tools
-  mkdir -m 700 "$LAB"
-  echo "${LAB_SESSION:-by hand}" >"$LAB/.is-a-lab"
-  trap 'exit 1' INT TERM HUP
-  trap down EXIT
-  control_plane
-  LAB=$LAB unshare --mount "$SELF" _make-disk
-  boot
-  wait_for 120 node_is_ready || { run journalctl -n 20 -u kubelet -u containerd >&2; return 1; }
+  begin_cluster
+  create
+  wait_for 300 node_is_ready || { run journalctl -n 20 -u kubelet -u containerd >&2; return 1; }
   run sync -f /
   trap - EXIT
-}
-
-# The namespace is the lab's own, so whatever is in it was started by the lab.
-network_is_empty() {
-  local pids
-  mapfile -t pids < <(ip netns pids "$NS" 2>/dev/null)
-  ((${#pids[@]} == 0)) || { kill -9 "${pids[@]}"; return 1; }
 }
 
 down() { # goes on past a step that fails
@@ -34,7 +37,7 @@ down() { # goes on past a step that fails
   [[ -O $LAB && -e $LAB/.is-a-lab ]] || rmdir "$LAB" 2>/dev/null || die "$LAB was not made by 'lab up'"
   cut_power || true
   wait_for 30 network_is_empty || true
-  wait_for 30 remove_cgroups || true
+  [ ! -e "$LAB/cgroups" ] || wait_for 30 remove_cgroups || true
   ip netns delete "$NS" 2>/dev/null || true
   rm -rf --one-file-system "$LAB"
 }
@@ -50,7 +53,6 @@ end_session() { # PROCESS-GROUP
 }
 
 session() { # COMMAND...
-  tools
   exec 9>"/run/$NS.lock"
   flock -n 9 || { say "waiting for another session on $LAB to end"; flock 9; }
   (down_if_sessions) # one that was killed outright could not clean up

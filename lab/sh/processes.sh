@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Starting, finding and entering the lab's processes.
+# Starting, finding and ending the lab's processes.
 
 say() { echo "lab: $*" >&2; }
 die() { say "$@"; exit 1; }
@@ -14,13 +14,16 @@ wait_for() { # SECONDS COMMAND...
 }
 
 in_net() { nsenter --net="/run/netns/$NS" "$@"; }
+KUBECTL=(nsenter --net="/run/netns/$NS" "$TOOLS/kubernetes/bin/kubectl" --kubeconfig "$LAB/admin.conf" --cache-dir "$LAB/cache")
+kubectl() { "${KUBECTL[@]}" "$@"; }
+
 pid_of() { cat "$LAB/$1.pid" 2>/dev/null; }
 
 # A recorded pid counts only while it still sits in this cluster's network namespace.
 alive() { [ "/proc/$(pid_of "$1" || echo none)/ns/net" -ef "/run/netns/$NS" ]; }
 dead() { ! alive "$1"; }
 
-spawn() { # NAME COMMAND...
+spawn() { # NAME [VARIABLE=VALUE...] COMMAND...
   local name=$1
   shift
   setsid nsenter --net="/run/netns/$NS" env -i --default-signal PATH="$PATH" "$@" >>"$LAB/$name.log" 2>&1 </dev/null &
@@ -35,22 +38,9 @@ stop() { # NAME
   rm -f "$LAB/$1.pid"
 }
 
-# Until the node has pivoted, its root is this machine's, and a command would run here.
-has_pivoted() { alive node && [ -e "/proc/$(pid_of node)/root/.is-a-lab-node" ]; }
-
-run() {
-  has_pivoted || { say "the node is off"; return 1; }
-  nsenter -t "$(pid_of node)" -m -u -i -n -p -C -T -r -w env -i PATH=/usr/sbin:/usr/bin HOME=/root "$@"
-}
-
-put() { # FILE PATH
-  local mode
-  mode=$(stat -Lc %a "$1")
-  # shellcheck disable=SC2016 # the node's shell expands these
-  run sh -c 'install -D -m "$2" /dev/stdin "$1" && sync -f /' sh "$2" "$mode" <"$1"
-}
-
-install_tree() { # DIR
-  tar -C "$1" -c . | run tar -C / -x --no-same-owner --no-overwrite-dir --keep-directory-symlink
-  run sh -c 'systemctl daemon-reload && sync -f /'
+# The network namespace is the lab's own, so whatever is in it was started by the lab.
+network_is_empty() {
+  local pids
+  mapfile -t pids < <(ip netns pids "$NS" 2>/dev/null)
+  ((${#pids[@]} == 0)) || { kill -9 "${pids[@]}"; return 1; }
 }

@@ -1,27 +1,15 @@
 # shellcheck shell=bash
-# What the lab needs of this machine, and fetching what is missing.
+# What the lab needs of this host, and fetching what is missing.
 
-INSTALLED=(binutils ca-certificates curl dbus e2fsprogs iproute2 iptables lintian openssl procps python3-grpcio rpm rpmlint
-  shellcheck systemd xfsprogs)
-# Unpacked, not installed: these would start services on this machine.
-UNPACKED=(busybox-static containerd containernetworking-plugins etcd-server runc)
+BIN=$TOOLS/kubernetes/bin
 
-check_machine() {
+check_host() {
   grep -qsx 'VERSION_CODENAME=bookworm' /etc/os-release ||
-    die "the lab is built from Debian 12's packages and this machine's /usr; run it in a Debian 12 VM"
-  findmnt -nt cgroup2 >/dev/null ||
-    die "the lab needs cgroup v2 mounted, alone or beside v1; boot without systemd.legacy_systemd_cgroup_controller"
-  [ -w "$(findmnt -nfo TARGET -t cgroup2)" ] ||
-    die "the lab needs to make cgroups, and they are read-only here; use a VM or a privileged container"
+    die "the lab is built from Debian 12's packages and this host's /usr; run it in a Debian 12 VM"
   losetup -f >/dev/null 2>&1 ||
     die "the lab needs loop devices; run 'modprobe loop', or use a VM or a privileged container"
-  unshare --mount --net --pid --cgroup --time --fork true 2>/dev/null ||
-    die "the lab needs mount, network, PID, cgroup and time namespaces; use a VM or a privileged container"
-  local filesystem
-  for filesystem in xfs overlay; do
-    grep -qw $filesystem /proc/filesystems || modprobe $filesystem 2>/dev/null ||
-      die "the lab needs the $filesystem filesystem, which this kernel lacks"
-  done
+  unshare --mount --net true 2>/dev/null ||
+    die "the lab needs mount and network namespaces; use a VM or a privileged container"
 }
 
 # Shows a command's output only if it fails.
@@ -41,14 +29,35 @@ apt_install() { # PACKAGE...
   quietly env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends "${missing[@]}"
 }
 
-apt_unpack() { # DIR PACKAGE...: the folder appears whole or not at all
-  local dir=$1 deb
+# Unpacks, and does not install, packages that would start services on this host. The folder appears whole or not at all.
+apt_unpack() { # NAME PACKAGE...
+  local dir=$TOOLS/$1 deb
   shift
+  [ ! -d "$dir" ] || return 0
+  say "unpacking Debian's $* in $dir"
+  quietly apt-get update
   rm -rf "$dir.new"
   mkdir -p "$dir.new/.debs"
   (cd "$dir.new/.debs" && quietly apt-get download "$@")
   for deb in "$dir.new"/.debs/*.deb; do dpkg -x "$deb" "$dir.new"; done
   rm -r "$dir.new/.debs"
+  mv "$dir.new" "$dir"
+}
+
+# Makes a root folder of Debian 14, from the mirror that this host uses. It appears whole or not at all.
+bootstrap() { # DIR MMDEBSTRAP-OPTION...
+  local dir=$1 mirror options
+  shift
+  [ ! -d "$dir" ] || return 0
+  say "unpacking Debian 14's packages in $dir"
+  apt_install mmdebstrap
+  quietly apt-get update
+  # shellcheck disable=SC2016 # these are apt's own variables
+  mirror=$(apt-get indextargets --format '$(REPO_URI) $(ORIGIN) $(CODENAME)' | awk '$2 == "Debian" && $3 !~ /-/ && !n++ {print $1}')
+  mapfile -t options < <(apt-config dump | sed -n 's/^Acquire::Check-.*/--aptopt=&/p')
+  rm -rf --one-file-system "$dir.new"
+  quietly mmdebstrap "${options[@]}" --dpkgopt=force-unsafe-io --dpkgopt='path-exclude=/usr/share/'{doc,man,locale}'/*' \
+    "$@" forky "$dir.new" "$mirror"
   mv "$dir.new" "$dir"
 }
 
@@ -81,21 +90,20 @@ conda_unpack() { # NAME SPEC...
 }
 
 tools() {
-  check_machine
-  apt_install "${INSTALLED[@]}"
+  check_host
+  apt_install ca-certificates curl e2fsprogs iproute2 procps
   mkdir -p "$TOOLS"
-  if [ ! -d "$TOOLS/debian" ]; then
-    say "unpacking Debian's ${UNPACKED[*]} in $TOOLS"
-    quietly apt-get update
-    apt_unpack "$TOOLS/debian" "${UNPACKED[@]}"
-  fi
+  apt_unpack busybox busybox-static
   conda_unpack kubernetes "kubernetes-server=$KUBERNETES" "kubernetes-client=$KUBERNETES"
+  node_tools
+}
+
+test_tools() {
+  check_host
+  apt_install binutils ca-certificates lintian rpm rpmlint shellcheck
+  mkdir -p "$TOOLS"
   conda_unpack ruff "ruff=0.14"
-  if [ ! -d "$TOOLS/promtool" ]; then
-    say "unpacking Debian's prometheus in $TOOLS"
-    quietly apt-get update
-    apt_unpack "$TOOLS/promtool" prometheus
-  fi
+  apt_unpack promtool prometheus
   conda_unpack el9 "sysroot_linux-$(uname -m | sed s/x86_64/64/)=2.34" libgcc
 }
 

@@ -1,16 +1,18 @@
-//! Relight's main job, end to end. Whatever it prints, it has observed.
+//! Relight's main job, end to end, on the machine. Whatever it prints, it has observed.
 
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use serde_json::Value;
 
-use crate::damage::{self, CNI_LEASES, CNI_RESULTS, CPU_MANAGER_STATE};
-use crate::manifests::{self, KVM, OPEN_KVM};
+use crate::damage::{self, CNI_LEASES};
+use crate::database::Database;
+use crate::manifests::{pod, workload};
 use crate::{DAEMONS, Lab, Namespace, wait};
 
-const TORN: [&str; 3] = [CNI_RESULTS, CNI_LEASES, CPU_MANAGER_STATE];
-const CHECKSUM: &str = "sha256sum </data/precious | cut -c-16";
+const WEB_PODS: usize = 4;
+/// Now and then the kernel happens to write the files out in time, and a cut does no damage.
+const MOST_CUTS: usize = 4;
 
 /// Tells the story as it happens.
 pub struct Narrator {
@@ -38,128 +40,97 @@ impl Narrator {
     }
 }
 
-/// What has to be the same, or different, after the cut.
-struct Before {
-    pods: Vec<Value>,
-    checksum: String,
-    kvm: bool,
-}
-
 /// Expects a node with Relight installed.
 pub fn run(namespace: &Namespace<'_>, narrator: &Narrator) -> Result<()> {
     let lab = namespace.lab;
-    let before = start_pods(namespace, narrator)?;
+    narrator.step("Starting PostgreSQL, as a user other than root, on one of Relight's volumes");
+    let database = Database::start(namespace)?;
+    narrator.show(&namespace.kubectl("get pods,pvc")?);
 
-    narrator.step("Cutting the power");
-    lab.cut()?;
-    let torn = damage::empty(lab, &TORN)?;
-    narrator.show(&format!("A badly timed cut leaves files empty. To be sure of that, the demo emptied these {} itself:", torn.len()));
-    narrator.show(&torn.join("\n"));
+    cut_while_pods_start(namespace, &database, narrator)?;
+    let disk = Lab::stage()?.with_file_name("demo-disk.img");
+    lab.save_disk(&disk)?;
 
     narrator.step("Booting WITHOUT Relight");
-    lab.boot_without(&DAEMONS)?;
-    show_stuck(lab, narrator)?;
+    let leaked = boot(namespace, &DAEMONS, narrator)?;
+    narrator.show(
+        "PostgreSQL waits here only because its volume's driver is one of Relight's daemons.",
+    );
+    ensure!(!leaked.is_empty(), "the node has freed its addresses by itself");
+    narrator.show(&format!(
+        "Leaked for good, as no pod has them and none can get them: {}",
+        leaked.join(" ")
+    ));
 
-    narrator.step("Cutting the power again");
+    narrator.step("Putting the disk back as the cut left it, and booting WITH Relight");
     lab.cut()?;
-    ensure!(damage::find_empty(lab, &TORN)? == torn, "the damage is no longer the same");
-    narrator.show(&format!("The same {} files are still empty.", torn.len()));
+    lab.restore_disk(&disk)?;
+    fs_err::remove_file(disk)?;
+    let leaked = boot(namespace, &[], narrator)?;
+    ensure!(leaked.is_empty(), "these addresses have leaked: {leaked:?}");
+    narrator.show("No address has leaked.");
+    let lost = database.lost()?;
+    ensure!(lost == 0, "{lost} committed rows are lost");
+    narrator
+        .show(&format!("PostgreSQL has all {} rows that it had committed.", database.committed()));
 
-    narrator.step("Booting WITH Relight");
-    let powered_on = Instant::now();
-    lab.boot()?;
-    await_recovery(namespace, &before)?;
-    let seconds = powered_on.elapsed().as_secs_f32();
+    narrator.step("What Relight logged in this boot");
     for daemon in DAEMONS {
-        narrator
-            .show(&format!("{daemon} is {}:", lab.sh(&format!("systemctl is-active {daemon}"))?));
-        let journal = lab.journal(daemon)?;
-        let lines = if journal.is_empty() { "(it has logged nothing)" } else { &journal };
-        lines.lines().for_each(|line| narrator.show(&format!("  {line}")));
+        lab.journal(daemon)?
+            .lines()
+            .for_each(|line| narrator.show(&format!("{daemon}: {line:.130}")));
     }
-
-    narrator.step("Checking the node");
-    narrator.show(&namespace.kubectl("get pods")?);
-    check(namespace, &before, narrator)?;
-    narrator.show(&format!("Every pod was Ready {seconds:.1} s after power-on."));
     Ok(())
 }
 
-fn start_pods(namespace: &Namespace<'_>, narrator: &Narrator) -> Result<Before> {
-    narrator.step("Starting a pod with a volume, a KVM pod and a labelled Deployment");
-    let web = manifests::workload("Deployment", &manifests::labelled(manifests::pod("web")), 1);
-    let mut objects = vec![
-        manifests::claim("data", "1Gi"),
-        manifests::mounting(manifests::pod("writer"), "data"),
-        web,
-    ];
-    let no_kvm = Lab::why_no_kvm();
-    match &no_kvm {
-        Some(reason) => narrator.show(&format!("Skipping the KVM pod: {reason}.")),
-        None => {
-            objects.push(manifests::asking_for(manifests::unprivileged(manifests::pod("vm")), KVM))
+/// Leaves the node off.
+fn cut_while_pods_start(
+    namespace: &Namespace<'_>,
+    database: &Database<'_>,
+    narrator: &Narrator,
+) -> Result<()> {
+    let lab = namespace.lab;
+    for _ in 0..MOST_CUTS {
+        narrator.step(
+            "Cutting the power while rows are being committed, just as new pods have started",
+        );
+        database.during(50, || {
+            namespace.apply(&[workload("Deployment", &pod("web"), WEB_PODS.try_into()?)])?;
+            await_web(namespace)?;
+            lab.cut()
+        })?;
+        let torn = damage::find_empty(lab, &[CNI_LEASES])?;
+        narrator.show(&format!("The cut has left {} records of pod addresses empty.", torn.len()));
+        narrator.show(&torn.join("\n"));
+        if !torn.is_empty() {
+            return Ok(());
         }
+        lab.boot()?;
+        wait::until("the pods are back", || namespace.ready_pods(WEB_PODS + 1))?;
+        namespace.kubectl("delete deployment/web --cascade=foreground")?;
     }
-    namespace.apply(&objects)?;
-    let pods = namespace.await_ready(objects.len() - 1)?;
-    narrator.show(&namespace.kubectl("get pods")?);
-
-    // With the node's own files on the disk the damage is the same each time. The volume's data
-    // comes after this, so that only its own fsync saves it.
-    namespace.lab.sh("sync -f /")?;
-    let checksum = namespace.exec(
-        "writer",
-        &format!("dd if=/dev/urandom of=/data/precious bs=1M count=8 conv=fsync; {CHECKSUM}"),
-    )?;
-    narrator.show(&format!("writer wrote and synced 8 MiB; its checksum is {checksum}."));
-    if no_kvm.is_none() {
-        narrator.show(&open_kvm(namespace)?);
-    }
-    Ok(Before { pods, checksum, kvm: no_kvm.is_none() })
+    anyhow::bail!("{MOST_CUTS} cuts have done no damage, so there is nothing to show")
 }
 
-fn show_stuck(lab: &Lab, narrator: &Narrator) -> Result<()> {
-    let restarts = wait::until("the kubelet has failed three times", || {
-        let restarts: u32 = lab.sh("systemctl show kubelet -P NRestarts")?.parse()?;
-        ensure!(restarts >= 3, "it has restarted {restarts} times");
-        Ok(restarts)
-    })?;
-    let complaint = lab.await_log("kubelet", "could not restore state")?;
-    let complaint = complaint.split_once("err=").map_or(complaint.as_str(), |(_, error)| error);
-    let running = lab.sh("ctr -n k8s.io tasks list -q")?.lines().count();
-    ensure!(running == 0, "the node is not stuck: {running} containers run");
-    narrator.show(&format!("The node is stuck: {running} containers run, and the kubelet has crashed {restarts} times with"));
-    narrator.show(complaint);
-    Ok(())
-}
-
-fn await_recovery(namespace: &Namespace<'_>, before: &Before) -> Result<()> {
-    let old_web = uid_of(&before.pods, "web")?;
-    wait::until("every pod is Ready, and the labelled one is new", || {
-        let pods = namespace.ready_pods(before.pods.len())?;
-        ensure!(uid_of(&pods, "web")? != old_web, "the labelled pod has not been restarted");
-        Ok(())
+fn await_web(namespace: &Namespace<'_>) -> Result<Vec<Value>> {
+    wait::until("the web pods are Ready", || {
+        let pods = namespace.app("web")?;
+        ensure!(pods.len() == WEB_PODS, "there are {}", pods.len());
+        namespace.check_ready(&pods).map(|()| pods)
     })
 }
 
-fn check(namespace: &Namespace<'_>, before: &Before, narrator: &Narrator) -> Result<()> {
-    let checksum = namespace.exec("writer", CHECKSUM)?;
-    ensure!(checksum == before.checksum, "the data has changed: its checksum is {checksum}");
-    narrator.show(&format!("The data is intact: its checksum is {checksum}."));
-    if before.kvm {
-        narrator.show(&open_kvm(namespace)?);
+/// Boots with `masked` masked, and returns the addresses that are reserved for no sandbox at all.
+fn boot(namespace: &Namespace<'_>, masked: &[&str], narrator: &Narrator) -> Result<Vec<String>> {
+    let (lab, powered_on) = (namespace.lab, Instant::now());
+    lab.boot_without(masked)?;
+    await_web(namespace)?;
+    if masked.is_empty() {
+        namespace.await_ready(WEB_PODS + 1)?;
     }
-    Ok(())
-}
-
-fn open_kvm(namespace: &Namespace<'_>) -> Result<String> {
-    Ok(format!(
-        "vm opened /dev/kvm as user {}.",
-        namespace.exec("vm", &format!("{OPEN_KVM} && id -u"))?
-    ))
-}
-
-fn uid_of<'a>(pods: &'a [Value], app: &str) -> Result<&'a Value> {
-    let pod = pods.iter().find(|pod| pod["metadata"]["labels"]["app"] == app);
-    Ok(&pod.with_context(|| format!("there is no {app} pod"))?["metadata"]["uid"])
+    narrator.show(&format!("{} s after power-on:", powered_on.elapsed().as_secs()));
+    narrator.show(&namespace.kubectl("get pods")?);
+    // The runtime frees an address by the sandbox's ID in its record.
+    let leaked = lab.sh(&format!("find /{CNI_LEASES} -empty -printf '%f\\n'"))?;
+    Ok(leaked.lines().map(String::from).collect())
 }

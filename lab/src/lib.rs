@@ -11,6 +11,7 @@ pub mod audit;
 pub mod campaign;
 pub mod command;
 pub mod damage;
+pub mod database;
 pub mod demo;
 pub mod manifests;
 mod node;
@@ -23,5 +24,5 @@ pub mod verdict;
 pub mod wait;
 pub mod writers;
 
-pub use self::node::{DAEMONS, Lab, NODE, SCRIPT};
+pub use self::node::{DAEMONS, Lab, NODE, NodeKind, SCRIPT};
 pub use self::pods::Namespace;

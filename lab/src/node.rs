@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
@@ -14,15 +15,55 @@ pub const NODE: &str = "node1";
 pub const DAEMONS: [&str; 5] =
     ["csi-plugin", "kvm-device-plugin", "plugin-watcher", "orphan-reaper", "pod-recovery"];
 
+/// The lab's two kinds of node: see docs/lab.md.
+#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
+pub enum NodeKind {
+    Namespace,
+    Machine,
+}
+
+impl NodeKind {
+    /// The one that `LAB_NODE` names. The lab itself refuses a name that it does not know.
+    pub fn chosen() -> Self {
+        let is_machine = std::env::var("LAB_NODE").is_ok_and(|name| name == Self::Machine.name());
+        if is_machine { Self::Machine } else { Self::Namespace }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Namespace => "namespace",
+            Self::Machine => "machine",
+        }
+    }
+}
+
 /// A running lab. Dropping it takes it down; if this process is killed, `lab session` does.
 #[derive(Debug)]
-pub struct Lab(());
+pub struct Lab {
+    pub kind: NodeKind,
+    pub has_kvm: bool,
+}
 
 impl Lab {
     /// A stock node.
-    pub fn up() -> Result<Self> {
-        lab(&["up"])?;
-        Ok(Self(()))
+    pub fn up(kind: NodeKind) -> Result<Self> {
+        let mut up = Command::new(SCRIPT);
+        if kind == NodeKind::Machine {
+            up.env_remove("LAB_CONTAINERD");
+        }
+        Self::start(kind, &mut up)
+    }
+
+    /// A stock namespace node with containerd 1.x.
+    pub fn up_with_containerd_1() -> Result<Self> {
+        Self::start(NodeKind::Namespace, Command::new(SCRIPT).env("LAB_CONTAINERD", "1"))
+    }
+
+    fn start(kind: NodeKind, script: &mut Command) -> Result<Self> {
+        command::run(script.env("LAB_NODE", kind.name()).arg("up"), b"")?;
+        let mut this = Self { kind, has_kvm: false };
+        this.has_kvm = this.sh(": </dev/kvm").is_ok();
+        Ok(this)
     }
 
     /// Where `make` has laid Relight out.
@@ -70,6 +111,19 @@ impl Lab {
         lab(&["put", &file.to_string_lossy(), to]).map(drop)
     }
 
+    /// Copies the archive of the image `lab/NAME:1` to the node. `lab/sh/images.sh` says what is in it.
+    pub fn put_image(&self, name: &str, to: &str) -> Result<()> {
+        let script = r#"set -o pipefail; "$0" image "$1" | "$0" run install -D /dev/stdin "$2"; "$0" run sync -f /"#;
+        command::run(Command::new("bash").args(["-ec", script, SCRIPT, name, to]), b"").map(drop)
+    }
+
+    /// Gives the runtime the image `lab/NAME:1`, and syncs it.
+    pub fn import_image(&self, name: &str) -> Result<()> {
+        self.put_image(name, "/run/image.tar")?;
+        self.sh("ctr -n k8s.io images import /run/image.tar; rm /run/image.tar; sync -f /")
+            .map(drop)
+    }
+
     /// Runs kubectl with `line`, which is split at spaces.
     pub fn kubectl(&self, line: &str) -> Result<String> {
         self.kubectl_with(&line.split(' ').collect::<Vec<_>>(), b"")
@@ -98,6 +152,18 @@ impl Lab {
         self.sh(&format!("journalctl --sync; journalctl -q -b $(tr -d - </proc/sys/kernel/random/boot_id) -o cat _SYSTEMD_UNIT={unit}.service"))
     }
 
+    /// What each daemon says whose `status` does not exit 0. Without KVM, its plugin is right to complain.
+    pub fn alarms(&self) -> Result<Vec<String>> {
+        let mut alarms = Vec::new();
+        for daemon in
+            DAEMONS.iter().filter(|daemon| self.has_kvm || **daemon != "kvm-device-plugin")
+        {
+            let Output { code, stdout, stderr } = self.try_sh(&format!("{daemon} status"))?;
+            alarms.extend((code != Some(0)).then(|| format!("{daemon}: {stdout}\n{stderr}")));
+        }
+        Ok(alarms)
+    }
+
     pub fn await_log(&self, unit: &str, words: &str) -> Result<String> {
         wait::until(&format!("{unit} logs {words:?}"), || {
             let journal = self.journal(unit)?;
@@ -124,6 +190,22 @@ impl Lab {
     /// Boots with `units` masked, for this one boot.
     pub fn boot_without(&self, units: &[&str]) -> Result<()> {
         lab(&[&["boot"], units].concat()).map(drop)
+    }
+
+    /// Lifts this boot's masks, and starts `units`.
+    pub fn unmask_and_start(&self, units: &str) -> Result<()> {
+        lab(&["unmask"])?;
+        self.sh(&format!("systemctl start {units}")).map(drop)
+    }
+
+    /// Like [`Self::boot_without`], for the machine with its clock behind by `seconds`.
+    pub fn boot_in_the_past(&self, seconds: u64, units: &[&str]) -> Result<()> {
+        lab(&[&["boot", "--clock", &format!("-{seconds}")], units].concat()).map(drop)
+    }
+
+    /// Powers the machine on, and cuts the power again `delay` after systemd has come to `unit`.
+    pub fn cut_in_boot(&self, unit: &str, delay: Duration) -> Result<()> {
+        lab(&["cut-in-boot", unit, &delay.as_secs_f64().to_string()]).map(drop)
     }
 
     /// Takes every block that is free, as a log that runs away would.
@@ -190,15 +272,23 @@ impl Lab {
         lab(&["save-disk", &file.to_string_lossy()]).map(drop)
     }
 
-    pub fn kubernetes_version() -> Result<String> {
+    /// With the node off, puts a copy of its disk back.
+    pub fn restore_disk(&self, file: &Path) -> Result<()> {
+        lab(&["restore-disk", &file.to_string_lossy()]).map(drop)
+    }
+
+    /// The versions of Kubernetes and containerd that a new node gets.
+    pub fn versions() -> Result<String> {
         lab(&["version"])
     }
 
-    /// Why KVM cannot be tried on this machine, if it cannot.
-    pub fn why_no_kvm() -> Option<String> {
-        fs_err::File::open("/dev/kvm")
-            .err()
-            .map(|error| format!("this machine has no usable KVM ({error})"))
+    /// For a test that cannot run without KVM.
+    pub fn require_kvm(&self) -> Result<()> {
+        ensure!(
+            self.has_kvm,
+            "this node has no usable /dev/kvm; to go on without it, skip the test by name"
+        );
+        Ok(())
     }
 }
 

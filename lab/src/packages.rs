@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 
 use anyhow::{Result, anyhow};
 
-use crate::{Lab, command};
+use crate::{Lab, NodeKind, command};
 
 pub const PACKAGING: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../packaging");
 
@@ -32,10 +32,13 @@ pub fn bring(lab: &Lab, release: u8) -> Result<()> {
     Ok(())
 }
 
-/// Installs the five RPMs and starts their daemons.
+/// Installs the five packages and starts their daemons: the debs on the machine, and else the RPMs.
 pub fn install(lab: &Lab) -> Result<()> {
     bring(lab, 1)?;
-    // The node has no record of its other packages.
-    lab.sh("rpm -U --nodeps /root/1/*.rpm")?;
+    lab.sh(match lab.kind {
+        NodeKind::Machine => "dpkg -i /root/1/*.deb",
+        // This node has no record of its other packages.
+        NodeKind::Namespace => "rpm -U --nodeps /root/1/*.rpm",
+    })?;
     lab.start_relight()
 }

@@ -1,9 +1,12 @@
 //! A namespace and the pods in it.
 
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
+
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use crate::{Lab, wait};
+use crate::{Lab, SCRIPT, wait};
 
 #[derive(Clone, Debug)]
 pub struct Namespace<'a> {
@@ -51,6 +54,30 @@ impl<'a> Namespace<'a> {
     /// Runs `script` in the pod, which may be `deployment/NAME`.
     pub fn exec(&self, pod: &str, script: &str) -> Result<String> {
         self.lab.kubectl_with(&["-n", &self.name, "exec", pod, "--", "sh", "-ec", script], b"")
+    }
+
+    /// Does `act` while `script` runs in the pod, and hands each line that it prints to `note`.
+    /// The script is ended after that.
+    pub fn exec_during<T>(
+        &self,
+        pod: &str,
+        script: &str,
+        note: impl Fn(&str) + Sync,
+        act: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        let script = format!("({script}) &\ncat; kill 0");
+        let mut exec = Command::new(SCRIPT);
+        exec.args(["kubectl", "-n", &self.name, "exec", "-i", pod, "--", "sh", "-c", &script]);
+        exec.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
+        let mut kubectl = exec.spawn().context("cannot run kubectl")?;
+        let output = BufReader::new(kubectl.stdout.take().context("kubectl has no output")?);
+        std::thread::scope(|scope| {
+            scope.spawn(|| output.lines().map_while(Result::ok).for_each(|line| note(&line)));
+            let result = act();
+            kubectl.kill()?;
+            kubectl.wait()?;
+            result
+        })
     }
 
     /// The pods, if there are `count` and each is Ready in this boot.

@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
-/// Only a failure takes this long, so it is generous enough for a busy machine.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+/// Only a failure takes this long, so it is generous enough for the slowest node on a busy host.
+pub const PATIENCE: Duration = Duration::from_secs(240);
 
 /// Repeats `attempt` until it succeeds. Its last error says what was seen instead.
 pub fn until<T>(what: &str, attempt: impl FnMut() -> Result<T>) -> Result<T> {

@@ -1,15 +1,13 @@
 //! A StatefulSet that writes and syncs, and an account of it that is kept off the node.
 
-use std::io::{BufRead, BufReader};
-use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
 use crate::manifests::{claim_of_kind, classes, pod, with, workload};
-use crate::{Namespace, SCRIPT, wait};
+use crate::{Namespace, wait};
 
 /// Each volume, with its size in MiB, and the file that takes the records.
 pub const VOLUMES: [(&str, u64, &str); 4] = [
@@ -105,39 +103,19 @@ impl<'a> Writers<'a> {
         for index in working() {
             script += &format!("write {index} {} {} &\n", self.files[index].0, before[index]);
         }
-        // Its input ends when kubectl does.
-        script += "cat; kill 0";
-        let mut exec = Command::new(SCRIPT);
-        exec.args([
-            "kubectl",
-            "-n",
-            &self.namespace.name,
-            "exec",
-            "-i",
+        self.namespace.exec_during(
             POD,
-            "--",
-            "sh",
-            "-c",
             &script,
-        ]);
-        exec.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
-        let mut writer = exec.spawn().context("cannot start the writers")?;
-        let output = BufReader::new(writer.stdout.take().context("the writers have no output")?);
-
-        std::thread::scope(|scope| {
-            scope.spawn(|| {
-                output.lines().map_while(Result::ok).for_each(|line| _ = self.note(&line))
-            });
-            let busy = wait::until("every writer is at work", || {
-                let now = self.counts();
-                ensure!(working().all(|index| now[index] >= before[index] + first), "{now:?}");
-                Ok(())
-            });
-            let result = busy.and_then(|()| act());
-            writer.kill()?;
-            writer.wait()?;
-            result
-        })
+            |line| _ = self.note(line),
+            || {
+                wait::until("every writer is at work", || {
+                    let now = self.counts();
+                    ensure!(working().all(|index| now[index] >= before[index] + first), "{now:?}");
+                    Ok(())
+                })?;
+                act()
+            },
+        )
     }
 
     fn is_folder(&self, index: usize) -> bool {

@@ -25,7 +25,7 @@ use crate::verdict::{Problem, Verdict};
 const RESCAN: Duration = Duration::from_secs(60);
 /// Lets the kubelet finish with a pod that it has begun to start or to clear.
 const DEBOUNCE: Duration = Duration::from_secs(5);
-/// Half of the unit's start time-out. What is left then is cleared beside the running kubelet.
+/// Half of the time for which a daemon may hold the boot back. What is left then is cleared beside the running kubelet.
 const EARLY_LIMIT: Duration = Duration::from_secs(2);
 
 pub async fn run(settings: &Settings, flags: RunFlags) -> anyhow::Result<Outcome> {

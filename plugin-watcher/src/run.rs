@@ -39,7 +39,6 @@ pub async fn run(settings: &Settings, options: Run) -> anyhow::Result<Outcome> {
         watch: FolderWatch::default(),
         tracks: None,
         tally: Tally::load(&settings.run_dir),
-        ready: false,
     };
     match stop.or(watcher.run()).await {
         Some(result) => result,
@@ -56,7 +55,6 @@ struct Watcher<'a> {
     /// `None` until the first pass has ended.
     tracks: Option<HashMap<(PathBuf, Pair), Track>>,
     tally: Tally,
-    ready: bool,
 }
 
 #[derive(Default)]
@@ -83,7 +81,7 @@ impl Watcher<'_> {
                 Err(error) => Pass { problems: vec![format!("{error:#}")], ..Pass::default() },
                 Ok(pass) => pass,
             };
-            self.become_ready();
+            service::ready();
             let outcome = Outcome::attention_if(!pass.problems.is_empty());
             lasting.set(pass.problems.into_iter().chain(self.watch.failure()));
             if self.options.flags.once && pass.pending.is_none() {
@@ -92,12 +90,6 @@ impl Watcher<'_> {
             let idle = pass.idle.unwrap_or(RESCAN);
             service::idle(self.watch.changed(pass.pending.unwrap_or(idle).min(idle))).await;
             tokio::time::sleep(DEBOUNCE).await;
-        }
-    }
-
-    fn become_ready(&mut self) {
-        if !std::mem::replace(&mut self.ready, true) {
-            service::ready();
         }
     }
 
@@ -113,7 +105,7 @@ impl Watcher<'_> {
         let running = look::kubelet_identity(kubelet)?;
         let sight = if running.is_some() || self.options.flags.once {
             // The kubelet has started, so there is nothing to hold it back for.
-            self.become_ready();
+            service::ready();
             self.observer.look(sockets, running).await
         } else {
             // This is the pass that the kubelet waits for, so it asks nobody anything.

@@ -9,6 +9,7 @@ use proto::csi::{CapacityRange, Topology, VolumeCapability};
 use crate::error::{Error, Result};
 use crate::names::TOPOLOGY_KEY;
 use crate::pool::{Filesystem, VolumeId};
+use crate::volume::group;
 use crate::volume::mount_flags::MountFlags;
 use crate::volume::publish::Use;
 use crate::volume::wish::{self, SizeRange, Wish};
@@ -58,7 +59,11 @@ pub fn usage(capability: &VolumeCapability) -> Result<Use> {
             ..Wish::default()
         },
     };
-    let mut wanted = Use { wish, exclusive: mode != Mode::SingleNodeMultiWriter };
+    let group = match access_type {
+        AccessType::Block(_) => None,
+        AccessType::Mount(mount) => group::parse(&mount.volume_mount_group)?,
+    };
+    let mut wanted = Use { wish, group, exclusive: mode != Mode::SingleNodeMultiWriter };
     match mode {
         Mode::SingleNodeWriter | Mode::SingleNodeSingleWriter | Mode::SingleNodeMultiWriter => {}
         Mode::SingleNodeReaderOnly => wanted.make_read_only(),

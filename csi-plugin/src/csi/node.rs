@@ -82,11 +82,15 @@ impl Node for Driver {
         _: Request<NodeGetCapabilitiesRequest>,
     ) -> Result<Response<NodeGetCapabilitiesResponse>> {
         use rpc::Type::*;
-        // Without the last, the kubelet asks alike for ReadWriteOnce and ReadWriteOncePod.
-        let capabilities = [GetVolumeStats, ExpandVolume, VolumeCondition, SingleNodeMultiWriter]
-            .map(|call| NodeServiceCapability {
-                r#type: Some(Type::Rpc(Rpc { r#type: call.into() })),
-            });
+        // Without SingleNodeMultiWriter, the kubelet asks alike for ReadWriteOnce and ReadWriteOncePod.
+        let capabilities = [
+            GetVolumeStats,
+            ExpandVolume,
+            VolumeCondition,
+            SingleNodeMultiWriter,
+            VolumeMountGroup,
+        ]
+        .map(|call| NodeServiceCapability { r#type: Some(Type::Rpc(Rpc { r#type: call.into() })) });
         Ok(Response::new(NodeGetCapabilitiesResponse { capabilities: capabilities.into() }))
     }
 

@@ -4,6 +4,7 @@
 
 pub mod create;
 pub mod delete;
+pub mod group;
 pub mod grow;
 pub mod health;
 mod image;

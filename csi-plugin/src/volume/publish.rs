@@ -1,17 +1,18 @@
 //! Giving a volume to a pod, and taking it back. Neither formats, creates or removes data.
 
 use std::io;
+use std::os::fd::AsFd;
 use std::path::Path;
 
 use common::durable::missing_is_fine;
 use common::logging;
+use rustix::fs::Gid;
 use rustix::mount::MountAttrFlags;
 
-use super::mount_flags::MountFlags;
 use super::mounts::{self, Entry, Mounts};
 use super::wish::Wish;
-use super::{create, image, quota};
-use crate::error::{Error, Result};
+use super::{create, group, image, quota};
+use crate::error::{Doing, Error, Result};
 use crate::kernel::loop_device;
 use crate::kernel::mount::{self, Detached};
 use crate::pool::{self, Backend, Filesystem, Pool, Volume, VolumeId};
@@ -20,6 +21,8 @@ use crate::pool::{self, Backend, Filesystem, Pool, Volume, VolumeId};
 #[derive(Clone, Debug)]
 pub struct Use {
     pub wish: Wish,
+    /// The pod's `fsGroup`.
+    pub group: Option<Gid>,
     /// No other target may have it meanwhile.
     pub exclusive: bool,
 }
@@ -58,7 +61,7 @@ pub fn publish(pool: &Pool, id: &VolumeId, target: &str, wanted: &Use) -> Result
     create::confirm(&mut volume)?;
     make_target(&target, volume.record.backend.is_block())?;
     // After most errors the kubelet never unpublishes, so nothing may be left half done.
-    attach(pool, &volume, &target, &wanted.wish.flags).inspect_err(|_| {
+    attach(pool, &volume, &target, wanted).inspect_err(|_| {
         if let Err(error) = release_devices(&volume).and(remove_target(&target)) {
             tracing::warn!("cannot undo the failed publication of {id}: {error}");
         }
@@ -138,7 +141,8 @@ fn check_same(entry: &Entry, volume: &Volume, wanted: &Use) -> Result<()> {
     }
 }
 
-fn attach(pool: &Pool, volume: &Volume, target: &Path, flags: &MountFlags) -> Result<()> {
+fn attach(pool: &Pool, volume: &Volume, target: &Path, wanted: &Use) -> Result<()> {
+    let flags = &wanted.wish.flags;
     let is_image = matches!(volume.record.backend, Backend::Image { .. });
     let source = if is_image { volume.folder.image() } else { volume.folder.data() };
     let found = missing_is_fine(fs_err::symlink_metadata(&source))?;
@@ -175,6 +179,11 @@ fn attach(pool: &Pool, volume: &Volume, target: &Path, flags: &MountFlags) -> Re
         }
         Backend::Directory => Detached::bind(&source)?,
     };
+    // Before the mount appears, as a repeated call does nothing more once it has.
+    if let Some(group) = wanted.group.filter(|_| !flags.is_read_only()) {
+        group::apply(mount.root()?.as_fd(), group)
+            .doing(|| format!("give volume {} to the pod's fsGroup", volume.id))?;
+    }
     mount.restrict(flags.attributes)?;
     Ok(mount.attach(target)?)
 }

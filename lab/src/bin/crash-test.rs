@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
-use relight_lab::Lab;
 use relight_lab::campaign::{Campaign, Fault, controls, record, report};
+use relight_lab::{Lab, NodeKind};
 
 #[derive(Parser)]
 enum Verb {
@@ -48,17 +48,17 @@ enum Verb {
 fn main() -> Result<()> {
     match Verb::parse() {
         Verb::Run { rounds, seed, only, stock, patience, rest } => {
-            let node = if stock { "stock" } else { "relight" };
-            let name = format!("{node}-{}-seed-{seed}", Lab::kubernetes_version()?);
-            let folder = Lab::stage()?.with_file_name("crash-test").join(name);
+            let (kind, versions) = (NodeKind::chosen(), Lab::versions()?);
+            let results = Lab::stage()?.with_file_name("crash-test");
+            let folder_of =
+                |node| results.join(format!("{}-{versions}-seed-{seed}/{node}", kind.name()));
+            let folder = folder_of(if stock { "stock" } else { "relight" });
             println!("Results go to {}. Remove that to start again.", folder.display());
-            if let Some(reason) = Lab::why_no_kvm() {
-                println!("The KVM pods are skipped: {reason}.");
-            }
             let records =
-                Campaign { seed, rounds, has_relight: !stock, only, patience, rest, folder }
+                Campaign { kind, seed, rounds, has_relight: !stock, only, patience, rest, folder }
                     .run()?;
-            println!("\n{}", report::summary(&records));
+            let played_by = |node| record::read(&folder_of(node).join(record::FILE));
+            println!("\n{}", report::summary(&played_by("relight")?, &played_by("stock")?));
             let failed = records.iter().filter(|record| !record.has_passed()).count();
             ensure!(stock || failed == 0, "{failed} rounds failed");
             Ok(())

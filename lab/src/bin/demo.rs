@@ -2,14 +2,14 @@
 
 use anyhow::{Context, Result};
 use relight_lab::demo::{self, Narrator};
-use relight_lab::{DAEMONS, Lab, Namespace};
+use relight_lab::{DAEMONS, Lab, Namespace, NodeKind};
 
 fn main() -> Result<()> {
     let narrator = Narrator::new(true);
-    narrator.step("Starting a real one-node cluster");
-    let lab = Lab::up()?;
+    narrator.step("Booting a one-node kubeadm cluster, with a kernel and a disk of its own");
+    let lab = Lab::up(NodeKind::Machine)?;
     let show = || -> Result<()> {
-        narrator.show(&lab.kubectl("get nodes")?);
+        narrator.show(&lab.kubectl("get nodes -o wide")?);
         narrator.step("Installing Relight");
         lab.install()?;
         narrator.show(&lab.sh(&format!(

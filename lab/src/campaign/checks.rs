@@ -26,6 +26,10 @@ pub enum Check {
     /// The other vendor's plugins have registered in this boot.
     Plugins,
     Writes,
+    /// Each pod's files are those of its image.
+    Images,
+    /// Once all else is well, each daemon's `status` says so.
+    Alarms,
     Growth,
     /// The pods, claims and PVs that were deleted have gone.
     Objects,
@@ -67,13 +71,17 @@ pub struct Wanted<'a> {
 
 pub fn judge(scene: &Scene, wanted: &Wanted<'_>) -> Findings {
     let mut found = Findings::default();
+    let (control_plane, others): (Vec<_>, Vec<_>) =
+        scene.all("Pod").partition(|pod| pod["metadata"]["namespace"] == "kube-system");
+    let unready = control_plane.iter().filter(|pod| !scene.is_ready(pod));
+    found.add(Check::Ready, unready.map(|pod| name(pod)));
     let (pods, strays): (Vec<_>, Vec<_>) =
-        scene.all("Pod").partition(|pod| wanted.apps.contains(&app(name(pod))));
+        others.into_iter().partition(|pod| wanted.apps.contains(&app(name(pod))));
     found.add(Check::Objects, strays.into_iter().map(name));
     found.add(Check::Daemons, &scene.node.stopped);
     judge_pods(scene, wanted, &pods, &mut found);
     let volumes = judge_volumes(scene, wanted, &mut found);
-    judge_leaks(scene, &pods, &volumes, &mut found);
+    judge_leaks(scene, &pods, &control_plane, &volumes, &mut found);
     found
 }
 
@@ -135,11 +143,21 @@ fn judge_volumes<'a>(
 fn judge_leaks(
     scene: &Scene,
     pods: &[&Value],
+    static_pods: &[&Value],
     volumes: &BTreeMap<&str, u64>,
     found: &mut Findings,
 ) {
     let node = &scene.node;
-    let of_a_pod = |path: &str| pods.iter().any(|pod| path.contains(text(&pod["metadata"]["uid"])));
+    // A static pod's folder is named by its hash. The lab's use the host's network, and so have no address.
+    let hashes =
+        static_pods.iter().map(|pod| &pod["metadata"]["annotations"]["kubernetes.io/config.hash"]);
+    let folders: Vec<_> = pods
+        .iter()
+        .map(|pod| &pod["metadata"]["uid"])
+        .chain(hashes)
+        .filter_map(Value::as_str)
+        .collect();
+    let of_a_pod = |path: &str| folders.iter().any(|folder| path.contains(folder));
     let of_a_task = |path: &str| node.tasks.iter().any(|task| path.contains(task));
     let mut seen = BTreeSet::new();
 

@@ -5,9 +5,11 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 
 use super::checks::Check;
+use super::images::Source;
 use super::node::Node;
 use super::on_new_node;
 use super::plan::{Fault, Moment, Owner, Plan};
+use crate::NodeKind;
 
 /// A cut does not tear a file every time.
 const TRIES: u64 = 12;
@@ -76,6 +78,31 @@ const CONTROLS: &[Control] = &[
         plan: |n| plain(Fault::CutAtDeletion, n),
         breaks: &[Check::Daemons],
     },
+    Control {
+        what: "commits that do not wait for the disk",
+        sabotage: |node| {
+            node.load.database.syncs = false;
+            Ok(())
+        },
+        plan: |n| plain(Fault::CutAtDeletion, n),
+        breaks: &[Check::Writes],
+    },
+    Control {
+        what: "a wrong node name for orphan-reaper's `status`",
+        sabotage: |node| on(node, "echo RELIGHT_NODE_NAME=typo >/etc/relight/orphan-reaper.env"),
+        plan: |n| plain(Fault::KilledKubelet, n),
+        breaks: &[Check::Alarms],
+    },
+    Control {
+        what: "a layer whose files are emptied, but for its programs",
+        sabotage: |node| {
+            let image = node.load.prepare_image(Source::Import)?;
+            node.load.arrive(("ext4", Owner::Nobody), Some(image))?;
+            on(node, "truncate -s 0 /var/lib/containerd/*.overlayfs/snapshots/*/fs/files/*")
+        },
+        plan: |n| Plan { arrival_leaves: true, ..plain(Fault::CutAtPodStart, n) },
+        breaks: &[Check::Images],
+    },
     // No daemon's absence loses a write or deletes a pod.
     Control {
         what: "writers that do not sync, and a rule that restarts every pod",
@@ -121,7 +148,7 @@ pub fn run(only: &str) -> Result<()> {
         let (mut unbroken, mut tries) = (breaks.to_vec(), 1..=TRIES);
         while !unbroken.is_empty() {
             ensure!(!tries.is_empty(), "with {what}, {unbroken:?} passed {TRIES} rounds");
-            on_new_node(true, |node| {
+            on_new_node(NodeKind::Namespace, true, |node| {
                 sabotage(node)?;
                 for number in tries.by_ref() {
                     let found = node.round(&plan(number), PATIENCE).findings;

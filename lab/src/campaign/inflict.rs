@@ -8,10 +8,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
+use super::etcd_load::{self, Acknowledged};
+use super::images::Source;
 use super::load::{LABELLED, Load, VENDOR_UNIT};
 use super::plan::{Fault, Moment, Plan};
 use crate::vendor::{self, Vendor};
-use crate::{Lab, SCRIPT};
+use crate::{Lab, NodeKind, SCRIPT};
 
 /// What the checks need to know of a fault.
 #[derive(Debug)]
@@ -26,6 +28,7 @@ pub struct Aftermath {
     pub killed: Option<&'static str>,
     /// Whether the node booted with a full disk.
     pub booted_full: bool,
+    pub etcd_writes: Acknowledged,
 }
 
 impl Aftermath {
@@ -37,6 +40,7 @@ impl Aftermath {
             due: Vec::new(),
             killed: None,
             booted_full: false,
+            etcd_writes: Acknowledged::default(),
         }
     }
 }
@@ -44,6 +48,7 @@ impl Aftermath {
 pub fn inflict(load: &mut Load<'_>, plan: &Plan) -> Result<Aftermath> {
     let lab = load.namespace.lab;
     let mut round = Round { lab, load, plan, aftermath: Aftermath::of_nothing() };
+    round.note_due()?;
     round.run()?;
     Ok(round.aftermath)
 }
@@ -68,7 +73,7 @@ impl Round<'_, '_> {
             Fault::CutAtDeletion => {
                 let moment = if twist && self.load.has_relight { Moment::Pool } else { moment };
                 self.cut_at(moment, |this| this.load.leave(false, force))?;
-                self.load.arrive(arrival)?;
+                self.load.arrive(arrival, None)?;
                 self.boot()
             }
             Fault::CutInRecovery => {
@@ -114,6 +119,30 @@ impl Round<'_, '_> {
                 self.aftermath.relief = Instant::now();
                 Ok(())
             }
+            Fault::CutAtImageImport | Fault::CutAtImagePull => {
+                let source =
+                    if fault == Fault::CutAtImagePull { Source::Pull } else { Source::Import };
+                let image = self.load.prepare_image(source)?;
+                self.cut_at(moment, |this| this.load.arrive(arrival, Some(image)))?;
+                // The newest has to stay, to show what has become of its image.
+                self.load.leave(false, force)?;
+                self.boot()
+            }
+            Fault::CutAtEtcdWrite => {
+                let namespace = self.load.namespace;
+                self.aftermath.etcd_writes =
+                    etcd_load::during(namespace, || self.cut_at(moment, Self::come))?;
+                self.go()?;
+                self.boot()
+            }
+            Fault::CutInBoot => {
+                self.cut_at(moment, Self::come)?;
+                self.go()?;
+                self.aftermath.cuts += 1;
+                self.lab
+                    .cut_in_boot(self.plan.boot_stage, Duration::from_millis(self.plan.delay_ms))?;
+                self.boot()
+            }
             Fault::FullDisk => {
                 self.lab.fill_disk()?;
                 self.lab.sh("test $(stat -fc %a /) -lt 2048").context("the disk is not full")?;
@@ -134,8 +163,9 @@ impl Round<'_, '_> {
     }
 
     fn come(&mut self) -> Result<()> {
-        self.load.arrive(self.plan.arrival)?;
-        self.load.grow(self.plan)
+        self.load.arrive(self.plan.arrival, None)?;
+        self.load.grow(self.plan);
+        Ok(())
     }
 
     fn go(&mut self) -> Result<()> {
@@ -165,16 +195,17 @@ impl Round<'_, '_> {
         cause: impl FnOnce(&mut Self) -> Result<()>,
     ) -> Result<()> {
         let script = format!(
-            "look() {{ {sign}; }}; before=$(look); echo armed; tries=4000
-             while [ \"$(look)\" = \"$before\" ] && [ $((tries -= 1)) -gt 0 ]; do sleep 0.002; done
+            "look() {{ {sign}; }}; before=$(look); echo armed
+             while [ \"$(look)\" = \"$before\" ] && ((SECONDS < {limit})); do sleep 0.002; done
              sleep {delay}e-3; {blow}
-             if [ $tries -gt 0 ]; then echo hit; fi",
+             if ((SECONDS < {limit})); then echo hit; fi",
+            limit = if self.lab.kind == NodeKind::Machine { 90 } else { 15 },
             sign = moment.sign(),
             delay = self.plan.delay_ms,
         );
         let mut command = Command::new(SCRIPT);
         let mut trigger =
-            command.args([verb, "sh", "-c", &script]).stdout(Stdio::piped()).spawn()?;
+            command.args([verb, "bash", "-c", &script]).stdout(Stdio::piped()).spawn()?;
         let mut output =
             BufReader::new(trigger.stdout.take().context("the trigger has no output")?);
         let mut said = String::new();
@@ -187,7 +218,10 @@ impl Round<'_, '_> {
     }
 
     fn boot(&mut self) -> Result<()> {
-        self.note_due()?;
+        // The machine's API server is off now, so there the list from the round's start has to do.
+        if self.lab.kind == NodeKind::Namespace {
+            self.note_due()?;
+        }
         self.aftermath.relief = Instant::now();
         self.lab.boot()
     }

@@ -5,13 +5,16 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
+use super::images::{NewImage, Source};
 use super::plan::{Owner, Plan};
+use super::requests::{Request, Requests};
+use crate::database::{self, Database};
 use crate::manifests::{
     KVM, OPEN_KVM, asking_for, claim_of_kind, labelled, pod, unprivileged, using_kind, with,
     workload,
 };
 use crate::writers::{VOLUMES, Writers};
-use crate::{Lab, Namespace, vendor};
+use crate::{Namespace, vendor};
 
 /// The app whose pod asks to be restarted after each boot.
 pub const LABELLED: &str = "web";
@@ -26,12 +29,26 @@ struct Guest {
     /// Where it keeps its name, once that write has been acknowledged.
     file: Option<&'static str>,
     has_written: bool,
+    /// Its image, if that came with it.
+    image: Option<NewImage>,
+}
+
+impl Guest {
+    /// Its pod, as `kubectl exec` takes it.
+    fn pod(&self) -> String {
+        match self.owner {
+            Owner::Nobody => self.name.clone(),
+            _ => format!("deployment/{}", self.name),
+        }
+    }
 }
 
 pub struct Load<'a> {
     pub namespace: &'a Namespace<'a>,
     pub has_relight: bool,
     pub writers: Writers<'a>,
+    pub database: Database<'a>,
+    requests: Requests,
     /// The objects of the apps that stay.
     residents: Vec<Value>,
     guests: Vec<Guest>,
@@ -53,39 +70,64 @@ impl<'a> Load<'a> {
             labelled(pod("bare")),
             workload("Deployment", &asking_for(pod("gadget"), "example.com/gadget"), 1),
         ];
-        if has_relight && Lab::why_no_kvm().is_none() {
+        if has_relight && namespace.lab.has_kvm {
             residents.push(unprivileged(using_kvm(pod("vm"))));
         }
         namespace.apply(&residents)?;
-        let (writers, claims) = if has_relight {
-            let claims = VOLUMES.map(|(kind, size, _)| (format!("{kind}-db-0"), size));
-            (Writers::start(namespace)?, claims.into())
+        let (database, writers, claims) = if has_relight {
+            let mut claims =
+                BTreeMap::from(VOLUMES.map(|(kind, size, _)| (format!("{kind}-db-0"), size)));
+            claims.insert(database::CLAIM.0.into(), database::CLAIM.1);
+            (Database::start(namespace)?, Writers::start(namespace)?, claims)
         } else {
-            (Writers::on_host_path(namespace)?, BTreeMap::new())
+            (Database::on_host_path(namespace)?, Writers::on_host_path(namespace)?, BTreeMap::new())
         };
         let mut this = Self {
             namespace,
             has_relight,
             writers,
+            database,
+            requests: Requests::default(),
             residents,
             guests: Vec::new(),
             arrivals: 0,
             claims,
         };
-        this.arrive(("ext4", Owner::Nobody))?;
+        this.arrive(("ext4", Owner::Nobody), None)?;
         Ok(this)
     }
 
     /// The apps that ought to have one Ready pod each.
     pub fn apps(&self) -> Vec<&str> {
         let residents = self.residents.iter().filter_map(|app| app["metadata"]["name"].as_str());
-        residents.chain(["db"]).chain(self.guests.iter().map(|guest| guest.name.as_str())).collect()
+        residents
+            .chain(["db", database::APP])
+            .chain(self.guests.iter().map(|guest| guest.name.as_str()))
+            .collect()
     }
 
-    pub fn arrive(&mut self, (kind, owner): (&str, Owner)) -> Result<()> {
+    fn request(&mut self, request: Request) {
+        self.requests.make(self.namespace, request);
+    }
+
+    /// Makes the requests that a cut has held up.
+    pub fn catch_up(&mut self) -> Result<()> {
+        self.requests.catch_up(self.namespace)
+    }
+
+    /// An image for the guest that arrives next.
+    pub fn prepare_image(&self, source: Source) -> Result<NewImage> {
+        NewImage::prepare(self.namespace.lab, &format!("image{}", self.arrivals), source)
+    }
+
+    pub fn arrive(&mut self, (kind, owner): (&str, Owner), image: Option<NewImage>) -> Result<()> {
         self.arrivals += 1;
         let name = format!("guest{}", self.arrivals);
         let (mut pod, mut objects, mut file) = (pod(&name), Vec::new(), None);
+        if let Some(image) = &image {
+            pod = with(pod, "spec.containers.0.image", json!(image.reference()));
+            image.import().into_iter().for_each(|import| self.request(import));
+        }
         if self.has_relight {
             let (_, size, _) =
                 VOLUMES.iter().find(|volume| volume.0 == kind).context("no such kind")?;
@@ -93,13 +135,14 @@ impl<'a> Load<'a> {
             objects.push(claim_of_kind(&name, kind, *size));
             pod = using_kind(pod, &name, kind);
             file = Some(if kind == "block" { "/dev/data" } else { "/data/name" });
-            if owner == Owner::VmDeployment && Lab::why_no_kvm().is_none() {
+            if owner == Owner::VmDeployment && self.namespace.lab.has_kvm {
                 pod = using_kvm(pod);
             }
         }
         objects.push(if owner == Owner::Nobody { pod } else { workload("Deployment", &pod, 1) });
-        self.guests.push(Guest { name, owner, file, has_written: false });
-        self.namespace.apply(&objects)
+        self.guests.push(Guest { name, owner, file, has_written: false, image });
+        self.request(Request::Apply(objects));
+        Ok(())
     }
 
     /// Deletes the newest guest, or the oldest.
@@ -108,19 +151,20 @@ impl<'a> Load<'a> {
         let Guest { name, owner, .. } = guest.context("no guest is left")?;
         let kind = if owner == Owner::Nobody { "pod" } else { "deployment" };
         let claim = self.claims.remove(&name).map(|_| format!(" pvc/{name}")).unwrap_or_default();
-        self.namespace.kubectl(&format!("delete --wait=false {kind}/{name}{claim}"))?;
+        let delete = "delete --wait=false --ignore-not-found";
+        self.request(Request::Kubectl(format!("{delete} {kind}/{name}{claim}")));
         if force {
-            self.namespace.kubectl(&format!("delete --force --wait=false pods -l app={name}"))?;
+            self.request(Request::Kubectl(format!("{delete} --force pods -l app={name}")));
         }
         Ok(())
     }
 
-    pub fn grow(&mut self, plan: &Plan) -> Result<()> {
-        let Some(name) = plan.grows.map(|kind| format!("{kind}-db-0")) else { return Ok(()) };
-        let Some(size) = self.claims.get_mut(&name) else { return Ok(()) };
+    pub fn grow(&mut self, plan: &Plan) {
+        let Some(name) = plan.grows.map(|kind| format!("{kind}-db-0")) else { return };
+        let Some(size) = self.claims.get_mut(&name) else { return };
         *size += 8;
         let patch = json!({"spec": {"resources": {"requests": {"storage": format!("{size}Mi")}}}});
-        self.namespace.kubectl(&format!("patch pvc {name} -p {patch}")).map(drop)
+        self.request(Request::Kubectl(format!("patch pvc {name} -p {patch}")));
     }
 
     /// Fails unless the writers' pod sees its volumes as large as they were asked to be.
@@ -139,14 +183,18 @@ impl<'a> Load<'a> {
         self.namespace.exec("db-0", &tests.collect::<String>()).map(drop)
     }
 
+    /// Fails unless each guest that brought its own image sees that image's files.
+    pub fn check_images(&self) -> Result<()> {
+        self.guests.iter().try_for_each(|guest| {
+            guest.image.as_ref().map_or(Ok(()), |image| image.check(self.namespace, &guest.pod()))
+        })
+    }
+
     /// Has each new guest write its name, and fails if an older one has lost its own.
     pub fn check_guests(&mut self) -> Result<()> {
-        for Guest { name, owner, file, has_written } in &mut self.guests {
-            let Some(file) = file else { continue };
-            let pod = match owner {
-                Owner::Nobody => name.clone(),
-                _ => format!("deployment/{name}"),
-            };
+        for guest in &mut self.guests {
+            let pod = guest.pod();
+            let Guest { name, file: Some(file), has_written, .. } = guest else { continue };
             if *has_written {
                 let found =
                     self.namespace.exec(&pod, &format!("head -c {} {file} || true", name.len()))?;

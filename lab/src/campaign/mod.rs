@@ -3,12 +3,15 @@
 mod checks;
 pub mod controls;
 mod ends;
+mod etcd_load;
+mod images;
 mod inflict;
 mod load;
 mod node;
 mod plan;
 pub mod record;
 pub mod report;
+mod requests;
 mod scene;
 
 use std::path::PathBuf;
@@ -21,10 +24,11 @@ use self::node::Node;
 pub use self::plan::Fault;
 use self::plan::Plan;
 use self::record::Record;
-use crate::{Lab, Namespace, command, packages};
+use crate::{Lab, Namespace, NodeKind, command, packages};
 
 #[derive(Debug)]
 pub struct Campaign {
+    pub kind: NodeKind,
     pub seed: u64,
     pub rounds: u64,
     pub has_relight: bool,
@@ -42,13 +46,15 @@ impl Campaign {
     /// Plays the rounds that have no result yet, and returns all results.
     pub fn run(&self) -> Result<Vec<Record>> {
         fs_err::create_dir_all(&self.folder)?;
-        let results = self.folder.join("rounds.jsonl");
-        let done = record::read(&results)?;
+        let results = self.folder.join(record::FILE);
+        let mut done = record::read(&results)?;
         let mut due = (1..=self.rounds)
             .filter(|round| !done.iter().any(|record| record.round == *round))
-            .map(|round| (round, Plan::draw(self.seed, round)))
+            .map(|round| (round, Plan::draw(self.kind, self.seed, round)))
             .filter(|(_, plan)| self.has_relight || !plan.fault.needs_relight())
             .filter(|(_, plan)| self.only.is_none_or(|fault| fault == plan.fault))
+            .collect::<Vec<_>>()
+            .into_iter()
             .peekable();
         let build = self.has_relight.then(checksum_of_build).transpose()?;
         ensure!(
@@ -58,7 +64,7 @@ impl Campaign {
         );
 
         while due.peek().is_some() {
-            on_new_node(self.has_relight, |node| {
+            on_new_node(self.kind, self.has_relight, |node| {
                 while let Some((round, plan)) = due.next() {
                     let mut outcome = node.round(&plan, self.patience);
                     if due.peek().is_none() && outcome.findings.0.is_empty() {
@@ -66,16 +72,18 @@ impl Campaign {
                     }
                     let record = Record { round, fault: plan.fault, build: build.clone(), outcome };
                     println!("{}", report::line(&record));
-                    record.append_to(&results)?;
+                    done.push(record);
+                    record::write(&results, &done)?;
+                    let record = &done[done.len() - 1];
                     if !record.has_passed() {
                         // The next round would only fail for the same reason.
-                        return self.keep_evidence(node.load.namespace.lab, &plan, &record);
+                        return self.keep_evidence(node.load.namespace.lab, &plan, record);
                     }
                 }
                 Ok(())
             })?;
         }
-        record::read(&results)
+        Ok(done)
     }
 
     fn keep_evidence(&self, lab: &Lab, plan: &Plan, record: &Record) -> Result<()> {
@@ -90,8 +98,12 @@ impl Campaign {
     }
 }
 
-fn on_new_node<T>(has_relight: bool, act: impl FnOnce(&mut Node<'_>) -> Result<T>) -> Result<T> {
-    let lab = Lab::up()?;
+fn on_new_node<T>(
+    kind: NodeKind,
+    has_relight: bool,
+    act: impl FnOnce(&mut Node<'_>) -> Result<T>,
+) -> Result<T> {
+    let lab = Lab::up(kind)?;
     if has_relight {
         packages::install(&lab)?;
     }

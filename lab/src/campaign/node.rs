@@ -11,9 +11,9 @@ use super::inflict::{Aftermath, inflict};
 use super::load::{Load, PLUGINS, VENDOR_UNIT};
 use super::plan::Plan;
 use super::scene::Scene;
-use crate::Namespace;
 use crate::audit::Audit;
 use crate::wait::{self, PATIENCE};
+use crate::{Namespace, database};
 
 #[derive(Debug, Default, Deserialize, Serialize)]
 pub struct Outcome {
@@ -22,6 +22,11 @@ pub struct Outcome {
     pub writes: u64,
     /// Of all writes on this node so far, unless they could not be read.
     pub lost_writes: Option<u64>,
+    /// The same two for PostgreSQL's rows, and for the objects of a round that puts etcd under load.
+    pub rows: u64,
+    pub lost_rows: Option<u64>,
+    pub etcd_writes: u64,
+    pub lost_etcd_writes: Option<u64>,
     /// Seconds from the end of the fault until every pod was Ready, and stayed so.
     pub ready_after: Option<f64>,
     /// The same, until nothing at all was wrong.
@@ -49,15 +54,19 @@ impl<'a> Node<'a> {
 
     pub fn round(&mut self, plan: &Plan, patience: Duration) -> Outcome {
         self.load.writers.uses_folder = plan.forces_log;
-        let writers = self.load.writers.clone();
-        let before = writers.acknowledged();
-        let aftermath = writers.during(5, || inflict(&mut self.load, plan));
+        let (writers, database) = (self.load.writers.clone(), self.load.database.clone());
+        let (writes, rows) = (writers.acknowledged(), database.committed());
+        let aftermath = database.during(5, || writers.during(5, || inflict(&mut self.load, plan)));
         let outcome = aftermath.and_then(|aftermath| self.judge(&aftermath, patience));
         let outcome = outcome.unwrap_or_else(|error| Outcome {
             findings: Findings::of_error(error),
             ..Outcome::default()
         });
-        Outcome { writes: writers.acknowledged() - before, ..outcome }
+        Outcome {
+            writes: writers.acknowledged() - writes,
+            rows: database.committed() - rows,
+            ..outcome
+        }
     }
 
     /// Leaves the node alone, so that grace periods run out, and judges it again.
@@ -77,11 +86,24 @@ impl<'a> Node<'a> {
         found.add(Check::Daemons, ends::unexplained(ends, aftermath));
 
         // What is in a volume can be read only through a pod that runs.
+        let has_api = !found.has(Check::Round);
         let unready = found.0.get(&Check::Ready).cloned().unwrap_or_default();
-        if !found.has(Check::Round) && !unready.iter().any(|app| app == "db") {
+        let runs = |app: &str| has_api && !unready.iter().any(|other| other == app);
+        let mut count = |what: &str, lost: u64| {
+            found.add(Check::Writes, (lost > 0).then(|| format!("{lost} {what} are missing")));
+            Some(lost)
+        };
+        outcome.etcd_writes = aftermath.etcd_writes.count();
+        if has_api {
+            outcome.lost_etcd_writes =
+                count("objects", aftermath.etcd_writes.take_lost(self.load.namespace)?);
+        }
+        if runs(database::APP) {
+            outcome.lost_rows = count("rows", self.load.database.lost()?);
+        }
+        if runs("db") {
             let lost = wait::until("the writers' files are read", || self.load.writers.lost())?;
-            outcome.lost_writes = Some(lost);
-            found.add(Check::Writes, (lost > 0).then(|| format!("{lost} records are missing")));
+            outcome.lost_writes = count("records", lost);
             found.add(
                 Check::Growth,
                 self.load.check_sizes().err().map(|error| format!("{error:#}")),
@@ -91,6 +113,10 @@ impl<'a> Node<'a> {
         found.add(Check::Writes, (refused > 0).then(|| format!("{refused} writes have failed")));
         if outcome.ready_after.is_some() {
             found.add(
+                Check::Images,
+                self.load.check_images().err().map(|error| format!("{error:#}")),
+            );
+            found.add(
                 Check::Writes,
                 self.load.check_guests().err().map(|error| format!("{error:#}")),
             );
@@ -99,7 +125,7 @@ impl<'a> Node<'a> {
     }
 
     /// Looks until nothing is wrong, or `patience` has run out.
-    fn settle(&self, aftermath: &Aftermath, patience: Duration) -> Outcome {
+    fn settle(&mut self, aftermath: &Aftermath, patience: Duration) -> Outcome {
         let mut outcome = Outcome {
             cuts: aftermath.cuts,
             missed_its_moment: aftermath.missed,
@@ -121,13 +147,12 @@ impl<'a> Node<'a> {
                 return outcome;
             }
             // Looking takes processor time from the node.
-            std::thread::sleep(
-                (started.elapsed() * 2).clamp(Duration::ZERO, Duration::from_secs(1)),
-            );
+            std::thread::sleep((started.elapsed() * 2).min(Duration::from_secs(2)));
         }
     }
 
-    fn look(&self, aftermath: &Aftermath) -> Result<Findings> {
+    fn look(&mut self, aftermath: &Aftermath) -> Result<Findings> {
+        self.load.catch_up()?;
         let Load { namespace, has_relight, claims, .. } = &self.load;
         let restarts = has_relight.then_some(aftermath.due.as_slice());
         let wanted = Wanted { apps: self.load.apps(), claims, restarts };
@@ -140,6 +165,9 @@ impl<'a> Node<'a> {
         found.add(Check::Plugins, absent);
         if found.has(Check::Growth) {
             namespace.nudge("db-0")?;
+        }
+        if *has_relight && found.0.is_empty() {
+            found.add(Check::Alarms, namespace.lab.alarms()?);
         }
         Ok(found)
     }

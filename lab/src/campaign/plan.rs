@@ -1,12 +1,22 @@
 //! What a round will do. It follows from the seed and the round's number alone.
 
+use clap::ValueEnum;
 use fastrand::Rng;
 use serde::{Deserialize, Serialize};
 
-use crate::DAEMONS;
 use crate::writers::VOLUMES;
+use crate::{DAEMONS, NodeKind};
 
-#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize, clap::ValueEnum)]
+/// The check of the root filesystem, its first write, Relight's start, the runtime's and the kubelet's.
+const BOOT_STAGES: [&str; 5] = [
+    "systemd-fsck-root.service",
+    "systemd-remount-fs.service",
+    "basic.target",
+    "containerd.service",
+    "kubelet.service",
+];
+
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize, ValueEnum)]
 #[serde(rename_all = "kebab-case")]
 pub enum Fault {
     CutAtPodStart,
@@ -18,32 +28,43 @@ pub enum Fault {
     KilledDaemon,
     KilledKubelet,
     FullDisk,
+    CutAtImageImport,
+    CutAtImagePull,
+    CutAtEtcdWrite,
+    CutInBoot,
 }
 
 impl Fault {
-    pub const ALL: [Self; 9] = [
-        Self::CutAtPodStart,
-        Self::CutAtVolumeOperation,
-        Self::CutAtDeletion,
-        Self::CutInRecovery,
-        Self::TwoCuts,
-        Self::ApiDownAtBoot,
-        Self::KilledDaemon,
-        Self::KilledKubelet,
-        Self::FullDisk,
-    ];
+    /// The faults that this kind of node takes. Only the machine's etcd loses power and only its boot is
+    /// a real one, and its API server is down at every boot.
+    pub fn of_node(kind: NodeKind) -> Vec<Self> {
+        let suits = |fault: &Self| match fault {
+            Self::ApiDownAtBoot => kind == NodeKind::Namespace,
+            Self::CutAtImageImport
+            | Self::CutAtImagePull
+            | Self::CutAtEtcdWrite
+            | Self::CutInBoot => kind == NodeKind::Machine,
+            _ => true,
+        };
+        Self::value_variants().iter().copied().filter(suits).collect()
+    }
 
     pub fn needs_relight(self) -> bool {
         matches!(self, Self::CutAtVolumeOperation | Self::KilledDaemon)
     }
 
     fn moments(self) -> &'static [Moment] {
-        use Moment::{Growth, Lease, Mount, PodFolder, Pool, Sandbox, Task};
+        use Moment::{
+            Blob, EtcdCommit, Growth, ImageRecord, Layer, Lease, Mount, PodFolder, Pool, Sandbox,
+            Task,
+        };
         match self {
             Self::CutAtPodStart => &[PodFolder, Lease, Sandbox, Task],
             Self::CutAtVolumeOperation => &[Pool, Growth, Mount],
             Self::CutAtDeletion => &[Task, Lease, Mount, PodFolder],
             Self::CutInRecovery => &[Mount, Lease, Sandbox, Task],
+            Self::CutAtImageImport | Self::CutAtImagePull => &[Blob, Layer, ImageRecord],
+            Self::CutAtEtcdWrite => &[EtcdCommit],
             _ => &[PodFolder, Mount, Lease, Task],
         }
     }
@@ -59,6 +80,10 @@ pub enum Moment {
     Task,
     Pool,
     Growth,
+    Blob,
+    Layer,
+    ImageRecord,
+    EtcdCommit,
 }
 
 impl Moment {
@@ -72,6 +97,11 @@ impl Moment {
             Self::Task => "echo /run/containerd/io.containerd.runtime.v2.task/k8s.io/*",
             Self::Pool => "echo /var/lib/relight/volumes/*/*",
             Self::Growth => "stat -c %s /var/lib/relight/volumes/live/*/image",
+            Self::Blob => "echo /var/lib/containerd/*.content/blobs/sha256/*",
+            // Only the new image has this folder.
+            Self::Layer => "echo /var/lib/containerd/*.overlayfs/snapshots/*/fs/files",
+            Self::ImageRecord => "ctr -n k8s.io images list -q",
+            Self::EtcdCommit => "stat -c %y /var/lib/etcd/member/snap/db",
         }
     }
 }
@@ -106,15 +136,18 @@ pub struct Plan {
     /// Whether a writer syncs on the node's own filesystem. That tears other files, and its absence
     /// shows up a daemon that has not synced.
     pub forces_log: bool,
+    /// The unit at which a boot is cut.
+    pub boot_stage: &'static str,
 }
 
 impl Plan {
-    /// Each nine rounds in a row have every fault once, in an order of their own.
-    pub fn draw(seed: u64, round: u64) -> Self {
-        let mut faults = Fault::ALL;
-        let (deck, card) = ((round - 1) / 9, (round - 1) % 9);
-        stream(seed, !deck).shuffle(&mut faults);
-        Self::of(faults[usize::try_from(card).unwrap_or_default()], seed, round)
+    /// The rounds come in sets that have each of the node's faults once, in an order of their own.
+    pub fn draw(kind: NodeKind, seed: u64, round: u64) -> Self {
+        let mut faults = Fault::of_node(kind);
+        let count = faults.len() as u64;
+        let (set, place) = ((round - 1) / count, (round - 1) % count);
+        stream(seed, !set).shuffle(&mut faults);
+        Self::of(faults[usize::try_from(place).unwrap_or_default()], seed, round)
     }
 
     pub fn of(fault: Fault, seed: u64, round: u64) -> Self {
@@ -150,6 +183,7 @@ impl Plan {
             grows: (random.u8(..4) == 0 || moment == Moment::Growth).then_some(grows),
             twist: random.bool(),
             forces_log: random.bool(),
+            boot_stage: pick(random, &BOOT_STAGES),
         }
     }
 }
@@ -163,12 +197,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_nine_rounds_have_every_fault_and_seeds_differ() {
-        let faults = |seed| (1..=27).map(|round| Plan::draw(seed, round).fault).collect::<Vec<_>>();
-        for nine in faults(1).chunks(9) {
-            assert!(Fault::ALL.iter().all(|fault| nine.contains(fault)), "{nine:?}");
+    fn each_set_of_rounds_has_every_fault_and_seeds_differ() {
+        for (kind, count) in [(NodeKind::Namespace, 9), (NodeKind::Machine, 12)] {
+            let faults = |seed| {
+                (1..=36).map(|round| Plan::draw(kind, seed, round).fault).collect::<Vec<_>>()
+            };
+            for set in faults(1).chunks(count) {
+                assert!(Fault::of_node(kind).iter().all(|fault| set.contains(fault)), "{set:?}");
+            }
+            assert_eq!(faults(1), faults(1));
+            assert_ne!(faults(1), faults(2));
         }
-        assert_eq!(faults(1), faults(1));
-        assert_ne!(faults(1), faults(2));
     }
 }

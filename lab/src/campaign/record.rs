@@ -1,14 +1,15 @@
 //! A campaign's results: one line of JSON for each round, so that it can be resumed.
 
-use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use common::durable::missing_is_fine;
+use common::durable::{self, missing_is_fine};
 use serde::{Deserialize, Serialize};
 
 use super::node::Outcome;
 use super::plan::Fault;
+
+pub const FILE: &str = "rounds.jsonl";
 
 #[derive(Debug, Deserialize, Serialize)]
 pub struct Record {
@@ -24,11 +25,12 @@ impl Record {
     pub fn has_passed(&self) -> bool {
         self.outcome.findings.0.is_empty()
     }
+}
 
-    pub fn append_to(&self, file: &Path) -> Result<()> {
-        let mut file = fs_err::OpenOptions::new().create(true).append(true).open(file)?;
-        Ok(file.write_all(format!("{}\n", serde_json::to_string(self)?).as_bytes())?)
-    }
+/// Replaces the file whole, and syncs it, so that a host that goes down loses only the round that it was playing.
+pub fn write(file: &Path, records: &[Record]) -> Result<()> {
+    let lines = records.iter().map(|record| Ok(serde_json::to_string(record)? + "\n"));
+    Ok(durable::write(file, lines.collect::<Result<String>>()?.as_bytes())?)
 }
 
 pub fn read(file: &Path) -> Result<Vec<Record>> {

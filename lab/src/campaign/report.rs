@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::Result;
+use clap::ValueEnum;
 use plotters::prelude::*;
 
 use super::node::Outcome;
@@ -21,41 +22,71 @@ pub fn line(Record { round, fault, outcome, .. }: &Record) -> String {
     format!("round {round}, {fault:?}: {verdict}")
 }
 
-/// A Markdown table with a row for each fault, and the totals.
-pub fn summary(records: &[Record]) -> String {
+/// A Markdown table with a row for each fault, and the totals. Either node may have no rounds.
+pub fn summary(relight: &[Record], stock: &[Record]) -> String {
     let mut text = String::from(
-        "| Fault | Rounds | All pods Ready | Passed | Ready after, s | Clean after, s |\n|---|---|---|---|---|---|\n",
+        "| Fault | Relight: all pods Ready | Passed | Ready after, s | Stock: all pods Ready | Passed | Ready after, s |\n\
+         |---|---|---|---|---|---|---|\n",
     );
-    for fault in Fault::ALL.map(Some).into_iter().chain([None]) {
-        let rounds: Vec<_> = records
-            .iter()
-            .filter(|record| fault.is_none_or(|fault| fault == record.fault))
-            .collect();
-        let ready = rounds.iter().filter_map(|record| record.outcome.ready_after);
-        text += &format!(
-            "| {} | {} | {} | {} | {} | {} |\n",
-            fault.map_or("all".into(), |fault| format!("{fault:?}")),
-            rounds.len(),
-            ready.clone().count(),
-            rounds.iter().filter(|record| record.has_passed()).count(),
-            spread::of(ready),
-            spread::of(rounds.iter().filter_map(|record| record.outcome.clean_after)),
-        );
+    for fault in Fault::value_variants().iter().map(Some).chain([None]) {
+        let [relight, stock] = [relight, stock].map(|records| {
+            cells(records.iter().filter(|record| fault.is_none_or(|fault| *fault == record.fault)))
+        });
+        if relight.is_some() || stock.is_some() {
+            let [relight, stock] = [relight, stock].map(|cells| cells.unwrap_or("| |".into()));
+            let fault = fault.map_or("all".into(), |fault| format!("{fault:?}"));
+            text += &format!("| {fault} | {relight} | {stock} |\n");
+        }
     }
+    for (node, records) in [("Relight", relight), ("Stock", stock)] {
+        if !records.is_empty() {
+            text += &format!("\n{node}: {}", totals(records));
+        }
+    }
+    text
+}
+
+fn cells<'a>(records: impl Iterator<Item = &'a Record> + Clone) -> Option<String> {
+    let rounds = records.clone().count();
+    let ready = records.clone().filter_map(|record| record.outcome.ready_after);
+    let passed = records.filter(|record| record.has_passed()).count();
+    (rounds > 0).then(|| {
+        format!(
+            "{} of {rounds} | {passed} of {rounds} | {}",
+            ready.clone().count(),
+            spread::of(ready)
+        )
+    })
+}
+
+fn totals(records: &[Record]) -> String {
     let outcomes = || records.iter().map(|record| &record.outcome);
-    let writes = |were_read: bool| {
-        let rounds = outcomes().filter(|outcome| outcome.lost_writes.is_some() == were_read);
-        rounds.map(|outcome| outcome.writes).sum::<u64>()
+    let losses = |what: &str, of: fn(&Outcome) -> (u64, Option<u64>)| {
+        let acknowledged = |were_read: bool| {
+            let rounds = outcomes().map(of).filter(|(_, lost)| lost.is_some() == were_read);
+            rounds.map(|(count, _)| count).sum::<u64>()
+        };
+        let lost: u64 = outcomes().filter_map(|outcome| of(outcome).1).sum();
+        format!(
+            "  {lost} of {} {what} were lost; {} more could not be read back.",
+            acknowledged(true),
+            acknowledged(false)
+        )
     };
     let builds: BTreeSet<_> = records.iter().filter_map(|record| record.build.as_ref()).collect();
-    text + &format!(
-        "\n{} cuts. {} faults came without the moment that they waited for. {} of {} acknowledged writes were lost; {} more could not be read back. Builds: {builds:?}",
-        outcomes().map(|outcome| outcome.cuts).sum::<usize>(),
-        outcomes().filter(|outcome| outcome.missed_its_moment).count(),
-        outcomes().filter_map(|outcome| outcome.lost_writes).sum::<u64>(),
-        writes(true),
-        writes(false),
-    )
+    [
+        format!(
+            "{} cuts. {} faults came without the moment that they waited for. Builds: {builds:?}",
+            outcomes().map(|outcome| outcome.cuts).sum::<usize>(),
+            outcomes().filter(|outcome| outcome.missed_its_moment).count(),
+        ),
+        losses("fsynced writes", |outcome| (outcome.writes, outcome.lost_writes)),
+        losses("committed rows", |outcome| (outcome.rows, outcome.lost_rows)),
+        losses("objects written to etcd", |outcome| {
+            (outcome.etcd_writes, outcome.lost_etcd_writes)
+        }),
+    ]
+    .join("\n")
 }
 
 /// Draws, for the rounds that both nodes have played, the share that had recovered by each second.

@@ -38,7 +38,7 @@ pub struct Scene {
 
 impl Scene {
     pub fn take(namespace: &Namespace<'_>) -> Result<Self> {
-        let objects = namespace.list("pods,pvc,pv --request-timeout=10s")?;
+        let objects = namespace.lab.list("pods,pvc,pv -A --request-timeout=10s")?;
         let census = namespace.lab.sh_with("python3 -IS -", include_str!("../../census.py"))?;
         Ok(Self { objects, node: serde_json::from_str(&census)? })
     }

@@ -1,33 +1,42 @@
-//! A short run of `make crash-test`.
+//! Short runs of `make crash-test`.
 
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use relight_lab::Lab;
-use relight_lab::campaign::{Campaign, report};
+use relight_lab::campaign::record::Record;
+use relight_lab::campaign::{Campaign, Fault, report};
+use relight_lab::{Lab, NodeKind};
 
 crate::runner::tests! {
-    Alone: the_node_comes_back_from_each_kind_of_fault_and_a_campaign_resumes;
+    Alone: the_node_comes_back_from_each_kind_of_fault_and_a_campaign_resumes,
+        the_machine_keeps_what_etcd_acknowledged_under_load;
+}
+
+fn new_campaign(kind: NodeKind, rounds: u64, only: Option<Fault>) -> Result<Campaign> {
+    let folder =
+        Lab::stage()?.with_file_name("lab-failures").join(format!("campaign-{}", kind.name()));
+    common::durable::missing_is_fine(fs_err::remove_dir_all(&folder))?;
+    let (patience, rest) = (Duration::from_secs(720), Duration::ZERO);
+    Ok(Campaign { kind, seed: 1, rounds, has_relight: true, only, patience, rest, folder })
+}
+
+fn check_passed(records: &[Record]) -> Result<()> {
+    ensure!(records.iter().all(Record::has_passed), "{}", report::summary(records, &[]));
+    ensure!(records.iter().all(|record| record.outcome.writes > 0 && record.outcome.rows > 0));
+    Ok(())
 }
 
 fn the_node_comes_back_from_each_kind_of_fault_and_a_campaign_resumes() -> Result<()> {
-    let folder = Lab::stage()?.with_file_name("lab-failures").join("campaign");
-    common::durable::missing_is_fine(fs_err::remove_dir_all(&folder))?;
-    let patience = Duration::from_secs(720);
-    let mut campaign = Campaign {
-        seed: 1,
-        rounds: 2,
-        has_relight: true,
-        only: None,
-        patience,
-        rest: Duration::ZERO,
-        folder,
-    };
+    let mut campaign = new_campaign(NodeKind::Namespace, 2, None)?;
     campaign.run()?;
     campaign.rounds = 9;
     let records = campaign.run()?;
     ensure!(records.iter().map(|record| record.round).eq(1..=9), "{records:?}");
-    ensure!(records.iter().all(|record| record.has_passed()), "{}", report::summary(&records));
-    ensure!(records.iter().all(|record| record.outcome.writes > 0));
-    Ok(())
+    check_passed(&records)
+}
+
+fn the_machine_keeps_what_etcd_acknowledged_under_load() -> Result<()> {
+    let records = new_campaign(NodeKind::Machine, 12, Some(Fault::CutAtEtcdWrite))?.run()?;
+    ensure!(records.len() == 1 && records[0].outcome.etcd_writes > 0, "{records:?}");
+    check_passed(&records)
 }

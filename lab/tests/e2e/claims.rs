@@ -102,6 +102,7 @@ fn modes_options_and_ephemeral_volumes_work_through_the_kubelet(
     namespace.apply(&raw("raw"))?;
     namespace.await_ready(3)?;
     namespace.exec("owner", "mkdir /data/sub; echo shared >/data/sub/file; test $(stat -c %g /data/sub/file) = 2000; grep '/data .*noexec' /proc/mounts")?;
+    namespace.exec("owner", "umask 077; mkdir /data/ssh; chmod g-s /data/ssh; : >/data/ssh/key")?;
     namespace.exec("scratch", "grep '/data ext4' /proc/mounts; echo x >/data/file")?;
     namespace.exec(
         "raw",
@@ -122,6 +123,8 @@ fn modes_options_and_ephemeral_volumes_work_through_the_kubelet(
         namespace.exec("raw", "head -c 3 /dev/data")? == "raw"
             && namespace.exec("part", "cat /data/file")? == "shared"
     );
+    let modes = namespace.exec("owner", "stat -c %a /data/ssh /data/ssh/key")?;
+    ensure!(modes == "700\n600", "the pod's private files have the modes {modes}");
     wait::until("the kubelet has the volume's statistics", || {
         let metrics = lab.kubectl(&format!("get --raw /api/v1/nodes/{NODE}/proxy/metrics"))?;
         ensure!(

@@ -1,33 +1,39 @@
-//! Runs `csi-contract`, which has tests of its own, on two kernels.
+//! Runs `csi-contract`, which has tests of its own, on both kinds of node.
 
 use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
-use relight_lab::verdict::Skip;
 use relight_lab::{Lab, Namespace, SCRIPT};
 
 crate::runner::tests! {
     OnNode: holds_on_the_node;
-    Alone: holds_on_a_kernel_with_project_quotas;
+    OnMachine: holds_with_project_quotas_and_for_ext4s_growth;
 }
 
-const SUITE: &str = env!("CARGO_BIN_EXE_csi-contract");
+/// The tests that need project quotas or CAP_SYS_RESOURCE, which the host may lack.
+const FOR_THE_MACHINE: [&str; 3] = ["quota::", "ext4::it_grows", "ext4::grow"];
+/// Those whose result depends on the kernel. They run on both.
+const FOR_BOTH: [&str; 4] =
+    ["_errors", "volumes_made_at_once", "ext4::it_keeps", "block::it_keeps"];
 
 fn holds_on_the_node(Namespace { lab, .. }: &Namespace<'_>) -> Result<()> {
-    lab.put(Path::new(SUITE), "/usr/bin/csi-contract")?;
-    ensure!(Command::new(SCRIPT).args(["run", "csi-contract"]).status()?.success(), "see above");
-    Ok(())
+    run(lab, &[FOR_THE_MACHINE.map(|name| format!("--skip={name}")).join(" ")])
 }
 
-fn holds_on_a_kernel_with_project_quotas() -> Result<()> {
-    ensure!(cfg!(target_arch = "x86_64"), Skip("the virtual machine is for x86-64 alone".into()));
-    // Emulation is slow, so only what the node may have had to skip, and what differs between kernels.
-    let script = r#"
-        csi-contract quota::; csi-contract _errors; csi-contract volumes_made_at_once
-        csi-contract ext4::it_; csi-contract ext4::grow; csi-contract block::it_keeps"#;
-    let mut vm = Command::new(SCRIPT);
-    vm.args(["vm", script, SUITE]).arg(Lab::stage()?.join("usr/bin/csi-plugin"));
-    ensure!(vm.status()?.success(), "see above");
+fn holds_with_project_quotas_and_for_ext4s_growth(
+    Namespace { lab, .. }: &Namespace<'_>,
+) -> Result<()> {
+    run(lab, &[FOR_THE_MACHINE.as_slice(), &FOR_BOTH].concat())
+}
+
+/// Runs the suite once with each of these command lines.
+fn run(lab: &Lab, lines: &[impl AsRef<str>]) -> Result<()> {
+    lab.put(Path::new(env!("CARGO_BIN_EXE_csi-contract")), "/usr/bin/csi-contract")?;
+    for line in lines {
+        let mut suite = Command::new(SCRIPT);
+        suite.args(["run", "csi-contract"]).args(line.as_ref().split(' '));
+        ensure!(suite.status()?.success(), "see above");
+    }
     Ok(())
 }

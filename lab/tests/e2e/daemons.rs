@@ -1,12 +1,10 @@
 //! What the five do together, and what they all do alike.
 
 use anyhow::{Result, ensure};
-use relight_lab::demo::{self, Narrator};
 use relight_lab::{DAEMONS, Namespace, wait};
 
 crate::runner::tests! {
-    OnNode: the_demo_node_is_stuck_without_relight_and_recovers_with_it,
-        each_has_a_status_and_logs_to_the_journal,
+    OnNode: each_has_a_status_and_logs_to_the_journal,
         a_second_copy_exits_1_and_says_why,
         a_clean_stop_removes_the_sockets_and_a_kill_does_not_stop_the_next_start,
         four_are_ready_before_the_kubelet_with_the_api_down;
@@ -15,19 +13,9 @@ crate::runner::tests! {
 const SOCKETS: &str =
     "cd /var/lib/kubelet; find plugins plugins_registry -type s -path '*relight*' | wc -l";
 
-fn the_demo_node_is_stuck_without_relight_and_recovers_with_it(
-    namespace: &Namespace<'_>,
-) -> Result<()> {
-    demo::run(namespace, &Narrator::new(false))
-}
-
 fn each_has_a_status_and_logs_to_the_journal(Namespace { lab, .. }: &Namespace<'_>) -> Result<()> {
     for daemon in DAEMONS {
-        let code = if daemon == "kvm-device-plugin" && relight_lab::Lab::why_no_kvm().is_some() {
-            3
-        } else {
-            0
-        };
+        let code = if daemon == "kvm-device-plugin" && !lab.has_kvm { 3 } else { 0 };
         let json = wait::until("all is well", || {
             lab.try_sh(&format!("{daemon} status -o json"))?.expect(code, "summary")
         })?;

@@ -104,8 +104,7 @@ fn tables_json_metrics_and_log_fields_match_their_snapshot(
                 "{page}"
             );
             ensure!(
-                has("relight_problems", true)
-                    || daemon.starts_with("kvm") && Lab::why_no_kvm().is_some(),
+                has("relight_problems", true) || daemon.starts_with("kvm") && !lab.has_kvm,
                 "{page}"
             );
             Ok(page)

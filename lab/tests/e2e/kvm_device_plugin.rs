@@ -7,7 +7,6 @@ use anyhow::{Result, ensure};
 use relight_lab::manifests::{
     KVM, OPEN_KVM, asking_for, claim, mounting, pod, unprivileged, with_node_programs,
 };
-use relight_lab::verdict::Skip;
 use relight_lab::{Lab, Namespace, command, wait};
 
 crate::runner::tests! {
@@ -28,7 +27,7 @@ const UNIT: &str = "kvm-device-plugin";
 const FOLDER: &str = "/var/lib/kubelet/plugins/devices.relight.dev";
 
 fn prepare(lab: &Lab) -> Result<()> {
-    Lab::why_no_kvm().map_or(Ok(()), |reason| Err(Skip(reason)))?;
+    lab.require_kvm()?;
     lab.put(Path::new(PROBE), "/usr/bin/lab-probe")?;
     await_slots(lab, KVM, 1000)
 }
@@ -110,7 +109,7 @@ fn a_container_starts_with_the_daemon_stopped_and_its_folder_nodev(
 fn other_devices_and_another_domain_can_be_offered(namespace: &Namespace<'_>) -> Result<()> {
     let lab = namespace.lab;
     prepare(lab)?;
-    ensure!(Path::new("/dev/net/tun").exists(), Skip("this machine has no /dev/net/tun".into()));
+    ensure!(Path::new("/dev/net/tun").exists(), "this host has no /dev/net/tun");
     let settings = r"RELIGHT_DOMAIN=devices.kubevirt.io\r\nRELIGHT_SLOTS = 7\r\nRELIGHT_DEVICE=/dev/net/tun, /dev/vhost-net\r\n";
     lab.sh(&format!("printf '{settings}' >/etc/relight/{UNIT}.env; systemctl restart {UNIT}"))?;
     let both = serde_json::json!({"devices.kubevirt.io/kvm": 1, "devices.kubevirt.io/tun": 2});
@@ -126,6 +125,11 @@ fn other_devices_and_another_domain_can_be_offered(namespace: &Namespace<'_>) ->
     // The lab's node has no such device, and that troubles no other.
     await_slots(lab, "devices.kubevirt.io/vhost-net", 0)?;
     lab.try_sh("kvm-device-plugin status")?.expect(3, "/dev/vhost-net does not exist")?;
+    lab.sh("test -z \"$(find /var/lib/kubelet/plugins_registry -name '*vhost-net*')\"")?;
+    // Any device that opens will do for one that comes later.
+    lab.sh("cp -a /dev/net/tun /dev/vhost-net")?;
+    await_slots(lab, "devices.kubevirt.io/vhost-net", 7)?;
+    lab.sh("rm /dev/vhost-net")?;
     lab.sh(&format!("rm /etc/relight/{UNIT}.env; sync -f /; systemctl restart {UNIT}")).map(drop)
 }
 
@@ -279,9 +283,8 @@ fn both_plugins_wait_out_a_full_disk_and_are_back_before_the_kubelet(
 
     let processes = || lab.sh(&format!("systemctl show -P MainPID {units}"));
     let before = processes()?;
-    lab.sh("rm /run/systemd/system/kubelet.service /run/systemd/system/containerd.service")?;
     lab.free_disk()?;
-    lab.sh("systemctl daemon-reload; systemctl start containerd kubelet")?;
+    lab.unmask_and_start("containerd kubelet")?;
     namespace.await_ready(1)?;
     ensure!(processes()? == before, "a plugin has been restarted");
     Ok(())

@@ -14,6 +14,7 @@ mod daemons;
 mod interface;
 mod kvm_device_plugin;
 mod lab_itself;
+mod machine;
 mod orphan_reaper;
 mod packages;
 mod plugin_watcher;
@@ -39,6 +40,7 @@ fn main() -> ExitCode {
         stand_in::tests(),
         orphan_reaper::tests(),
         pod_recovery::tests(),
+        machine::tests(),
         packages::tests(),
         campaign::tests(),
         real_nodes::tests(),

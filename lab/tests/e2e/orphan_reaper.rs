@@ -4,13 +4,12 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use relight_lab::damage::{self, CNI_LEASES, CNI_RESULTS};
-use relight_lab::verdict::Skip;
 use relight_lab::{NODE, Namespace, manifests, wait};
 use serde_json::{Value, json};
 
 crate::runner::tests! {
-    OnNode: empty_cni_files_strand_a_pod_and_an_address_until_they_are_removed,
-        a_stale_lease_leaks_until_it_is_removed_and_no_other_lease_is,
+    OnStockNodeWithContainerd1: empty_cni_files_strand_a_pod_and_an_address_until_they_are_removed;
+    OnNode: a_stale_lease_leaks_until_it_is_removed_and_no_other_lease_is,
         a_cut_that_empties_the_kubelets_files_does_not_keep_it_down,
         the_kubelet_meets_no_volume_without_a_record_at_boot,
         each_torn_file_crashes_the_kubelet_until_it_is_set_aside,
@@ -26,16 +25,17 @@ crate::runner::tests! {
 const PODS: &str = "/var/lib/kubelet/pods";
 /// A kubelet root that no kubelet clears, so that whatever happens there is the reaper's doing.
 const ASIDE: &str = "/var/lib/aside";
-const UNMASK: &str = "rm /run/systemd/system/orphan-reaper.service; systemctl daemon-reload; systemctl start orphan-reaper";
 
 fn aside(arguments: &str) -> String {
     format!("orphan-reaper {arguments} --grace 0s --kubelet-root {ASIDE} --cni-root {ASIDE}/cni")
 }
 
+/// containerd 2 gets past an empty result by itself, and leaks only the address. The demo shows that.
 fn empty_cni_files_strand_a_pod_and_an_address_until_they_are_removed(
     namespace: &Namespace<'_>,
 ) -> Result<()> {
     let lab = namespace.lab;
+    lab.install()?;
     namespace.apply(&[manifests::pod("app")])?;
     namespace.await_ready(1)?;
     lab.sh("sync -f /")?;
@@ -79,7 +79,7 @@ fn a_stale_lease_leaks_until_it_is_removed_and_no_other_lease_is(
     ))?;
 
     // The new one may belong to a sandbox that is still starting.
-    lab.sh(UNMASK)?;
+    lab.unmask_and_start("orphan-reaper")?;
     wait::until("the old files have gone", || {
         lab.sh(&format!("test ! -e /var/lib/cni/networks/lab/10.88.9.1; test ! -e {flannel}"))
     })?;
@@ -280,7 +280,7 @@ fn no_folder_goes_unless_both_witnesses_disown_it(namespace: &Namespace<'_>) -> 
 fn a_dead_mount_hangs_nothing_and_is_detached_only_on_request(
     Namespace { lab, .. }: &Namespace<'_>,
 ) -> Result<()> {
-    ensure!(lab.sh(": <>/dev/fuse").is_ok(), Skip("this machine has no FUSE".into()));
+    ensure!(lab.sh(": <>/dev/fuse").is_ok(), "this host has no FUSE");
     let (status, once) = (aside("status"), aside("run --once"));
     lab.try_sh(&format!(
         "point={ASIDE}/pods/dead-1/volumes/kubernetes.io~nfs/v; mkdir -p $point; exec 3<>/dev/fuse

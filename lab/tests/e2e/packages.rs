@@ -61,7 +61,7 @@ fn each_installs_alone_upgrades_under_load_and_erases(namespace: &Namespace<'_>)
             "trap exit TERM; mkdir -p /data; while sleep 0.05; do echo x >>/data/log; sync /data/log; done"
         ]);
         let load = with(pod("load"), "spec.containers.0.command", writer);
-        let has_kvm = Lab::why_no_kvm().is_none();
+        let has_kvm = lab.has_kvm;
         if daemon == "csi-plugin" {
             lab.sh("csi-plugin setup")?;
         }

@@ -221,7 +221,7 @@ fn rejected_pods_go_and_a_bare_one_only_if_a_rule_says_so(namespace: &Namespace<
     ensure!(namespace.app("bare")?.len() == 1);
 
     add_rules(lab, "[rules.rejected]\nbare = true")?;
-    lab.sh("rm /run/systemd/system/pod-recovery.service; systemctl daemon-reload; systemctl start pod-recovery")?;
+    lab.unmask_and_start("pod-recovery")?;
     await_state(lab, "bare", "deleted", "nothing recreates it")?;
     namespace.await_ready(2)?;
     lab.kubectl(&format!("label node {NODE} lab/fit-"))?;
@@ -300,7 +300,7 @@ fn a_pod_that_waits_for_its_driver_is_only_reported(namespace: &Namespace<'_>) -
     await_state(lab, "db", "held", "waits for the CSI driver local.csi.relight.dev")?;
     ensure!(is_untouched(namespace, "db", &uid)?);
 
-    lab.sh("rm /run/systemd/system/csi-plugin.service; systemctl daemon-reload; systemctl start csi-plugin")?;
+    lab.unmask_and_start("csi-plugin")?;
     await_state(lab, "db", "recovered", "")?;
     ensure!(namespace.await_app("db")? != uid);
     Ok(())

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use relight_lab::manifests::{KVM, OPEN_KVM, asking_for, claim, labelled, mounting, pod, workload};
-use relight_lab::{DAEMONS, Lab, NODE, Namespace, wait};
+use relight_lab::{DAEMONS, NODE, Namespace, wait};
 use serde_json::Value;
 
 crate::runner::tests! {
@@ -12,7 +12,7 @@ crate::runner::tests! {
 
 /// Gives each daemon work, cuts the power, and sees that each has done its part.
 fn survives_a_cut(namespace: &Namespace<'_>, root: &str) -> Result<()> {
-    let (lab, has_kvm) = (namespace.lab, Lab::why_no_kvm().is_none());
+    let (lab, has_kvm) = (namespace.lab, namespace.lab.has_kvm);
     let vm = if has_kvm { asking_for(pod("vm"), KVM) } else { pod("vm") };
     namespace.apply(&[
         claim("data", "16Mi"),
@@ -58,8 +58,8 @@ fn a_node_joins_later_and_its_name_and_kubelet_root_may_be_anything(
     lab.boot_without(&["kubelet"])?;
     lab.await_log("pod-recovery", "kubelet.conf does not exist")?;
     lab.await_log("csi-plugin", "run `csi-plugin setup`")?;
-    lab.sh("test $(hostname) = another-name; mv /root/kubelet.conf /etc/kubernetes/
-            rm /run/systemd/system/kubelet.service; systemctl daemon-reload; systemctl start kubelet")?;
+    lab.sh("test $(hostname) = another-name; mv /root/kubelet.conf /etc/kubernetes/")?;
+    lab.unmask_and_start("kubelet")?;
     lab.await_node()?;
     lab.sh("csi-plugin setup")?;
     lab.await_log("pod-recovery", "restarted in this boot")?;

@@ -5,20 +5,25 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::Result;
 use libtest_mimic::{Arguments, Trial};
-use relight_lab::verdict::{self, Skip};
-use relight_lab::{Lab, Namespace};
+use relight_lab::{Lab, Namespace, NodeKind, verdict};
 
 pub struct Test {
     pub name: &'static str,
     pub body: Body,
 }
 
+type WithNode = fn(&Namespace<'_>) -> Result<()>;
+
 #[derive(Clone, Copy)]
 pub enum Body {
-    /// Gets a namespace of its own, and leaves the node as it found it.
-    OnNode(fn(&Namespace<'_>) -> Result<()>),
-    /// Gets a stock node of its own, without Relight, and may change it at will.
-    OnStockNode(fn(&Namespace<'_>) -> Result<()>),
+    /// Gets a namespace of its own on the kind of node that `LAB_NODE` names, and leaves the node as it found it.
+    OnNode(WithNode),
+    /// The same, always on the machine.
+    OnMachine(WithNode),
+    /// Gets a stock namespace node of its own, without Relight, and may change it at will.
+    OnStockNode(WithNode),
+    /// The same, with containerd 1.x.
+    OnStockNodeWithContainerd1(WithNode),
     /// Runs with no lab up.
     Alone(fn() -> Result<()>),
 }
@@ -39,10 +44,14 @@ pub(crate) use tests;
 pub fn run(groups: impl IntoIterator<Item = Vec<Test>>) -> ExitCode {
     let shared = Arc::new(Mutex::new(None));
     let mut tests: Vec<_> = groups.into_iter().flatten().collect();
-    tests.sort_by_key(|test| !matches!(test.body, Body::OnNode(_)));
+    tests.sort_by_key(|test| match test.body {
+        Body::OnNode(_) => 0,
+        Body::OnMachine(_) => 1,
+        _ => 2,
+    });
     let trials = tests.into_iter().enumerate().map(|(number, Test { name, body })| {
         let (shared, name) = (Arc::clone(&shared), name.trim_start_matches("e2e::"));
-        Trial::ignorable_test(name, move || {
+        Trial::test(name, move || {
             verdict::of(|| {
                 attempt(
                     &mut shared.lock().unwrap_or_else(PoisonError::into_inner),
@@ -58,37 +67,42 @@ pub fn run(groups: impl IntoIterator<Item = Vec<Test>>) -> ExitCode {
 }
 
 fn attempt(shared: &mut Option<Lab>, number: usize, name: &str, body: Body) -> Result<()> {
-    let test = match body {
-        Body::OnNode(test) => test,
+    let last = shared.take();
+    let (lab, test) = match body {
+        Body::OnNode(test) => (shared_node(last, NodeKind::chosen(), name)?, test),
+        Body::OnMachine(test) => (shared_node(last, NodeKind::Machine, name)?, test),
         Body::OnStockNode(test) => {
-            *shared = None;
-            let lab = Lab::up()?;
-            return test(&Namespace::create(&lab, "test")?)
-                .or_else(|error| with_evidence(&lab, name, error));
+            drop(last);
+            return on_own_node(&Lab::up(NodeKind::Namespace)?, name, test);
+        }
+        Body::OnStockNodeWithContainerd1(test) => {
+            drop(last);
+            return on_own_node(&Lab::up_with_containerd_1()?, name, test);
         }
         Body::Alone(test) => {
-            *shared = None;
+            drop(last);
             return test();
         }
     };
-    let (lab, installed) = match shared.take() {
-        Some(lab) => (lab, Ok(())),
-        None => {
-            Lab::up().map(|lab| (lab.install(), lab)).map(|(installed, lab)| (lab, installed))?
-        }
-    };
-    let result = installed.and_then(|()| {
-        let namespace = Namespace::create(&lab, &format!("test-{number}"))?;
-        test(&namespace)?;
-        namespace.clear()
-    });
-    match result {
-        Err(error) if !error.is::<Skip>() => with_evidence(&lab, name, error),
-        result => {
-            *shared = Some(lab);
-            result
-        }
+    let result = Namespace::create(&lab, &format!("test-{number}"))
+        .and_then(|namespace| test(&namespace).and_then(|()| namespace.clear()));
+    result.or_else(|error| with_evidence(&lab, name, error))?;
+    *shared = Some(lab);
+    Ok(())
+}
+
+/// The last test's node if it is of this kind, or else a new one with Relight installed.
+fn shared_node(last: Option<Lab>, kind: NodeKind, name: &str) -> Result<Lab> {
+    if let Some(lab) = last.filter(|lab| lab.kind == kind) {
+        return Ok(lab);
     }
+    let lab = Lab::up(kind)?;
+    lab.install().or_else(|error| with_evidence(&lab, name, error))?;
+    Ok(lab)
+}
+
+fn on_own_node(lab: &Lab, name: &str, test: WithNode) -> Result<()> {
+    test(&Namespace::create(lab, "test")?).or_else(|error| with_evidence(lab, name, error))
 }
 
 fn with_evidence(lab: &Lab, name: &str, error: anyhow::Error) -> Result<()> {

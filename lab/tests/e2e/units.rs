@@ -8,7 +8,8 @@ crate::runner::tests! {
     OnNode: each_is_valid_and_exposed_no_more_than_its_limit,
         the_watchdog_spares_an_idle_daemon_and_restarts_a_frozen_one,
         a_hung_pool_is_reported_and_a_forgotten_one_is_named,
-        daemons_that_hang_or_crash_hold_the_kubelet_back_for_5_s_at_most;
+        daemons_that_hang_or_crash_hold_the_kubelet_back_for_5_s_at_most,
+        a_daemon_that_is_slow_to_load_is_waited_for_and_not_killed;
 }
 
 fn property(lab: &Lab, unit: &str, name: &str) -> Result<u64> {
@@ -97,13 +98,18 @@ fn a_hung_pool_is_reported_and_a_forgotten_one_is_named(namespace: &Namespace<'_
 fn daemons_that_hang_or_crash_hold_the_kubelet_back_for_5_s_at_most(
     Namespace { lab, .. }: &Namespace<'_>,
 ) -> Result<()> {
-    for daemon in ["orphan-reaper", "csi-plugin", "kvm-device-plugin"] {
-        lab.sh(&drop_in(daemon, r"ExecStart=\nExecStart=env --ignore-signal=TERM sleep 1000"))?;
+    const HUNG: &str = "orphan-reaper csi-plugin kvm-device-plugin";
+    // Their settings lie on a FUSE mount that nobody serves, which hangs them as a dead disk would.
+    let hang = "exec 3<>/dev/fuse; mount -i -t fuse -o fd=3,rootmode=40000,user_id=0,group_id=0 dead /etc/relight; exec $1 run";
+    lab.sh_with("cat >/etc/hang", hang)?;
+    for daemon in HUNG.split(' ') {
+        lab.sh(&drop_in(daemon, r"ExecStart=\nExecStart=+unshare --mount sh -e /etc/hang %%N"))?;
     }
     lab.sh("echo RELIGHT_TYPO=1 >/etc/relight/plugin-watcher.env")?;
     lab.power_cycle()?;
     lab.await_node()?;
-    lab.try_sh("journalctl -b -u orphan-reaper")?.expect(0, "timed out")?;
+    let states = lab.sh(&format!("systemctl show {HUNG} -P StatusText"))?;
+    ensure!(states.matches("still starting").count() == 3, "{states}");
     lab.await_log("plugin-watcher", "plugin-watcher.env:1")?;
 
     // By systemd's own clock, and without the time that the runtime takes.
@@ -112,12 +118,26 @@ fn daemons_that_hang_or_crash_hold_the_kubelet_back_for_5_s_at_most(
     let held = time("kubelet", "InactiveExit")? - time("basic.target", "ActiveEnter")? - runtime;
     ensure!((4_000_000..=5_000_000).contains(&held), "it was held for {held} µs");
 
-    // Nobody has to reset a unit once its cause has gone.
-    lab.sh(&format!("{NO_DROP_INS}; rm /etc/relight/plugin-watcher.env"))?;
+    // Nobody has to reset a unit once its cause has gone. The kill stands in for the watchdog's.
+    lab.sh(&format!(
+        "{NO_DROP_INS}; rm /etc/hang /etc/relight/plugin-watcher.env; systemctl kill -s KILL {HUNG}"
+    ))?;
     for daemon in DAEMONS {
         wait::until(&format!("{daemon} runs"), || {
-            lab.sh(&format!("systemctl is-active {daemon}"))
+            lab.sh(&format!(
+                "systemctl is-active {daemon}; ! systemctl status {daemon} | grep 'still starting'"
+            ))
         })?;
     }
     Ok(())
+}
+
+fn a_daemon_that_is_slow_to_load_is_waited_for_and_not_killed(
+    Namespace { lab, .. }: &Namespace<'_>,
+) -> Result<()> {
+    for daemon in DAEMONS {
+        lab.sh(&drop_in(daemon, r#"ExecStart=\nExecStart=sh -c "sleep 5; exec %%N run""#))?;
+    }
+    // This fails if one of them does not start.
+    lab.sh(&format!("systemctl restart {}; {NO_DROP_INS}", DAEMONS.join(" "))).map(drop)
 }

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, ensure};
 use relight_lab::manifests::{KVM, OPEN_KVM, asking_for, pod, unprivileged};
-use relight_lab::{Lab, Namespace, spread, wait};
+use relight_lab::{Namespace, spread, wait};
 
 use crate::sibling;
 use crate::usage::Usage;
@@ -26,10 +26,7 @@ struct Round {
 }
 
 pub fn cuts(namespace: &Namespace<'_>) -> Result<()> {
-    if let Some(reason) = Lab::why_no_kvm() {
-        println!("skipped: {reason}");
-        return Ok(());
-    }
+    namespace.lab.require_kvm()?;
     namespace.lab.put(&sibling("lab-probe")?, "/usr/bin/lab-probe")?;
     namespace.lab.sh(INSTRUMENTS)?;
     series(namespace, "waiting before the kubelet", 20, false)?;
@@ -66,9 +63,7 @@ fn round(namespace: &Namespace<'_>, late: bool) -> Result<Round> {
     lab.sh("timeout 120 sh -c 'until test -S /var/lib/kubelet/pod-resources/kubelet.sock && systemctl -q is-active kubelet; do sleep 1; done'")?;
     if late {
         lab.await_node()?;
-        lab.sh(&format!(
-            "rm /run/systemd/system/{UNIT}.service; systemctl daemon-reload; systemctl start {UNIT}"
-        ))?;
+        lab.unmask_and_start(UNIT)?;
     }
     let allocatable: f64 = lab.await_log("probe", ".")?.parse()?;
     let survived = wait::until("the pod runs or has failed", || match namespace.ready_pods(1) {
@@ -117,10 +112,7 @@ fn while_busy(work: impl FnOnce() -> Result<()>) -> Result<()> {
 
 pub fn health_and_memory(namespace: &Namespace<'_>) -> Result<()> {
     let lab = namespace.lab;
-    if let Some(reason) = Lab::why_no_kvm() {
-        println!("skipped: {reason}");
-        return Ok(());
-    }
+    namespace.lab.require_kvm()?;
     lab.put(&sibling("lab-probe")?, "/usr/bin/lab-probe")?;
     namespace.apply(&[asking_for(unprivileged(pod("vm")), KVM)])?;
     namespace.await_ready(1)?;

@@ -18,38 +18,40 @@ mod volumes;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use relight_lab::{Lab, Namespace};
+use relight_lab::{Lab, Namespace, NodeKind};
 
 type Benchmark = fn(&Namespace<'_>) -> Result<()>;
 
-const ALL: &[(&str, Benchmark)] = &[
-    ("csi-provisioning", volumes::provisioning),
-    ("csi-memory", volumes::memory),
-    ("csi-cuts", volumes::cuts),
-    ("csi-speed", volumes::speed),
-    ("kvm-cuts", devices::cuts),
-    ("kvm-health", devices::health_and_memory),
-    ("watcher-return", plugins::late_return),
-    ("watcher-quiet", plugins::quiet),
-    ("watcher-status", plugins::status),
-    ("reaper-folders", orphans::folders),
-    ("reaper-boot", orphans::boot_and_memory),
-    ("recovery-mix", recovery::mix),
-    ("recovery-memory", recovery::memory),
-    ("together-idle", together::idle),
-    ("together-boot", together::boot),
-    ("scale-volumes", scale::volumes),
-    ("scale-pods", scale::pods),
-    ("soak", soak::hour),
+const ALL: &[(&str, NodeKind, Benchmark)] = &[
+    ("csi-provisioning", NodeKind::Namespace, volumes::provisioning),
+    ("csi-memory", NodeKind::Namespace, volumes::memory),
+    ("csi-cuts", NodeKind::Namespace, volumes::cuts),
+    ("csi-speed", NodeKind::Namespace, volumes::speed),
+    ("csi-speed-machine", NodeKind::Machine, volumes::speed),
+    ("postgres-cuts", NodeKind::Machine, volumes::postgres),
+    ("kvm-cuts", NodeKind::Namespace, devices::cuts),
+    ("kvm-health", NodeKind::Namespace, devices::health_and_memory),
+    ("watcher-return", NodeKind::Namespace, plugins::late_return),
+    ("watcher-quiet", NodeKind::Namespace, plugins::quiet),
+    ("watcher-status", NodeKind::Namespace, plugins::status),
+    ("reaper-folders", NodeKind::Namespace, orphans::folders),
+    ("reaper-boot", NodeKind::Namespace, orphans::boot_and_memory),
+    ("recovery-mix", NodeKind::Namespace, recovery::mix),
+    ("recovery-memory", NodeKind::Namespace, recovery::memory),
+    ("together-idle", NodeKind::Namespace, together::idle),
+    ("together-boot", NodeKind::Namespace, together::boot),
+    ("scale-volumes", NodeKind::Namespace, scale::volumes),
+    ("scale-pods", NodeKind::Namespace, scale::pods),
+    ("soak", NodeKind::Namespace, soak::hour),
 ];
 
 fn main() -> Result<()> {
     let only = std::env::args().nth(1).unwrap_or_default();
     println!("Figures are \"median (least to most)\".");
     let mut failed = Vec::new();
-    for (name, benchmark) in ALL.iter().filter(|(name, _)| name.contains(&only)) {
+    for (name, kind, benchmark) in ALL.iter().filter(|(name, ..)| name.contains(&only)) {
         println!("\n{name}");
-        if let Err(error) = on_new_node(name, *benchmark) {
+        if let Err(error) = on_new_node(name, *kind, *benchmark) {
             println!("  FAILED: {error:#}");
             failed.push(name);
         }
@@ -58,8 +60,8 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-fn on_new_node(name: &str, benchmark: Benchmark) -> Result<()> {
-    let lab = Lab::up()?;
+fn on_new_node(name: &str, kind: NodeKind, benchmark: Benchmark) -> Result<()> {
+    let lab = Lab::up(kind)?;
     lab.install()?;
     benchmark(&Namespace::create(&lab, "bench")?).or_else(|error| {
         let evidence = lab.save_evidence(name)?;

@@ -82,7 +82,7 @@ fn churn(namespace: &Namespace<'_>, turn: usize) -> Result<()> {
     let (lab, name) = (namespace.lab, format!("app-{turn}"));
     let (kind, size, _) = VOLUMES[turn % VOLUMES.len()];
     let app = using_kind(pod(&name), &name, kind);
-    let app = if Lab::why_no_kvm().is_none() { asking_for(app, KVM) } else { app };
+    let app = if lab.has_kvm { asking_for(app, KVM) } else { app };
     // Its pods are rejected until the node has the label, and pod-recovery deletes those.
     let rejected = with(choosy(pod(&format!("rejected-{turn}"))), "spec.nodeName", json!(NODE));
     namespace.apply(&[

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use relight_lab::audit::Audit;
 use relight_lab::manifests::{KVM, asking_for, claim, labelled, mounting, pod, workload};
-use relight_lab::{DAEMONS, Lab, Namespace, spread};
+use relight_lab::{DAEMONS, Namespace, spread};
 
 use crate::usage::Usage;
 
@@ -18,7 +18,7 @@ const PODS: usize = 20;
 /// Twenty pods, of which five have a volume, one has KVM and one is labelled.
 fn populate(namespace: &Namespace<'_>) -> Result<()> {
     let mut objects = vec![workload("Deployment", &labelled(pod("web")), 1)];
-    objects.push(if Lab::why_no_kvm().is_none() { asking_for(pod("vm"), KVM) } else { pod("vm") });
+    objects.push(if namespace.lab.has_kvm { asking_for(pod("vm"), KVM) } else { pod("vm") });
     for name in (0..5).map(|number| format!("db-{number}")) {
         objects.extend([claim(&name, "300Mi"), mounting(pod(&name), &name)]);
     }
@@ -118,10 +118,7 @@ pub fn boot(namespace: &Namespace<'_>) -> Result<()> {
         let kubelet = micros("kubelet -P ExecMainStartTimestampMonotonic")?;
         let systemd = micros("-P UserspaceTimestampMonotonic")?;
         // Every timed boot follows one in which all pods ran.
-        lab.sh(&format!(
-            "rm -f /run/systemd/system/*.service; systemctl daemon-reload; systemctl start {}",
-            DAEMONS.join(" ")
-        ))?;
+        lab.unmask_and_start(&DAEMONS.join(" "))?;
         namespace.await_ready(PODS - 2)?;
         Ok((kubelet - systemd) / 1e6)
     };

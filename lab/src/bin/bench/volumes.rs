@@ -1,12 +1,12 @@
 //! csi-plugin's figures.
 
-use std::process::Command;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
+use relight_lab::database::Database;
 use relight_lab::manifests::{claim, mounting, pod, with};
 use relight_lab::writers::Writers;
-use relight_lab::{Lab, NODE, Namespace, SCRIPT, command, spread, wait};
+use relight_lab::{NODE, Namespace, spread, wait};
 use serde_json::{Value, json};
 
 use crate::sibling;
@@ -102,19 +102,26 @@ pub fn cuts(namespace: &Namespace<'_>) -> Result<()> {
     Ok(())
 }
 
+/// Each cut comes at a random moment of a stream of commits.
+pub fn postgres(namespace: &Namespace<'_>) -> Result<()> {
+    let (lab, database) = (namespace.lab, Database::start(namespace)?);
+    let mut seconds = Vec::new();
+    for cut in 1..=20 {
+        database.during(fastrand::u64(50..200), || lab.cut())?;
+        let powered_on = Instant::now();
+        lab.boot()?;
+        namespace.await_ready(1)?;
+        seconds.push(powered_on.elapsed().as_secs_f64());
+        let (lost, committed) = (database.lost()?, database.committed());
+        println!("after cut {cut}: {lost} of {committed} committed rows are lost");
+        ensure!(lost == 0, "rows were lost");
+    }
+    println!("from power-on to Ready, s: {}", spread::of(seconds));
+    Ok(())
+}
+
 pub fn speed(Namespace { lab, .. }: &Namespace<'_>) -> Result<()> {
-    let suite = sibling("csi-contract")?;
-    lab.put(&suite, "/usr/bin/csi-contract")?;
+    lab.put(&sibling("csi-contract")?, "/usr/bin/csi-contract")?;
     println!("{}", lab.sh("csi-contract --speed")?);
-    lab.cut()?;
-    let mut vm = Command::new(SCRIPT);
-    vm.args(["vm", "csi-contract --speed"])
-        .arg(suite)
-        .arg(Lab::stage()?.join("usr/bin/csi-plugin"));
-    let emulated = command::run(&mut vm, b"")?;
-    emulated
-        .lines()
-        .filter(|line| line.starts_with("Quota"))
-        .for_each(|line| println!("{line}, under emulation"));
     Ok(())
 }

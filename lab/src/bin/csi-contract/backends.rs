@@ -6,8 +6,6 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use proto::csi::volume_capability::access_mode::Mode;
-use relight_lab::verdict::Skip;
-use rustix::thread::CapabilitySet;
 use tonic::Code;
 
 use crate::client::{Kind, MIB, at_least, refused};
@@ -33,16 +31,6 @@ pub fn size_at(kind: Kind, target: &Path) -> Result<i64> {
         rustix::fs::statvfs(target).map(|disk| disk.f_blocks * disk.f_frsize)?
     };
     Ok(bytes.try_into()?)
-}
-
-pub fn check_can_grow(kind: Kind) -> Result<()> {
-    let allowed =
-        rustix::thread::capabilities(None)?.effective.contains(CapabilitySet::SYS_RESOURCE);
-    ensure!(
-        kind != Kind::Ext4 || allowed,
-        Skip("growing ext4 needs CAP_SYS_RESOURCE, which is withheld here".into())
-    );
-    Ok(())
 }
 
 /// Writes until there is no room, syncs, and returns the MiB that were taken.
@@ -204,12 +192,6 @@ fn it_keeps_its_space_and_its_limit_on_a_full_pool(rig: &mut Rig, kind: Kind) ->
 fn it_grows_in_use_and_at_rest(rig: &mut Rig, kind: Kind) -> Result<()> {
     let target = rig.in_use(kind, "v")?;
     let larger = |times: i64| kind.size() + times * 100 * MIB;
-    if check_can_grow(kind).is_err() {
-        let room = rig.csi.room()?;
-        refused(Code::FailedPrecondition, rig.csi.grow("v", at_least(larger(1))))?;
-        ensure!(rig.csi.room()? == room, "a refusal took space");
-        return check_can_grow(kind);
-    }
     ensure!(rig.csi.grow("v", at_least(larger(1)))? == larger(1));
     ensure!(size_at(kind, &target)? > larger(0));
 

@@ -46,8 +46,11 @@ impl Kind {
     pub fn capability(self, mode: Mode, flags: &[&str]) -> VolumeCapability {
         let fs_type =
             if self.is_image() { format!("{self:?}").to_lowercase() } else { String::new() };
-        let mount =
-            MountVolume { fs_type, mount_flags: flags.iter().map(|&flag| flag.into()).collect() };
+        let mount = MountVolume {
+            fs_type,
+            mount_flags: flags.iter().map(|&flag| flag.into()).collect(),
+            ..Default::default()
+        };
         let access_type = if self == Self::Block {
             AccessType::Block(BlockVolume {})
         } else {

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use relight_lab::wait;
 
-use crate::backends::{check_can_grow, size_at};
+use crate::backends::size_at;
 use crate::client::{Answer, Client, Kind, MIB, at_least};
 use crate::rig::{self, Rig};
 use crate::{EachKind, named};
@@ -43,7 +43,7 @@ fn at_each_step(
                     || answer = operation(&rig.csi),
                     &last_rites,
                 )?;
-                rig.forget_daemon();
+                rig.stop()?;
                 ensure!(
                     interrupted || (answer.is_ok() && step >= 2),
                     "it ended by itself with {answer:?}"
@@ -119,7 +119,6 @@ fn publish_survives_crashes(rig: &mut Rig, kind: Kind) -> Result<()> {
 }
 
 fn grow_survives_crashes(rig: &mut Rig, kind: Kind) -> Result<()> {
-    check_can_grow(kind)?;
     let larger = kind.size() + 100 * MIB;
     let grow = |csi: &Client| csi.grow("v", at_least(larger)).map(drop);
     at_each_step(

@@ -7,7 +7,7 @@ use relight_lab::wait;
 use tonic::Code;
 
 use crate::client::{Kind, MIB, refused};
-use crate::rig::{Rig, check_mark};
+use crate::rig::{self, Rig, check_mark};
 use crate::{Once, named};
 
 pub const TESTS: &[Once] = named![
@@ -18,6 +18,7 @@ pub const TESTS: &[Once] = named![
     files_in_an_unmounted_target_are_kept,
     trouble_shows_in_the_condition_and_holes_are_filled,
     a_failed_ext4_shows_in_the_condition,
+    ext4_refuses_to_grow_without_the_capability_and_takes_no_space,
     a_deleted_images_space_is_back_at_once_and_its_backups_are_whole,
     the_reserve_follows_whether_the_filesystem_is_shared,
     volumes_made_at_once_never_exceed_the_pool,
@@ -174,6 +175,18 @@ fn a_failed_ext4_shows_in_the_condition(rig: &mut Rig) -> Result<()> {
         rig.csi.stats("v", &target)?.volume_condition.is_some_and(|condition| condition.abnormal)
     );
     rig.status()?.expect(3, "read-only").map(drop)
+}
+
+fn ext4_refuses_to_grow_without_the_capability_and_takes_no_space(rig: &mut Rig) -> Result<()> {
+    rig::install_unit("CapabilityBoundingSet=~CAP_SYS_RESOURCE")?;
+    let started = rig.start();
+    rig::install_unit("")?;
+    started?;
+    rig.in_use(Kind::Ext4, "v")?;
+    let room = rig.csi.room()?;
+    refused(Code::FailedPrecondition, rig.csi.grow("v", crate::client::at_least(100 * MIB)))?;
+    ensure!(rig.csi.room()? == room, "a refusal took space");
+    Ok(())
 }
 
 fn a_deleted_images_space_is_back_at_once_and_its_backups_are_whole(rig: &mut Rig) -> Result<()> {

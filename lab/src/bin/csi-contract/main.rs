@@ -1,7 +1,7 @@
 //! Tests csi-plugin through its socket, with real mounts and no Kubernetes.
 //!
-//! The end-to-end tests run this on the lab node, and in a virtual machine whose kernel has project
-//! quotas. Either way, whatever it leaves goes with the machine.
+//! The end-to-end tests run this on both kinds of lab node, as only the machine is sure to have
+//! project quotas. Whatever it leaves goes with the node.
 #![allow(clippy::indexing_slicing, clippy::print_stdout, reason = "this is a test")]
 
 mod backends;
@@ -36,18 +36,19 @@ fn main() -> Result<ExitCode> {
         Path::new("/.is-a-lab-node").exists(),
         "this mounts and shuts down filesystems, so it runs only in the lab"
     );
+    rig::install_unit("")?;
     if std::env::args().nth(1).is_some_and(|verb| verb == "--speed") {
         return Rig::with(speed::compare).map(|()| ExitCode::SUCCESS);
     }
     let mut trials = Vec::new();
     for &(name, test) in specification::TESTS.iter().chain(faults::TESTS) {
-        trials.push(Trial::ignorable_test(name, move || verdict::of(|| Rig::with(test))));
+        trials.push(Trial::test(name, move || verdict::of(|| Rig::with(test))));
     }
     for kind in Kind::ALL {
         for &(name, test) in backends::TESTS.iter().chain(crashes::TESTS) {
             let test = move |rig: &mut Rig| rig.check_has(kind).and_then(|()| test(rig, kind));
             let name = format!("{kind:?}::{name}").to_lowercase();
-            trials.push(Trial::ignorable_test(name, move || verdict::of(|| Rig::with(test))));
+            trials.push(Trial::test(name, move || verdict::of(|| Rig::with(test))));
         }
     }
     Ok(libtest_mimic::run(&Arguments { test_threads: Some(1), ..Arguments::from_args() }, trials)

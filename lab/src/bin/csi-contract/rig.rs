@@ -1,21 +1,32 @@
-//! One daemon, with a disk of its own for the pool.
+//! One daemon, under a copy of the unit that is shipped, with a disk of its own for the pool.
 
 use std::io::Write;
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command};
+use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 use relight_lab::command::{self, Output, sh};
-use relight_lab::verdict::Skip;
 use relight_lab::wait;
 
 use crate::client::{Client, Kind};
 
 const MARK: &[u8] = b"acknowledged";
+
+const UNIT: &str = "csi-contract.service";
+const SETTINGS: &str = "/run/csi-contract.env";
+const LOG: &str = "/run/csi-contract.log";
+
+/// The copy keeps all of the unit's limits, and can run beside the node's own daemon. `setting` is added to it.
+pub fn install_unit(setting: &str) -> Result<()> {
+    let changes = format!(
+        "[Service]\nEnvironmentFile={SETTINGS}\nStandardError=append:{LOG}\nRestart=no\nKillSignal=SIGKILL\n{setting}\n"
+    );
+    let unit = fs_err::read_to_string("/usr/lib/systemd/system/csi-plugin.service")? + &changes;
+    fs_err::write(Path::new("/run/systemd/system").join(UNIT), unit)?;
+    sh("systemctl daemon-reload").map(drop)
+}
 
 pub struct Rig {
     pub csi: Client,
@@ -24,7 +35,6 @@ pub struct Rig {
     disk: String,
     pub quotas: bool,
     pub reserve: Option<&'static str>,
-    daemon: Option<Child>,
 }
 
 impl Rig {
@@ -40,10 +50,11 @@ impl Rig {
         ))?;
         let quotas = sh(&format!("mount -t xfs -o prjquota {disk} {at}/disk")).is_ok();
         let csi = Client { socket: scratch.join("csi.sock") };
-        let mut rig = Self { csi, folder: scratch, disk, quotas, reserve: Some("0"), daemon: None };
+        let mut rig = Self { csi, folder: scratch, disk, quotas, reserve: Some("0") };
         if !quotas {
             rig.mount_disk()?;
         }
+        fs_err::write(LOG, "")?;
         let result = rig.start().and_then(|()| test(&mut rig));
         let log = rig.log();
         rig.stop()?;
@@ -58,10 +69,7 @@ impl Rig {
     }
 
     pub fn check_has(&self, kind: Kind) -> Result<()> {
-        ensure!(
-            kind != Kind::Quota || self.quotas,
-            Skip("this kernel has no project quotas".into())
-        );
+        ensure!(kind != Kind::Quota || self.quotas, "this kernel has no project quotas");
         Ok(())
     }
 
@@ -74,7 +82,7 @@ impl Rig {
     }
 
     pub fn log(&self) -> String {
-        fs_err::read_to_string(self.folder.join("log")).unwrap_or_default()
+        fs_err::read_to_string(LOG).unwrap_or_default()
     }
 
     /// Runs `script` in the rig's folder.
@@ -82,32 +90,30 @@ impl Rig {
         sh(&format!("cd {}; {script}", self.folder.display()))
     }
 
-    fn program(&self, verb: &str) -> Command {
-        let mut program = Command::new("csi-plugin");
-        program
-            .args([verb, "--node-name", "here", "--log-level", "trace"])
-            .args(self.reserve.map(|amount| format!("--reserve={amount}")));
-        program
-            .env("RELIGHT_CONFIG_DIR", &self.folder)
-            .env("RELIGHT_KUBECONFIG", self.folder.join("none"));
-        program
-            .env("RELIGHT_POOL", self.pool())
-            .env("RELIGHT_KUBELET_ROOT", self.folder.join("kubelet"));
-        program
+    fn settings(&self) -> Vec<(&str, String)> {
+        let path = |path: &Path| path.display().to_string();
+        let mut settings = vec![
+            ("RELIGHT_NODE_NAME", "here".into()),
+            ("RELIGHT_LOG_LEVEL", "trace".into()),
+            ("RELIGHT_CONFIG_DIR", path(&self.folder)),
+            ("RELIGHT_KUBECONFIG", path(&self.folder.join("none"))),
+            ("RELIGHT_POOL", path(&self.pool())),
+            ("RELIGHT_KUBELET_ROOT", path(&self.folder.join("kubelet"))),
+            ("RELIGHT_ENDPOINT", path(&self.csi.socket)),
+        ];
+        settings.extend(self.reserve.map(|amount| ("RELIGHT_RESERVE", amount.into())));
+        settings
     }
 
     pub fn status(&self) -> Result<Output> {
-        command::attempt(&mut self.program("status"), b"")
+        command::attempt(Command::new("csi-plugin").arg("status").envs(self.settings()), b"")
     }
 
     /// Starts the daemon, and waits until it has looked at the pool.
     pub fn start(&mut self) -> Result<()> {
-        let log =
-            std::fs::File::options().create(true).append(true).open(self.folder.join("log"))?;
-        let mut daemon = self.program("run");
-        self.daemon = Some(
-            daemon.arg("--endpoint").arg(&self.csi.socket).stderr(log).process_group(0).spawn()?,
-        );
+        let lines = self.settings().into_iter().map(|(name, value)| format!("{name}={value}\n"));
+        fs_err::write(SETTINGS, lines.collect::<String>())?;
+        systemctl(&["restart"])?;
         wait::until("the daemon answers", || match self.csi.room() {
             Err(status) if !status.message().contains("pool") => Err(status.into()),
             _ => Ok(()),
@@ -115,23 +121,14 @@ impl Rig {
     }
 
     pub fn pid(&self) -> Result<Pid> {
-        Ok(Pid::from_raw(
-            self.daemon.as_ref().context("the daemon is not running")?.id().cast_signed(),
-        ))
+        let pid = systemctl(&["show", "-P", "MainPID"])?.parse()?;
+        ensure!(pid > 0, "the daemon is not running");
+        Ok(Pid::from_raw(pid))
     }
 
-    /// Kills the daemon and its mkfs, as systemd would.
+    /// Kills the daemon and its mkfs.
     pub fn stop(&mut self) -> Result<()> {
-        if let Ok(pid) = self.pid() {
-            killpg(pid, Signal::SIGKILL)?;
-        }
-        self.daemon.take().map(|mut daemon| daemon.wait()).transpose()?;
-        Ok(())
-    }
-
-    /// Forgets a daemon that its tracer has killed and reaped.
-    pub fn forget_daemon(&mut self) {
-        self.daemon = None;
+        systemctl(&["stop"]).map(drop)
     }
 
     /// Drops the disk's unsynced writes. Aimed at any other filesystem this would take the machine
@@ -226,6 +223,10 @@ impl Rig {
             Ok(())
         })
     }
+}
+
+fn systemctl(arguments: &[&str]) -> Result<String> {
+    command::run(Command::new("systemctl").args(arguments).arg(UNIT), b"")
 }
 
 pub fn write_mark(kind: Kind, target: &Path) -> Result<()> {

@@ -1,8 +1,19 @@
 # shellcheck shell=bash
-# From power-on to systemd.
+# From power-on to systemd, and running commands under it.
+
+node_is_on() { alive node; }
+
+# Until the node has pivoted, its root is this host's, and a command would run here.
+has_pivoted() { alive node && [ -e "/proc/$(pid_of node)/root/.is-a-lab-node" ]; }
+
+run() {
+  has_pivoted || { say "the node is off"; return 1; }
+  nsenter -t "$(pid_of node)" -m -u -i -n -p -C -T -r -w env -i PATH=/usr/sbin:/usr/bin HOME=/root "$@"
+}
 
 boot() { # MASKED-UNIT...
-  dead node || die "the node is already on"
+  [ "${1:-}" != --clock ] || die "this node shares the host's clock; use LAB_NODE=machine"
+  ! node_is_on || die "the node is already on"
   remove_cgroups
   spawn power env LAB="$LAB" LAB_TOOLS="$TOOLS" "$SELF" _power "$@"
   wait_for 60 run systemctl is-active basic.target || { tail "$LAB/power.log" >&2; return 1; }
@@ -104,14 +115,15 @@ init() { # MASKED-UNIT...: PID 1 of the node, up to the moment at which systemd 
   read -r pid _ </proc/self/stat # still the machine's /proc, so this is the outer pid
   echo "$pid" >"$LAB/node.pid"
   mount -o loop "$LAB/disk.img" "$r"
-  mount -t overlay usr -o "lowerdir=$TOOLS/debian/usr:/usr,upperdir=$r/.usr/upper,workdir=$r/.usr/work" "$r/usr"
+  mount -t overlay usr -o "lowerdir=$TOOLS/containerd-$CONTAINERD/usr:$TOOLS/debian/usr:/usr,upperdir=$r/.usr/upper,workdir=$r/.usr/work" "$r/usr"
   mount --bind -o ro "$BIN" "$r/opt/kubernetes"
   mount -t tmpfs -o mode=755 run "$r/run"
   mount_dev "$r"
   mount_sys "$r"
   mount_proc "$r"
-  mkdir -p "$r/run/systemd/system"
-  for unit; do ln -s /dev/null "$r/run/systemd/system/$unit.service"; done
+  # Of the folders under /run, only this one overrides a unit in /etc.
+  mkdir -p "$r/run/systemd/system.control"
+  for unit; do ln -s /dev/null "$r/run/systemd/system.control/$unit.service"; done
   hostname "$NODE"
   cd "$r" || return
   pivot_root . .

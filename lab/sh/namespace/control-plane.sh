@@ -1,11 +1,7 @@
 # shellcheck shell=bash
 # The network, the certificates and the control plane, which keeps its power when the node is cut.
 
-BIN=$TOOLS/kubernetes/bin
-
-KUBECTL=(nsenter --net="/run/netns/$NS" "$BIN/kubectl" --kubeconfig "$LAB/admin.conf" --cache-dir "$LAB/cache")
-
-kubectl() { "${KUBECTL[@]}" "$@"; }
+NODE_IP=10.88.0.1
 
 certificate() { # NAME SUBJECT
   quietly openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 30 -subj "$2" \
@@ -30,7 +26,7 @@ start_api() {
     --kubelet-preferred-address-types=InternalIP --service-account-issuer=https://127.0.0.1:6443 \
     --service-account-key-file="$LAB/ca.key" --service-account-signing-key-file="$LAB/ca.key" \
     --authorization-mode=Node,RBAC --enable-admission-plugins=NodeRestriction --allow-privileged \
-    --audit-policy-file="$HERE/audit-policy.yaml" --audit-log-path="$LAB/audit.log" --audit-log-maxsize=0
+    --audit-policy-file="$HERE/audit-policy.yaml" --audit-log-path="$LAB/audit/log" --audit-log-maxsize=0
   wait_for 90 kubectl get --raw /readyz || { tail "$LAB/api.log" >&2; return 1; }
   local common=(--kubeconfig "$LAB/admin.conf" --leader-elect=false --secure-port=0)
   alive controllers || spawn controllers "$BIN/kube-controller-manager" "${common[@]}" --root-ca-file="$LAB/ca.crt" \
@@ -46,8 +42,6 @@ stop_api() {
 }
 
 control_plane() {
-  ip netns add "$NS"
-  in_net ip link set lo up
   in_net ip link add cni0 type bridge
   in_net ip address add "$NODE_IP/16" dev cni0
   in_net ip link set cni0 up

@@ -85,3 +85,5 @@ cut_after() { # COMMAND...
   echo 1 >"$cgroup/cgroup.freeze" # at once: some operations last only milliseconds
   cut_power
 }
+
+cut_in_boot() { die "this node boots too fast to aim at; use LAB_NODE=machine"; }

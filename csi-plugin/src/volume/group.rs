@@ -1,0 +1,96 @@
+//! Opening a volume to a pod's `fsGroup`.
+//!
+//! Left to itself, the kubelet makes every file writable by the group at every mount. After a boot,
+//! PostgreSQL would then refuse its data folder, and ssh its keys. We change the files only if the
+//! volume's top folder is not the group's yet, which is Kubernetes' `OnRootMismatch` policy.
+
+use std::ffi::CStr;
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use common::tree;
+use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags};
+use rustix::io::Errno;
+
+use crate::error::{Error, Result};
+
+/// What is added to the mode of a file, and of a folder. Set-group-ID makes new files inherit the group.
+const FILE_BITS: u32 = 0o660;
+const FOLDER_BITS: u32 = 0o2770;
+
+/// Reads CSI's `volume_mount_group`, which is empty if the pod has no `fsGroup`.
+pub fn parse(text: &str) -> Result<Option<Gid>> {
+    match text.parse() {
+        _ if text.is_empty() => Ok(None),
+        // To the kernel, the highest number means "no change".
+        Ok(number) if number < u32::MAX => Ok(Some(Gid::from_raw(number))),
+        _ => Err(Error::Invalid(format!("volume_mount_group {text:.50?} is not a group's number"))),
+    }
+}
+
+/// Gives `top` and all below it to `group`, unless `top` is the group's already.
+///
+/// The top folder comes last, so a change that was interrupted is taken up again at the next mount.
+pub fn apply(top: BorrowedFd<'_>, group: Gid) -> io::Result<()> {
+    let found = fs::fstat(top)?;
+    if found.st_gid == group.as_raw() && found.st_mode & FOLDER_BITS == FOLDER_BITS {
+        return Ok(());
+    }
+    tree::walk(top, c".", &mut |folder, name, _| match give(folder, name, group) {
+        // An immutable file must not keep the pod from all the others.
+        Err(Errno::PERM) if name != c"." => Ok(()),
+        result => result,
+    })
+}
+
+/// Through a descriptor, since another pod may swap the entry for a link meanwhile.
+fn give(folder: BorrowedFd<'_>, name: &CStr, group: Gid) -> Result<(), Errno> {
+    let entry = tree::open(folder, name, OFlags::PATH)?;
+    let mode = fs::fstat(&entry)?.st_mode;
+    fs::chownat(&entry, c"", None, Some(group), AtFlags::EMPTY_PATH)?;
+    let bits = match FileType::from_raw_mode(mode) {
+        FileType::Symlink => return Ok(()),
+        FileType::Directory => FOLDER_BITS,
+        _ => FILE_BITS,
+    };
+    // `fchmod` does not take this kind of descriptor.
+    fs::chmod(format!("/proc/self/fd/{}", entry.as_raw_fd()), Mode::from_raw_mode(mode | bits))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs::{File, Permissions};
+    use std::os::fd::AsFd;
+    use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
+
+    use super::*;
+
+    #[test]
+    fn files_are_opened_to_the_group_once_and_no_link_is_followed() {
+        let scratch = tempfile::tempdir().unwrap();
+        let path = |name: &str| scratch.path().join(name);
+        std::fs::create_dir_all(path("top/folder")).unwrap();
+        std::fs::write(path("top/folder/key"), "").unwrap();
+        std::fs::write(path("outside"), "").unwrap();
+        symlink(path("outside"), path("top/link")).unwrap();
+        let names = ["top/folder", "top/folder/key", "outside"];
+        let make_private_and_apply = || {
+            for (name, mode) in names.into_iter().zip([0o700, 0o600, 0o600]) {
+                std::fs::set_permissions(path(name), Permissions::from_mode(mode)).unwrap();
+            }
+            apply(File::open(path("top")).unwrap().as_fd(), rustix::process::getegid()).unwrap();
+            names.map(|name| path(name).metadata().unwrap().mode() & 0o7777)
+        };
+        assert_eq!(make_private_and_apply(), [0o2770, 0o660, 0o600]);
+        assert_eq!(make_private_and_apply(), [0o700, 0o600, 0o600]);
+    }
+
+    #[test]
+    fn a_group_is_a_number_or_nothing() {
+        assert_eq!(parse("").unwrap(), None);
+        assert_eq!(parse("999").unwrap(), Some(Gid::from_raw(999)));
+        for text in ["staff", "-1", "4294967295", "4294967296"] {
+            assert!(parse(text).is_err(), "{text}");
+        }
+    }
+}

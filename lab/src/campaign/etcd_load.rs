@@ -1,0 +1,66 @@
+//! A stream of writes to etcd, through the API server, and a check that those it acknowledged are kept.
+
+use std::collections::HashSet;
+use std::process::Command;
+
+use anyhow::{Result, anyhow};
+use serde_json::json;
+
+use crate::{Namespace, SCRIPT, command, wait};
+
+/// More than the machine writes before the cut.
+const OBJECTS: usize = 2000;
+const BEFORE_THE_CUT: usize = 100;
+
+/// The ConfigMaps whose creation the API server has acknowledged.
+#[derive(Debug, Default)]
+pub struct Acknowledged(Vec<String>);
+
+/// Creates ConfigMaps of 4 KiB, and calls `cut` once that is well under way.
+pub fn during(namespace: &Namespace<'_>, cut: impl FnOnce() -> Result<()>) -> Result<Acknowledged> {
+    let object = |number| {
+        let metadata = json!({"name": format!("load-{number}"), "labels": {"app": "load"}});
+        json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": {"text": "x".repeat(4096)}})
+    };
+    let objects: String = (0..OBJECTS).map(|number| object(number).to_string()).collect();
+    let mut kubectl = Command::new(SCRIPT);
+    kubectl.args([
+        "kubectl",
+        "-n",
+        &namespace.name,
+        "create",
+        "--validate=false",
+        "-o=name",
+        "-f=-",
+    ]);
+    std::thread::scope(|scope| {
+        // The cut ends it.
+        let writer = scope.spawn(|| command::attempt(&mut kubectl, objects.as_bytes()));
+        wait::until("etcd is under load", || {
+            namespace.kubectl(&format!("get configmap/load-{BEFORE_THE_CUT}"))
+        })?;
+        cut()?;
+        let output = writer.join().map_err(|_| anyhow!("the writer has panicked"))??;
+        Ok(Acknowledged(output.stdout.lines().map(String::from).collect()))
+    })
+}
+
+impl Acknowledged {
+    pub fn count(&self) -> u64 {
+        self.0.len() as u64
+    }
+
+    /// Counts those that are missing, and deletes the rest.
+    pub fn take_lost(&self, namespace: &Namespace<'_>) -> Result<u64> {
+        if self.0.is_empty() {
+            return Ok(0);
+        }
+        let kept = namespace.kubectl("get configmaps -o name")?;
+        let kept: HashSet<_> = kept.lines().collect();
+        namespace.lab.kubectl(&format!(
+            "delete --raw /api/v1/namespaces/{}/configmaps?labelSelector=app%3Dload",
+            namespace.name
+        ))?;
+        Ok(self.0.iter().filter(|name| !kept.contains(name.as_str())).count() as u64)
+    }
+}

@@ -1,0 +1,72 @@
+//! New images for the node: from a file, as at an offline site, or from a registry.
+
+use anyhow::{Result, ensure};
+
+use super::requests::Request;
+use crate::{Lab, Namespace};
+
+const FOLDER: &str = "/var/lib/lab-images";
+
+/// A folder that busybox's web server serves is registry enough for a pull. It takes the
+/// manifest's media type from the end of the tag.
+const REGISTRY_SETTINGS: &str = ".oci:application/vnd.oci.image.manifest.v1+json";
+const REGISTRY: &str = "127.0.0.1:5000";
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Source {
+    Import,
+    Pull,
+}
+
+/// An image that the runtime does not have yet. Its source is safely on the node's disk.
+#[derive(Debug)]
+pub struct NewImage {
+    name: String,
+    source: Source,
+}
+
+impl NewImage {
+    pub fn prepare(lab: &Lab, name: &str, source: Source) -> Result<Self> {
+        lab.put_image(name, &format!("{FOLDER}/{name}.tar"))?;
+        if source == Source::Pull {
+            let unit = format!(
+                "[Service]\nExecStart=/usr/bin/busybox httpd -f -p {REGISTRY} -h {FOLDER}\n[Install]\nWantedBy=multi-user.target\n"
+            );
+            let script = format!(
+                r#"cat >/etc/systemd/system/registry.service; cd {FOLDER}; echo '{REGISTRY_SETTINGS}' >httpd.conf
+                   mkdir -p v2/{name}/blobs; ln -s blobs v2/{name}/manifests
+                   tar -xf {name}.tar --transform 's,blobs/sha256/,v2/{name}/blobs/sha256:,'
+                   ln -s $(grep -o 'sha256:[0-9a-f]*' index.json) v2/{name}/blobs/1.oci
+                   ln -sf {FOLDER}/httpd.conf /etc/; systemctl enable --now registry; sync -f /"#
+            );
+            lab.sh_with(&script, &unit)?;
+        }
+        Ok(Self { name: name.into(), source })
+    }
+
+    /// What a pod calls it.
+    pub fn reference(&self) -> String {
+        match self.source {
+            Source::Import => format!("lab/{}:1", self.name),
+            Source::Pull => format!("{REGISTRY}/{}:1.oci", self.name),
+        }
+    }
+
+    /// What has to be done before a pod can use it.
+    pub fn import(&self) -> Option<Request> {
+        let script = format!("ctr -n k8s.io images import {FOLDER}/{}.tar", self.name);
+        (self.source == Source::Import).then_some(Request::OnNode(script))
+    }
+
+    /// Fails unless `pod` sees the files that `lab image` put in. A pod can run on empty ones with no error.
+    pub fn check(&self, namespace: &Namespace<'_>, pod: &str) -> Result<()> {
+        let found = namespace.exec(pod, "cat /files/*")?;
+        let expected = (1..=100).map(|number| format!("{} {number:03}", self.name));
+        ensure!(
+            found.lines().eq(expected),
+            "{pod} finds {} of its 100 lines",
+            found.lines().count()
+        );
+        Ok(())
+    }
+}
