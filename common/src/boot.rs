@@ -15,7 +15,11 @@ impl Boot {
     pub fn now() -> anyhow::Result<Self> {
         Ok(Self {
             id: fs_err::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().into(),
-            uptime: clock_gettime(ClockId::CLOCK_BOOTTIME)?.into(),
+            uptime: uptime()?,
         })
     }
+}
+
+pub fn uptime() -> nix::Result<Duration> {
+    clock_gettime(ClockId::CLOCK_BOOTTIME).map(Duration::from)
 }

@@ -41,7 +41,7 @@ impl Kubelet {
     /// The `@` is essential. The kubelet sends the percent-encoded path as `:authority`, where the
     /// `http` crate accepts a `%` only in user info, which is all that stands before an `@`.
     pub fn registration_socket(&self, plugin: &str) -> PathBuf {
-        self.plugins_registry().join(format!("{}@reg.sock", plugin.replace('/', "-")))
+        self.plugins_registry().join(format!("{}{REGISTRATION_SUFFIX}", plugin.replace('/', "-")))
     }
 
     pub fn pod_resources_socket(&self) -> PathBuf {
@@ -65,4 +65,11 @@ impl Kubelet {
         Ok(socket::is_served(&self.root().join("device-plugins/kubelet.sock"))?
             || socket::is_served(&self.pod_resources_socket())?)
     }
+}
+
+const REGISTRATION_SUFFIX: &str = "@reg.sock";
+
+/// Whether `path` is named as [`Kubelet::registration_socket`] names them.
+pub fn is_our_registration_socket(path: &Path) -> bool {
+    path.as_os_str().as_encoded_bytes().ends_with(REGISTRATION_SUFFIX.as_bytes())
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::io;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Arg, ArgMatches};
@@ -13,7 +14,7 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::format;
 use tracing_subscriber::prelude::*;
 
-use crate::{metrics, text};
+use crate::{boot, metrics, text};
 
 const FLAG: &str = "log-level";
 
@@ -87,9 +88,16 @@ pub fn change(action: &'static str, reason: &str, object: impl Display, message:
 /// How many problems all the [`Lasting`] hold.
 pub(crate) static PROBLEMS: AtomicUsize = AtomicUsize::new(0);
 
+/// On a one-node cluster the API server is a pod, which a slow box can take minutes to start.
+const BOOT_PERIOD: Duration = Duration::from_secs(5 * 60);
+
 /// Logs a problem when it appears, and not again for as long as it lasts.
 #[derive(Debug, Default)]
-pub struct Lasting(BTreeSet<String>);
+pub struct Lasting {
+    problems: BTreeSet<String>,
+    /// The waits that have been logged in the boot period.
+    waits: BTreeSet<String>,
+}
 
 impl Lasting {
     /// Takes all the problems that there are now.
@@ -99,11 +107,41 @@ impl Lasting {
         }
     }
 
+    /// Like [`Self::set`], with `waits` for the API server, the kubelet or the runtime. Every boot has
+    /// those, so in its first minutes they are only information. Later they are problems too, so call
+    /// this again for as long as they last.
+    pub fn set_with_waits(
+        &mut self,
+        problems: impl IntoIterator<Item = String>,
+        waits: impl IntoIterator<Item = String>,
+    ) {
+        let uptime = boot::uptime().unwrap_or(Duration::MAX);
+        let overdue = self.sort_waits(waits, uptime);
+        self.set(problems.into_iter().chain(overdue));
+    }
+
+    /// Returns the waits that count as problems, and logs the others if they are new.
+    fn sort_waits(
+        &mut self,
+        waits: impl IntoIterator<Item = String>,
+        uptime: Duration,
+    ) -> BTreeSet<String> {
+        let waits: BTreeSet<_> = waits.into_iter().collect();
+        if uptime >= BOOT_PERIOD {
+            return waits;
+        }
+        for wait in waits.difference(&self.waits) {
+            tracing::info!("{}", text::printable(wait));
+        }
+        self.waits = waits;
+        BTreeSet::new()
+    }
+
     fn replace(&mut self, problems: impl IntoIterator<Item = String>) -> Vec<String> {
-        let before = std::mem::replace(&mut self.0, problems.into_iter().collect());
-        PROBLEMS.fetch_add(self.0.len(), Ordering::Relaxed);
+        let before = std::mem::replace(&mut self.problems, problems.into_iter().collect());
+        PROBLEMS.fetch_add(self.problems.len(), Ordering::Relaxed);
         PROBLEMS.fetch_sub(before.len(), Ordering::Relaxed);
-        self.0.difference(&before).cloned().collect()
+        self.problems.difference(&before).cloned().collect()
     }
 }
 
@@ -124,5 +162,13 @@ mod tests {
         assert_eq!(lasting.replace(["a".into(), "b".into()]), ["b"]);
         assert!(lasting.replace([]).is_empty());
         assert_eq!(lasting.replace(["a".into()]), ["a"]);
+    }
+
+    #[test]
+    fn a_wait_is_a_problem_only_once_the_boot_is_five_minutes_old() {
+        let mut lasting = Lasting::default();
+        let mut problems_at =
+            |seconds| lasting.sort_waits(["no API".into()], Duration::from_secs(seconds)).len();
+        assert_eq!([0, 299, 300].map(&mut problems_at), [0, 0, 1]);
     }
 }

@@ -119,7 +119,10 @@ impl Retry {
                 // plugin for a second, just as it admits its pods.
                 Standing::Lost { kubelet, .. } if has_gone(*kubelet) => Duration::MAX,
                 Standing::Lost { why, .. } => {
-                    self.lasting.set([format!("the kubelet {why}; offering {} again", self.name)]);
+                    self.lasting.set_with_waits(
+                        [],
+                        [format!("the kubelet {why}; offering {} again", self.name)],
+                    );
                     self.backoff.pause()
                 }
             };

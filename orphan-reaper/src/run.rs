@@ -81,9 +81,12 @@ impl Tally {
         self.waits = Some((shortest.min(left), longest.max(left)));
     }
 
+    fn missing_witness(&self) -> Option<String> {
+        self.witness.as_ref().map(|why| format!("no pod folder is removed: {why}"))
+    }
+
     fn errors(&self) -> impl Iterator<Item = String> {
-        let witness = self.witness.iter().map(|why| format!("no pod folder is removed: {why}"));
-        witness.chain(self.failures.lines())
+        self.missing_witness().into_iter().chain(self.failures.lines())
     }
 
     fn notes(&self) -> impl Iterator<Item = String> {
@@ -115,16 +118,15 @@ impl Reaper<'_> {
 
     async fn serve(&mut self, settings: &Settings) {
         if let Ok(tally) = timeout(EARLY_LIMIT, self.pass(Scope::Early)).await {
-            self.tell(&tally, true);
+            self.tell(&tally);
         }
         service::ready();
 
-        let started = Instant::now();
         let (mut watch, mut backoff) = (FolderWatch::default(), Backoff::up_to(RESCAN));
         loop {
             watch.add(&settings.kubelet.pods());
             let tally = self.pass(Scope::Routine).await;
-            self.tell(&tally, started.elapsed() < RESCAN);
+            self.tell(&tally);
             let mut pause = tally.waits.map_or(RESCAN, |(shortest, _)| shortest.min(RESCAN));
             if tally.witness.is_some() || tally.awaits_runtime || tally.failures.count() > 0 {
                 pause = pause.min(backoff.pause());
@@ -141,10 +143,9 @@ impl Reaper<'_> {
         }
     }
 
-    /// While `starting`, a missing witness is no news: the runtime and the API server start later.
-    fn tell(&mut self, tally: &Tally, starting: bool) {
-        let errors = tally.errors().skip(usize::from(starting && tally.witness.is_some()));
-        self.lasting.set(tally.notes().chain(errors));
+    fn tell(&mut self, tally: &Tally) {
+        self.lasting
+            .set_with_waits(tally.notes().chain(tally.failures.lines()), tally.missing_witness());
         let left = tally.attention.count() + tally.failures.count();
         let witness = tally.witness.as_ref().map(|why| format!("; {why}")).unwrap_or_default();
         service::status(&format!(

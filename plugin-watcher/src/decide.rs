@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use common::kubelet;
 use tokio::time::Instant;
 
 use crate::assess::{Finding, REPAIR_FOLLOWS, State};
@@ -63,7 +64,11 @@ impl Track {
         now: Instant,
     ) -> Finding {
         match &account.drivers {
-            _ if matches!(&socket.info, Some(Ok(info)) if info.kind != "CSIPlugin") => {
+            // Only a CSI driver's registration needs the API server. Relight's own driver offers itself
+            // again when it is refused, and a repair on top of that would undo its success.
+            _ if matches!(&socket.info, Some(Ok(info)) if info.kind != "CSIPlugin")
+                || kubelet::is_our_registration_socket(&socket.found.path) =>
+            {
                 (self.met_in_outage, self.repairs.owed) = (None, false)
             }
             Some(Ok(_)) => self.met_in_outage = None,
@@ -163,10 +168,15 @@ mod tests {
     /// The seconds at which something is done to a CSI driver whose state each second is `script`'s.
     /// `Unknown` stands for an API server that is down.
     fn acts(seen_to_meet: bool, script: impl Fn(u64) -> State) -> Vec<u64> {
-        let socket = Socket {
+        acts_at("vendor.sock", seen_to_meet, script)
+    }
+
+    fn acts_at(path: &str, seen_to_meet: bool, script: impl Fn(u64) -> State) -> Vec<u64> {
+        let mut socket = Socket {
             info: Some(Ok(Info { kind: "CSIPlugin".into(), ..Info::default() })),
             ..Socket::default()
         };
+        socket.found.path = path.into();
         let start = Instant::now();
         let mut track = Track::new(Repairs::default(), seen_to_meet, start);
         let acts = (0..3000).filter(|&second| {
@@ -235,5 +245,6 @@ mod tests {
         assert_eq!(acts(true, outage(0..1)), [1], "the kubelet gives up sooner than we look again");
         assert!(acts(true, outage(10..60)).is_empty(), "it was registered before");
         assert!(acts(false, outage(0..60)).is_empty(), "it may have been registered for months");
+        assert!(acts_at("ours@reg.sock", true, outage(0..60)).is_empty(), "it looks after itself");
     }
 }

@@ -60,6 +60,8 @@ struct Watcher<'a> {
 #[derive(Default)]
 struct Pass {
     problems: Vec<String>,
+    /// The sockets that cannot be judged until the API server or the kubelet answers.
+    unknown: Vec<String>,
     /// How soon to look again, if something is pending.
     pending: Option<Duration>,
     /// The same for what `--once` does not wait for.
@@ -82,8 +84,12 @@ impl Watcher<'_> {
                 Ok(pass) => pass,
             };
             service::ready();
-            let outcome = Outcome::attention_if(!pass.problems.is_empty());
-            lasting.set(pass.problems.into_iter().chain(self.watch.failure()));
+            let outcome =
+                Outcome::attention_if(!pass.problems.is_empty() || !pass.unknown.is_empty());
+            lasting.set_with_waits(
+                pass.problems.into_iter().chain(self.watch.failure()),
+                pass.unknown,
+            );
             if self.options.flags.once && pass.pending.is_none() {
                 return Ok(outcome);
             }
@@ -195,6 +201,9 @@ impl Watcher<'_> {
                 if finding.state == State::Waiting && repaired.elapsed() < SETTLE =>
             {
                 pass.look_again_in(RECHECK / 4)
+            }
+            (Action::Nothing, _) | (_, Some(_)) if finding.state == State::Unknown => {
+                pass.unknown.extend(finding.advice(socket))
             }
             (Action::Nothing, _) | (_, Some(_)) => pass.problems.extend(finding.advice(socket)),
             (Action::Wait(left), _) => {

@@ -15,7 +15,7 @@ use common::service::{self, Stop};
 use common::{durable, metrics};
 use k8s_openapi::api::core::v1::Node;
 use kube::runtime::watcher;
-use tokio::time::timeout_at;
+use tokio::time::{timeout, timeout_at};
 
 use crate::cli::{Run, Settings};
 use crate::decide::Clock;
@@ -90,14 +90,16 @@ async fn await_node(
     let config = watcher::Config::default().fields(&format!("metadata.name={name}"));
     let mut nodes = Mirror::new(credential, config, |_: &Node| true);
     loop {
-        match service::idle(nodes.changed())
-            .await
-            .map(|()| nodes.objects().and_then(|mut all| all.next()))
-        {
-            Ok(Some(node)) if look::reports_boot(node, boot_id) => return Ok(()),
-            Ok(Some(_)) => outage.tell(&format!("the Node {name} has not reported this boot yet")),
-            Ok(None) if outage.once => bail!("there is no Node {name}; check --node-name"),
-            Ok(None) => outage.tell(&format!(
+        // Also with no change, since a wait that lasts becomes a problem.
+        let change = service::idle(timeout(LONGEST_PAUSE, nodes.changed())).await.unwrap_or(Ok(()));
+        match change.map(|()| nodes.objects().map(|mut all| all.next())) {
+            Ok(None) => outage.wait("the API server has not listed the Node yet"),
+            Ok(Some(Some(node))) if look::reports_boot(node, boot_id) => return Ok(()),
+            Ok(Some(Some(_))) => {
+                outage.wait(&format!("the Node {name} has not reported this boot yet"))
+            }
+            Ok(Some(None)) if outage.once => bail!("there is no Node {name}; check --node-name"),
+            Ok(Some(None)) => outage.tell(&format!(
                 "there is no Node {name}; if this machine has joined, check --node-name"
             )),
             Err(error) => outage.bear(error)?,
@@ -168,14 +170,24 @@ impl Outage {
                 {
                     bail!(problem);
                 }
-                self.tell(&problem);
+                self.wait(&problem);
             }
             _ => {
                 self.refused_since = None;
-                self.tell(&error.to_string());
+                if error.may_pass() {
+                    self.wait(&error.to_string())
+                } else {
+                    self.tell(&error.to_string())
+                }
             }
         }
         Ok(())
+    }
+
+    /// For what is normal at the start of a boot.
+    fn wait(&mut self, reason: &str) {
+        service::status(&format!("waiting: {reason}"));
+        self.lasting.set_with_waits([], [format!("waiting: {reason}")]);
     }
 
     fn tell(&mut self, problem: &str) {

@@ -38,6 +38,11 @@ pub enum Error {
 }
 
 impl Error {
+    /// Whether an API server that is still starting gives this error. It refuses everybody for a moment.
+    pub fn may_pass(&self) -> bool {
+        matches!(self, Self::Refused { .. } | Self::Unreachable(_))
+    }
+
     /// The HTTP status, if the API server answered at all.
     pub fn code(&self) -> Option<u16> {
         match self {

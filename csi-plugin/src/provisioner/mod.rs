@@ -103,7 +103,11 @@ pub async fn run(
         }
         if let Some(Err(error)) = watched {
             let problem = explain(&error);
-            lasting.set([problem.clone()]);
+            if error.may_pass() {
+                lasting.set_with_waits([], [problem.clone()]);
+            } else {
+                lasting.set([problem.clone()]);
+            }
             note.send_if_modified(|old| std::mem::replace(old, problem.clone()) != problem);
             // The cluster that comes back may have been restored from a backup.
             schedule.forget_finished();

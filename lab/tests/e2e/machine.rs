@@ -27,11 +27,12 @@ fn the_demo_keeps_its_rows_and_addresses_and_raises_no_false_alarm(
     let warnings = lab.sh(&format!("journalctl -qb -o cat -p warning {units}"))?;
     // The machine really has no KVM.
     ensure!(warnings.lines().all(|line| line.contains("/dev/kvm")), "{warnings}");
-    // The cut has left dead sockets and empty CNI files, and nothing else that needs a repair.
+    // The cut has left dead sockets and empty files, and nothing else that needs a repair.
     let reasons =
         lab.sh(&format!("journalctl -qb -o cat --output-fields RELIGHT_REASON {units}"))?;
     let is_due = |reason: &str| {
-        ["kubelet-asked", "csi-call", "dead-socket"].contains(&reason) || reason.contains("cni")
+        ["kubelet-asked", "csi-call", "dead-socket", "cni-lease", "cni-result", "volume-record"]
+            .contains(&reason)
     };
     ensure!(reasons.lines().count() > 0 && reasons.lines().all(is_due), "{reasons}");
     Ok(())
