@@ -37,7 +37,8 @@ reference: build
 # On a fresh host the machine and Relight take minutes each to build, so they are built side by side.
 demo: export LAB_NODE = machine
 demo:
-	lab/lab session lab/lab tools & $(MAKE) --no-print-directory stage && wait $$!
+	lab/lab session lab/lab tools & trap 'kill $$! 2>/dev/null' EXIT; trap 'exit 130' INT TERM; \
+	  $(MAKE) --no-print-directory stage && wait $$!
 	$(CARGO) build --locked --workspace
 	lab/lab session "$(CARGO_TARGET_DIR)/debug/demo"
 

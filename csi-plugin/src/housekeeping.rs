@@ -59,7 +59,7 @@ pub async fn run(
 /// Apart from [`run`], which a disk that hangs may stop too.
 pub async fn notice_stalls(driver: &Driver) -> Infallible {
     const STALLED: &str = "an operation on the pool has not ended for a long time; \
-                           unless a large volume is being deleted, check the pool's disk";
+                           unless a large volume is being deleted or given to a new fsGroup, check the pool's disk";
     let mut lasting = Lasting::default();
     loop {
         tokio::time::sleep(PATIENCE / 2).await;

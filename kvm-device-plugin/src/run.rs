@@ -25,20 +25,19 @@ pub async fn run(settings: &Settings) -> anyhow::Result<Outcome> {
 
 async fn work(settings: &Settings) -> anyhow::Result<Infallible> {
     let mut monitor = Monitor::new(Host::at(&settings.host_root));
-    let plugins = settings.devices().into_iter().map(|device| {
-        let healthy = monitor.add(device.clone(), settings.resource(device.kind));
-        Plugin { device, slots: settings.slots, healthy, listeners: watch::Sender::new(()) }
-    });
-    let plugins: Vec<_> = plugins.collect();
-    // No socket exists before this, so the kubelet's first list is the truth.
-    monitor.settle().await;
-
     let mut servers = Vec::new();
-    for plugin in plugins {
-        let works = *plugin.healthy.borrow();
+    for device in settings.devices() {
+        let works = device.examine(&Host::at(&settings.host_root)).is_ok();
+        let healthy = monitor.add(device.clone(), settings.resource(device.kind));
+        let plugin =
+            Plugin { device, slots: settings.slots, healthy, listeners: watch::Sender::new(()) };
+        // On a full disk this waits for room, which the device's copy needs too.
         let sockets = if works { Some(bind(settings, &plugin).await?) } else { None };
         servers.push(Box::pin(serve(settings, sockets, plugin)));
     }
+
+    // No call is answered before this, so the kubelet's first list is the truth.
+    monitor.settle().await;
     service::ready();
     tokio::select! {
         (result, ..) = select_all(servers) => result,

@@ -14,6 +14,8 @@ begin_cluster() {
   echo "${LAB_SESSION:-by hand}" >"$LAB/.is-a-lab"
   echo "$KIND" >"$LAB/kind"
   echo "$CONTAINERD" >"$LAB/containerd"
+  # If this host goes down, the next session has to know the folder for the lab's.
+  sync "$LAB"/{.is-a-lab,kind,containerd,}
   trap 'exit 1' INT TERM HUP
   trap down EXIT
   mkdir "$LAB"/{root,audit}

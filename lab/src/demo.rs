@@ -52,10 +52,12 @@ pub fn run(namespace: &Namespace<'_>, narrator: &Narrator) -> Result<()> {
     lab.save_disk(&disk)?;
 
     narrator.step("Booting WITHOUT Relight");
-    let leaked = boot(namespace, &DAEMONS, narrator)?;
+    boot(namespace, &DAEMONS, narrator)?;
     narrator.show(
         "PostgreSQL waits here only because its volume's driver is one of Relight's daemons.",
     );
+    // The runtime frees an address by the sandbox's ID in its record, so it never frees these.
+    let leaked = reserved_addresses(lab, "-empty")?;
     ensure!(!leaked.is_empty(), "the node has freed its addresses by itself");
     narrator.show(&format!(
         "Leaked for good, as no pod has them and none can get them: {}",
@@ -66,20 +68,23 @@ pub fn run(namespace: &Namespace<'_>, narrator: &Narrator) -> Result<()> {
     lab.cut()?;
     lab.restore_disk(&disk)?;
     fs_err::remove_file(disk)?;
-    let leaked = boot(namespace, &[], narrator)?;
-    ensure!(leaked.is_empty(), "these addresses have leaked: {leaked:?}");
-    narrator.show("No address has leaked.");
+    boot(namespace, &[], narrator)?;
+    wait::until("just the pods' addresses are reserved", || {
+        let pods = namespace.ready_pods(WEB_PODS + 1)?;
+        let reserved = reserved_addresses(lab, "")?;
+        let is_used = |address: &String| pods.iter().any(|pod| pod["status"]["podIP"] == *address);
+        ensure!(reserved.len() == pods.len() && reserved.iter().all(is_used), "{reserved:?} are");
+        Ok(())
+    })?;
+    narrator.show("No address has leaked: each that is reserved is a running pod's.");
     let lost = database.lost()?;
     ensure!(lost == 0, "{lost} committed rows are lost");
     narrator
         .show(&format!("PostgreSQL has all {} rows that it had committed.", database.committed()));
 
-    narrator.step("What Relight logged in this boot");
-    for daemon in DAEMONS {
-        lab.journal(daemon)?
-            .lines()
-            .for_each(|line| narrator.show(&format!("{daemon}: {line:.130}")));
-    }
+    narrator.step("What Relight removed in this boot");
+    let removals = lab.sh("journalctl -qb -o cat RELIGHT_ACTION=remove")?;
+    removals.lines().for_each(|line| narrator.show(line));
     Ok(())
 }
 
@@ -120,8 +125,7 @@ fn await_web(namespace: &Namespace<'_>) -> Result<Vec<Value>> {
     })
 }
 
-/// Boots with `masked` masked, and returns the addresses that are reserved for no sandbox at all.
-fn boot(namespace: &Namespace<'_>, masked: &[&str], narrator: &Narrator) -> Result<Vec<String>> {
+fn boot(namespace: &Namespace<'_>, masked: &[&str], narrator: &Narrator) -> Result<()> {
     let (lab, powered_on) = (namespace.lab, Instant::now());
     lab.boot_without(masked)?;
     await_web(namespace)?;
@@ -130,7 +134,11 @@ fn boot(namespace: &Namespace<'_>, masked: &[&str], narrator: &Narrator) -> Resu
     }
     narrator.show(&format!("{} s after power-on:", powered_on.elapsed().as_secs()));
     narrator.show(&namespace.kubectl("get pods")?);
-    // The runtime frees an address by the sandbox's ID in its record.
-    let leaked = lab.sh(&format!("find /{CNI_LEASES} -empty -printf '%f\\n'"))?;
-    Ok(leaked.lines().map(String::from).collect())
+    Ok(())
+}
+
+/// The addresses whose record passes `find`'s `test`.
+fn reserved_addresses(lab: &Lab, test: &str) -> Result<Vec<String>> {
+    let found = lab.sh(&format!("find /{CNI_LEASES} {test} -printf '%f\\n'"))?;
+    Ok(found.lines().map(String::from).collect())
 }

@@ -92,17 +92,21 @@ async fn await_node(
     loop {
         // Also with no change, since a wait that lasts becomes a problem.
         let change = service::idle(timeout(LONGEST_PAUSE, nodes.changed())).await.unwrap_or(Ok(()));
-        match change.map(|()| nodes.objects().map(|mut all| all.next())) {
-            Ok(None) => outage.wait("the API server has not listed the Node yet"),
-            Ok(Some(Some(node))) if look::reports_boot(node, boot_id) => return Ok(()),
-            Ok(Some(Some(_))) => {
-                outage.wait(&format!("the Node {name} has not reported this boot yet"))
-            }
-            Ok(Some(None)) if outage.once => bail!("there is no Node {name}; check --node-name"),
-            Ok(Some(None)) => outage.tell(&format!(
+        if let Err(error) = change {
+            outage.bear(error)?;
+            continue;
+        }
+        let Some(mut listed) = nodes.objects() else {
+            outage.wait("the API server has not listed the Node yet");
+            continue;
+        };
+        match listed.next() {
+            Some(node) if look::reports_boot(node, boot_id) => return Ok(()),
+            Some(_) => outage.wait(&format!("the Node {name} has not reported this boot yet")),
+            None if outage.once => bail!("there is no Node {name}; check --node-name"),
+            None => outage.tell(&format!(
                 "there is no Node {name}; if this machine has joined, check --node-name"
             )),
-            Err(error) => outage.bear(error)?,
         }
     }
 }

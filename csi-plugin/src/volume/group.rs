@@ -28,19 +28,25 @@ pub fn parse(text: &str) -> Result<Option<Gid>> {
     }
 }
 
-/// Gives `top` and all below it to `group`, unless `top` is the group's already.
+/// Gives `top` and all below it to `group`, unless `top` is the group's already. Returns how many
+/// files could not be changed.
 ///
 /// The top folder comes last, so a change that was interrupted is taken up again at the next mount.
-pub fn apply(top: BorrowedFd<'_>, group: Gid) -> io::Result<()> {
+pub fn apply(top: BorrowedFd<'_>, group: Gid) -> io::Result<usize> {
     let found = fs::fstat(top)?;
     if found.st_gid == group.as_raw() && found.st_mode & FOLDER_BITS == FOLDER_BITS {
-        return Ok(());
+        return Ok(0);
     }
+    let mut failures = 0_usize;
     tree::walk(top, c".", &mut |folder, name, _| match give(folder, name, group) {
-        // An immutable file must not keep the pod from all the others.
-        Err(Errno::PERM) if name != c"." => Ok(()),
+        // One file that is immutable or damaged must not keep the pod from all the others.
+        Err(errno) if name != c"." => {
+            failures += usize::from(errno != Errno::NOENT);
+            Ok(())
+        }
         result => result,
-    })
+    })?;
+    Ok(failures)
 }
 
 /// Through a descriptor, since another pod may swap the entry for a link meanwhile.

@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 use std::path::Path;
 
 use common::durable::missing_is_fine;
-use common::logging;
+use common::{logging, text};
 use rustix::fs::Gid;
 use rustix::mount::MountAttrFlags;
 
@@ -181,8 +181,15 @@ fn attach(pool: &Pool, volume: &Volume, target: &Path, wanted: &Use) -> Result<(
     };
     // Before the mount appears, as a repeated call does nothing more once it has.
     if let Some(group) = wanted.group.filter(|_| !flags.is_read_only()) {
-        group::apply(mount.root()?.as_fd(), group)
+        let failures = group::apply(mount.root()?.as_fd(), group)
             .doing(|| format!("give volume {} to the pod's fsGroup", volume.id))?;
+        if failures > 0 {
+            let files = text::count(failures, "file");
+            tracing::warn!(
+                "{files} in volume {} could not be given to the pod's fsGroup",
+                volume.id
+            );
+        }
     }
     mount.restrict(flags.attributes)?;
     Ok(mount.attach(target)?)

@@ -5,7 +5,7 @@
 PACKAGES=busybox-static,ca-certificates,containerd,containernetworking-plugins,curl,dbus,e2fsprogs,etcd-client,etcd-server
 PACKAGES+=,iproute2,iptables,kmod,openssh-server,procps,python3-grpcio,runc,systemd,systemd-sysv,udev,user-mode-linux,xfsprogs
 SYSTEM=$TOOLS/system-$(cksum <<<"$PACKAGES" | cut -d' ' -f1)
-BUILT=$TOOLS/machine # the kernel, the disk, and the keys to both the machine and its cluster
+BUILT=$TOOLS/relight-machine # the kernel, the disk, and the keys to both the machine and its cluster
 
 recipe() {
   (cd "$HERE" && find machine sh/machine/create.sh sh/images.sh audit-policy.yaml -type f | sort | xargs cat | cksum)
@@ -22,7 +22,7 @@ node_tools() {
 
 create() {
   add_network
-  cp "$BUILT/admin.conf" "$LAB/"
+  cp "$BUILT"/{admin.conf,key} "$LAB/"
   copy_disk "$BUILT/disk.img" "$LAB/disk.img"
   boot
 }
@@ -48,12 +48,12 @@ build() {
   import_images
   unmask
   quietly run kubeadm init --config /etc/kubeadm.yaml --skip-token-print
-  run cat /etc/kubernetes/admin.conf | tee "$BUILT/admin.conf" >"$LAB/admin.conf"
+  run cat /etc/kubernetes/admin.conf >"$LAB/admin.conf"
   wait_for 300 node_is_ready
   # The API server would wait a minute for etcd, which a shutdown stops beside it.
   run sh -c 'systemctl stop kubelet; pkill -KILL kube-apiserver; systemctl poweroff' || true
   wait_for 120 dead node
-  mv "$LAB/disk.img" "$BUILT/"
+  mv "$LAB"/{disk.img,admin.conf,key} "$BUILT/"
   sync -f "$BUILT"
   recipe >"$BUILT/recipe"
 }
@@ -85,8 +85,8 @@ make_disk() {
   echo "127.0.0.1 localhost $NODE" >"$r/etc/hosts"
   tr -d - </proc/sys/kernel/random/uuid >"$r/etc/machine-id"
   : >"$r/etc/resolv.conf"
-  ssh-keygen -q -t ed25519 -N '' -C lab -f "$BUILT/key"
-  cp "$BUILT/key.pub" "$r/root/.ssh/authorized_keys"
+  ssh-keygen -q -t ed25519 -N '' -C lab -f "$LAB/key"
+  cp "$LAB/key.pub" "$r/root/.ssh/authorized_keys"
   systemctl -q --root "$r" enable containerd kubelet ssh
   systemctl -q --root "$r" mask etcd.service getty@.service serial-getty@.service apt-daily{,-upgrade}.timer
   quietly mke2fs -t ext4 -E lazy_itable_init=0,lazy_journal_init=0 -d "$r" "$LAB/disk.img" 12G

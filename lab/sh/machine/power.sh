@@ -42,7 +42,7 @@ wait_in_boot() { # COMMAND...
 }
 
 connect() {
-  in_net "${SSH[@]}" -MNf -i "$BUILT/key" -o ConnectTimeout=5 -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null \
+  in_net "${SSH[@]}" -MNf -i "$LAB/key" -o ConnectTimeout=5 -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null \
     root@192.0.2.10 </dev/null 9>&-
 }
 

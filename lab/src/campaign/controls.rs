@@ -9,7 +9,7 @@ use super::images::Source;
 use super::node::Node;
 use super::on_new_node;
 use super::plan::{Fault, Moment, Owner, Plan};
-use crate::NodeKind;
+use crate::{NodeKind, wait};
 
 /// A cut does not tear a file every time.
 const TRIES: u64 = 12;
@@ -88,6 +88,22 @@ const CONTROLS: &[Control] = &[
         breaks: &[Check::Writes],
     },
     Control {
+        what: "an etcd that does not sync",
+        sabotage: |node| {
+            on(
+                node,
+                "sed -i 's/^    - etcd$/&\\n    - --unsafe-no-fsync/' /etc/kubernetes/manifests/etcd.yaml",
+            )?;
+            wait::until("etcd runs so", || on(node, "pgrep -f '^etcd --unsafe-no-fsync'"))?;
+            wait::until("the API server is back", || {
+                node.load.namespace.lab.kubectl("get --raw /readyz")
+            })
+            .map(drop)
+        },
+        plan: |n| plain(Fault::CutAtEtcdWrite, n),
+        breaks: &[Check::Writes],
+    },
+    Control {
         what: "a wrong node name for orphan-reaper's `status`",
         sabotage: |node| on(node, "echo RELIGHT_NODE_NAME=typo >/etc/relight/orphan-reaper.env"),
         plan: |n| plain(Fault::KilledKubelet, n),
@@ -145,10 +161,12 @@ pub fn run(only: &str) -> Result<()> {
     for Control { what, sabotage, plan, breaks } in
         CONTROLS.iter().filter(|control| control.what.contains(only))
     {
+        let suits_default = Fault::of_node(NodeKind::Namespace).contains(&plan(0).fault);
+        let kind = if suits_default { NodeKind::Namespace } else { NodeKind::Machine };
         let (mut unbroken, mut tries) = (breaks.to_vec(), 1..=TRIES);
         while !unbroken.is_empty() {
             ensure!(!tries.is_empty(), "with {what}, {unbroken:?} passed {TRIES} rounds");
-            on_new_node(NodeKind::Namespace, true, |node| {
+            on_new_node(kind, true, |node| {
                 sabotage(node)?;
                 for number in tries.by_ref() {
                     let found = node.round(&plan(number), PATIENCE).findings;

@@ -3,13 +3,13 @@
 use std::collections::HashSet;
 use std::process::Command;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use serde_json::json;
 
 use crate::{Namespace, SCRIPT, command, wait};
 
 /// More than the machine writes before the cut.
-const OBJECTS: usize = 2000;
+const OBJECTS: usize = 4000;
 const BEFORE_THE_CUT: usize = 100;
 
 /// The ConfigMaps whose creation the API server has acknowledged.
@@ -41,6 +41,7 @@ pub fn during(namespace: &Namespace<'_>, cut: impl FnOnce() -> Result<()>) -> Re
         })?;
         cut()?;
         let output = writer.join().map_err(|_| anyhow!("the writer has panicked"))??;
+        ensure!(output.code.is_none(), "the writer had ended before the cut: {}", output.stderr);
         Ok(Acknowledged(output.stdout.lines().map(String::from).collect()))
     })
 }

@@ -13,7 +13,7 @@ use super::images::Source;
 use super::load::{LABELLED, Load, VENDOR_UNIT};
 use super::plan::{Fault, Moment, Plan};
 use crate::vendor::{self, Vendor};
-use crate::{Lab, NodeKind, SCRIPT};
+use crate::{Lab, NodeKind, SCRIPT, wait};
 
 /// What the checks need to know of a fault.
 #[derive(Debug)]
@@ -80,6 +80,8 @@ impl Round<'_, '_> {
                 self.cut_at(Moment::Task, Self::come)?;
                 self.go()?;
                 self.boot()?;
+                // Or the machine's control plane, which starts first, would set the cut off.
+                wait::until("the API server answers", || self.lab.kubectl("get --raw /version"))?;
                 self.cut_at(moment, |_| Ok(()))?;
                 self.boot()
             }

@@ -26,6 +26,9 @@ use self::plan::Plan;
 use self::record::Record;
 use crate::{Lab, Namespace, NodeKind, command, packages};
 
+/// The machine's disk takes 2 GiB, and a stock node fails many rounds.
+const MOST_DISKS: usize = 3;
+
 #[derive(Debug)]
 pub struct Campaign {
     pub kind: NodeKind,
@@ -76,8 +79,14 @@ impl Campaign {
                     record::write(&results, &done)?;
                     let record = &done[done.len() - 1];
                     if !record.has_passed() {
+                        let failures = done.iter().filter(|record| !record.has_passed()).count();
                         // The next round would only fail for the same reason.
-                        return self.keep_evidence(node.load.namespace.lab, &plan, record);
+                        return self.keep_evidence(
+                            node.load.namespace.lab,
+                            &plan,
+                            record,
+                            failures <= MOST_DISKS,
+                        );
                     }
                 }
                 Ok(())
@@ -86,14 +95,22 @@ impl Campaign {
         Ok(done)
     }
 
-    fn keep_evidence(&self, lab: &Lab, plan: &Plan, record: &Record) -> Result<()> {
+    fn keep_evidence(
+        &self,
+        lab: &Lab,
+        plan: &Plan,
+        record: &Record,
+        with_disk: bool,
+    ) -> Result<()> {
         let folder = self.folder.join(format!("round-{}", record.round));
         lab.save_evidence_in(&folder)?;
         let account = format!("SEED={}\n{plan:#?}\n{record:#?}\n", self.seed);
         fs_err::write(folder.join("round.txt"), account)?;
-        lab.cut()?;
-        lab.save_disk(&folder.join("disk.img"))?;
-        println!("  its seed, journal and disk are in {}", folder.display());
+        if with_disk {
+            lab.cut()?;
+            lab.save_disk(&folder.join("disk.img"))?;
+        }
+        println!("  what it has left is in {}", folder.display());
         Ok(())
     }
 }

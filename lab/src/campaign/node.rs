@@ -89,21 +89,31 @@ impl<'a> Node<'a> {
         let has_api = !found.has(Check::Round);
         let unready = found.0.get(&Check::Ready).cloned().unwrap_or_default();
         let runs = |app: &str| has_api && !unready.iter().any(|other| other == app);
-        let mut count = |what: &str, lost: u64| {
-            found.add(Check::Writes, (lost > 0).then(|| format!("{lost} {what} are missing")));
-            Some(lost)
+        // What cannot be read although its pod runs is lost, all of it.
+        let mut count = |what: &str, all: u64, lost: Result<u64>| {
+            let wrong = match &lost {
+                Ok(0) => None,
+                Ok(lost) => Some(format!("{lost} {what} are missing")),
+                Err(error) => Some(format!("the {what} cannot be read: {error:#}")),
+            };
+            found.add(Check::Writes, wrong);
+            Some(lost.unwrap_or(all))
         };
         outcome.etcd_writes = aftermath.etcd_writes.count();
         if has_api {
-            outcome.lost_etcd_writes =
-                count("objects", aftermath.etcd_writes.take_lost(self.load.namespace)?);
+            outcome.lost_etcd_writes = count(
+                "objects",
+                outcome.etcd_writes,
+                aftermath.etcd_writes.take_lost(self.load.namespace),
+            );
         }
         if runs(database::APP) {
-            outcome.lost_rows = count("rows", self.load.database.lost()?);
+            outcome.lost_rows =
+                count("rows", self.load.database.committed(), self.load.database.lost());
         }
         if runs("db") {
-            let lost = wait::until("the writers' files are read", || self.load.writers.lost())?;
-            outcome.lost_writes = count("records", lost);
+            let lost = wait::until("the writers' files are read", || self.load.writers.lost());
+            outcome.lost_writes = count("records", self.load.writers.acknowledged(), lost);
             found.add(
                 Check::Growth,
                 self.load.check_sizes().err().map(|error| format!("{error:#}")),

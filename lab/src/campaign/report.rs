@@ -28,22 +28,30 @@ pub fn summary(relight: &[Record], stock: &[Record]) -> String {
         "| Fault | Relight: all pods Ready | Passed | Ready after, s | Stock: all pods Ready | Passed | Ready after, s |\n\
          |---|---|---|---|---|---|---|\n",
     );
-    for fault in Fault::value_variants().iter().map(Some).chain([None]) {
-        let [relight, stock] = [relight, stock].map(|records| {
-            cells(records.iter().filter(|record| fault.is_none_or(|fault| *fault == record.fault)))
-        });
-        if relight.is_some() || stock.is_some() {
-            let [relight, stock] = [relight, stock].map(|cells| cells.unwrap_or("| |".into()));
-            let fault = fault.map_or("all".into(), |fault| format!("{fault:?}"));
-            text += &format!("| {fault} | {relight} | {stock} |\n");
+    let mut add_row = |title: &str, counts: &dyn Fn(&Record) -> bool| {
+        let row =
+            [relight, stock].map(|records| cells(records.iter().filter(|record| counts(record))));
+        if row.iter().any(Option::is_some) {
+            let [relight, stock] = row.map(|cells| cells.unwrap_or("| |".into()));
+            text += &format!("| {title} | {relight} | {stock} |\n");
         }
+    };
+    for fault in Fault::value_variants() {
+        add_row(&format!("{fault:?}"), &|record| record.fault == *fault);
     }
+    add_row("all", &|_| true);
+    // Only this row compares like with like.
+    add_row("those that both played", &|record| both_played(relight, stock, record));
     for (node, records) in [("Relight", relight), ("Stock", stock)] {
         if !records.is_empty() {
             text += &format!("\n{node}: {}", totals(records));
         }
     }
     text
+}
+
+fn both_played(relight: &[Record], stock: &[Record], record: &Record) -> bool {
+    [relight, stock].iter().all(|all| all.iter().any(|other| other.round == record.round))
 }
 
 fn cells<'a>(records: impl Iterator<Item = &'a Record> + Clone) -> Option<String> {
@@ -91,9 +99,7 @@ fn totals(records: &[Record]) -> String {
 
 /// Draws, for the rounds that both nodes have played, the share that had recovered by each second.
 pub fn plot(relight: &[Record], stock: &[Record], seconds: f64, file: &Path) -> Result<()> {
-    let is_shared = |record: &&Record| {
-        [relight, stock].iter().all(|all| all.iter().any(|other| other.round == record.round))
-    };
+    let is_shared = |record: &&Record| both_played(relight, stock, record);
     let canvas = SVGBackend::new(file, (900, 360)).into_drawing_area();
     canvas.fill(&WHITE)?;
     type Time = fn(&Outcome) -> Option<f64>;

@@ -32,6 +32,7 @@ fn each_has_a_status_and_logs_to_the_journal(Namespace { lab, .. }: &Namespace<'
 }
 
 fn a_second_copy_exits_1_and_says_why(Namespace { lab, .. }: &Namespace<'_>) -> Result<()> {
+    lab.require_kvm()?;
     for daemon in ["csi-plugin", "kvm-device-plugin", "pod-recovery"] {
         lab.try_sh(&format!("timeout 30 {daemon} run"))?
             .expect(1, "another copy is already running")?;
@@ -43,6 +44,8 @@ fn a_second_copy_exits_1_and_says_why(Namespace { lab, .. }: &Namespace<'_>) -> 
 fn a_clean_stop_removes_the_sockets_and_a_kill_does_not_stop_the_next_start(
     Namespace { lab, .. }: &Namespace<'_>,
 ) -> Result<()> {
+    let sockets = lab.sh(SOCKETS)?;
+    ensure!(sockets != "0");
     lab.sh(&format!("systemctl stop {}", DAEMONS.join(" ")))?;
     for daemon in DAEMONS {
         lab.try_sh(&format!("systemctl show {daemon} -P Result"))?.expect(0, "success")?;
@@ -53,7 +56,7 @@ fn a_clean_stop_removes_the_sockets_and_a_kill_does_not_stop_the_next_start(
         lab.sh("test $(systemctl show csi-plugin -P NRestarts) = 1; systemctl is-active csi-plugin")
     })?;
     lab.await_log("csi-plugin", "replaced the dead socket")?;
-    ensure!(lab.sh(SOCKETS)? == "4");
+    ensure!(lab.sh(SOCKETS)? == sockets);
     Ok(())
 }
 

@@ -272,7 +272,7 @@ fn both_plugins_wait_out_a_full_disk_and_are_back_before_the_kubelet(
     lab.cut()?;
     lab.boot_without(&["kubelet", "containerd"])?;
     let units = "csi-plugin kvm-device-plugin";
-    lab.sh(&format!("systemctl stop {units}"))?;
+    lab.sh(&format!("systemctl stop {units}; rm -r {FOLDER}/dev"))?;
     wait::until("they wait for room", || {
         lab.fill_disk()?;
         lab.sh(&format!("systemctl restart {units}"))?;

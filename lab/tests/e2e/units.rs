@@ -107,7 +107,10 @@ fn daemons_that_hang_or_crash_hold_the_kubelet_back_for_5_s_at_most(
     let hang = "exec 3<>/dev/fuse; mount -i -t fuse -o fd=3,rootmode=40000,user_id=0,group_id=0 dead /etc/relight; exec $1 run";
     lab.sh_with("cat >/etc/hang", hang)?;
     for daemon in HUNG.split(' ') {
-        lab.sh(&drop_in(daemon, r"ExecStart=\nExecStart=+unshare --mount sh -e /etc/hang %%N\nDeviceAllow=/dev/fuse rw"))?;
+        lab.sh(&drop_in(
+            daemon,
+            r"ExecStart=\nExecStart=+unshare --mount sh -e /etc/hang %%N\nDeviceAllow=/dev/fuse rw",
+        ))?;
     }
     lab.sh("echo RELIGHT_TYPO=1 >/etc/relight/plugin-watcher.env")?;
     lab.power_cycle()?;

@@ -51,6 +51,11 @@ fn main() -> Result<ExitCode> {
             trials.push(Trial::test(name, move || verdict::of(|| Rig::with(test))));
         }
     }
-    Ok(libtest_mimic::run(&Arguments { test_threads: Some(1), ..Arguments::from_args() }, trials)
-        .exit_code())
+    let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
+    let conclusion = libtest_mimic::run(&arguments, trials);
+    ensure!(
+        arguments.list || conclusion.num_passed + conclusion.num_failed > 0,
+        "no test has that name"
+    );
+    Ok(conclusion.exit_code())
 }
