@@ -50,6 +50,9 @@ pub fn inflict(load: &mut Load<'_>, plan: &Plan) -> Result<Aftermath> {
     let mut round = Round { lab, load, plan, aftermath: Aftermath::of_nothing() };
     round.note_due()?;
     round.run()?;
+    if round.aftermath.cuts == 0 {
+        round.aftermath.due.clear();
+    }
     Ok(round.aftermath)
 }
 
