@@ -5,6 +5,7 @@ import errno
 import json
 import socket
 import subprocess
+from itertools import groupby
 from pathlib import Path
 
 KUBELET = Path("/var/lib/kubelet")
@@ -28,12 +29,17 @@ def is_dead(path: Path) -> bool:
         return path.is_socket() and probe.connect_ex(str(path)) == errno.ECONNREFUSED
 
 
+def stopped_daemons() -> list[str]:
+    """The enabled units that are meant to run all the time, and do not."""
+    lines = rows("systemctl", "show", "-p", "Id,Restart,ActiveState", *names(WANTED, "*.service"))
+    units = [dict(row[0].split("=") for row in group) for is_unit, group in groupby(lines, bool) if is_unit]
+    return [unit["Id"] for unit in units if unit["Restart"] == "always" and unit["ActiveState"] != "active"]
+
+
 def main() -> None:
     sockets = [*KUBELET.glob("plugins_registry/**/*"), *KUBELET.glob("device-plugins/*"), *KUBELET.glob("plugins/*/*")]
     images = {image.parent.name: image.stat() for image in POOL.glob("live/*/image")}
     set_aside = Path("/var/lib/relight/quarantine").glob("*/data")
-    units = names(WANTED, "*.service")
-    states = [row for row in rows("systemctl", "show", "-P", "ActiveState", *units) if row]
     census = {
         "tasks": [row[0] for row in rows("ctr", "-n", "k8s.io", "tasks", "list") if row[2] == "RUNNING"],
         "mounts": [line.split()[4] for line in Path("/proc/self/mountinfo").read_text().splitlines()],
@@ -43,7 +49,7 @@ def main() -> None:
         "results": names(CNI / "results"),
         "pod_folders": names(KUBELET / "pods"),
         "quarantined": [json.loads(item.with_name("record.json").read_text())["origin"] for item in set_aside],
-        "stopped": [unit for unit, state in zip(units, states, strict=True) if state != ["active"]],
+        "stopped": stopped_daemons(),
         "pool": names(POOL, "*/*") + names(POOL, "live/*/*"),
         "images": {name: [stat.st_size, stat.st_blocks * 512] for name, stat in images.items()},
     }

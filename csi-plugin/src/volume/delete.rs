@@ -19,7 +19,17 @@ pub fn delete(pool: &Pool, id: &VolumeId, why: &str) -> Result<()> {
     clear_leftovers(pool, id)?;
     let Some(volume) = pool.find(id)? else { return Ok(()) };
     check_unused(&volume)?;
-    durable::rename(volume.folder.path(), pool.folder(Stage::Deleting, id).path())?;
+    let retire = || durable::rename(volume.folder.path(), pool.folder(Stage::Deleting, id).path());
+    match retire() {
+        // An XFS with parent pointers, as mkfs now makes it, needs free blocks even for a rename.
+        // The record stays until then, so that a crash leaves a volume that can be deleted again.
+        Err(error) if error.kind() == io::ErrorKind::StorageFull => {
+            tree::remove(&volume.folder.image())?;
+            tree::remove(&volume.folder.data())?;
+            retire()?;
+        }
+        result => result?,
+    }
     logging::change("delete", "requested", id, format!("deleted {id}: {why}"));
     Ok(clear_leftovers(pool, id)?)
 }
