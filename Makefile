@@ -34,11 +34,12 @@ reference: PROFILE = dev
 reference: build
 	"$(BUILT)/relight-generate" reference $(addprefix $(BUILT)/,$(DAEMONS)) >docs/reference.md
 
-# On a fresh host the machine and Relight take minutes each to build, so they are built side by side.
-demo: export LAB_NODE = machine
+# On a fresh host the lab's machine and Relight take minutes each to build, so this makes the given targets beside it.
+beside_machine = LAB_NODE=machine LAB_CONTAINERD=2 lab/lab session lab/lab tools & \
+  trap 'kill $$! 2>/dev/null' EXIT; trap 'exit 130' INT TERM; $(MAKE) --no-print-directory $(1) && wait $$!
+
 demo:
-	lab/lab session lab/lab tools & trap 'kill $$! 2>/dev/null' EXIT; trap 'exit 130' INT TERM; \
-	  $(MAKE) --no-print-directory stage && wait $$!
+	+@$(call beside_machine,stage)
 	$(CARGO) build --locked --workspace
 	lab/lab session "$(CARGO_TARGET_DIR)/debug/demo"
 
@@ -54,7 +55,9 @@ crash-test crash-controls: tools stage
 	$(CARGO) build --locked --workspace
 	lab/lab session "$(CARGO_TARGET_DIR)/debug/crash-test" $(if $(filter crash-test,$@),run,controls $(ONLY))
 
-test: lint unit e2e
+test: tools
+	+@$(call beside_machine,lint unit)
+	@$(MAKE) --no-print-directory e2e
 
 lint: tools
 	$(CARGO) fmt --all --check
