@@ -2,7 +2,7 @@
 
 use anyhow::Context;
 use common::program::Outcome;
-use common::report;
+use common::{report, text};
 use serde_json::json;
 
 use crate::cli::Settings;
@@ -52,6 +52,6 @@ pub fn print(settings: &Settings, volume: &str) -> anyhow::Result<Outcome> {
             },
         },
     ]});
-    report::print(&format!("{list:#}\n"))?;
+    report::print(&text::printable_json(&format!("{list:#}\n")))?;
     Ok(Outcome::Fine)
 }

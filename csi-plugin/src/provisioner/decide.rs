@@ -164,7 +164,17 @@ fn for_bound_claim(
     Some(Task::Grow { claim: reference(claim), pv: pv.name_any(), id, size })
 }
 
+/// A volume populator fills a second, plain claim, and then moves its PV to this one.
+fn is_for_a_populator(claim: &PersistentVolumeClaim) -> bool {
+    let source = claim.spec.as_ref().and_then(|spec| spec.data_source_ref.as_ref());
+    let group = source.and_then(|source| source.api_group.as_deref());
+    !matches!(group, None | Some("" | "snapshot.storage.k8s.io"))
+}
+
 fn for_pending_claim(claim: &PersistentVolumeClaim, view: &View<'_>) -> Option<Task> {
+    if is_for_a_populator(claim) {
+        return None;
+    }
     let name = claim
         .spec
         .as_ref()?

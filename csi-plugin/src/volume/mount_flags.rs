@@ -54,12 +54,8 @@ impl MountFlags {
             )));
         }
         let mut flags = Self::default();
-        for option in options
-            .iter()
-            .flat_map(|list| list.split(','))
-            .map(str::trim)
-            .filter(|option| !option.is_empty())
-        {
+        let lists = options.iter().map(|list| split(list)).collect::<Result<Vec<_>>>()?;
+        for option in lists.iter().flatten().map(String::as_str) {
             if let Some((_, clears, sets)) = GENERIC.iter().find(|(name, ..)| *name == option) {
                 flags.attributes = flags.attributes.difference(*clears).union(*sets);
             } else if let Some(harm) = harm(option) {
@@ -94,6 +90,21 @@ impl MountFlags {
             ))),
         }
     }
+}
+
+/// Splits at commas, as mount(8) does: one between double quotes, as in SELinux's `context=`, is part of
+/// its value. The quotes go, since each option reaches the kernel on its own.
+fn split(list: &str) -> Result<Vec<String>> {
+    if list.matches('"').count() % 2 == 1 {
+        return Err(Error::Invalid("a mount option has a quote that is not closed".into()));
+    }
+    let mut is_quoted = false;
+    let options = list.split(|character| {
+        is_quoted ^= character == '"';
+        character == ',' && !is_quoted
+    });
+    let options = options.map(|option| option.replace('"', "").trim().to_owned());
+    Ok(options.filter(|option| !option.is_empty()).collect())
 }
 
 /// Without the value, which the specification warns may be a secret.
@@ -136,6 +147,18 @@ mod tests {
     }
 
     #[test]
+    fn a_comma_in_quotes_belongs_to_its_value_and_an_open_quote_is_refused() {
+        let flags =
+            parse(&[r#"noexec,context="system_u:object_r:container_file_t:s0:c1,c2",commit=30"#])
+                .unwrap();
+        assert_eq!(
+            flags.filesystem,
+            ["context=system_u:object_r:container_file_t:s0:c1,c2", "commit=30"]
+        );
+        assert!(parse(&[r#"context="a,discard"#]).unwrap_err().to_string().contains("quote"));
+    }
+
+    #[test]
     fn a_harmful_option_is_refused_by_name_and_without_its_value() {
         for option in ["discard", "nobarrier", "barrier=0", "logdev=hunter2"] {
             let message = parse(&[option]).unwrap_err().to_string();
@@ -150,6 +173,7 @@ mod tests {
             let junk = String::from_utf8_lossy(&junk);
             let joined = format!("{junk},{harmful}");
             prop_assert!(parse(&[&joined]).is_err() && parse(&[&harmful, &junk]).is_err());
+            prop_assume!(!junk.contains('"'));
             prop_assert_eq!(parse(&[&junk]).ok(), parse(&junk.split(',').collect::<Vec<_>>()).ok());
         });
     }

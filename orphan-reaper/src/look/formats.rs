@@ -6,26 +6,31 @@ use std::collections::BTreeMap;
 
 use base64::Engine;
 use serde::Deserialize;
-use serde::de::IgnoredAny;
+use serde::de::{DeserializeOwned, IgnoredAny};
 
 /// Go reads `null` into any structure, and bytes that are not UTF-8 into any string.
 pub fn is_json_object(content: &[u8]) -> bool {
     is_json_that_starts(content, b"{n")
 }
 
-/// Also checks the few fields that have had one type in every release.
+/// Also checks the few fields whose types are known for every release.
 pub fn is_kubelet_state(content: &[u8]) -> bool {
     #[derive(Deserialize)]
     #[serde(rename_all = "camelCase")]
     #[expect(dead_code, reason = "only their types matter")]
-    struct Known {
+    struct Known<Entries> {
         checksum: Option<u64>,
         policy_name: Option<String>,
         default_cpu_set: Option<String>,
-        entries: Option<BTreeMap<String, IgnoredAny>>,
+        entries: Option<Entries>,
     }
+    fn parses<Entries: DeserializeOwned>(text: &str) -> bool {
+        serde_json::from_str::<Option<Known<Entries>>>(text).is_ok()
+    }
+    let text = String::from_utf8_lossy(content);
+    // The entries are a list in the older form of `dra_manager_state`, and a map everywhere else.
     is_json_object(content)
-        && serde_json::from_str::<Option<Known>>(&String::from_utf8_lossy(content)).is_ok()
+        && (parses::<BTreeMap<String, IgnoredAny>>(&text) || parses::<Vec<IgnoredAny>>(&text))
 }
 
 pub fn is_json_array_or_object(content: &[u8]) -> bool {
@@ -151,6 +156,10 @@ mod tests {
             assert!(!is_json_object(torn.as_bytes()), "{torn}");
         }
         assert!(is_kubelet_state(br#"{"checksum":1,"entries":null,"new":[]}"#));
+        assert!(is_kubelet_state(
+            br#"{"version":"v1","entries":[{"ClaimName":"a"}],"checksum":1}"#
+        ));
+        assert!(!is_kubelet_state(br#"{"entries":7}"#));
         assert!(!is_kubelet_state(br#"{"checksum":1.53318690}"#));
         let record = volume_record(b"{\"driverName\":\"d\",\"volumeHandle\":\"h\"}\nold tail");
         assert_eq!(record, Some(VolumeRecord { driver: "d".into(), handle: "h".into() }));

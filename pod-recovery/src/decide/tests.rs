@@ -269,3 +269,24 @@ fn a_forced_pass_leaves_our_own_replacements_out() {
     begin_pass(&mut world.ledger, &pods, BTreeSet::new(), Duration::ZERO);
     assert_eq!(world.at(clock(0)), [("sibling".into(), Verdict::Restart)]);
 }
+
+#[test]
+fn each_reason_for_which_the_kubelet_turns_a_pod_away_is_a_rejection() {
+    let failed = |reason| pod("a", &[("/status", json!({"phase": "Failed", "reason": reason}))]);
+    for reason in ["TaintToleration", "NodePorts", "InvalidNodeInfo", "OutOfcpu"] {
+        assert_eq!(failed(reason).rejected.as_deref(), Some(reason));
+    }
+    assert_eq!(failed("DeadlineExceeded").rejected, None);
+}
+
+#[test]
+fn a_condition_that_is_false_on_a_healthy_pod_does_not_make_it_unready() {
+    let is_unmet = |kind| {
+        let conditions = json!([{"type": kind, "status": "False"}]);
+        pod("a", &[("/status/conditions", conditions)]).has_unmet_condition
+    };
+    assert!(is_unmet("ContainersReady") && is_unmet("example.com/readiness-gate"));
+    for kind in ["AllContainersRestarting", "DisruptionTarget", "PodResizePending"] {
+        assert!(!is_unmet(kind), "{kind}");
+    }
+}

@@ -12,10 +12,13 @@ use serde::{Deserialize, Serialize};
 use super::wire::{self, Toleration};
 
 /// The reasons for which a kubelet turns a pod away, beside `OutOf...`.
-const REJECTIONS: [&str; 6] = [
+const REJECTIONS: [&str; 9] = [
+    "InvalidNodeInfo",
     "NodeAffinity",
+    "NodePorts",
     "NodeShutdown",
     "Shutdown",
+    "TaintToleration",
     "Terminated",
     "TopologyAffinityError",
     "UnexpectedAdmissionError",
@@ -110,10 +113,10 @@ impl From<wire::Pod> for Pod {
         let is_unknown = |it: &wire::Container| {
             it.state.terminated.as_ref().is_some_and(|end| end.reason == "Unknown")
         };
-        // A pending resize is a condition too, and no sign of trouble.
+        // These conditions are False when all is well.
         let is_unmet = |it: &wire::Condition| {
             it.status != "True"
-                && it.kind != "DisruptionTarget"
+                && !matches!(&*it.kind, "DisruptionTarget" | "AllContainersRestarting")
                 && !it.kind.starts_with("PodResize")
         };
         let claim =

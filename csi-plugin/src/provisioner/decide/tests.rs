@@ -226,3 +226,21 @@ fn a_provisional_volume_is_settled_once_its_claim_no_longer_waits() {
     assert_eq!(tasks(&[], &[], class(), true), SETTLE);
     assert_eq!(tasks(&[claim()], &[pv("Pending", "Delete")], class(), true), SETTLE);
 }
+
+#[test]
+fn a_claim_for_a_volume_populator_is_left_to_it_and_one_for_a_snapshot_is_refused() {
+    let tasks_for = |group: &str, kind: &str| {
+        let source = json!({"apiGroup": group, "kind": kind, "name": "n"});
+        let claim = with(claim(), "spec", "dataSource", source.clone());
+        tasks(&[with(claim, "spec", "dataSourceRef", source)], &[], class(), false)
+    };
+    assert!(tasks_for("hello.example.com", "Hello").is_empty());
+    for (group, kind) in
+        [("snapshot.storage.k8s.io", "VolumeSnapshot"), ("", "PersistentVolumeClaim")]
+    {
+        assert!(
+            matches!(&tasks_for(group, kind)[..], [task] if task.starts_with("refuse")),
+            "{kind}"
+        );
+    }
+}
