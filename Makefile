@@ -35,8 +35,9 @@ reference: build
 	"$(BUILT)/relight-generate" reference $(addprefix $(BUILT)/,$(DAEMONS)) >docs/reference.md
 
 # On a fresh host the lab's machine and Relight take minutes each to build, so this makes the given targets beside it.
+# That build (`$$!`) is only a head start. If it fails, whatever needs the machine tries again and fails.
 beside_machine = LAB_NODE=machine LAB_CONTAINERD=2 lab/lab session lab/lab tools & \
-  trap 'kill $$! 2>/dev/null' EXIT; trap 'exit 130' INT TERM; $(MAKE) --no-print-directory $(1) && wait $$!
+  trap 'kill $$! 2>/dev/null' EXIT; trap 'exit 130' INT TERM; $(MAKE) --no-print-directory $(1) && { wait $$! || true; }
 
 demo:
 	+@$(call beside_machine,stage)

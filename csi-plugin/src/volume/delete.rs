@@ -22,8 +22,9 @@ pub fn delete(pool: &Pool, id: &VolumeId, why: &str) -> Result<()> {
     let retire = || durable::rename(volume.folder.path(), pool.folder(Stage::Deleting, id).path());
     match retire() {
         // An XFS with parent pointers, as mkfs now makes it, needs free blocks even for a rename.
-        // The record stays until then, so that a crash leaves a volume that can be deleted again.
+        // So the data goes first. The record stays, so that the deletion is taken up again after a crash.
         Err(error) if error.kind() == io::ErrorKind::StorageFull => {
+            tracing::info!("the pool is full, so the data of {id} is removed in place: {why}");
             tree::remove(&volume.folder.image())?;
             tree::remove(&volume.folder.data())?;
             retire()?;
