@@ -4,10 +4,13 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 use std::sync::OnceLock;
 
-use clap::{CommandFactory, FromArgMatches};
+use clap::{ArgMatches, CommandFactory, FromArgMatches};
 
-use crate::settings::{self, Settings};
-use crate::{interface, logging, metrics, service, text};
+use crate::kubelet::Kubelet;
+use crate::settings::{self, Source, Values, last_good};
+use crate::{
+    interface, kubelet_root, logging, metrics, report, safe_mode, service, text, unit_state,
+};
 
 /// How a command that did its job ends. An error is exit code 1, and bad usage 2.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -33,6 +36,9 @@ const FAILED: u8 = 1;
 const USAGE: u8 = 2;
 const ATTENTION: u8 = 3;
 
+/// The kind of files that [`last_good`] keeps for the `.env` files.
+const SETTINGS: &str = "settings";
+
 static NAME: OnceLock<String> = OnceLock::new();
 
 /// This program's own name, whatever its file is called.
@@ -53,21 +59,36 @@ pub fn main<C: CommandFactory + FromArgMatches>(
     if std::env::args_os().skip(1).eq([interface::FLAG]) {
         return interface::print(settings::with_variables(definition));
     }
-    // Five daemons cannot share one address.
-    let private = &[private, &["RELIGHT_METRICS_ADDRESS"]].concat();
     let name = NAME.get_or_init(|| definition.get_name().to_owned());
     // First, as reading the settings can hang too.
     if let Err(error) = service::limit_start() {
         return fail(name, &error.into(), FAILED);
     }
-    let (cli, Settings { matches, warnings }) = match parse::<C>(definition, private) {
-        Ok(parsed) => parsed,
-        Err(settings::Error::Flags(error)) => error.exit(),
-        Err(error) => return fail(name, &error.into(), USAGE),
-    };
+    let sources = Source::read_both(&settings::folder(), name);
+    let earlier = last_good::load(SETTINGS);
+    let (matches, values) =
+        settings::load(definition, &sources, &earlier, private, std::env::args_os())
+            .unwrap_or_else(|error| error.exit());
+    let cli = C::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    let is_daemon = matches.subcommand_name() == Some("run") && service::under_unit();
+    let mistakes = (!values.mistakes.is_empty()).then(|| summarize(&values.mistakes));
+    if let Some(mistakes) = mistakes.as_ref().filter(|_| !is_daemon) {
+        return fail(name, &anyhow::Error::msg(mistakes.clone()), USAGE);
+    }
+
     logging::init(name, logging::level(&matches));
-    for warning in warnings {
+    for warning in &values.warnings {
         tracing::warn!("{warning}");
+    }
+    if is_daemon {
+        last_good::save(SETTINGS, &values.last_good);
+        dry_run_problem(&values).inspect(|problem| tracing::warn!("{problem}"));
+    }
+    if let Some(mistakes) = mistakes {
+        safe_mode::enter(mistakes, move || sources.iter().any(Source::has_changed));
+    }
+    if matches.subcommand_name() == Some("status") {
+        report::GENERAL_ATTENTION.get_or_init(|| general_problems(name, &matches, &values));
     }
 
     let runtime = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
@@ -76,6 +97,9 @@ pub fn main<C: CommandFactory + FromArgMatches>(
     };
     if let Some(address) = matches.subcommand_matches("run").and_then(metrics::address) {
         runtime.spawn(metrics::enable(name, address));
+    }
+    if is_daemon && let Ok(kubelet) = Kubelet::from_arg_matches(&matches) {
+        runtime.spawn(kubelet_root::watch(kubelet));
     }
     let result = runtime.block_on(command(cli));
     // Work that is stuck on a dead disk must not hold up the exit. The next start finishes it.
@@ -89,12 +113,28 @@ pub fn main<C: CommandFactory + FromArgMatches>(
     }
 }
 
-fn parse<C: FromArgMatches>(
-    definition: clap::Command,
-    private: &[&str],
-) -> Result<(C, Settings), settings::Error> {
-    let settings = settings::load(definition, &settings::folder(), private, std::env::args_os())?;
-    Ok((C::from_arg_matches(&settings.matches)?, settings))
+/// The first few, as a file that is not a settings file at all has one on every line.
+fn summarize(mistakes: &[String]) -> String {
+    let (first, rest) = mistakes.split_at(mistakes.len().min(3));
+    match rest.len() {
+        0 => first.join("; "),
+        more => format!("{}; and {more} more", first.join("; ")),
+    }
+}
+
+/// What keeps any daemon from its job, whatever that is.
+fn general_problems(name: &str, matches: &ArgMatches, values: &Values) -> Vec<String> {
+    let root = Kubelet::from_arg_matches(matches).ok().and_then(|it| kubelet_root::problem(&it));
+    [unit_state::problem(name), root, dry_run_problem(values)].into_iter().flatten().collect()
+}
+
+fn dry_run_problem(values: &Values) -> Option<String> {
+    let value = values.by_key.get("RELIGHT_DRY_RUN").filter(|value| value.text == "true")?;
+    Some(format!(
+        "RELIGHT_DRY_RUN is set in {}, so the daemon only says what it would repair or delete; \
+         remove that line, and restart it",
+        value.place
+    ))
 }
 
 fn fail(name: &str, error: &anyhow::Error, code: u8) -> ExitCode {

@@ -1,6 +1,7 @@
 //! What `status` prints: a table and advice for people, or JSON for scripts.
 
 use std::io::{self, Write};
+use std::sync::OnceLock;
 
 use serde::Serialize;
 use tabwriter::TabWriter;
@@ -57,16 +58,32 @@ impl<R> Default for Report<R> {
     }
 }
 
+/// What needs a person whichever daemon this is, such as a stopped unit. It is set for `status` alone.
+pub(crate) static GENERAL_ATTENTION: OnceLock<Vec<String>> = OnceLock::new();
+
+#[derive(Serialize)]
+struct Joined<A, B> {
+    #[serde(flatten)]
+    report: A,
+    #[serde(flatten)]
+    more: B,
+}
+
 impl<R: Row> Report<R> {
-    pub fn print(&self, output: Output) -> anyhow::Result<Outcome> {
-        self.print_as(output, self)
+    pub fn print(self, output: Output) -> anyhow::Result<Outcome> {
+        self.print_with(output, ())
     }
 
-    /// [`Self::print`], for a program whose JSON holds more than the report.
-    pub fn print_as(&self, output: Output, json: &impl Serialize) -> anyhow::Result<Outcome> {
+    /// [`Self::print`], for a program whose JSON also has the fields of `more`.
+    pub fn print_with(mut self, output: Output, more: impl Serialize) -> anyhow::Result<Outcome> {
+        // First, as they are the likely cause of the others.
+        self.attention.splice(..0, GENERAL_ATTENTION.get().into_iter().flatten().cloned());
         let text = match output.output {
             Format::Table => self.table()?,
-            Format::Json => text::printable_json(&serde_json::to_string_pretty(json)?) + "\n",
+            Format::Json => {
+                let json = serde_json::to_string_pretty(&Joined { report: &self, more })?;
+                text::printable_json(&json) + "\n"
+            }
         };
         print(&text)?;
         Ok(Outcome::attention_if(!self.attention.is_empty()))

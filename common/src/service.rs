@@ -10,12 +10,17 @@ use std::time::{Duration, Instant};
 use sd_notify::NotifyState;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-use crate::text;
+use crate::{safe_mode, text};
 
 /// The longest that a daemon holds back the units that are ordered after it.
 const START_LIMIT: Duration = Duration::from_secs(4);
 
 static IS_READY: AtomicBool = AtomicBool::new(false);
+
+/// Whether this is the main process of a systemd unit, and not a child of one, such as a shell's.
+pub fn under_unit() -> bool {
+    std::env::var("SYSTEMD_EXEC_PID").is_ok_and(|pid| pid == std::process::id().to_string())
+}
 
 /// Lets the units that are ordered after this one start.
 pub fn ready() {
@@ -41,6 +46,10 @@ pub(crate) fn limit_start() -> io::Result<()> {
 
 /// Sets the line that `systemctl status` shows.
 pub fn status(line: &str) {
+    let line = match safe_mode::reason() {
+        Some(why) => &format!("{}; {line}", safe_mode::describe(&why)),
+        None => line,
+    };
     // A line break would begin a new instruction to systemd.
     notify(NotifyState::Status(&text::printable(line)));
 }

@@ -48,16 +48,15 @@ impl Row for Item {
 }
 
 /// The usual report, and the size of the quarantine.
-#[derive(Debug, Serialize)]
+#[derive(Debug)]
 pub struct Status {
-    #[serde(flatten)]
     report: Report<Item>,
     quarantine: serde_json::Value,
 }
 
 impl Status {
-    pub fn print(&self, output: Output) -> anyhow::Result<Outcome> {
-        self.report.print_as(output, self)
+    pub fn print(self, output: Output) -> anyhow::Result<Outcome> {
+        self.report.print_with(output, serde_json::json!({"quarantine": self.quarantine}))
     }
 }
 

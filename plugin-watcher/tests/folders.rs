@@ -245,6 +245,7 @@ fn a_flag_beats_the_environment_which_beats_the_files() {
 #[test]
 fn a_closed_pipe_is_no_panic() {
     let scratch = TempDir::new().unwrap();
+    fs::create_dir(scratch.path().join("pods")).unwrap();
     let (_, writer) = std::io::pipe().unwrap();
     assert_eq!(watcher(scratch.path(), "status").stdout(writer).status().unwrap().code(), Some(0));
 }

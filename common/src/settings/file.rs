@@ -1,55 +1,51 @@
 //! The `KEY=value` format, as editors on any system save it.
 
+use std::io;
 use std::path::Path;
 
-use super::Error;
 use crate::durable::missing_is_fine;
-use crate::small_file;
+use crate::{small_file, text};
 
 const SIZE_LIMIT: u64 = 64 << 10;
 
-#[derive(Debug, PartialEq, Eq)]
-pub struct Assignment {
-    pub line: usize,
-    pub key: String,
-    pub value: String,
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Assignment<'a> {
+    pub key: &'a str,
+    pub value: &'a str,
 }
 
-/// The assignments in `path`, and none if there is no such file.
-pub fn read(path: &Path) -> Result<Vec<Assignment>, Error> {
-    let content = missing_is_fine(small_file::read(path, SIZE_LIMIT))?.unwrap_or_default();
-    parse(&content).map_err(|(line, problem)| Error::Line {
-        path: path.into(),
-        line,
-        problem: problem.into(),
-    })
+/// The text of `path`, if there is such a file.
+pub fn read(path: &Path) -> io::Result<Option<String>> {
+    Ok(missing_is_fine(small_file::read(path, SIZE_LIMIT))?.as_deref().map(text::decode))
 }
 
-fn parse(content: &[u8]) -> Result<Vec<Assignment>, (usize, &'static str)> {
-    let text = crate::text::decode(content);
-    let mut assignments = Vec::new();
-    for (line, text) in (1..).zip(text.lines()) {
-        let text = text.trim();
-        if !text.is_empty() && !text.starts_with(['#', ';']) {
-            let (key, value) = parse_line(text).map_err(|problem| (line, problem))?;
-            assignments.push(Assignment { line, key: key.into(), value: value.into() });
-        }
-    }
-    Ok(assignments)
+/// Each line that is neither blank nor a comment: its number, and what it sets or what is wrong with it.
+pub fn parse(text: &str) -> impl Iterator<Item = (usize, Result<Assignment<'_>, &'static str>)> {
+    (1..)
+        .zip(text.lines().map(str::trim))
+        .filter(|(_, line)| {
+            !line.is_empty() && (!line.starts_with(['#', ';']) || line.contains('\0'))
+        })
+        .map(|(number, line)| (number, parse_line(line)))
 }
 
-fn parse_line(text: &str) -> Result<(&str, &str), &'static str> {
+fn parse_line(text: &str) -> Result<Assignment<'_>, &'static str> {
     const FORM: &str = "expected KEY=value, or a comment that starts with #";
+    if text.contains('\0') {
+        return Err(
+            "the line has NUL bytes, as a power cut can leave; write the file again, as UTF-8",
+        );
+    }
     let (key, rest) = text.split_once('=').ok_or(FORM)?;
     let key = key.strip_prefix("export ").unwrap_or(key).trim();
     if key.is_empty() || !key.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_') {
         return Err(FORM);
     }
     let value = parse_value(rest)?;
-    if value.contains(['\0', char::REPLACEMENT_CHARACTER]) {
+    if value.contains(char::REPLACEMENT_CHARACTER) {
         return Err("the value is not text; save the file as UTF-8");
     }
-    Ok((key, value))
+    Ok(Assignment { key, value })
 }
 
 fn parse_value(text: &str) -> Result<&str, &'static str> {
@@ -79,10 +75,8 @@ mod tests {
     use crate::testing::{check_size_limit, damaged, seeded};
 
     fn pairs(content: &[u8]) -> Vec<String> {
-        parse(content)
-            .unwrap()
-            .iter()
-            .map(|found| format!("{}={}", found.key, found.value))
+        parse(&text::decode(content))
+            .map(|(_, found)| format!("{}={}", found.unwrap().key, found.unwrap().value))
             .collect()
     }
 
@@ -106,11 +100,21 @@ mod tests {
 
     #[test]
     fn a_line_that_could_be_misread_is_refused_by_number() {
-        let lines: [&[u8]; 7] =
-            [b"A", b"=1", b"A B=1", b"A=\"x", b"A='x'y", b"A=caf\xe9", "A=“x”".as_bytes()];
+        let lines: [&[u8]; 9] = [
+            b"\0\0",
+            b"# cut sh\0\0",
+            b"A",
+            b"=1",
+            b"A B=1",
+            b"A=\"x",
+            b"A='x'y",
+            b"A=caf\xe9",
+            "A=“x”".as_bytes(),
+        ];
         for line in lines {
             let file = [b"# fine\r\n", line].concat();
-            assert_eq!(parse(&file).unwrap_err().0, 2, "{}", line.escape_ascii());
+            let file = text::decode(&file);
+            assert!(matches!(parse(&file).next(), Some((2, Err(_)))), "{file}");
         }
     }
 
@@ -129,14 +133,16 @@ mod tests {
     #[test]
     fn a_damaged_file_gives_clean_values_or_names_one_of_its_lines() {
         proptest!(seeded(), |(file in damaged(b"# why\nexport A=\"x y\"\nRELIGHT_B=/some/path # why\n"))| {
-            let text = crate::text::decode(&file);
+            let text = text::decode(&file);
             let line = |number: usize| text.lines().nth(number - 1).unwrap();
-            match parse(&file) {
-                Ok(all) => for Assignment { line: number, key, value } in all {
-                    prop_assert!(line(number).contains(&key) && line(number).contains(&value));
-                    prop_assert!(!value.contains(['\0', '\n', '\r', char::REPLACEMENT_CHARACTER]));
-                },
-                Err((number, _)) => prop_assert!(parse(line(number).as_bytes()).is_err()),
+            for (number, parsed) in parse(&text) {
+                match parsed {
+                    Ok(Assignment { key, value }) => {
+                        prop_assert!(line(number).contains(key) && line(number).contains(value));
+                        prop_assert!(!value.contains(['\0', '\n', '\r', char::REPLACEMENT_CHARACTER]));
+                    }
+                    Err(_) => prop_assert!(parse(line(number)).all(|(_, alone)| alone.is_err())),
+                }
             }
         });
     }

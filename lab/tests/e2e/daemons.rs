@@ -6,7 +6,7 @@ use relight_lab::{DAEMONS, Namespace, wait};
 crate::runner::tests! {
     OnNode: each_has_a_status_and_logs_to_the_journal,
         a_second_copy_exits_1_and_says_why,
-        a_clean_stop_removes_the_sockets_and_a_kill_does_not_stop_the_next_start,
+        a_clean_stop_removes_the_sockets_and_shows_and_a_kill_does_not_stop_the_next_start,
         four_are_ready_before_the_kubelet_with_the_api_down;
 }
 
@@ -25,6 +25,10 @@ fn each_has_a_status_and_logs_to_the_journal(Namespace { lab, .. }: &Namespace<'
             "{daemon} has no status line"
         );
         lab.try_sh(&format!("{daemon} status --no-such-flag"))?.expect(2, "--no-such-flag")?;
+        lab.try_sh(&format!("{daemon} status --kubelet-root /var/lib/kub"))?.expect(
+            3,
+            "no kubelet uses /var/lib/kub; set RELIGHT_KUBELET_ROOT=/var/lib/kubelet ",
+        )?;
     }
     lab.try_sh("journalctl -o cat _SYSTEMD_UNIT=csi-plugin.service _TRANSPORT=journal PRIORITY=6")?
         .expect(0, "serving")?;
@@ -41,7 +45,7 @@ fn a_second_copy_exits_1_and_says_why(Namespace { lab, .. }: &Namespace<'_>) -> 
     Ok(())
 }
 
-fn a_clean_stop_removes_the_sockets_and_a_kill_does_not_stop_the_next_start(
+fn a_clean_stop_removes_the_sockets_and_shows_and_a_kill_does_not_stop_the_next_start(
     Namespace { lab, .. }: &Namespace<'_>,
 ) -> Result<()> {
     let sockets = lab.sh(SOCKETS)?;
@@ -49,6 +53,7 @@ fn a_clean_stop_removes_the_sockets_and_a_kill_does_not_stop_the_next_start(
     lab.sh(&format!("systemctl stop {}", DAEMONS.join(" ")))?;
     for daemon in DAEMONS {
         lab.try_sh(&format!("systemctl show {daemon} -P Result"))?.expect(0, "success")?;
+        lab.try_sh(&format!("{daemon} status"))?.expect(3, &format!("systemctl start {daemon}"))?;
     }
     ensure!(lab.sh(SOCKETS)? == "0");
     lab.sh(&format!("systemctl start {}; systemctl kill -s KILL csi-plugin", DAEMONS.join(" ")))?;

@@ -112,12 +112,12 @@ fn daemons_that_hang_or_crash_hold_the_kubelet_back_for_5_s_at_most(
             r"ExecStart=\nExecStart=+unshare --mount sh -e /etc/hang %%N\nDeviceAllow=/dev/fuse rw",
         ))?;
     }
-    lab.sh("echo RELIGHT_TYPO=1 >/etc/relight/plugin-watcher.env")?;
+    lab.sh(&drop_in("plugin-watcher", "Environment=RELIGHT_GRACE=never"))?;
     lab.power_cycle()?;
     lab.await_node()?;
     let states = lab.sh(&format!("systemctl show {HUNG} -P StatusText"))?;
     ensure!(states.matches("still starting").count() == 3, "{states}");
-    lab.await_log("plugin-watcher", "plugin-watcher.env:1")?;
+    lab.await_log("plugin-watcher", "invalid value 'never'")?;
 
     // By systemd's own clock, and without the time that the runtime takes.
     let time = |unit, event| property(lab, unit, &format!("{event}TimestampMonotonic"));
@@ -126,9 +126,7 @@ fn daemons_that_hang_or_crash_hold_the_kubelet_back_for_5_s_at_most(
     ensure!((4_000_000..=5_000_000).contains(&held), "it was held for {held} µs");
 
     // Nobody has to reset a unit once its cause has gone. The kill stands in for the watchdog's.
-    lab.sh(&format!(
-        "{NO_DROP_INS}; rm /etc/hang /etc/relight/plugin-watcher.env; systemctl kill -s KILL {HUNG}"
-    ))?;
+    lab.sh(&format!("{NO_DROP_INS}; rm /etc/hang; systemctl kill -s KILL {HUNG}"))?;
     for daemon in DAEMONS {
         wait::until(&format!("{daemon} runs"), || {
             lab.sh(&format!(

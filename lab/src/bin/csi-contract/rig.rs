@@ -54,6 +54,8 @@ impl Rig {
         if !quotas {
             rig.mount_disk()?;
         }
+        // `status` looks for a kubelet in the root.
+        rig.sh("mkdir kubelet; ln -s /var/lib/kubelet/pod-resources kubelet/")?;
         fs_err::write(LOG, "")?;
         let result = rig.start().and_then(|()| test(&mut rig));
         let log = rig.log();
@@ -96,6 +98,7 @@ impl Rig {
             ("RELIGHT_NODE_NAME", "here".into()),
             ("RELIGHT_LOG_LEVEL", "trace".into()),
             ("RELIGHT_CONFIG_DIR", path(&self.folder)),
+            ("RELIGHT_LAST_GOOD_DIR", path(&self.folder.join("last-good"))),
             ("RELIGHT_KUBECONFIG", path(&self.folder.join("none"))),
             ("RELIGHT_POOL", path(&self.pool())),
             ("RELIGHT_KUBELET_ROOT", path(&self.folder.join("kubelet"))),

@@ -1,0 +1,70 @@
+//! A copy of the last settings files that had no mistake, for a daemon to fall back on.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use crate::durable::{self, missing_is_fine};
+use crate::{program, service, stored};
+
+/// Each file's text, by its path.
+pub type Files = BTreeMap<String, String>;
+
+const FORMAT: stored::Format = stored::Format { version: 1, size_limit: 16 << 20 };
+
+#[derive(Deserialize, Serialize)]
+struct Stored {
+    files: Files,
+}
+
+/// This program's copy of one `kind` of files. It is empty if there is none that can be read.
+pub fn load(kind: &str) -> Files {
+    read(&path(kind)).unwrap_or_default()
+}
+
+/// Replaces that copy. A run by hand, which may try out other files, leaves it alone.
+pub fn save(kind: &str, files: &Files) {
+    if service::under_unit()
+        && let Err(error) = write(&path(kind), files)
+    {
+        tracing::warn!("cannot keep a copy of the {kind} to fall back on: {error}");
+    }
+}
+
+/// Not in `/var/lib/relight`, which may be the mount of a data disk that is late or dead.
+fn path(kind: &str) -> PathBuf {
+    let chosen = std::env::var_os("RELIGHT_LAST_GOOD_DIR").filter(|folder| !folder.is_empty());
+    let folder = chosen.map_or_else(|| "/var/lib/relight-settings".into(), PathBuf::from);
+    folder.join(format!("{}.{kind}.json", program::name().unwrap_or_default()))
+}
+
+fn read(path: &Path) -> io::Result<Files> {
+    Ok(missing_is_fine(FORMAT.read::<Stored>(path))?.map(|it| it.files).unwrap_or_default())
+}
+
+fn write(path: &Path, files: &Files) -> io::Result<()> {
+    if read(path).is_ok_and(|stored| stored == *files) {
+        return Ok(());
+    }
+    durable::create_folder(durable::parent(path), 0o700)?;
+    FORMAT.write(path, &Stored { files: files.clone() })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn format_1_opens_and_is_what_is_written() {
+        let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/last-good-format-1.json");
+        let files = read(&fixture).unwrap();
+        assert_eq!(files["/etc/relight/relight.env"], "RELIGHT_NODE_NAME=edge-1\n");
+
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("new/copy.json");
+        write(&path, &files).unwrap();
+        assert_eq!(std::fs::read(path).unwrap(), std::fs::read(fixture).unwrap());
+    }
+}
