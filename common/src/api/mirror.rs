@@ -28,6 +28,8 @@ pub struct Mirror<'a, K> {
     objects: BTreeMap<String, K>,
     /// When the list became complete, unless the watch has broken since.
     synced: Option<Instant>,
+    /// When the watch last went on after an error.
+    resumed: Option<Instant>,
     backoff: Backoff,
     retry_at: Instant,
 }
@@ -48,6 +50,7 @@ where
             watch: None,
             objects: BTreeMap::new(),
             synced: None,
+            resumed: None,
             backoff: Backoff::up_to(LONGEST_PAUSE),
             retry_at: Instant::now(),
         }
@@ -92,9 +95,18 @@ where
                 }
                 // Our place in the history has expired. That is routine, and kube lists again.
                 Err(watcher::Error::WatchError(status)) if status.code == 410 => self.synced = None,
+                // On the next poll kube goes on from the last version that it saw.
+                Err(error) if self.may_resume(&error) => self.resumed = Some(Instant::now()),
                 Err(error) => return Err(cause(error)),
             }
         }
+    }
+
+    /// A watch that broke off is resumed if the server takes it up again at once. After an outage we
+    /// list anew, as etcd may have been restored, and a watch from a version in its future stays silent.
+    fn may_resume(&self, error: &watcher::Error) -> bool {
+        matches!(error, watcher::Error::WatchFailed(_) | watcher::Error::WatchError(_))
+            && self.resumed.is_none_or(|last| last.elapsed() > LONGEST_PAUSE)
     }
 
     /// Returns whether the event shows in [`Self::objects`].
@@ -134,6 +146,9 @@ fn cause(error: watcher::Error) -> Error {
 
 #[cfg(test)]
 mod tests {
+    use std::io::{BufRead, BufReader, Write};
+    use std::net::TcpListener;
+
     use k8s_openapi::api::core::v1::Pod;
 
     use super::*;
@@ -164,5 +179,51 @@ mod tests {
 
         assert!(matches!(mirror.changed().await, Err(Error::NoCredential(_))));
         assert_eq!(names(&mirror), None);
+    }
+
+    #[tokio::test]
+    async fn a_watch_that_breaks_off_is_resumed_without_a_new_list() {
+        let answer = |body: &str, missing: usize| {
+            let length = body.len() + missing;
+            format!(
+                "HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: {length}\r\n\r\n{body}"
+            )
+        };
+        let added = |name: &str, version: &str| {
+            let metadata =
+                serde_json::json!({"uid": name, "name": name, "resourceVersion": version});
+            format!("{}\n", serde_json::json!({"type": "ADDED", "object": {"metadata": metadata}}))
+        };
+        let answers = [
+            answer(r#"{"metadata": {"resourceVersion": "5"}, "items": []}"#, 0),
+            answer(&added("a", "6"), 100),
+            answer(&added("b", "7"), 0),
+        ];
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let kubeconfig = tempfile::NamedTempFile::new().unwrap();
+        let content = format!(
+            "clusters: [{{name: c, cluster: {{server: 'http://{}'}}}}]\n\
+             contexts: [{{name: x, context: {{cluster: c}}}}]\ncurrent-context: x",
+            listener.local_addr().unwrap()
+        );
+        std::fs::write(&kubeconfig, content).unwrap();
+        let server = std::thread::spawn(move || {
+            answers.map(|answer| {
+                let (mut stream, _) = listener.accept().unwrap();
+                let lines = BufReader::new(&stream).lines().map(Result::unwrap);
+                let request: String = lines.take_while(|line| !line.is_empty()).collect();
+                stream.write_all(answer.as_bytes()).unwrap();
+                request
+            })
+        });
+
+        let credential = Credential::new(kubeconfig.path());
+        let mut mirror = Mirror::new(&credential, Default::default(), |_: &Pod| true);
+        for _ in 0..3 {
+            mirror.changed().await.unwrap();
+        }
+        assert_eq!(names(&mirror).unwrap(), ["a", "b"]);
+        let [.., last] = server.join().unwrap();
+        assert!(last.contains("watch=true") && last.contains("resourceVersion=6"), "{last}");
     }
 }

@@ -55,6 +55,13 @@ impl Error {
 impl From<kube::Error> for Error {
     fn from(error: kube::Error) -> Self {
         match error {
+            // The server's own message is the one word "Unauthorized".
+            kube::Error::Api(status) if status.code == 401 => Self::Refused {
+                code: status.code,
+                message:
+                    "it does not accept the credential, which may have expired or been revoked"
+                        .into(),
+            },
             kube::Error::Api(status) => {
                 Self::Refused { code: status.code, message: status.message }
             }
