@@ -70,10 +70,10 @@ lint: tools
 unit:
 	$(CARGO) test --locked --workspace
 
-# `make e2e ONLY=word` runs the tests with that word in their names. A test that cannot run here
+# `make e2e ONLY="word word"` runs the tests with one of those in their names. A test that cannot run here
 # fails, unless `SKIP="word word"` leaves it out.
 e2e: tools stage
-	lab/lab session $(CARGO) test --locked --workspace --test e2e -- $(ONLY) $(addprefix --skip=,$(SKIP))
+	lab/lab session $(CARGO) test --locked --workspace --test e2e -- "$(ONLY)" $(addprefix --skip=,$(SKIP))
 
 tools:
 	lab/lab test-tools

@@ -13,7 +13,7 @@ use serde_json::Value;
 crate::runner::tests! {
     OnNode: tables_json_metrics_and_log_fields_match_their_snapshot,
         a_closed_pipe_and_a_run_without_root_end_in_good_order;
-    Alone: the_reference_matches_the_executables;
+    Beside: the_reference_matches_the_executables;
 }
 
 const ALERTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../packaging/alerts.yaml");

@@ -11,7 +11,7 @@ use serde_json::json;
 crate::runner::tests! {
     OnStockNode: each_installs_alone_upgrades_under_load_and_erases,
         the_install_page_takes_a_new_node_through_a_power_cut;
-    Alone: they_pass_the_linters_share_no_file_and_run_on_el9;
+    Beside: they_pass_the_linters_share_no_file_and_run_on_el9;
 }
 
 fn bring_packages(lab: &Lab) -> Result<()> {

@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use libtest_mimic::{Arguments, Trial};
 use relight_lab::{Lab, Namespace, NodeKind, verdict};
 
@@ -26,6 +26,8 @@ pub enum Body {
     OnStockNodeWithContainerd1(WithNode),
     /// Runs with no lab up.
     Alone(fn() -> Result<()>),
+    /// Needs no lab and disturbs none, so it runs on a thread of its own from the start.
+    Beside(fn() -> Result<()>),
 }
 
 /// Lists functions as tests, named for their module and themselves.
@@ -42,27 +44,38 @@ macro_rules! tests {
 pub(crate) use tests;
 
 pub fn run(groups: impl IntoIterator<Item = Vec<Test>>) -> ExitCode {
-    let shared = Arc::new(Mutex::new(None));
+    let mut arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
     let mut tests: Vec<_> = groups.into_iter().flatten().collect();
+    // The filter is a list of words, any of which picks a test.
+    if let Some(words) = arguments.filter.take().filter(|words| !words.trim().is_empty()) {
+        tests.retain(|test| words.split_whitespace().any(|word| test.name.contains(word)));
+        if tests.is_empty() {
+            println!("no test has any of these words in its name: {words}");
+            return ExitCode::FAILURE;
+        }
+    }
+    // The machine comes first. It uses one processor, and leaves the other to what runs beside it.
     tests.sort_by_key(|test| match test.body {
-        Body::OnNode(_) => 0,
-        Body::OnMachine(_) => 1,
+        Body::OnMachine(_) => 0,
+        Body::OnNode(_) => 1,
         _ => 2,
     });
+    let shared = Arc::new(Mutex::new(None));
     let trials = tests.into_iter().enumerate().map(|(number, Test { name, body })| {
         let (shared, name) = (Arc::clone(&shared), name.trim_start_matches("e2e::"));
+        let is_due = !arguments.list && !arguments.is_filtered_out(&Trial::test(name, || Ok(())));
+        let started = match body {
+            Body::Beside(test) if is_due => Some(std::thread::spawn(test)),
+            _ => None,
+        };
         Trial::test(name, move || {
-            verdict::of(|| {
-                attempt(
-                    &mut shared.lock().unwrap_or_else(PoisonError::into_inner),
-                    number,
-                    name,
-                    body,
-                )
+            let shared = &mut shared.lock().unwrap_or_else(PoisonError::into_inner);
+            verdict::of(|| match started {
+                Some(thread) => thread.join().unwrap_or_else(|_| bail!("it panicked")),
+                None => attempt(shared, number, name, body),
             })
         })
     });
-    let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
     libtest_mimic::run(&arguments, trials.collect()).exit_code()
 }
 
@@ -79,7 +92,7 @@ fn attempt(shared: &mut Option<Lab>, number: usize, name: &str, body: Body) -> R
             drop(last);
             return on_own_node(&Lab::up_with_containerd_1()?, name, test);
         }
-        Body::Alone(test) => {
+        Body::Alone(test) | Body::Beside(test) => {
             drop(last);
             return test();
         }
