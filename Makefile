@@ -9,7 +9,7 @@ BUILT = $(CARGO_TARGET_DIR)/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
 LAB_PROFILE ?= dev
 export RELIGHT_LAB_STAGE := $(abspath $(CARGO_TARGET_DIR)/stage)
 
-.PHONY: build install packages check-source reference demo bench crash-test crash-controls test lint unit e2e tools stage
+.PHONY: build install packages check-source reference demo bench crash-test crash-controls test test-build lint unit e2e tools stage
 .NOTPARALLEL:
 
 build:
@@ -56,13 +56,21 @@ crash-test crash-controls: tools stage
 	$(CARGO) build --locked --workspace
 	lab/lab session "$(CARGO_TARGET_DIR)/debug/crash-test" $(if $(filter crash-test,$@),run,controls $(ONLY))
 
+# The first end-to-end tests run on the machine, which uses one processor. The linters and the unit tests get the other.
 test: tools
-	+@$(call beside_machine,lint unit)
-	@$(MAKE) --no-print-directory e2e
+	+@$(call beside_machine,stage test-build)
+	+@nice $(MAKE) --no-print-directory lint unit >"$(CARGO_TARGET_DIR)/lint-and-unit.log" 2>&1 & \
+	  trap 'kill $$! 2>/dev/null' EXIT; trap 'exit 130' INT TERM; $(run_e2e); e2e=$$?; \
+	  wait $$!; others=$$?; cat "$(CARGO_TARGET_DIR)/lint-and-unit.log"; \
+	  test $$e2e = 0 || echo "the end-to-end tests, further up, have failed"; test $$e2e$$others = 00
 
+test-build:
+	$(CARGO) test --locked --workspace --no-run --test e2e
+
+# Clippy has a folder of its own, as cargo locks it and the tests would wait.
 lint: tools
 	$(CARGO) fmt --all --check
-	$(CARGO) clippy --locked --workspace --all-targets --test e2e -- -D warnings
+	$(CARGO) clippy --target-dir "$(CARGO_TARGET_DIR)/clippy" --locked --workspace --all-targets --test e2e -- -D warnings
 	shellcheck -ax lab/lab lab/machine/usr/local/lib/lab-init .ci/run packaging/install packaging/build packaging/check-source packaging/deb/p*
 	lab/lab ruff check lab
 	lab/lab ruff format --check lab
@@ -73,7 +81,8 @@ unit:
 # `make e2e ONLY="word word"` runs the tests with one of those in their names. A test that cannot run here
 # fails, unless `SKIP="word word"` leaves it out.
 e2e: tools stage
-	lab/lab session $(CARGO) test --locked --workspace --test e2e -- "$(ONLY)" $(addprefix --skip=,$(SKIP))
+	$(run_e2e)
+run_e2e = lab/lab session $(CARGO) test --locked --workspace --test e2e -- "$(ONLY)" $(addprefix --skip=,$(SKIP))
 
 tools:
 	lab/lab test-tools

@@ -23,22 +23,26 @@ pub fn folder() -> Result<&'static Path> {
     BUILT.get_or_init(build).as_deref().map_err(|error| anyhow!("{error:#}"))
 }
 
-/// Copies the packages of `release` to `/root/RELEASE` on the node.
-pub fn bring(lab: &Lab, release: u8) -> Result<()> {
+/// Copies the packages of `release` whose names end in one of `formats` to `/root/RELEASE` on the node.
+pub fn bring(lab: &Lab, release: u8, formats: &[&str]) -> Result<()> {
     for package in fs_err::read_dir(folder()?.join(release.to_string()))? {
         let package = package?;
-        lab.put(&package.path(), &format!("/root/{release}/{}", package.file_name().display()))?;
+        let name = package.file_name().display().to_string();
+        if formats.iter().any(|format| name.ends_with(format)) {
+            lab.put(&package.path(), &format!("/root/{release}/{name}"))?;
+        }
     }
     Ok(())
 }
 
 /// Installs the five packages and starts their daemons: the debs on the machine, and else the RPMs.
 pub fn install(lab: &Lab) -> Result<()> {
-    bring(lab, 1)?;
-    lab.sh(match lab.kind {
-        NodeKind::Machine => "dpkg -i /root/1/*.deb",
+    let (format, install) = match lab.kind {
+        NodeKind::Machine => ("deb", "dpkg -i"),
         // This node has no record of its other packages.
-        NodeKind::Namespace => "rpm -U --nodeps /root/1/*.rpm",
-    })?;
+        NodeKind::Namespace => ("rpm", "rpm -U --nodeps"),
+    };
+    bring(lab, 1, &[format])?;
+    lab.sh(&format!("{install} /root/1/*.{format}"))?;
     lab.start_relight()
 }

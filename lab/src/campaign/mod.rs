@@ -48,6 +48,19 @@ pub struct Campaign {
 impl Campaign {
     /// Plays the rounds that have no result yet, and returns all results.
     pub fn run(&self) -> Result<Vec<Record>> {
+        self.play(|rounds| on_new_node(self.kind, self.has_relight, rounds))
+    }
+
+    /// Like [`Self::run`], on a node that is up and has Relight if it should. It leaves its load there.
+    pub fn run_on(&self, lab: &Lab) -> Result<Vec<Record>> {
+        self.play(|rounds| under_load(lab, self.has_relight, rounds))
+    }
+
+    /// `on_node` is given the rounds to play, which end with the first that fails.
+    fn play(
+        &self,
+        on_node: impl Fn(&mut dyn FnMut(&mut Node<'_>) -> Result<()>) -> Result<()>,
+    ) -> Result<Vec<Record>> {
         fs_err::create_dir_all(&self.folder)?;
         let results = self.folder.join(record::FILE);
         let mut done = record::read(&results)?;
@@ -67,7 +80,7 @@ impl Campaign {
         );
 
         while due.peek().is_some() {
-            on_new_node(self.kind, self.has_relight, |node| {
+            on_node(&mut |node| {
                 while let Some((round, plan)) = due.next() {
                     let mut outcome = node.round(&plan, self.patience);
                     if due.peek().is_none() && outcome.findings.0.is_empty() {
@@ -124,7 +137,15 @@ fn on_new_node<T>(
     if has_relight {
         packages::install(&lab)?;
     }
-    let namespace = Namespace::create(&lab, "crash")?;
+    under_load(&lab, has_relight, act)
+}
+
+fn under_load<T>(
+    lab: &Lab,
+    has_relight: bool,
+    act: impl FnOnce(&mut Node<'_>) -> Result<T>,
+) -> Result<T> {
+    let namespace = Namespace::create(lab, "crash")?;
     let mut node = Node::start(&namespace, has_relight).or_else(|error| {
         Err(error
             .context(format!("the journal is in {}", lab.save_evidence("crash-test")?.display())))

@@ -8,8 +8,8 @@ use relight_lab::campaign::{Campaign, Fault, report};
 use relight_lab::{Lab, NodeKind};
 
 crate::runner::tests! {
-    Alone: the_node_comes_back_from_each_kind_of_fault_and_a_campaign_resumes,
-        the_machine_keeps_what_etcd_acknowledged_under_load;
+    Alone: the_node_comes_back_from_each_kind_of_fault_and_a_campaign_resumes;
+    LastOnMachine: the_machine_keeps_what_etcd_acknowledged_under_load;
 }
 
 fn new_campaign(kind: NodeKind, rounds: u64, only: Option<Fault>) -> Result<Campaign> {
@@ -35,8 +35,8 @@ fn the_node_comes_back_from_each_kind_of_fault_and_a_campaign_resumes() -> Resul
     check_passed(&records)
 }
 
-fn the_machine_keeps_what_etcd_acknowledged_under_load() -> Result<()> {
-    let records = new_campaign(NodeKind::Machine, 12, Some(Fault::CutAtEtcdWrite))?.run()?;
+fn the_machine_keeps_what_etcd_acknowledged_under_load(lab: &Lab) -> Result<()> {
+    let records = new_campaign(NodeKind::Machine, 12, Some(Fault::CutAtEtcdWrite))?.run_on(lab)?;
     ensure!(records.len() == 1 && records[0].outcome.etcd_writes > 0, "{records:?}");
     check_passed(&records)
 }

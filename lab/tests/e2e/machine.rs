@@ -4,11 +4,11 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Result, ensure};
 use relight_lab::demo::{self, Narrator};
-use relight_lab::{DAEMONS, Namespace, wait};
+use relight_lab::{DAEMONS, Lab, Namespace, wait};
 
 crate::runner::tests! {
-    OnMachine: the_demo_keeps_its_rows_and_addresses_and_raises_no_false_alarm,
-        a_boot_can_be_cut_and_the_clock_set_back;
+    OnMachine: the_demo_keeps_its_rows_and_addresses_and_raises_no_false_alarm;
+    LastOnMachine: a_boot_can_be_cut_and_the_clock_set_back;
 }
 
 fn the_demo_keeps_its_rows_and_addresses_and_raises_no_false_alarm(
@@ -38,16 +38,14 @@ fn the_demo_keeps_its_rows_and_addresses_and_raises_no_false_alarm(
     Ok(())
 }
 
-fn a_boot_can_be_cut_and_the_clock_set_back(Namespace { lab, .. }: &Namespace<'_>) -> Result<()> {
+/// It leaves the machine without a kubelet, so it is the very last there.
+fn a_boot_can_be_cut_and_the_clock_set_back(lab: &Lab) -> Result<()> {
     lab.sh("sync -f /")?;
     lab.cut()?;
     lab.cut_in_boot("systemd-remount-fs.service", Duration::ZERO)?;
-    // Containers that were made in the past would keep the next boot's from starting.
     lab.boot_in_the_past(600, &["kubelet"])?;
     let now = || anyhow::Ok(SystemTime::now().duration_since(UNIX_EPOCH)?.as_secs());
     let (before, clock, after) = (now()?, lab.sh("date +%s")?.parse::<u64>()?, now()?);
     ensure!((before - 610..=after - 590).contains(&clock), "it shows {clock} at {after}");
-    lab.cut()?;
-    lab.boot()?;
-    lab.await_node()
+    Ok(())
 }

@@ -40,9 +40,9 @@ fn main() -> ExitCode {
         stand_in::tests(),
         orphan_reaper::tests(),
         pod_recovery::tests(),
-        machine::tests(),
         packages::tests(),
         campaign::tests(),
+        machine::tests(),
         real_nodes::tests(),
         lab_itself::tests(),
     ])

@@ -14,10 +14,6 @@ crate::runner::tests! {
     Beside: they_pass_the_linters_share_no_file_and_run_on_el9;
 }
 
-fn bring_packages(lab: &Lab) -> Result<()> {
-    packages::bring(lab, 1).and_then(|()| packages::bring(lab, 2))
-}
-
 fn they_pass_the_linters_share_no_file_and_run_on_el9() -> Result<()> {
     let script = r#"
         cd "$1/1"; test "$(ls *.rpm | wc -l) $(ls *.deb | wc -l)" = "5 5"
@@ -36,7 +32,9 @@ fn they_pass_the_linters_share_no_file_and_run_on_el9() -> Result<()> {
 
 fn each_installs_alone_upgrades_under_load_and_erases(namespace: &Namespace<'_>) -> Result<()> {
     let lab = namespace.lab;
-    bring_packages(lab)?;
+    for release in [1, 2] {
+        packages::bring(lab, release, &["rpm", "deb"])?;
+    }
     // The node has no record of its other packages.
     lab.sh("mkdir -p /var/lib/dpkg /var/lib/relight/quarantine/item; touch /var/lib/dpkg/status /var/lib/relight/quarantine/item/data")?;
     let rpms = DAEMONS.map(|daemon| (daemon, "rpm -U --nodeps", "rpm", "rpm -e"));
@@ -127,7 +125,7 @@ fn the_install_page_takes_a_new_node_through_a_power_cut(
              export PATH=$PATH:/opt/kubernetes KUBECONFIG=/etc/kubernetes/admin.conf\n{script}"
         ))
     };
-    bring_packages(lab)?;
+    packages::bring(lab, 1, &["rpm"])?;
     run_section("Install")?;
     run_section("Try it")?;
     lab.cut()?;

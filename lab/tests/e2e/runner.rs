@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Result, bail};
 use libtest_mimic::{Arguments, Trial};
-use relight_lab::{Lab, Namespace, NodeKind, verdict};
+use relight_lab::{Lab, Namespace, NodeKind, packages, verdict};
 
 pub struct Test {
     pub name: &'static str,
@@ -20,6 +20,8 @@ pub enum Body {
     OnNode(WithNode),
     /// The same, always on the machine.
     OnMachine(WithNode),
+    /// Comes after those on their machine, in the order of the list, and does not clear up after itself.
+    LastOnMachine(fn(&Lab) -> Result<()>),
     /// Gets a stock namespace node of its own, without Relight, and may change it at will.
     OnStockNode(WithNode),
     /// The same, with containerd 1.x.
@@ -57,8 +59,10 @@ pub fn run(groups: impl IntoIterator<Item = Vec<Test>>) -> ExitCode {
     // The machine comes first. It uses one processor, and leaves the other to what runs beside it.
     tests.sort_by_key(|test| match test.body {
         Body::OnMachine(_) => 0,
-        Body::OnNode(_) => 1,
-        _ => 2,
+        Body::OnNode(_) if NodeKind::chosen() == NodeKind::Machine => 0,
+        Body::LastOnMachine(_) => 1,
+        Body::OnNode(_) => 2,
+        _ => 3,
     });
     let shared = Arc::new(Mutex::new(None));
     let trials = tests.into_iter().enumerate().map(|(number, Test { name, body })| {
@@ -84,6 +88,12 @@ fn attempt(shared: &mut Option<Lab>, number: usize, name: &str, body: Body) -> R
     let (lab, test) = match body {
         Body::OnNode(test) => (shared_node(last, NodeKind::chosen(), name)?, test),
         Body::OnMachine(test) => (shared_node(last, NodeKind::Machine, name)?, test),
+        Body::LastOnMachine(test) => {
+            let lab = shared_node(last, NodeKind::Machine, name)?;
+            test(&lab).or_else(|error| with_evidence(&lab, name, error))?;
+            *shared = Some(lab);
+            return Ok(());
+        }
         Body::OnStockNode(test) => {
             drop(last);
             return on_own_node(&Lab::up(NodeKind::Namespace)?, name, test);
@@ -110,7 +120,11 @@ fn shared_node(last: Option<Lab>, kind: NodeKind, name: &str) -> Result<Lab> {
         return Ok(lab);
     }
     let lab = Lab::up(kind)?;
-    lab.install().or_else(|error| with_evidence(&lab, name, error))?;
+    let installed = match kind {
+        NodeKind::Machine => packages::install(&lab),
+        NodeKind::Namespace => lab.install(),
+    };
+    installed.or_else(|error| with_evidence(&lab, name, error))?;
     Ok(lab)
 }
 
