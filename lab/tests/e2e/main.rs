@@ -21,6 +21,7 @@ mod plugin_watcher;
 mod pod_recovery;
 mod real_nodes;
 mod runner;
+mod settings;
 mod stand_in;
 mod units;
 
@@ -30,6 +31,7 @@ fn main() -> ExitCode {
     runner::run([
         daemons::tests(),
         units::tests(),
+        settings::tests(),
         interface::tests(),
         claims::tests(),
         csi_faults::tests(),
