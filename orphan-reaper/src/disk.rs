@@ -25,6 +25,13 @@ pub struct Stamp {
     pub changed: SystemTime,
 }
 
+#[cfg(test)]
+impl Stamp {
+    pub fn example() -> Self {
+        Self { inode: 1, size: 1, changed: SystemTime::UNIX_EPOCH }
+    }
+}
+
 /// A plain file, as it was read.
 #[derive(Debug)]
 pub struct Plain {

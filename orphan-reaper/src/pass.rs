@@ -195,20 +195,22 @@ impl<H: AsyncFnMut(Finding)> Pass<'_, H> {
         for file in files {
             let Some(fault) = owners.fault(file, listed) else { continue };
             let path = root.join(&file.path);
-            let age = match fault {
-                Fault::Torn => self.age(&path, Some(file.stamp)),
-                Fault::Stale => self.ages.see(&path, Some(file.stamp), self.now),
-            };
-            let Some(age) = age else { continue };
-            let verdict = match fault {
-                Fault::Torn => owners.judge_torn(root, file, &self.activity, age),
-                Fault::Stale => {
-                    let started = listed.and_then(|listed| listed.started);
-                    let is_older = before_runtime.contains(&file.stamp)
-                        || started.is_some_and(|started| file.stamp.changed < started);
-                    let left = remaining(self.settings.cni_grace, age);
-                    decide::cni::judge_stale(root, file, is_older, left)
+            let verdict = match (fault, listed) {
+                (Fault::Torn, _) => {
+                    let Some(age) = self.age(&path, Some(file.stamp)) else { continue };
+                    owners.judge_torn(root, file, &self.activity, age)
                 }
+                (Fault::TornOfUnknownOwner, _) => decide::cni::torn_of_unknown_owner(),
+                (Fault::Stale, Some(runtime)) => {
+                    let Some(age) = self.ages.see(&path, Some(file.stamp), self.now) else {
+                        continue;
+                    };
+                    let is_older = before_runtime.contains(&file.stamp)
+                        || runtime.started.is_some_and(|started| file.stamp.changed < started);
+                    let grace = self.settings.cni_grace;
+                    decide::cni::judge_stale(root, file, runtime, is_older, age, grace)
+                }
+                (Fault::Stale, None) => continue,
             };
             self.file(file.kind, path, verdict).await;
         }

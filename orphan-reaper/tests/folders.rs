@@ -11,6 +11,8 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 const KEY: &str = "-----BEGIN RSA PRIVATE KEY-----\nMAMCAQE=\n-----END RSA PRIVATE KEY-----\n";
+const RESULT: &str =
+    "cni/results/net-0123456789abcdef0123456789abcdef0123456789abcdef0123456789abcdef-eth0";
 const SET_ASIDE: [(&str, &str); 7] = [
     ("kubelet/cpu_manager_state", ""),
     ("kubelet/dra_manager_state", "\0half"),
@@ -22,11 +24,15 @@ const SET_ASIDE: [(&str, &str); 7] = [
 ];
 const REMOVED: [(&str, &str); 4] = [
     ("kubelet/pods/a/volumes/kubernetes.io~csi/empty/vol_data.json", ""),
-    ("cni/results/net-1-eth0", "{\"kind\":\0\0\0"),
+    (RESULT, "{\"kind\":\0\0\0"),
     ("cni/networks/net/10.0.0.2", ""),
     ("cni/networks/net/fd00::2", "\0"),
 ];
-const SOUND: [(&str, &str); 9] = [
+const SOUND: [(&str, &str); 12] = [
+    ("net.d/10-net.conflist", "{\"name\":\"net\"}"),
+    // Torn, in a network that a user of Podman has made.
+    ("cni/networks/web/10.89.0.2", ""),
+    ("cni/results/web-fedcba9876543210fedcba9876543210fedcba9876543210fedcba9876543210-eth0", ""),
     ("kubelet/memory_manager_state", "{\"policyName\":\"Future\",\"checksum\":0}\r\n"),
     ("kubelet/kubeadm-flags.env", ""),
     ("kubelet/pods/b/userns", ""),
@@ -205,7 +211,8 @@ fn a_file_within_the_limit_cannot_take_much_memory() {
     for path in paths {
         put(root.path(), path, &dense(4 << 20));
     }
-    put(root.path(), "net.d/10.conflist", &dense(1 << 20));
+    let configuration = dense((1 << 20) - 16).replacen('{', r#"{"name":"net","#, 1);
+    put(root.path(), "net.d/00.conflist", &configuration);
     assert_eq!((reaper(root.path(), "run --once").0, torn_left(root.path())), (0, 0));
     assert!(paths.iter().all(|path| root.path().join(path).exists()));
 }

@@ -11,13 +11,17 @@ use crate::look::runtime::{Activity, Sandboxes};
 use crate::look::{Kind, Unreadable};
 use crate::verdict::{Change, Plan, Problem, Step, Verdict};
 
+/// CRI-O retries a failed CNI DEL 20 times, over 37 minutes.
+const CRI_O_RETRIES: Duration = Duration::from_secs(60 * 60);
+
 /// What all the files together show about whose each one is.
 #[derive(Debug, Default)]
 pub struct Owners<'a> {
     our_networks: HashSet<&'a str>,
     other_networks: HashSet<&'a str>,
+    our_containers: HashSet<&'a str>,
     other_containers: HashSet<&'a str>,
-    /// The containers with a file that could not be read, which may show them to be another tool's.
+    /// The containers with a file that is torn or could not be read, and that may show them to be another tool's.
     in_doubt: HashSet<String>,
     handed_out: HashSet<IpAddr>,
 }
@@ -25,6 +29,8 @@ pub struct Owners<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
     Torn,
+    /// Torn, in a network that the pods share with another tool, and nothing shows whose it is.
+    TornOfUnknownOwner,
     /// The runtime does not list its sandbox.
     Stale,
 }
@@ -45,6 +51,7 @@ impl<'a> Owners<'a> {
             let is_listed = container.zip(listed).is_some_and(|(id, all)| all.ids.contains(id));
             if is_listed || file.for_a_pod == Some(true) {
                 owners.our_networks.extend(network);
+                owners.our_containers.extend(container);
             } else if file.for_a_pod == Some(false) {
                 owners.other_networks.extend(network);
                 owners.other_containers.extend(container);
@@ -53,7 +60,30 @@ impl<'a> Owners<'a> {
                 owners.handed_out.extend(&file.addresses);
             }
         }
+        for file in files {
+            if file.network.as_deref().is_some_and(|name| owners.has_only_pods(name)) {
+                owners.our_containers.extend(file.container.as_deref());
+            }
+        }
+        for file in files {
+            if file.torn && !owners.is_surely_ours(file) {
+                owners.in_doubt.extend(file.container.clone());
+            }
+        }
         owners
+    }
+
+    fn has_only_pods(&self, network: &str) -> bool {
+        self.our_networks.contains(network) && !self.other_networks.contains(network)
+    }
+
+    /// A torn file does not say whose it is, so its name and the other files have to.
+    fn is_surely_ours(&self, file: &CniFile) -> bool {
+        match (file.kind, file.container.as_deref()) {
+            (Kind::FlannelFile | Kind::MultusFile, _) => true,
+            (Kind::CniLease, _) => file.network.as_deref().is_some_and(|it| self.has_only_pods(it)),
+            (_, container) => container.is_some_and(|id| self.our_containers.contains(id)),
+        }
     }
 
     /// `listed` is `None` unless the kubelet's own runtime has answered.
@@ -63,13 +93,10 @@ impl<'a> Owners<'a> {
             return None;
         }
         let is_ours = network.is_none_or(|name| self.our_networks.contains(name));
-        if file.torn {
-            let is_listed = container.zip(listed).is_some_and(|(id, all)| all.ids.contains(id));
-            // Without an ID in its name, a result shows no network either.
-            let name = network.or_else(|| file.path.file_name()?.to_str()).unwrap_or_default();
-            let is_theirs = is_a_tools_network(name) || self.other_networks.contains(name);
-            let surely_ours = is_listed || (is_ours && network.is_some());
-            return (surely_ours || !is_theirs).then_some(Fault::Torn);
+        if file.torn && self.is_surely_ours(file) {
+            return Some(Fault::Torn);
+        } else if file.torn {
+            return (is_ours && network.is_some()).then_some(Fault::TornOfUnknownOwner);
         }
         // nerdctl's IDs begin with a namespace, and so are not hexadecimal.
         let (id, listed) = container.filter(|id| is_ours && is_hex(id)).zip(listed)?;
@@ -105,16 +132,32 @@ impl<'a> Owners<'a> {
     }
 }
 
-/// A lease is written before the runtime lists its sandbox, and a slow plugin chain can take
-/// minutes. No such chain outlives the runtime that ran it.
+pub fn torn_of_unknown_owner() -> Verdict {
+    Verdict::Warn(Problem::new(
+        "this file is torn, and may be Podman's or nerdctl's, which use the pods' network too",
+        "remove it by hand while none of their containers runs",
+    ))
+}
+
+/// `age` is how long the file has had no sandbox.
 pub fn judge_stale(
     root: &Path,
     file: &CniFile,
+    runtime: &Sandboxes,
     predates_runtime: bool,
-    left: Option<Duration>,
+    age: Duration,
+    grace: Duration,
 ) -> Verdict {
     let why = format!("the runtime does not list the sandbox of this {}", file.kind.name());
-    match left {
+    // CRI-O drops a sandbox from its list first, and then runs CNI DEL until the network plugin
+    // is up. DEL needs these files to undo what is not on this disk, such as a cluster-wide lease.
+    let retried_for = if predates_runtime { runtime.uptime } else { age };
+    if runtime.is_cri_o && retried_for < CRI_O_RETRIES {
+        return Verdict::Keep(format!("{why}, but CRI-O may still need it for a CNI DEL"));
+    }
+    // A lease is written before the runtime lists its sandbox, and a slow plugin chain can take
+    // minutes. No such chain outlives the runtime that ran it.
+    match remaining(grace, age) {
         Some(left) if !predates_runtime => Verdict::Wait(left, why),
         _ => clear(root, file, why),
     }
@@ -127,11 +170,9 @@ fn clear(root: &Path, file: &CniFile, why: String) -> Verdict {
     Verdict::Clear(Plan { base: root.into(), lock, steps, why })
 }
 
-/// Podman's and nerdctl's default networks, alone or at the start of a result's name.
+/// Podman's and nerdctl's default networks.
 fn is_a_tools_network(name: &str) -> bool {
-    name.starts_with("podman")
-        || name.starts_with("nerdctl")
-        || name.split('-').next() == Some("bridge")
+    name.starts_with("podman") || name.starts_with("nerdctl") || name == "bridge"
 }
 
 #[cfg(test)]
@@ -144,9 +185,9 @@ mod tests {
     use crate::look::cni;
 
     #[test]
-    fn only_what_is_surely_kubernetes_own_is_stale() {
-        let [live, dead, podman, unknown, unread] =
-            ["a", "b", "c", "d", "e"].map(|digit| digit.repeat(64));
+    fn only_what_is_surely_kubernetes_own_is_stale_or_torn() {
+        let [live, dead, podman, unknown, unread, unsure, cut] =
+            ["a", "b", "c", "d", "e", "f", "0"].map(|digit| digit.repeat(64));
         let result = |network: &str, id: &str, uid: &str| {
             let content = json!({"containerId": id, "networkName": network, "cniArgs": [["K8S_POD_UID", uid]]});
             (format!("results/{network}-{id}-eth0"), content.to_string())
@@ -166,6 +207,9 @@ mod tests {
             ((format!("multus/{live}"), "[{}]".into()), None),
             (empty(&format!("flannel/{live}")), torn),
             (empty(&format!("results/cni-loopback-{live}-lo")), torn),
+            (empty("networks/default/10.1.0.3"), torn),
+            (empty(&format!("results/default-{cut}-eth0")), torn),
+            (empty(&format!("results/cni-loopback-{cut}-lo")), torn),
             // Podman and nerdctl, also when they have joined the pods' network.
             (result("pods", &podman, ""), None),
             (lease("pods/10.0.0.4", &podman), None),
@@ -173,7 +217,13 @@ mod tests {
             (result("web", &podman, ""), None),
             (empty("networks/web/10.3.0.2"), None),
             (empty("networks/podman/10.88.0.2"), None),
-            (empty(&format!("results/bridge-default-{dead}-eth0")), None),
+            (empty(&format!("results/bridge-default-{unknown}-eth0")), None),
+            (empty("networks/nobodys/10.4.0.3"), None),
+            (empty(&format!("results/nobodys-{unknown}-eth0")), None),
+            (empty("results/default-1-eth0"), None),
+            (empty("networks/pods/10.0.0.7"), Some(Fault::TornOfUnknownOwner)),
+            (empty(&format!("results/pods-{unsure}-eth0")), Some(Fault::TornOfUnknownOwner)),
+            (lease("pods/10.0.0.8", &unsure), None),
             (lease("nobodys/10.4.0.2", &unknown), None),
             (lease("pods/10.0.0.6", &unread), None),
         ];
@@ -193,5 +243,48 @@ mod tests {
             assert_eq!(owners.fault(file, Some(&listed)), fault, "{path}");
             assert_ne!(owners.fault(file, None), stale, "{path}");
         }
+    }
+
+    const MINUTE: Duration = Duration::from_secs(60);
+
+    fn lease() -> CniFile {
+        CniFile {
+            kind: Kind::CniLease,
+            path: "networks/pods/10.0.0.2".into(),
+            stamp: crate::disk::Stamp::example(),
+            torn: true,
+            network: None,
+            container: None,
+            for_a_pod: None,
+            addresses: vec![[10, 0, 0, 2].into()],
+        }
+    }
+
+    #[test]
+    fn a_stale_file_outlasts_a_slow_add_and_cri_os_retries_of_del() {
+        let goes = |is_cri_o, uptime: u32, predates, age: u32| {
+            let runtime = Sandboxes { is_cri_o, uptime: MINUTE * uptime, ..Sandboxes::default() };
+            let (root, grace) = (Path::new("cni"), MINUTE * 10);
+            let verdict = judge_stale(root, &lease(), &runtime, predates, MINUTE * age, grace);
+            matches!(verdict, Verdict::Clear(_))
+        };
+        assert!(goes(false, 0, true, 0));
+        assert!(!goes(false, 99, false, 9) && goes(false, 99, false, 10));
+        assert!(!goes(true, 59, true, 59) && goes(true, 60, true, 0));
+        assert!(!goes(true, 999, false, 59) && goes(true, 999, false, 60));
+    }
+
+    #[test]
+    fn a_torn_lease_stays_while_it_may_be_written_or_its_address_is_in_use() {
+        let judge = |owners: &Owners<'_>, activity, age| {
+            owners.judge_torn(Path::new("cni"), &lease(), &activity, age)
+        };
+        let free = Owners::default();
+        let held =
+            Owners { handed_out: lease().addresses.into_iter().collect(), ..Owners::default() };
+        assert!(matches!(judge(&free, Activity::Idle, Duration::ZERO), Verdict::Wait(..)));
+        assert!(matches!(judge(&free, Activity::Idle, MINUTE), Verdict::Clear(_)));
+        assert!(matches!(judge(&held, Activity::Idle, MINUTE), Verdict::Warn(_)));
+        assert!(matches!(judge(&held, Activity::Off, Duration::ZERO), Verdict::Clear(_)));
     }
 }

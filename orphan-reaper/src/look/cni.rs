@@ -55,6 +55,12 @@ struct Configuration {
     name: String,
     #[serde(rename = "nerdctlID")]
     nerdctl_id: Option<IgnoredAny>,
+    plugins: Option<Vec<PluginConfiguration>>,
+}
+
+#[derive(Deserialize)]
+struct PluginConfiguration {
+    bridge: Option<String>,
 }
 
 /// Leases come first: a result shows whose a lease is, and so has to outlive it.
@@ -151,6 +157,7 @@ pub fn is_hex(text: &str) -> bool {
 }
 
 /// The network that the runtime gives its pods: the first in `folder`, by file name.
+/// `None` if Podman or nerdctl made that one, as the runtime may then read another folder.
 pub fn default_network(folder: &Path) -> Option<String> {
     let is_configuration = |path: &PathBuf| {
         matches!(path.extension().and_then(OsStr::to_str), Some("conf" | "conflist" | "json"))
@@ -158,8 +165,10 @@ pub fn default_network(folder: &Path) -> Option<String> {
     let paths = std::fs::read_dir(folder).ok()?.flatten().map(|entry| entry.path());
     let first = paths.filter(is_configuration).min()?;
     let content = small_file::read(&first, CONFIGURATION_LIMIT).ok()?;
-    let Configuration { name, nerdctl_id } = serde_json::from_slice(&content).ok()?;
-    nerdctl_id.is_none().then_some(name)
+    let Configuration { name, nerdctl_id, plugins } = serde_json::from_slice(&content).ok()?;
+    let mut bridges = plugins.into_iter().flatten().filter_map(|plugin| plugin.bridge);
+    let is_podmans = bridges.any(|bridge| bridge.starts_with("cni-podman"));
+    (nerdctl_id.is_none() && !is_podmans).then_some(name)
 }
 
 #[cfg(test)]
@@ -187,11 +196,13 @@ mod tests {
     }
 
     #[test]
-    fn a_configuration_may_have_1_mib_and_nerdctls_names_no_network() {
+    fn a_configuration_may_have_1_mib_and_another_tools_names_no_network() {
         let folder = tempfile::tempdir().unwrap();
         let (path, read) = (folder.path().join("10.conflist"), || default_network(folder.path()));
         check_size_limit(&path, br#"{"name":"pods"}"#, 1 << 20, || read().ok_or(())).unwrap();
         std::fs::write(&path, r#"{"name":"web","nerdctlID":"1"}"#).unwrap();
+        assert_eq!(read(), None);
+        std::fs::write(&path, r#"{"name":"web","plugins":[{"bridge":"cni-podman1"}]}"#).unwrap();
         assert_eq!(read(), None);
     }
 }

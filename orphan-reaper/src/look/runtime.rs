@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 use common::boot::Boot;
 use common::{durable, grpc, mountinfo, socket, text};
 use proto::cri::runtime_service_client::RuntimeServiceClient;
-use proto::cri::{ListPodSandboxRequest, PodSandboxState};
+use proto::cri::{ListPodSandboxRequest, PodSandboxState, VersionRequest};
 
 use crate::cli::Settings;
 
@@ -30,6 +30,9 @@ pub struct Sandboxes {
     pub running: usize,
     /// A file that last changed before this is older than the runtime's process.
     pub started: Option<SystemTime>,
+    /// How long that process has run. Zero if that is unknown.
+    pub uptime: Duration,
+    pub is_cri_o: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -59,9 +62,17 @@ pub async fn ask(settings: &Settings, patience: Duration) -> Runtime {
 
 async fn list(endpoint: &Path, patience: Duration) -> anyhow::Result<Sandboxes> {
     // Asked first: if the runtime restarts in between, the earlier start is the careful one.
-    let mut sandboxes = Sandboxes { started: started(endpoint).await, ..Sandboxes::default() };
+    let uptime = uptime(endpoint).await;
+    let started = uptime.and_then(|uptime| started(endpoint, uptime));
     let mut runtime =
         RuntimeServiceClient::new(grpc::channel(endpoint)).max_decoding_message_size(64 << 20);
+    let version = grpc::within(patience, runtime.version(VersionRequest {})).await?;
+    let mut sandboxes = Sandboxes {
+        started,
+        uptime: uptime.unwrap_or_default(),
+        is_cri_o: version.runtime_name == "cri-o",
+        ..Sandboxes::default()
+    };
     let call = runtime.list_pod_sandbox(ListPodSandboxRequest {});
     for sandbox in grpc::within(patience, call).await?.items {
         sandboxes.running += usize::from(sandbox.state() != PodSandboxState::SandboxNotready);
@@ -75,18 +86,20 @@ async fn list(endpoint: &Path, patience: Duration) -> anyhow::Result<Sandboxes> 
 
 /// The earlier of two dates, as the clock may have been set since. Setting it forward moves the
 /// process's start and not the socket's date; setting it back makes the process's the earlier.
-async fn started(endpoint: &Path) -> Option<SystemTime> {
+fn started(endpoint: &Path, uptime: Duration) -> Option<SystemTime> {
     let socket = endpoint.metadata().ok()?;
     let bound =
         Duration::new(socket.ctime().try_into().ok()?, socket.ctime_nsec().try_into().ok()?);
+    Some(SystemTime::now().checked_sub(uptime)?.min(SystemTime::UNIX_EPOCH.checked_add(bound)?))
+}
+
+/// How long the process that serves `endpoint` has run.
+async fn uptime(endpoint: &Path) -> Option<Duration> {
     let pid = tokio::net::UnixStream::connect(endpoint).await.ok()?.peer_cred().ok()?.pid()?;
     let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
     // Field 22, in hundredths of a second since the boot. Field 2 may hold spaces.
     let ticks: u64 = stat.rsplit_once(')')?.1.split_whitespace().nth(19)?.parse().ok()?;
-    let now = SystemTime::now();
-    let age =
-        Boot::now().ok()?.uptime.checked_sub(Duration::from_millis(ticks.checked_mul(10)?))?;
-    Some(now.checked_sub(age)?.min(SystemTime::UNIX_EPOCH.checked_add(bound)?))
+    Boot::now().ok()?.uptime.checked_sub(Duration::from_millis(ticks.checked_mul(10)?))
 }
 
 pub fn activity(settings: &Settings, runtime: &Runtime) -> Activity {
