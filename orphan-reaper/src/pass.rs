@@ -15,14 +15,15 @@ use crate::ages::Ages;
 use crate::cli::Settings;
 use crate::decide::cni::{Fault, Owners};
 use crate::decide::pods::{ORPHAN, Orphan, Standing};
-use crate::decide::{self, remaining};
+use crate::decide::{self, remaining, safe_mode};
 use crate::disk::{self, Stamp};
 use crate::look::cni::CniFile;
+use crate::look::credential::TornCredential;
 use crate::look::folder::{self, Volume};
 use crate::look::mounts::Mounts;
 use crate::look::runtime::{self, Activity, Runtime};
 use crate::look::state::{self, Torn};
-use crate::look::{Kind, Unreadable, cni};
+use crate::look::{Kind, Unreadable, cni, credential};
 use crate::verdict::Verdict;
 use crate::witnesses::Witnesses;
 
@@ -69,6 +70,8 @@ pub struct Inspector<'a> {
     node: String,
     credential: Credential,
     pub ages: Ages,
+    /// A settings file has a mistake, so nothing may be deleted.
+    safe_mode: bool,
     /// The CNI files that we saw while no runtime ran. Unlike a date, this needs no right clock.
     before_runtime: HashSet<Stamp>,
 }
@@ -80,6 +83,7 @@ impl<'a> Inspector<'a> {
             node: settings.node.resolve()?,
             credential: Credential::new(&settings.api.kubeconfig),
             ages: Ages::default(),
+            safe_mode: common::safe_mode::reason().is_some(),
             before_runtime: HashSet::new(),
         })
     }
@@ -89,7 +93,8 @@ impl<'a> Inspector<'a> {
         let settings = self.settings;
         let mut unreadable = Unreadable::default();
         let torn = state::of_node(&settings.kubelet, &mut unreadable);
-        let credential = state::client_credential(&settings.kubelet, &mut unreadable);
+        let credentials = credential::torn(&settings.kubelet, &mut unreadable);
+        let temporary = state::temporary_files(&settings.kubelet, &mut unreadable);
         let cni_files = cni::files(&settings.cni_root, &mut unreadable);
         let pods =
             unreadable.note(disk::open_root(&settings.kubelet.pods()), || settings.kubelet.pods());
@@ -105,6 +110,7 @@ impl<'a> Inspector<'a> {
         let mut pass = Pass {
             settings,
             scope,
+            safe_mode: self.safe_mode,
             witnesses: &witnesses,
             ages: &mut self.ages,
             now: Instant::now(),
@@ -113,10 +119,9 @@ impl<'a> Inspector<'a> {
             names_in_logs: None,
             handle,
         };
-        if let Some(path) = credential {
-            pass.file(Kind::ClientCredential, path, decide::torn::client_credential()).await;
-        }
+        pass.credentials(credentials).await;
         pass.torn_files(torn).await;
+        pass.temporary_files(temporary).await;
         pass.cni_files(&cni_files, &self.before_runtime).await;
         if let Some((pods, folders)) = pods.zip(folders)
             && let Err(error) = pass.pod_folders(pods.as_fd(), &folders).await
@@ -131,6 +136,7 @@ impl<'a> Inspector<'a> {
 struct Pass<'a, H> {
     settings: &'a Settings,
     scope: Scope,
+    safe_mode: bool,
     witnesses: &'a Witnesses,
     ages: &'a mut Ages,
     /// When the witnesses answered. Time that passes after that proves nothing.
@@ -143,9 +149,15 @@ struct Pass<'a, H> {
 
 impl<H: AsyncFnMut(Finding)> Pass<'_, H> {
     async fn file(&mut self, kind: Kind, path: PathBuf, verdict: Verdict) {
+        let verdict = if self.safe_mode { safe_mode::keep_originals(verdict) } else { verdict };
         (self.handle)(Finding { kind, path, verdict, pod: None }).await;
         // Acting may have blocked, and a signal or the early pass's limit may be due.
         tokio::task::yield_now().await;
+    }
+
+    /// For what does not keep the node down.
+    fn hold_in_safe_mode(&self, verdict: Verdict) -> Verdict {
+        if self.safe_mode { safe_mode::hold(verdict) } else { verdict }
     }
 
     fn age(&mut self, path: &std::path::Path, stamp: Option<Stamp>) -> Option<Duration> {
@@ -159,6 +171,28 @@ impl<H: AsyncFnMut(Finding)> Pass<'_, H> {
     fn refresh_activity(&mut self) {
         if !matches!(self.activity, Activity::Busy(_)) {
             self.activity = runtime::activity(self.settings, &self.witnesses.runtime);
+        }
+    }
+
+    async fn credentials(&mut self, credentials: Vec<TornCredential>) {
+        for torn in credentials {
+            let stamp = torn.file.as_ref().map(|file| file.stamp);
+            let Some(age) = self.age(&torn.path(), stamp) else { continue };
+            let verdict = decide::credential::judge(&torn, &self.activity, age);
+            self.file(torn.kind, torn.path(), verdict).await;
+        }
+    }
+
+    async fn temporary_files(&mut self, files: Vec<(PathBuf, Stamp)>) {
+        let root = self.settings.kubelet.root();
+        for (file, stamp) in files {
+            self.refresh_activity();
+            let (path, judge) = (root.join(&file), decide::torn::judge_temporary);
+            if let Some(age) = self.age(&path, Some(stamp))
+                && let Some(verdict) = judge(root, (&file, stamp), &self.activity, age)
+            {
+                self.file(Kind::KubeletTemporaryFile, path, self.hold_in_safe_mode(verdict)).await;
+            }
         }
     }
 
@@ -208,7 +242,9 @@ impl<H: AsyncFnMut(Finding)> Pass<'_, H> {
                     let is_older = before_runtime.contains(&file.stamp)
                         || runtime.started.is_some_and(|started| file.stamp.changed < started);
                     let grace = self.settings.cni_grace;
-                    decide::cni::judge_stale(root, file, runtime, is_older, age, grace)
+                    self.hold_in_safe_mode(decide::cni::judge_stale(
+                        root, file, runtime, is_older, age, grace,
+                    ))
                 }
                 (Fault::Stale, None) => continue,
             };
@@ -232,7 +268,7 @@ impl<H: AsyncFnMut(Finding)> Pass<'_, H> {
             let is_due = left == Some(None);
             // An orphan's torn files go with the rest of it.
             let is_busy = matches!(self.activity, Activity::Busy(_));
-            if !(is_due || standing == Standing::Orphan && is_busy) {
+            if !(is_due && !self.safe_mode || standing == Standing::Orphan && is_busy) {
                 self.torn_files_of_pod(opened, uid).await;
             }
             if left.is_none() && self.scope != Scope::Status {
@@ -252,6 +288,7 @@ impl<H: AsyncFnMut(Finding)> Pass<'_, H> {
                         .judge(self.settings.unmount)
                 }
             };
+            let verdict = self.hold_in_safe_mode(verdict);
             let pod = Some(PodFolder { name: self.name(uid), standing, volumes: contents.volumes });
             (self.handle)(Finding { kind: Kind::PodFolder, path, verdict, pod }).await;
         }

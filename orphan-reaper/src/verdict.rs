@@ -1,5 +1,6 @@
 //! What deciding yields, and acting takes.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -59,7 +60,7 @@ pub struct Step {
     pub change: Change,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq, Eq)]
 pub enum Change {
     Detach,
     /// Moves files that may be somebody's only copy to quarantine.
@@ -69,6 +70,11 @@ pub enum Change {
         stamp: Stamp,
         /// It holds nothing, and so is unlinked if the quarantine cannot take it.
         blank: bool,
+    },
+    /// Points a link at another file beside it, if it is still the link that was judged.
+    Relink {
+        stamp: Stamp,
+        target: OsString,
     },
     /// Unlinks a file, if it is still the one that was judged.
     Unlink(Stamp),
@@ -80,7 +86,7 @@ pub enum Change {
 }
 
 impl Change {
-    pub fn quarantines(self) -> bool {
+    pub fn quarantines(&self) -> bool {
         matches!(self, Self::Rescue | Self::SetAside { .. })
     }
 }

@@ -22,13 +22,17 @@ const SET_ASIDE: [(&str, &str); 7] = [
     ("kubelet/pods/a/userns", "\0\0"),
     ("kubelet/pods/a/volumes/kubernetes.io~csi/half/vol_data.json", "{\"driverName\":\"d"),
 ];
-const REMOVED: [(&str, &str); 4] = [
+const REMOVED: [(&str, &str); 6] = [
+    ("kubelet/.1501036925", ""),
+    ("kubelet/device-plugins/.42", "{\"Data\":"),
     ("kubelet/pods/a/volumes/kubernetes.io~csi/empty/vol_data.json", ""),
     (RESULT, "{\"kind\":\0\0\0"),
     ("cni/networks/net/10.0.0.2", ""),
     ("cni/networks/net/fd00::2", "\0"),
 ];
-const SOUND: [(&str, &str); 12] = [
+const SOUND: [(&str, &str); 14] = [
+    ("kubelet/.2024", "an operator's notes"),
+    ("kubelet/.keep", ""),
     ("net.d/10-net.conflist", "{\"name\":\"net\"}"),
     // Torn, in a network that a user of Podman has made.
     ("cni/networks/web/10.89.0.2", ""),
@@ -72,8 +76,18 @@ fn block_quarantines(root: &Path) {
 
 /// The exit code, and all that it said.
 fn reaper(root: &Path, line: &str) -> (i32, String) {
+    run(Command::new("/usr/bin/prlimit"), root, line)
+}
+
+/// [`reaper`], with the variable by which it takes itself for a unit's main process.
+fn reaper_as_unit(root: &Path, line: &str) -> (i32, String) {
+    let mut shell = Command::new("/bin/sh");
+    shell.args(["-c", r#"SYSTEMD_EXEC_PID=$$ exec /usr/bin/prlimit "$@""#, "sh"]);
+    run(shell, root, line)
+}
+
+fn run(mut command: Command, root: &Path, line: &str) -> (i32, String) {
     // Whatever a test puts on the disk, this much memory has to do.
-    let mut command = Command::new("/usr/bin/prlimit");
     command.args([
         &format!("--data={}", 64 << 20),
         "--core=0",
@@ -133,6 +147,24 @@ fn torn_files_go_and_nothing_else_does() {
 }
 
 #[test]
+fn with_a_mistake_in_the_settings_torn_files_are_set_aside_and_nothing_is_deleted() {
+    let node = node();
+    let root = node.path();
+    put(root, "relight.env", "RELIGHT_LOG_LEVEL=deb\n");
+    let volume = root.join("kubelet/pods/a/volumes/kubernetes.io~csi/empty");
+    let (_, said) = reaper_as_unit(root, "run --once");
+    // The kubelet's two temporary files keep nothing down, and so they wait.
+    assert_eq!((torn_left(root), volume.exists()), (2, true), "{said}");
+
+    fs::remove_file(root.join("relight.env")).unwrap();
+    assert_eq!(quarantined(root).len(), TORN - 2);
+    assert_eq!(
+        (reaper_as_unit(root, "run --once").0, torn_left(root), volume.exists()),
+        (0, 0, false)
+    );
+}
+
+#[test]
 fn a_volumes_folder_without_a_record_goes_at_boot_if_it_holds_nothing() {
     let root = TempDir::new().unwrap();
     let volumes = root.path().join("kubelet/pods/a/volumes/kubernetes.io~csi");
@@ -176,8 +208,71 @@ fn a_volumes_folder_stays_whole_while_its_record_cannot_be_set_aside() {
     assert!(volume.join("mount").exists());
 }
 
+/// A kubelet's `pki` whose current certificate for `role` is cut short, beside ones that expire in `years`.
+fn rotated(role: &str, years: &[u32]) -> TempDir {
+    let root = TempDir::new().unwrap();
+    let pki = root.path().join("kubelet/pki");
+    let certificate = |year| {
+        let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/certificates");
+        fs::read_to_string(format!("{folder}/until-{year}.crt")).unwrap()
+    };
+    for (index, year) in years.iter().enumerate() {
+        put(&pki, &format!("kubelet-{role}-{index}.pem"), &(certificate(*year) + KEY));
+    }
+    put(&pki, "kubelet-other-0.pem", &(certificate(2125) + KEY));
+    put(&pki, &format!("kubelet-{role}-keyless.pem"), &certificate(2125));
+    let torn = format!("kubelet-{role}-torn.pem");
+    put(&pki, &torn, &(certificate(2125) + &KEY[..40]));
+    symlink(pki.join(torn), pki.join(format!("kubelet-{role}-current.pem"))).unwrap();
+    root
+}
+
 #[test]
-fn the_client_credential_and_the_device_checkpoint_are_only_reported() {
+fn a_torn_rotated_certificate_gives_way_to_the_valid_one_that_lasts_longest_even_beside_pods() {
+    for (role, pods_may_run) in [("client", false), ("server", true)] {
+        let node = rotated(role, &[2125, 2120, 2001]);
+        let root = node.path();
+        if pods_may_run {
+            start_mute_runtime(root);
+        }
+        let current = root.join(format!("kubelet/pki/kubelet-{role}-current.pem"));
+        let torn = fs::read(&current).unwrap();
+        assert!(reaper(root, "run --once --dry-run").1.contains("would point"));
+        assert_eq!(fs::read(&current).unwrap(), torn);
+
+        let (code, said) = reaper(root, "run --once");
+        assert_eq!(code, 0, "{said}");
+        assert_eq!(fs::read_link(&current).unwrap(), Path::new(&format!("kubelet-{role}-0.pem")));
+        assert_eq!(fs::read(quarantined(root)[0]["path"].as_str().unwrap()).unwrap(), torn);
+        assert_eq!(reaper(root, "run --once"), (0, String::new()));
+    }
+}
+
+#[test]
+fn with_no_valid_one_beside_it_a_serving_certificate_is_set_aside_and_a_client_credential_stays() {
+    for (role, code, stays) in [("server", 0, false), ("client", 3, true)] {
+        let root = rotated(role, &[2001]);
+        let current = root.path().join(format!("kubelet/pki/kubelet-{role}-current.pem"));
+        assert_eq!(
+            (reaper(root.path(), "run --once").0, current.exists()),
+            (code, stays),
+            "{role}"
+        );
+        assert_eq!(quarantined(root.path()).len(), usize::from(!stays));
+    }
+}
+
+#[test]
+fn a_torn_certificate_outside_the_kubelets_pki_is_only_reported() {
+    let root = rotated("server", &[2125]);
+    let torn = root.path().join("kubelet/pki/kubelet-server-torn.pem");
+    fs::rename(&torn, root.path().join("own.pem")).unwrap();
+    symlink("../../own.pem", &torn).unwrap();
+    assert_eq!((reaper(root.path(), "run --once").0, torn.exists()), (3, true));
+}
+
+#[test]
+fn a_client_credential_with_no_earlier_one_and_the_device_checkpoint_are_only_reported() {
     for path in ["pki/kubelet-client-current.pem", "device-plugins/kubelet_internal_checkpoint"] {
         let root = TempDir::new().unwrap();
         put(root.path(), &format!("kubelet/{path}"), "");
@@ -230,7 +325,7 @@ fn a_runtime_that_does_not_answer_is_not_taken_for_an_idle_one() {
     let root = node();
     start_mute_runtime(root.path());
     let (code, said) = reaper(root.path(), "run --once");
-    assert_eq!((code, torn_left(root.path())), (3, SET_ASIDE.len() + 1), "{said}");
+    assert_eq!((code, torn_left(root.path())), (3, SET_ASIDE.len() + 3), "{said}");
     assert!(said.contains("unknown whether pods run"), "{said}");
 }
 

@@ -141,7 +141,19 @@ fn each_torn_file_crashes_the_kubelet_until_it_is_set_aside(
     Namespace { lab, .. }: &Namespace<'_>,
 ) -> Result<()> {
     const STATE: &str = r#"printf '{"policyName":"no' >"#;
-    lab.sh("systemctl stop orphan-reaper")?;
+    const CONFIG: &str = "/etc/kubernetes/kubelet.yaml";
+    // As a cut leaves a certificate that the kubelet has just rotated.
+    let rotate = |role: &str, setting: &str| {
+        format!(
+            "echo '{setting}: true' >>{CONFIG}; : >pki/kubelet-{role}-2.pem
+             ln -s $PWD/pki/kubelet-{role}-2.pem pki/kubelet-{role}-current.pem"
+        )
+    };
+    lab.sh(&format!(
+        r"systemctl stop orphan-reaper; cp {CONFIG} /run/kubelet.yaml
+          grep -oP 'client-\w+-data: \K[^,}}]+' /etc/kubernetes/kubelet.conf |
+            while read -r data; do echo $data | base64 -d; done >/var/lib/kubelet/pki/kubelet-client-1.pem"
+    ))?;
     for tear in [
         format!("{STATE}cpu_manager_state"),
         format!("{STATE}memory_manager_state"),
@@ -151,6 +163,8 @@ fn each_torn_file_crashes_the_kubelet_until_it_is_set_aside(
         format!("mkdir pods/5a71c; {STATE}pods/5a71c/userns"),
         ": >pki/kubelet.crt; : >pki/kubelet.key".into(),
         "rm pki/kubelet.key".into(),
+        rotate("client", "rotateCertificates"),
+        rotate("server", "serverTLSBootstrap"),
     ] {
         lab.sh(&format!(
             "systemctl stop kubelet; cd /var/lib/kubelet; {tear}; systemctl start kubelet"
@@ -166,7 +180,12 @@ fn each_torn_file_crashes_the_kubelet_until_it_is_set_aside(
         wait::until("the kubelet is up", || lab.sh("ss -xl | grep pod-resources"))?;
         lab.sh("test $(systemctl show kubelet -P NRestarts) = 0")?;
     }
-    lab.sh("orphan-reaper quarantine purge --all; systemctl start orphan-reaper").map(drop)
+    lab.sh(&format!(
+        "cd /var/lib/kubelet/pki; cmp kubelet-client-1.pem kubelet-client-current.pem
+         systemctl stop kubelet; cp /run/kubelet.yaml {CONFIG}; rm kubelet-client-* kubelet-server-*
+         orphan-reaper quarantine purge --all; sync -f /; systemctl start orphan-reaper kubelet"
+    ))
+    .map(drop)
 }
 
 fn orphans_that_the_kubelet_cannot_clear_go_and_their_files_are_kept(
@@ -193,7 +212,11 @@ fn orphans_that_the_kubelet_cannot_clear_go_and_their_files_are_kept(
     }
     lab.sh(&format!(
         "ls -d {PODS}/dead-1 {PODS}/dead-2 {PODS}/dead-3; mkdir -p /var/log/pods/shop_db-0_dead-2
-         echo RELIGHT_GRACE=1s >/etc/relight/orphan-reaper.env; systemctl start orphan-reaper"
+         printf 'RELIGHT_GRACE=1s\\nRELIGHT_UNMOUNT=ture\\n' >/etc/relight/orphan-reaper.env; systemctl start orphan-reaper"
+    ))?;
+    lab.await_log("orphan-reaper", "it stays until the mistake in the settings is mended")?;
+    lab.sh(&format!(
+        "ls -d {PODS}/dead-1 {PODS}/dead-2 {PODS}/dead-3; sed -i /UNMOUNT/d /etc/relight/orphan-reaper.env"
     ))?;
     wait::until("they have gone", || lab.sh(&format!("! ls {PODS} | grep dead-")))?;
 

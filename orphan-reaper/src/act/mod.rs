@@ -4,7 +4,7 @@
 
 mod detach;
 
-use std::ffi::CString;
+use std::ffi::{CStr, CString, OsStr};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
@@ -56,7 +56,10 @@ pub async fn carry_out(plan: &Plan, reason: &str, quarantine: &Quarantine) -> io
 pub fn foretell(plan: &Plan, quarantine: &Quarantine) -> io::Result<Vec<String>> {
     let news = plan.steps.iter().filter(|step| is_news(plan, step)).map(|step| {
         let room = || quarantine.has_room_for(&plan.base.join(&step.path));
-        Ok(match step.change {
+        Ok(match &step.change {
+            Change::Relink { target, .. } => {
+                line(plan, step, "would point", &format!(" at {}", target.display()))
+            }
             Change::Detach => line(plan, step, "would detach", ""),
             Change::SetAside { blank: true, .. } if room().is_err() => {
                 line(plan, step, "would remove", "")
@@ -79,13 +82,18 @@ async fn take(
 ) -> io::Result<bool> {
     let entry = Path::new(step.path.file_name().ok_or(io::ErrorKind::InvalidInput)?);
     let name = CString::new(entry.as_os_str().as_bytes())?;
-    if let Change::Unlink(stamp) | Change::SetAside { stamp, .. } = step.change
+    if let Change::Unlink(stamp) | Change::SetAside { stamp, .. } | Change::Relink { stamp, .. } =
+        step.change
         && disk::examine(folder, entry)?.1 != stamp
     {
         return Ok(false);
     }
     let (mut action, mut verb, mut place) = ("remove", "removed", String::new());
-    match step.change {
+    match &step.change {
+        Change::Relink { target, .. } => {
+            relink(folder, &name, target)?;
+            (action, verb, place) = ("restore", "pointed", format!(" at {}", target.display()));
+        }
         Change::Detach => {
             detach::detach(folder, entry).await?;
             (action, verb) = ("unmount", "detached");
@@ -125,9 +133,20 @@ async fn take(
     Ok(true)
 }
 
+/// The link is replaced in one step, so a cut leaves the old one or the new.
+fn relink(folder: BorrowedFd<'_>, link: &CStr, target: &OsStr) -> io::Result<()> {
+    const DRAFT: &str = ".relight-link";
+    missing_is_fine(unlinkat(folder, DRAFT, AtFlags::empty()).map_err(Into::into))?;
+    rustix::fs::symlinkat(target, folder, DRAFT)?;
+    rustix::fs::renameat(folder, DRAFT, folder, link)?;
+    Ok(rustix::fs::fsync(folder)?)
+}
+
 /// The last step stands for all the plain removals before it.
 fn is_news(plan: &Plan, step: &Step) -> bool {
-    step.change == Change::Detach || step.change.quarantines() || plan.steps.last() == Some(step)
+    matches!(step.change, Change::Detach | Change::Relink { .. })
+        || step.change.quarantines()
+        || plan.steps.last() == Some(step)
 }
 
 fn why(plan: &Plan, step: &Step) -> String {
@@ -140,4 +159,37 @@ fn why(plan: &Plan, step: &Step) -> String {
 fn line(plan: &Plan, step: &Step, verb: &str, place: &str) -> String {
     let path = plan.base.join(&step.path);
     format!("{verb} {}{place}: {}", path.display(), why(plan, step))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use clap::Parser;
+
+    use super::*;
+    use crate::cli::Cli;
+
+    #[tokio::test]
+    async fn a_file_that_has_changed_since_it_was_judged_is_left_alone() {
+        let root = tempfile::tempdir().unwrap();
+        let flags = ["kubelet-root", "quarantine"]
+            .map(|flag| format!("--{flag}={}/{flag}", root.path().display()));
+        let cli = Cli::parse_from(["orphan-reaper", "status", &flags[0], &flags[1]]);
+        let (file, folder) =
+            (root.path().join("file"), disk::open_root(root.path()).unwrap().unwrap());
+        fs::write(&file, "").unwrap();
+        let (_, stamp) = disk::examine(folder.as_fd(), Path::new("file")).unwrap();
+        fs::write(&file, "whole").unwrap();
+        for change in [
+            Change::Unlink(stamp),
+            Change::SetAside { stamp, blank: true },
+            Change::Relink { stamp, target: "other".into() },
+        ] {
+            let steps = vec![Step { path: "file".into(), change }];
+            let plan = Plan { base: root.path().into(), lock: None, steps, why: String::new() };
+            assert!(!carry_out(&plan, "test", &Quarantine::new(&cli.settings)).await.unwrap());
+            assert_eq!(fs::read_to_string(&file).unwrap(), "whole");
+        }
+    }
 }

@@ -1,7 +1,9 @@
 //! From facts to verdicts. These are pure functions: no disk, no clock and no network.
 
 pub mod cni;
+pub mod credential;
 pub mod pods;
+pub mod safe_mode;
 pub mod torn;
 
 use std::time::Duration;

@@ -210,3 +210,123 @@ fn inner(path: &Path) -> String {
     let names = folder::within_pod(path);
     if names.is_empty() { "folder".into() } else { names.join("/") }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::look::cluster::Known;
+    use crate::look::formats::VolumeRecord;
+
+    const VOLUME: &str = "a-1/volumes/kubernetes.io~csi/v/mount";
+
+    fn runtime(uid: &str) -> Sandboxes {
+        Sandboxes { pods: [(uid.into(), "ns/pod".into())].into(), ..Sandboxes::default() }
+    }
+
+    fn cluster(uid: &str) -> Cluster {
+        let pod = Known { name: "ns/pod".into(), running: true };
+        Cluster { pods: [(uid.into(), pod)].into(), ..Cluster::default() }
+    }
+
+    #[test]
+    fn a_folder_is_an_orphan_only_if_both_witnesses_answer_and_neither_knows_it() {
+        let (runtime, cluster) = (runtime("running-1"), cluster("listed-1"));
+        let is_orphan = |uid: &str, runtime, cluster| {
+            standing(uid.as_ref(), runtime, cluster) == Standing::Orphan
+        };
+        assert!(is_orphan("dead-1", Some(&runtime), Some(&cluster)));
+        assert!(!is_orphan("dead-1", None, Some(&cluster)));
+        assert!(!is_orphan("dead-1", Some(&runtime), None));
+        for uid in ["running-1", "listed-1", "5a71c0de"] {
+            assert!(!is_orphan(uid, Some(&runtime), Some(&cluster)), "{uid}");
+        }
+    }
+
+    #[test]
+    fn a_runtime_that_knows_none_of_the_pods_is_not_the_kubelets() {
+        let (cluster, folders) = (cluster("a-1"), ["a-1".into()]);
+        for (uid, expected) in [("a-1", true), ("other-1", false)] {
+            assert_eq!(is_the_kubelets(&runtime(uid), Some(&cluster), None), expected);
+            assert_eq!(is_the_kubelets(&runtime(uid), None, Some(&folders)), expected);
+        }
+        assert!(!is_the_kubelets(&Sandboxes::default(), None, None));
+    }
+
+    /// An orphan with an emptyDir and a CSI volume, which nothing keeps from going.
+    struct Case {
+        contents: Contents,
+        mounts: PodMounts,
+        in_use: Vec<String>,
+    }
+
+    /// The steps for that orphan after `change`, or `None` if it is only reported.
+    fn steps(unmount: bool, change: impl FnOnce(&mut Case)) -> Option<Vec<Change>> {
+        let plugin = "kubernetes.io/csi".into();
+        let contents = Contents {
+            volumes: vec![Volume { name: "v".into(), plugin, block: false, record: None }],
+            parts: vec![
+                ("a-1/volumes/kubernetes.io~empty-dir/e".into(), Part::Ephemeral),
+                (VOLUME.into(), Part::Files),
+                ("a-1".into(), Part::Frame),
+            ],
+        };
+        let mut case = Case { contents, mounts: PodMounts::default(), in_use: Vec::new() };
+        change(&mut case);
+        let Case { contents, mounts, in_use } = &case;
+        match (Orphan { pods: Path::new("pods"), contents, mounts, in_use }).judge(unmount) {
+            Verdict::Clear(plan) => Some(plan.steps.into_iter().map(|step| step.change).collect()),
+            _ => None,
+        }
+    }
+
+    fn mount(path: &str) -> Inside {
+        Inside { path: path.into(), volatile: false, has_twin: false }
+    }
+
+    fn record(case: &mut Case) {
+        case.contents.volumes[0].record =
+            Some(VolumeRecord { driver: "d".into(), handle: "h".into() });
+    }
+
+    #[test]
+    fn a_volumes_files_are_rescued_before_anything_is_deleted() {
+        assert_eq!(steps(false, |_| {}).unwrap(), [Change::Rescue, Change::Delete, Change::Rmdir]);
+    }
+
+    #[test]
+    fn each_obstacle_alone_keeps_an_orphan_whole() {
+        let obstacles: [fn(&mut Case); 6] = [
+            |case| case.contents.parts[1].1 = Part::Unreadable("EIO".into()),
+            |case| case.contents.parts[1].1 = Part::Mounted,
+            |case| case.mounts.inside.push(mount(VOLUME)),
+            |case| case.mounts.elsewhere.push("/mnt".into()),
+            |case| case.in_use.push("kubernetes.io/csi/d^h".into()),
+            record,
+        ];
+        for (index, obstacle) in obstacles.into_iter().enumerate() {
+            assert_eq!(steps(false, obstacle), None, "obstacle {index}");
+        }
+    }
+
+    #[test]
+    fn a_mount_is_detached_only_if_nothing_is_lost_or_hidden_by_that() {
+        let plain = steps(true, |case| case.mounts.inside.push(mount(VOLUME)));
+        assert_eq!(plain.unwrap(), [Change::Detach]);
+        let reasons: [fn(&mut Case); 5] = [
+            |case| case.mounts.inside[0].volatile = true,
+            |case| case.mounts.inside[0].has_twin = true,
+            |case| case.mounts.inside[0].path = "a-1/volumes".into(),
+            |case| {
+                case.mounts.inside.push(Inside { volatile: true, ..mount(&format!("{VOLUME}/x")) })
+            },
+            record,
+        ];
+        for (index, reason) in reasons.into_iter().enumerate() {
+            let steps = steps(true, |case| {
+                case.mounts.inside.push(mount(VOLUME));
+                reason(case);
+            });
+            assert_eq!(steps, None, "reason {index}");
+        }
+    }
+}

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use super::unsettled;
+use crate::disk::Stamp;
 use crate::look::Kind;
 use crate::look::runtime::Activity;
 use crate::look::state::{File, Torn};
@@ -54,14 +55,8 @@ pub fn judge_unrecorded(
     age: Duration,
 ) -> Option<Verdict> {
     let why = "a CSI volume's empty folder without a record can keep its pod from ending".into();
-    match (activity, unsettled(activity, age)) {
-        (Activity::Busy(_), _) => None,
-        (_, Some(left)) => Some(Verdict::Wait(left, why)),
-        (Activity::Off | Activity::Idle, None) => {
-            let steps = vec![vacate(volume)];
-            Some(Verdict::Clear(Plan { base: pods.into(), lock: None, steps, why }))
-        }
-    }
+    let plan = Plan { base: pods.into(), lock: None, steps: vec![vacate(volume)], why };
+    clear_unless_busy(plan, activity, age)
 }
 
 /// A kubelet that starts on a volume's folder without a record tears it down later, and does not note
@@ -70,13 +65,24 @@ fn vacate(volume: &Path) -> Step {
     Step { path: volume.into(), change: Change::Prune }
 }
 
-/// Removing it would cut the node off for good if its bootstrap token has expired.
-pub fn client_credential() -> Verdict {
-    Verdict::Report(Problem::new(
-        "the kubelet's client credential is torn, so the node cannot reach the API server",
-        "point this link at an older certificate beside it that is still valid, or join the node \
-         again",
-    ))
+/// While the kubelet runs, such a file is a checkpoint that is being written.
+pub fn judge_temporary(
+    root: &Path,
+    (path, stamp): (&Path, Stamp),
+    activity: &Activity,
+    age: Duration,
+) -> Option<Verdict> {
+    let why = "the kubelet never finished this temporary file, and never removes it".into();
+    let step = Step { path: path.into(), change: Change::Unlink(stamp) };
+    clear_unless_busy(Plan { base: root.into(), lock: None, steps: vec![step], why }, activity, age)
+}
+
+fn clear_unless_busy(plan: Plan, activity: &Activity, age: Duration) -> Option<Verdict> {
+    match (activity, unsettled(activity, age)) {
+        (Activity::Busy(_), _) => None,
+        (_, Some(left)) => Some(Verdict::Wait(left, plan.why)),
+        (Activity::Off | Activity::Idle, None) => Some(Verdict::Clear(plan)),
+    }
 }
 
 #[cfg(test)]
@@ -94,5 +100,16 @@ mod tests {
         assert!(matches!(young, Some(Verdict::Wait(left, _)) if left == Duration::from_secs(1)));
         assert!(matches!(judge(Activity::Idle, 2), Some(Verdict::Clear(_))));
         assert!(judge(Activity::Busy("pods run".into()), 3600).is_none());
+    }
+
+    #[test]
+    fn a_torn_file_stays_while_it_may_be_written_or_pods_run() {
+        let file = File { path: "state".into(), stamp: Stamp::example(), blank: false };
+        let (kind, base) = (Kind::KubeletState, "root".into());
+        let torn = Torn { kind, base, file, partner: None, vacant: None };
+        let judge = |activity, seconds| judge(&torn, &activity, Duration::from_secs(seconds));
+        assert!(matches!(judge(Activity::Idle, 1), Verdict::Wait(..)));
+        assert!(matches!(judge(Activity::Idle, 2), Verdict::Clear(_)));
+        assert!(matches!(judge(Activity::Busy("pods run".into()), 3600), Verdict::Report(_)));
     }
 }

@@ -3,10 +3,13 @@
 //! A wrong checksum or an unknown field may be a newer release's doing.
 
 use std::collections::BTreeMap;
+use std::time::SystemTime;
 
 use base64::Engine;
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
+use x509_cert::Certificate;
+use x509_cert::der::Decode;
 
 /// Go reads `null` into any structure, and bytes that are not UTF-8 into any string.
 pub fn is_json_object(content: &[u8]) -> bool {
@@ -84,6 +87,13 @@ pub fn has_certificate(content: &[u8]) -> bool {
 
 pub fn has_private_key(content: &[u8]) -> bool {
     pem_block(content, "PRIVATE KEY").is_some()
+}
+
+/// When the first certificate in `content` expires.
+pub fn expiry(content: &[u8]) -> Option<SystemTime> {
+    let certificate = Certificate::from_der(&pem_block(content, "CERTIFICATE")?).ok()?;
+    let not_after = certificate.tbs_certificate().validity().not_after;
+    SystemTime::UNIX_EPOCH.checked_add(not_after.to_unix_duration())
 }
 
 /// The kubelet names the issuer of a certificate that it makes for itself `HOST-ca@TIME`.

@@ -2,6 +2,7 @@
 
 pub mod cluster;
 pub mod cni;
+pub mod credential;
 pub mod folder;
 pub mod formats;
 pub mod mounts;
@@ -18,6 +19,7 @@ use serde::Serialize;
 pub enum Kind {
     PodFolder,
     KubeletState,
+    KubeletTemporaryFile,
     ServingCertificate,
     ClientCredential,
     DeviceCheckpoint,
@@ -38,6 +40,7 @@ impl Kind {
         match self {
             Self::PodFolder => "pod folder",
             Self::KubeletState => "kubelet state file",
+            Self::KubeletTemporaryFile => "temporary file of the kubelet",
             Self::ServingCertificate => "serving certificate",
             Self::ClientCredential => "client credential",
             Self::DeviceCheckpoint => "device checkpoint",

@@ -1,13 +1,12 @@
 //! Finds the kubelet's own files that are torn.
 
-use std::ffi::{CStr, OsStr};
+use std::ffi::{CStr, OsStr, OsString};
 use std::io::ErrorKind;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 
-use common::durable::missing_is_fine;
 use common::kubelet::Kubelet;
-use common::{small_file, tree};
+use common::tree;
 
 use super::folder::{CSI, MOUNT_POINT, RECORD};
 use super::{Kind, Unreadable, formats};
@@ -63,7 +62,7 @@ impl Torn {
 }
 
 impl File {
-    fn new(path: impl Into<PathBuf>, plain: &Plain) -> Self {
+    pub fn new(path: impl Into<PathBuf>, plain: &Plain) -> Self {
         Self { path: path.into(), stamp: plain.stamp, blank: plain.is_blank() }
     }
 }
@@ -112,12 +111,28 @@ pub fn of_node(kubelet: &Kubelet, unreadable: &mut Unreadable) -> Vec<Torn> {
     torn
 }
 
-/// The kubelet's client credential, if it is torn. It is a link to the newest certificate.
-pub fn client_credential(kubelet: &Kubelet, unreadable: &mut Unreadable) -> Option<PathBuf> {
-    let path = kubelet.root().join("pki/kubelet-client-current.pem");
-    let content = missing_is_fine(small_file::read(&path, 1 << 20));
-    let content = unreadable.note(content, || path.clone())?;
-    (!formats::has_certificate(&content) || !formats::has_private_key(&content)).then_some(path)
+/// The kubelet writes a checkpoint under a name like `.1501036925` and then renames it. It never
+/// removes one that a cut has left. The paths are relative to its root.
+pub fn temporary_files(kubelet: &Kubelet, unreadable: &mut Unreadable) -> Vec<(PathBuf, Stamp)> {
+    let is_temporary = |name: &OsString| {
+        let digits = name.to_str().and_then(|name| name.strip_prefix('.'));
+        digits.is_some_and(|it| it.parse::<u32>().is_ok_and(|number| number.to_string() == it))
+    };
+    let find = || {
+        let Some(root) = disk::open_root(kubelet.root())? else { return Ok(Vec::new()) };
+        let mut files = Vec::new();
+        for folder in ["", "device-plugins"].map(Path::new) {
+            let names = disk::names(root.as_fd(), &Path::new(".").join(folder))?;
+            for path in names.into_iter().filter(is_temporary).map(|name| folder.join(name)) {
+                // A checkpoint is JSON, so anything else is somebody's own file.
+                let file = disk::read(root.as_fd(), &path)?;
+                let file = file.filter(|file| file.is_blank() || file.content.starts_with(b"{"));
+                files.extend(file.map(|file| (path, file.stamp)));
+            }
+        }
+        Ok(files)
+    };
+    unreadable.note(find(), || kubelet.root().into())
 }
 
 /// Looks in the folder `uid` of `pods`, which is open as `folder`.
@@ -163,23 +178,4 @@ fn is_vacant(pods: BorrowedFd<'_>, volume: &Path, record: Option<&str>) -> bool 
         Err(_) => false,
     };
     tree::entries(folder.as_fd()).is_ok_and(|all| all.iter().all(|(name, _)| is_nothing(name)))
-}
-
-#[cfg(test)]
-mod tests {
-    use common::testing::check_size_limit;
-
-    use super::*;
-
-    #[test]
-    fn a_client_credential_past_1_mib_is_unreadable_and_not_torn() {
-        let root = tempfile::tempdir().unwrap();
-        std::fs::create_dir(root.path().join("pki")).unwrap();
-        let read = || {
-            let torn = client_credential(&Kubelet::at(root.path()), &mut Unreadable::default());
-            torn.ok_or("unread")
-        };
-        let path = root.path().join("pki/kubelet-client-current.pem");
-        check_size_limit(&path, b"torn", 1 << 20, read).unwrap();
-    }
 }

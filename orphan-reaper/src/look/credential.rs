@@ -1,0 +1,117 @@
+//! Finds a torn certificate among those that the kubelet rotates, and an earlier one to use instead.
+//!
+//! The kubelet writes each new certificate with its key to `pki/kubelet-ROLE-DATE.pem`, without a
+//! sync, and points the link `kubelet-ROLE-current.pem` at it. It never removes the earlier ones.
+
+use std::ffi::OsString;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use common::durable::{self, missing_is_fine};
+use common::kubelet::Kubelet;
+use common::small_file;
+use rustix::fs::FileType;
+
+use super::state::File;
+use super::{Kind, Unreadable, formats};
+use crate::disk::{self, Stamp};
+
+const SIZE_LIMIT: u64 = 1 << 20;
+
+#[derive(Debug)]
+pub struct TornCredential {
+    pub kind: Kind,
+    pub pki: PathBuf,
+    /// The name of the `-current.pem` in `pki`.
+    pub current: PathBuf,
+    /// `None` if it is not a link.
+    pub link: Option<Stamp>,
+    /// The file with the torn content. `None` if that lies outside `pki`, and so is not the kubelet's own.
+    pub file: Option<File>,
+    /// Of the whole certificates beside it that have not expired, the one that lasts longest.
+    pub previous: Option<OsString>,
+}
+
+impl TornCredential {
+    pub fn path(&self) -> PathBuf {
+        self.pki.join(&self.current)
+    }
+}
+
+pub fn torn(kubelet: &Kubelet, unreadable: &mut Unreadable) -> Vec<TornCredential> {
+    let pki = kubelet.root().join("pki");
+    [(Kind::ClientCredential, "kubelet-client-"), (Kind::ServingCertificate, "kubelet-server-")]
+        .into_iter()
+        .filter_map(|(kind, prefix)| {
+            unreadable.note(examine(&pki, kind, prefix), || pki.join(current(prefix)))
+        })
+        .collect()
+}
+
+fn current(prefix: &str) -> PathBuf {
+    format!("{prefix}current.pem").into()
+}
+
+fn is_whole(content: &[u8]) -> bool {
+    formats::has_certificate(content) && formats::has_private_key(content)
+}
+
+fn examine(pki: &Path, kind: Kind, prefix: &str) -> io::Result<Option<TornCredential>> {
+    let Some(folder) = disk::open_root(pki)? else { return Ok(None) };
+    let (folder, current) = (folder.as_fd(), current(prefix));
+    // Before the content, so that a rotation in between shows as a changed link.
+    let entry = disk::examine(folder, &current).ok();
+    let content = missing_is_fine(small_file::read(&pki.join(&current), SIZE_LIMIT))?;
+    if content.is_none_or(|content| is_whole(&content)) {
+        return Ok(None);
+    }
+    let target = fs_err::canonicalize(pki.join(&current))?;
+    let is_in_pki = durable::parent(&target) == fs_err::canonicalize(pki)?;
+    let file = match target.file_name().filter(|_| is_in_pki) {
+        Some(name) => match disk::read(folder, Path::new(name))? {
+            Some(plain) if is_whole(&plain.content) => return Ok(None),
+            plain => plain.map(|plain| File::new(name, &plain)),
+        },
+        None => None,
+    };
+    Ok(Some(TornCredential {
+        kind,
+        pki: pki.into(),
+        current,
+        link: entry.filter(|(kind, _)| *kind == FileType::Symlink).map(|(_, stamp)| stamp),
+        file,
+        previous: previous(folder, prefix)?,
+    }))
+}
+
+/// The start of a certificate's validity is not checked, as the clock may be behind after a cut.
+fn previous(pki: BorrowedFd<'_>, prefix: &str) -> io::Result<Option<OsString>> {
+    let candidates = disk::names(pki, Path::new("."))?.into_iter().filter_map(|name| {
+        name.to_str()?.strip_prefix(prefix)?.strip_suffix(".pem")?;
+        let content = disk::read(pki, Path::new(&name)).ok()??.content;
+        let expiry = formats::expiry(&content).filter(|_| is_whole(&content))?;
+        (expiry > SystemTime::now()).then_some((expiry, name))
+    });
+    Ok(candidates.max().map(|(_, name)| name))
+}
+
+#[cfg(test)]
+mod tests {
+    use common::testing::check_size_limit;
+
+    use super::*;
+
+    #[test]
+    fn a_credential_past_1_mib_is_unreadable_and_not_torn() {
+        let root = tempfile::tempdir().unwrap();
+        std::fs::create_dir(root.path().join("pki")).unwrap();
+        let path = root.path().join("pki/kubelet-client-current.pem");
+        // Outside `pki`, so that it is read once.
+        std::os::unix::fs::symlink("../credential", path).unwrap();
+        let read =
+            || torn(&Kubelet::at(root.path()), &mut Unreadable::default()).pop().ok_or("unread");
+        check_size_limit(&root.path().join("credential"), b"torn", 1 << 20, read).unwrap();
+    }
+}
