@@ -7,11 +7,12 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow};
-use hyper_util::rt::TokioIo;
+use hyper::server::conn::http2;
+use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::net::UnixStream;
 use tokio_stream::wrappers::UnixListenerStream;
 use tonic::body::Body;
-use tonic::codegen::http::Request;
+use tonic::codegen::http::{Request, Response};
 use tonic::service::Routes;
 use tonic::transport::{Channel, Endpoint, Server};
 use tower::ServiceExt;
@@ -63,16 +64,31 @@ impl Listener {
         }
     }
 
-    /// Answers calls, and returns only with the reason why it no longer can.
+    /// Takes over a socket that an earlier process has bound. `None` if its file has gone.
+    pub fn adopt(listener: UnixListener) -> Option<Self> {
+        let path = listener.local_addr().ok()?.as_pathname()?.to_owned();
+        listener.set_nonblocking(true).ok()?;
+        Some(Self { file: SocketFile::adopt(&path)?, path, listener })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Has `answer` serve the socket, and returns only with the reason why it no longer can.
     ///
     /// It makes the socket anew each time that `renew` completes, and if its file is removed.
     /// Connections that are open stay open.
-    pub async fn serve(mut self, routes: Routes, mut renew: impl AsyncFnMut()) -> anyhow::Error {
+    pub async fn serve(
+        mut self,
+        mut answer: impl AsyncFnMut(UnixListener) -> anyhow::Error,
+        mut renew: impl AsyncFnMut(),
+    ) -> anyhow::Error {
         let path = self.path.clone();
         let error = loop {
             let Self { listener, file, .. } = self;
             tokio::select! {
-                error = answer(listener, routes.clone()) => break error,
+                error = answer(listener) => break error,
                 () = renew() => {}
                 () = removal(&file) => tracing::warn!("{} was removed; making it again", path.display()),
             }
@@ -86,27 +102,52 @@ impl Listener {
     }
 }
 
-async fn answer(listener: UnixListener, routes: Routes) -> anyhow::Error {
+/// Answers calls, and returns only with the reason why it no longer can.
+pub async fn answer(listener: UnixListener, routes: Routes) -> anyhow::Error {
     let served = async {
         let incoming = UnixListenerStream::new(tokio::net::UnixListener::from_std(listener)?);
         let routes = routes.prepare();
-        let timed = tower::service_fn(move |request: Request<Body>| {
-            let (uri, started, answer) = (request.uri().clone(), Instant::now(), routes.clone());
-            async move {
-                let response = answer.oneshot(request).await?;
-                // A method that we do not have must not become a label.
-                if response.headers().get("grpc-status").is_none_or(|code| code != UNIMPLEMENTED) {
-                    metrics::served(
-                        uri.path().rsplit('/').next().unwrap_or_default(),
-                        started.elapsed(),
-                    );
-                }
-                Ok::<_, Infallible>(response)
-            }
-        });
-        anyhow::Ok(Server::builder().serve_with_incoming(timed, incoming).await?)
+        let service = tower::service_fn(move |request| call(routes.clone(), request));
+        anyhow::Ok(Server::builder().serve_with_incoming(service, incoming).await?)
     };
     served.await.err().unwrap_or_else(|| anyhow!("the socket was closed"))
+}
+
+/// Answers calls on one connection until it ends. Once `go_away` completes, the client is told to make
+/// its next calls on a new connection, and those under way go on.
+pub async fn answer_connection(
+    connection: UnixStream,
+    routes: Routes,
+    go_away: impl Future<Output = ()>,
+) {
+    let routes = routes.prepare();
+    let service = hyper::service::service_fn(move |request: Request<_>| {
+        call(routes.clone(), request.map(Body::new))
+    });
+    let builder = http2::Builder::new(TokioExecutor::new());
+    let mut connection =
+        std::pin::pin!(builder.serve_connection(TokioIo::new(connection), service));
+    let ended = tokio::select! {
+        biased;
+        () = go_away => {
+            connection.as_mut().graceful_shutdown();
+            connection.await
+        }
+        ended = &mut connection => ended,
+    };
+    if let Err(error) = ended {
+        tracing::debug!("a connection has failed: {error}");
+    }
+}
+
+async fn call(routes: Routes, request: Request<Body>) -> Result<Response<Body>, Infallible> {
+    let (uri, started) = (request.uri().clone(), Instant::now());
+    let response = routes.oneshot(request).await?;
+    // A method that we do not have must not become a label.
+    if response.headers().get("grpc-status").is_none_or(|code| code != UNIMPLEMENTED) {
+        metrics::served(uri.path().rsplit('/').next().unwrap_or_default(), started.elapsed());
+    }
+    Ok(response)
 }
 
 /// `kubeadm reset` wipes the kubelet's root under a daemon that keeps running.

@@ -13,6 +13,9 @@ use crate::{grpc, text};
 const PATIENCE: Duration = Duration::from_secs(1);
 /// A real answer has a few hundred bytes.
 const SIZE_LIMIT: usize = 8 << 10;
+/// Our own plugins answer with this header while the kubelet refuses them. The kubelet tells its
+/// reason only to the plugin, and this is how `status` learns it.
+pub(crate) const REFUSAL_HEADER: &str = "relight-refusal-bin";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Info {
@@ -21,6 +24,8 @@ pub struct Info {
     pub versions: Vec<String>,
     /// The registration socket itself, if the plugin named none.
     pub endpoint: PathBuf,
+    /// Why the kubelet last refused it. Only Relight's own plugins tell.
+    pub refusal: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -41,12 +46,21 @@ impl std::fmt::Display for Silence {
     }
 }
 
+/// The kubelet's message about a refused registration, without its preamble and of bounded length.
+pub fn refusal_reason(message: &str) -> String {
+    let message = message.trim_start_matches("RegisterPlugin error -- ");
+    format!("{:.500}", message.trim_start_matches("plugin registration failed with err: "))
+}
+
 pub async fn ask(socket: &Path) -> Result<Info, Silence> {
     let mut client =
         RegistrationClient::new(grpc::channel(socket)).max_decoding_message_size(SIZE_LIMIT);
     let answer = tokio::time::timeout(PATIENCE, client.get_info(InfoRequest {})).await;
     match answer.map_err(|_| Silence::NoAnswer(format!("no answer in {PATIENCE:?}")))? {
         Ok(answer) => {
+            let refusal =
+                answer.metadata().get_bin(REFUSAL_HEADER).and_then(|it| it.to_bytes().ok());
+            let refusal = refusal.map(|reason| refusal_reason(&String::from_utf8_lossy(&reason)));
             let info = answer.into_inner();
             let endpoint =
                 if info.endpoint.is_empty() { socket.into() } else { info.endpoint.into() };
@@ -55,6 +69,7 @@ pub async fn ask(socket: &Path) -> Result<Info, Silence> {
                 name: info.name,
                 versions: info.supported_versions,
                 endpoint,
+                refusal,
             })
         }
         Err(status) => Err(match (status.code(), text::brief(status.message())) {

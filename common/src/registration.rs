@@ -3,7 +3,9 @@
 //! The kubelet does not retry a registration that fails half way, as a CSI driver's does whenever
 //! the API server starts after the kubelet. So the plugin has to offer itself again.
 
+use std::os::unix::net::UnixListener;
 use std::path::Path;
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use nix::errno::Errno;
@@ -13,23 +15,28 @@ use proto::registration::{
     InfoRequest, PluginInfo, RegistrationStatus, RegistrationStatusResponse,
 };
 use tokio::sync::watch;
+use tonic::metadata::MetadataValue;
 use tonic::service::Routes;
 use tonic::transport::server::UdsConnectInfo;
 use tonic::{Request, Response, Result};
 
 use crate::backoff::Backoff;
-use crate::grpc::Listener;
+use crate::grpc::{self, Listener};
 use crate::kubelet::Kubelet;
 use crate::logging::{self, Lasting};
+use crate::plugin_info::{self, REFUSAL_HEADER};
 use crate::program::UsageError;
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 /// A registration that has lasted this long has ended the trouble before it.
 const STEADY: Duration = Duration::from_secs(30);
 
+/// What to do about one of our plugins that the kubelet does not have.
+pub const WAY_OUT: &str = "the plugin offers itself again every 10 s at most, so mend any cause that does not pass by itself";
+
 /// What the kubelet thinks of the plugin, as far as the plugin can tell.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Standing {
+pub enum RegistrationState {
     Waiting,
     Registered {
         kubelet: Option<Pid>,
@@ -51,50 +58,86 @@ pub struct Plugin<'a> {
     pub endpoint: &'a Path,
 }
 
+impl Plugin<'_> {
+    fn info(&self) -> Result<PluginInfo, UsageError> {
+        let endpoint = self.endpoint.to_str().ok_or_else(|| {
+            let path = self.endpoint.display();
+            UsageError(format!("the kubelet needs a socket path in UTF-8, which {path} is not"))
+        })?;
+        Ok(PluginInfo {
+            r#type: self.kind.into(),
+            name: self.name.into(),
+            endpoint: endpoint.into(),
+            supported_versions: vec![self.version.into()],
+        })
+    }
+}
+
 /// A plugin's two sockets.
 #[derive(Debug)]
 pub struct Sockets {
     info: PluginInfo,
     service: Listener,
     registration: Listener,
-    standing: watch::Sender<Standing>,
+    state: watch::Sender<RegistrationState>,
 }
 
 impl Sockets {
     pub async fn bind(kubelet: &Kubelet, plugin: Plugin<'_>) -> anyhow::Result<Self> {
-        let endpoint = plugin.endpoint.to_str().ok_or_else(|| {
-            let path = plugin.endpoint.display();
-            UsageError(format!("the kubelet needs a socket path in UTF-8, which {path} is not"))
-        })?;
-        let info = PluginInfo {
-            r#type: plugin.kind.into(),
-            name: plugin.name.into(),
-            endpoint: endpoint.into(),
-            supported_versions: vec![plugin.version.into()],
-        };
+        let info = plugin.info()?;
         // In this order: the kubelet calls the service as soon as it sees the registration socket.
         let service = Listener::bind(plugin.endpoint).await?;
         let registration = Listener::bind(&kubelet.registration_socket(plugin.name)).await?;
-        Ok(Self { info, service, registration, standing: watch::Sender::new(Standing::Waiting) })
+        Ok(Self {
+            info,
+            service,
+            registration,
+            state: watch::Sender::new(RegistrationState::Waiting),
+        })
     }
 
-    pub fn standing(&self) -> watch::Sender<Standing> {
-        self.standing.clone()
+    /// Goes on with the sockets of an earlier process, which `kubelet` still has registered.
+    pub fn resume(
+        plugin: Plugin<'_>,
+        service: Listener,
+        registration: Listener,
+        kubelet: Option<Pid>,
+    ) -> anyhow::Result<Self> {
+        let state = watch::Sender::new(RegistrationState::Registered { kubelet });
+        Ok(Self { info: plugin.info()?, service, registration, state })
+    }
+
+    pub fn state(&self) -> watch::Sender<RegistrationState> {
+        self.state.clone()
     }
 
     /// Serves both sockets, and returns only with the reason why it no longer can.
     pub async fn serve(self, routes: Routes) -> anyhow::Error {
+        self.serve_with(async |listener| grpc::answer(listener, routes.clone()).await, |_| {}).await
+    }
+
+    /// Like [`Self::serve`], for a plugin that answers on its service's socket by itself.
+    /// `on_registration_socket` sees each one that is made.
+    pub async fn serve_with(
+        self,
+        answer: impl AsyncFnMut(UnixListener) -> anyhow::Error,
+        on_registration_socket: impl Fn(&UnixListener),
+    ) -> anyhow::Error {
         let mut retry = Retry {
             name: self.info.name.clone(),
-            standing: self.standing.clone(),
+            state: self.state.clone(),
             backoff: Backoff::up_to(LONGEST_PAUSE),
             lasting: Lasting::default(),
         };
-        let registrar = Registrar { info: self.info, standing: self.standing };
+        let registrar = Registrar { info: self.info, state: self.state, refusal: Mutex::default() };
         let registrar = Routes::new(RegistrationServer::new(registrar));
+        let register = async |listener| {
+            on_registration_socket(&listener);
+            grpc::answer(listener, registrar.clone()).await
+        };
         tokio::select! {
-            error = self.registration.serve(registrar, async || retry.due().await) => error,
-            error = self.service.serve(routes, std::future::pending) => error,
+            error = self.registration.serve(register, async || retry.due().await) => error,
+            error = self.service.serve(answer, std::future::pending) => error,
         }
     }
 }
@@ -102,26 +145,26 @@ impl Sockets {
 /// Decides when to make the registration socket anew, which the kubelet takes for a new plugin.
 struct Retry {
     name: String,
-    standing: watch::Sender<Standing>,
+    state: watch::Sender<RegistrationState>,
     backoff: Backoff,
     lasting: Lasting,
 }
 
 impl Retry {
     async fn due(&mut self) {
-        let mut changes = self.standing.subscribe();
+        let mut changes = self.state.subscribe();
         loop {
-            let standing = changes.borrow_and_update().clone();
-            let pause = match &standing {
-                Standing::Waiting => Duration::MAX,
-                Standing::Registered { .. } => STEADY,
+            let state = changes.borrow_and_update().clone();
+            let pause = match &state {
+                RegistrationState::Waiting => Duration::MAX,
+                RegistrationState::Registered { .. } => STEADY,
                 // The next kubelet finds the socket by itself, and a new one would make it drop the
                 // plugin for a second, just as it admits its pods.
-                Standing::Lost { kubelet, .. } if has_gone(*kubelet) => Duration::MAX,
-                Standing::Lost { why, .. } => {
+                RegistrationState::Lost { kubelet, .. } if has_gone(*kubelet) => Duration::MAX,
+                RegistrationState::Lost { why, .. } => {
                     self.lasting.set_with_waits(
                         [],
-                        [format!("the kubelet {why}; offering {} again", self.name)],
+                        [format!("{}: the kubelet {why}; {WAY_OUT}", self.name)],
                     );
                     self.backoff.pause()
                 }
@@ -129,9 +172,9 @@ impl Retry {
             if tokio::time::timeout(pause, changes.changed()).await.is_ok() {
                 continue;
             }
-            if let Standing::Lost { kubelet, .. } = standing {
+            if let RegistrationState::Lost { kubelet, .. } = state {
                 if !has_gone(kubelet) {
-                    self.standing.send_replace(Standing::Waiting);
+                    self.state.send_replace(RegistrationState::Waiting);
                     return;
                 }
             } else {
@@ -148,16 +191,38 @@ fn has_gone(kubelet: Option<Pid>) -> bool {
     kubelet.is_some_and(|pid| nix::sys::signal::kill(pid, None) == Err(Errno::ESRCH))
 }
 
+/// For `status`: why the kubelet refuses our plugin `name`, if that runs and is refused.
+pub async fn refusal(kubelet: &Kubelet, name: &str) -> Option<String> {
+    let socket = kubelet.registration_socket(name);
+    let answer = match plugin_info::ask(&socket).await {
+        Ok(info) => info,
+        // A plugin that is refused makes its socket anew, and may have done so this instant.
+        Err(_) => plugin_info::ask(&socket).await.ok()?,
+    };
+    Some(format!(
+        "the kubelet refused {name} ({}), so pods cannot use it; {WAY_OUT}",
+        answer.refusal?
+    ))
+}
+
 struct Registrar {
     info: PluginInfo,
-    standing: watch::Sender<Standing>,
+    state: watch::Sender<RegistrationState>,
+    /// The kubelet that refused the plugin and its reason, until one registers it.
+    refusal: Mutex<Option<(Option<Pid>, String)>>,
 }
 
 #[tonic::async_trait]
 impl Registration for Registrar {
     /// It changes nothing, since others than the kubelet ask too.
     async fn get_info(&self, _: Request<InfoRequest>) -> Result<Response<PluginInfo>> {
-        Ok(Response::new(self.info.clone()))
+        let mut response = Response::new(self.info.clone());
+        let refusal = self.refusal.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((_, reason)) = refusal.as_ref().filter(|(kubelet, _)| !has_gone(*kubelet)) {
+            let reason = MetadataValue::from_bytes(reason.as_bytes());
+            response.metadata_mut().insert_bin(REFUSAL_HEADER, reason);
+        }
+        Ok(response)
     }
 
     async fn notify_registration_status(
@@ -169,7 +234,10 @@ impl Registration for Registrar {
         // Zero is a process in another PID namespace.
         let kubelet = peer.filter(|pid| *pid > 0).map(Pid::from_raw);
         let verdict = request.into_inner();
-        self.standing.send_replace(if verdict.plugin_registered {
+        let reason = plugin_info::refusal_reason(&verdict.error);
+        *self.refusal.lock().unwrap_or_else(PoisonError::into_inner) =
+            (!verdict.plugin_registered).then(|| (kubelet, reason.clone()));
+        self.state.send_replace(if verdict.plugin_registered {
             let name = &self.info.name;
             logging::change(
                 "register",
@@ -177,9 +245,9 @@ impl Registration for Registrar {
                 name,
                 format!("the kubelet registered {name}"),
             );
-            Standing::Registered { kubelet }
+            RegistrationState::Registered { kubelet }
         } else {
-            Standing::Lost { kubelet, why: format!("refused it ({:.500})", verdict.error) }
+            RegistrationState::Lost { kubelet, why: format!("refused it ({reason})") }
         });
         Ok(Response::new(RegistrationStatusResponse {}))
     }
@@ -193,15 +261,18 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn refusals_back_off_and_a_kubelet_that_has_gone_gets_no_new_socket() {
-        let standing = watch::Sender::new(Standing::Waiting);
+        let state = watch::Sender::new(RegistrationState::Waiting);
         let mut retry = Retry {
             name: String::new(),
-            standing: standing.clone(),
+            state: state.clone(),
             backoff: Backoff::up_to(LONGEST_PAUSE),
             lasting: Lasting::default(),
         };
         let mut pause_after = async |kubelet| {
-            standing.send_replace(Standing::Lost { kubelet: Some(kubelet), why: String::new() });
+            state.send_replace(RegistrationState::Lost {
+                kubelet: Some(kubelet),
+                why: String::new(),
+            });
             let started = Instant::now();
             tokio::time::timeout(STEADY, retry.due()).await.ok().map(|()| started.elapsed())
         };
@@ -211,5 +282,37 @@ mod tests {
         }
         assert!(pauses[0] < Duration::from_secs(1) && pauses[7] >= LONGEST_PAUSE / 2, "{pauses:?}");
         assert_eq!(pause_after(Pid::from_raw(i32::MAX)).await, None);
+    }
+
+    #[tokio::test]
+    async fn the_kubelets_reason_is_told_until_it_registers_the_plugin() {
+        use proto::registration::registration_client::RegistrationClient;
+
+        let root = tempfile::tempdir().unwrap();
+        let (kubelet, endpoint) = (Kubelet::at(root.path()), &root.path().join("a.sock"));
+        let plugin = Plugin { kind: "CSIPlugin", name: "a", version: "1.0.0", endpoint };
+        let sockets = Sockets::bind(&kubelet, plugin).await.unwrap();
+        let socket = kubelet.registration_socket("a");
+        let notify = async |plugin_registered, error: &str| {
+            let status = RegistrationStatus { plugin_registered, error: error.into() };
+            let mut client = RegistrationClient::new(grpc::channel(&socket));
+            client.notify_registration_status(status).await.unwrap();
+        };
+        let check = async {
+            assert_eq!(refusal(&kubelet, "a").await, None);
+            let made = || socket.metadata().and_then(|socket| socket.modified()).ok();
+            let first = made();
+            notify(false, "RegisterPlugin error -- topology collision").await;
+            while made() == first {
+                tokio::time::sleep(Duration::from_millis(10)).await;
+            }
+            assert!(refusal(&kubelet, "a").await.unwrap().contains("a (topology collision)"));
+            notify(true, "").await;
+            assert_eq!(refusal(&kubelet, "a").await, None);
+        };
+        tokio::select! {
+            error = sockets.serve(Routes::default()) => panic!("{error}"),
+            () = check => {}
+        }
     }
 }

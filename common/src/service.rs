@@ -114,13 +114,18 @@ impl Stop {
     }
 
     /// Runs `work` until it ends, or else until a signal comes, which gives `None`.
-    pub async fn or<T>(mut self, work: impl Future<Output = T>) -> Option<T> {
-        tokio::select! {
-            result = work => return Some(result),
-            _ = self.terminate.recv() => {}
-            _ = self.interrupt.recv() => {}
-        }
+    pub async fn or<T>(self, work: impl Future<Output = T>) -> Option<T> {
+        self.or_signal(work).await.ok()
+    }
+
+    /// Like [`Self::or`], and says which signal came.
+    pub async fn or_signal<T>(mut self, work: impl Future<Output = T>) -> Result<T, SignalKind> {
+        let signal = tokio::select! {
+            result = work => return Ok(result),
+            _ = self.terminate.recv() => SignalKind::terminate(),
+            _ = self.interrupt.recv() => SignalKind::interrupt(),
+        };
         tracing::debug!("stopping on a signal");
-        None
+        Err(signal)
     }
 }

@@ -110,6 +110,12 @@ pub struct SocketFile {
 }
 
 impl SocketFile {
+    /// The file of a socket that we have inherited, if a live one is still at `path`.
+    pub(crate) fn adopt(path: &Path) -> Option<Self> {
+        let pinned = pin(path).ok()?;
+        (state_of(&pinned).ok()? == State::Live).then(|| Self { path: path.into(), pinned })
+    }
+
     /// Whether the file has been removed or replaced, so that no client can reach the socket.
     pub fn is_gone(&self) -> bool {
         matches!(is_pinned(&self.path, &self.pinned), Ok(false))

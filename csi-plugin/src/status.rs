@@ -62,6 +62,9 @@ impl Row for Item {
 pub async fn report(settings: &Settings, own: &OwnKubeconfig) -> anyhow::Result<Report<Item>> {
     let location = settings.location();
     let mut report = Report::default();
+    report
+        .attention
+        .extend(common::registration::refusal(&settings.kubelet, crate::names::DRIVER).await);
     let Some(pool) = Pool::inspect(&location)? else {
         report.summary = format!(
             "There is no pool in {} yet; `csi-plugin run` starts one.",

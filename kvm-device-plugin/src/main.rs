@@ -5,6 +5,8 @@
 
 mod cli;
 mod device;
+mod fd_store;
+mod handover;
 mod health;
 mod host;
 mod kvm;

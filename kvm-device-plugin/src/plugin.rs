@@ -1,25 +1,29 @@
 //! The device plugin service.
 
 use std::pin::Pin;
+use std::sync::Arc;
 
 use proto::device_plugin::device_plugin_server::DevicePlugin;
 use proto::device_plugin::{
     AllocateRequest, AllocateResponse, ContainerAllocateResponse, DevicePluginOptions, DeviceSpec,
     Empty, ListAndWatchResponse,
 };
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio_stream::wrappers::WatchStream;
 use tokio_stream::{Stream, StreamExt};
 use tonic::{Request, Response, Result, Status};
 
 use crate::device::{Device, Kind};
 
+#[derive(Clone)]
 pub struct Plugin {
     pub device: Device,
     pub slots: u16,
     pub healthy: watch::Receiver<bool>,
     /// Each open `ListAndWatch` stream holds a receiver of this.
     pub listeners: watch::Sender<()>,
+    /// Tells the connection that this copy serves that it now carries a stream.
+    pub stream_opened: Arc<Notify>,
 }
 
 /// The same on every boot and in every release: a pod is admitted again only if its ID is back.
@@ -28,6 +32,16 @@ fn slot_id(kind: Kind, slot: u16) -> String {
 }
 
 impl Plugin {
+    pub fn new(device: Device, slots: u16, healthy: watch::Receiver<bool>) -> Self {
+        Self {
+            device,
+            slots,
+            healthy,
+            listeners: watch::Sender::new(()),
+            stream_opened: Arc::default(),
+        }
+    }
+
     fn has(&self, id: &str) -> bool {
         let slot = id.rsplit_once('-').and_then(|(_, slot)| slot.parse().ok());
         slot.is_some_and(|slot| slot < self.slots && slot_id(self.device.kind, slot) == id)
@@ -50,6 +64,7 @@ impl DevicePlugin for Plugin {
         _: Request<Empty>,
     ) -> Result<Response<Self::ListAndWatchStream>> {
         let (kind, slots, listener) = (self.device.kind, self.slots, self.listeners.subscribe());
+        self.stream_opened.notify_one();
         let lists = WatchStream::new(self.healthy.clone()).map(move |healthy| {
             let _held_by_the_stream = &listener;
             let health = if healthy { "Healthy" } else { "Unhealthy" };
@@ -91,7 +106,7 @@ mod tests {
     fn plugin() -> (watch::Sender<bool>, Plugin) {
         let (health, healthy) = watch::channel(true);
         let device = Device { kind: Kind::Kvm, host: "/host".into(), copy: "/node".into() };
-        (health, Plugin { device, slots: 2, healthy, listeners: watch::Sender::new(()) })
+        (health, Plugin::new(device, 2, healthy))
     }
 
     async fn allocate(ids: &[&str]) -> Result<AllocateResponse> {

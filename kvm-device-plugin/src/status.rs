@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use common::grpc;
 use common::kubelet::Kubelet;
 use common::report::{Report, Row};
+use common::{grpc, registration};
 use proto::pod_resources::pod_resources_lister_client::PodResourcesListerClient;
 use proto::pod_resources::{
     AllocatableResourcesRequest, ContainerDevices, ListPodResourcesRequest, PodResources,
@@ -72,9 +72,10 @@ pub async fn report(settings: &Settings) -> Report<Item> {
         let (resource, health) = (settings.resource(device.kind), device.examine(&host));
         let allocatable =
             account.as_ref().ok().map(|account| count(&account.allocatable, &resource));
-        match (&health, allocatable) {
-            (Err(error), _) => report.attention.push(format!("{error:#}")),
-            (_, Some(count)) if count != usize::from(settings.slots) => report.attention.push(format!(
+        match (&health, registration::refusal(&settings.kubelet, &resource).await, allocatable) {
+            (Err(error), ..) => report.attention.push(format!("{error:#}")),
+            (_, Some(refusal), _) => report.attention.push(refusal),
+            (.., Some(count)) if count != usize::from(settings.slots) => report.attention.push(format!(
                 "the kubelet has {count} of {resource}, not {}; run `systemctl restart kvm-device-plugin`, and read its journal",
                 settings.slots
             )),
@@ -96,6 +97,11 @@ pub async fn report(settings: &Settings) -> Report<Item> {
     }
     .into();
     report
+}
+
+/// How many healthy slots of `resource` the kubelet has, if it answers.
+pub async fn allocatable(kubelet: &Kubelet, resource: &str) -> Option<usize> {
+    Some(count(&Account::ask(kubelet).await.ok()?.allocatable, resource))
 }
 
 /// The kubelet's own account of its devices.

@@ -5,9 +5,9 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 use relight_lab::manifests::{
-    KVM, OPEN_KVM, asking_for, claim, mounting, pod, unprivileged, with_node_programs,
+    KVM, OPEN_KVM, asking_for, claim, mounting, pod, unprivileged, with, with_node_programs,
 };
-use relight_lab::{Lab, Namespace, command, wait};
+use relight_lab::{Lab, NODE, Namespace, command, wait};
 
 crate::runner::tests! {
     OnNode: an_unprivileged_pod_runs_a_guest_before_and_after_a_cut,
@@ -17,6 +17,7 @@ crate::runner::tests! {
         readiness_waits_for_a_module_that_is_loading_and_not_for_one_that_cannot,
         it_is_back_after_a_kubelet_restart_without_registering_twice,
         it_is_back_after_its_own_restart_under_a_running_kubelet,
+        no_pod_that_arrives_during_a_restart_fails,
         it_is_back_after_a_refused_registration,
         it_is_back_after_its_stream_or_its_sockets_are_lost;
     OnStockNode: both_plugins_wait_out_a_full_disk_and_are_back_before_the_kubelet;
@@ -113,7 +114,7 @@ fn other_devices_and_another_domain_can_be_offered(namespace: &Namespace<'_>) ->
     let settings = r"RELIGHT_DOMAIN=devices.kubevirt.io\r\nRELIGHT_SLOTS = 7\r\nRELIGHT_DEVICE=/dev/net/tun, /dev/vhost-net\r\n";
     lab.sh(&format!("printf '{settings}' >/etc/relight/{UNIT}.env; systemctl restart {UNIT}"))?;
     let both = serde_json::json!({"devices.kubevirt.io/kvm": 1, "devices.kubevirt.io/tun": 2});
-    namespace.apply(&[relight_lab::manifests::with(
+    namespace.apply(&[with(
         unprivileged(pod("vm")),
         "spec.containers.0.resources.limits",
         both,
@@ -140,6 +141,8 @@ fn health_follows_the_device(Namespace { lab, .. }: &Namespace<'_>) -> Result<()
         let check = format!("test $(lab-probe allocatable {KVM}) = {count}");
         wait::within(std::time::Duration::from_secs(20), "the kubelet has heard", || lab.sh(&check))
     };
+    // The first change then meets a stream that another process has opened.
+    lab.sh(&format!("systemctl restart {UNIT}"))?;
     for (harm, why) in
         [("true", "does not exist"), ("cp -a /dev/null /dev/kvm", "does not answer as KVM")]
     {
@@ -189,7 +192,8 @@ fn it_is_back_after_a_kubelet_restart_without_registering_twice(
     namespace.await_ready(1)?;
     let socket = || lab.sh("stat -c '%i %z' /var/lib/kubelet/plugins_registry/*kvm@reg.sock");
     let before = socket()?;
-    for stop in ["systemctl restart kubelet", "systemctl kill -s KILL kubelet"] {
+    let restart_both = format!("systemctl restart {UNIT}; systemctl restart kubelet");
+    for stop in [&restart_both, "systemctl kill -s KILL kubelet"] {
         let registered = times_logged(lab, "the kubelet registered")?;
         lab.sh(stop)?;
         wait::until("the new kubelet has registered it", || {
@@ -223,6 +227,40 @@ fn it_is_back_after_its_own_restart_under_a_running_kubelet(
     lab.sh(&format!("rm /etc/relight/{UNIT}.env; sync -f /")).map(drop)
 }
 
+fn no_pod_that_arrives_during_a_restart_fails(namespace: &Namespace<'_>) -> Result<()> {
+    const PODS: usize = 20;
+    let lab = namespace.lab;
+    prepare(lab)?;
+    // They are admitted, and never started, as their image is not there.
+    let arrive = |index: usize| {
+        let pod = with(asking_for(pod(&format!("vm-{index}")), KVM), "spec.nodeName", NODE.into());
+        namespace.apply(&[with(pod, "spec.containers.0.image", "lab/absent:1".into())])
+    };
+    let registered = times_logged(lab, "the kubelet registered")?;
+    // The first arrives between a killed process and its successor, which is two seconds later.
+    lab.sh(&format!("systemctl kill -s KILL {UNIT}"))?;
+    arrive(0)?;
+    wait::until("the daemon is back", || lab.sh(&format!("systemctl is-active {UNIT}")))?;
+    lab.sh(&format!(
+        "touch /run/restart
+         systemd-run --collect -u restarter sh -ec 'while test -e /run/restart; do systemctl restart {UNIT}; done'"
+    ))?;
+    (1..PODS).try_for_each(arrive)?;
+    let pods = wait::until("the kubelet has judged each", || {
+        let pods = namespace.list("pods")?;
+        ensure!(pods.iter().all(|pod| pod["status"]["startTime"].is_string()));
+        Ok(pods)
+    })?;
+    lab.sh("rm /run/restart; while systemctl -q is-active restarter; do sleep 0.05; done")?;
+    let failed: Vec<_> = pods.iter().filter(|pod| pod["status"]["phase"] == "Failed").collect();
+    ensure!(failed.is_empty(), "{} of {PODS} failed: {}", failed.len(), failed[0]["status"]);
+    ensure!(
+        times_logged(lab, "took over")? > 2
+            && times_logged(lab, "the kubelet registered")? == registered
+    );
+    Ok(())
+}
+
 fn it_is_back_after_a_refused_registration(Namespace { lab, .. }: &Namespace<'_>) -> Result<()> {
     prepare(lab)?;
     // This kubelet sees the registration socket, and not the service behind it.
@@ -232,6 +270,9 @@ fn it_is_back_after_a_refused_registration(Namespace { lab, .. }: &Namespace<'_>
         systemctl daemon-reload; systemctl restart kubelet"
     ))?;
     lab.await_log(UNIT, "the kubelet refused")?;
+    for daemon in [UNIT, "plugin-watcher"] {
+        lab.try_sh(&format!("{daemon} status"))?.expect(3, "failed to dial device plugin")?;
+    }
     lab.sh(&format!("nsenter -m -t $(systemctl show kubelet -P MainPID) umount {FOLDER}"))?;
     await_slots(lab, KVM, 1000)?;
     lab.power_cycle()?;
