@@ -102,4 +102,20 @@ mod tests {
         let after = walk(&kubelet, None).unwrap().sockets.remove(0);
         assert_eq!((after.path, after.identity, after.alive), (before.path, before.identity, true));
     }
+
+    #[test]
+    fn only_the_very_socket_that_was_found_dead_is_removed() {
+        let root = tempfile::tempdir().unwrap();
+        let kubelet = Kubelet::at(root.path());
+        std::fs::create_dir(kubelet.plugins_registry()).unwrap();
+        let path = kubelet.plugins_registry().join("a.sock");
+        let plugin = UnixListener::bind(&path).unwrap();
+        let found = walk(&kubelet, None).unwrap().sockets.remove(0);
+        assert!(!remove_unseen(&found).unwrap() && path.exists(), "it is alive");
+
+        drop(plugin);
+        let earlier = Found { identity: Identity::default(), ..found.clone() };
+        assert!(!remove_unseen(&earlier).unwrap() && path.exists(), "it is a successor");
+        assert!(remove_unseen(&found).unwrap() && !path.exists());
+    }
 }

@@ -1,9 +1,10 @@
 //! Each socket's state, from one look.
 
 use std::cmp::Reverse;
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
 use common::plugin_info::{Info, Silence};
+use common::registration;
 use common::text::brief;
 use serde::Serialize;
 
@@ -15,6 +16,7 @@ use crate::rules::{self, Accepted, Rules};
 pub enum State {
     Registered,
     Waiting,
+    Refused,
     Dead,
     NotAnswering,
     Invalid,
@@ -28,6 +30,7 @@ impl State {
         match self {
             Self::Registered => "registered",
             Self::Waiting => "waiting",
+            Self::Refused => "refused",
             Self::Dead => "dead",
             Self::NotAnswering => "not answering",
             Self::Invalid => "invalid",
@@ -53,6 +56,16 @@ impl Finding {
 
     pub fn wrong(state: State, reason: impl Into<String>, way_out: &'static str) -> Self {
         Self { state, reason: reason.into(), way_out: Some(way_out) }
+    }
+
+    /// Whether the kubelet lacks a valid plugin, for a reason that only its log can tell.
+    pub fn is_unexplained(&self) -> bool {
+        self.state == State::Waiting && self.way_out.is_some()
+    }
+
+    pub fn with_refusal(self, refusal: Option<&String>) -> Self {
+        let Some(refusal) = refusal.filter(|_| self.is_unexplained()) else { return self };
+        Self { reason: format!("{}, and the kubelet refused it ({refusal})", self.reason), ..self }
     }
 
     /// One line for a person, if something is wrong.
@@ -203,24 +216,39 @@ fn displaces(challenger: (&Socket, &Accepted), holder: (&Socket, &Accepted)) -> 
 }
 
 fn compare(info: &Info, accepted: &Accepted, sight: &Sight) -> Finding {
-    let check = |has: &Option<Result<HashSet<String>, Unknown>>, yes: &str, no: &str| match has {
-        Some(Ok(names)) if names.contains(&info.name) => Finding::fine(State::Registered, yes),
-        Some(Ok(_)) => Finding::wrong(State::Waiting, no, REPAIR_FOLLOWS),
-        Some(Err(unknown)) => {
-            Finding::wrong(State::Unknown, &unknown.why, "try again once that works")
-        }
+    let registered = |reason| Finding::fine(State::Registered, reason);
+    let waiting = |reason| Finding::wrong(State::Waiting, reason, REPAIR_FOLLOWS);
+    let unknown = |why: Option<&Unknown>| match why {
+        Some(unknown) => Finding::wrong(State::Unknown, &unknown.why, "try again once that works"),
         None => Finding::fine(State::Unknown, "the kubelet was not asked"),
     };
     match accepted {
         _ if sight.kubelet.is_none() => Finding::fine(State::Waiting, "no kubelet runs"),
-        Accepted::Csi(_) => {
-            check(&sight.account.drivers, "the CSINode lists it", "the CSINode does not list it")
-        }
-        Accepted::Device => check(
-            &sight.account.devices,
-            "the kubelet has its devices",
-            "the kubelet has no healthy device of it",
+        // Before the CSINode, whose entry may be the last boot's.
+        _ if let Some(refusal) = &info.refusal => Finding::wrong(
+            State::Refused,
+            format!("the kubelet says: {refusal}"),
+            registration::WAY_OUT,
         ),
+        Accepted::Csi(_) => match &sight.account.drivers {
+            Some(Ok(Some(names))) if names.contains(&info.name) => {
+                registered("the CSINode lists it")
+            }
+            Some(Ok(Some(_))) => waiting("the CSINode does not list it"),
+            Some(Ok(None)) => waiting(
+                "the CSINode is missing, and the kubelet makes it anew only when a driver registers",
+            ),
+            Some(Err(why)) => unknown(Some(why)),
+            None => unknown(None),
+        },
+        Accepted::Device => match &sight.account.devices {
+            Some(Ok(names)) if names.contains(&info.name) => {
+                registered("the kubelet has its devices")
+            }
+            Some(Ok(_)) => waiting("the kubelet has no healthy device of it"),
+            Some(Err(why)) => unknown(Some(why)),
+            None => unknown(None),
+        },
         Accepted::Dra(_) => {
             Finding::fine(State::Unknown, "the kubelet does not tell which DRA plugins it has")
         }

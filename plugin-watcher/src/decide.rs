@@ -35,6 +35,10 @@ pub struct Track {
     since: Instant,
     /// When we saw the two meet, for as long as the API server has been down ever since.
     met_in_outage: Option<Instant>,
+    /// It was registered, and has been lost for a reason that we know and that no wait mends.
+    is_dropped: bool,
+    /// The kubelet's log has been searched for a refusal that the CSINode does not show.
+    log_is_checked: bool,
     pub repairs: Repairs,
     /// It came after the first pass.
     pub is_newcomer: bool,
@@ -49,6 +53,8 @@ impl Track {
             state: State::Unknown,
             since: now,
             met_in_outage: seen_to_meet.then_some(now),
+            is_dropped: false,
+            log_is_checked: false,
             repairs,
             is_newcomer: seen_to_meet,
             handled: None,
@@ -56,11 +62,15 @@ impl Track {
     }
 
     /// Takes in a new look, and returns the finding as the history corrects it.
+    ///
+    /// `after_removal`: we have just removed a dead socket whose plugin we did not know. The kubelet
+    /// deregisters by name, so that may have cost this plugin its registration.
     pub fn observe(
         &mut self,
         socket: &Socket,
         finding: Finding,
         account: &Account,
+        after_removal: bool,
         now: Instant,
     ) -> Finding {
         match &account.drivers {
@@ -80,6 +90,8 @@ impl Track {
         }
         let finding = correct(finding, self.repairs);
         if finding.state != self.state {
+            let lacks_csinode = is_csi_driver(socket) && matches!(account.drivers, Some(Ok(None)));
+            self.is_dropped = self.state == State::Registered && (lacks_csinode || after_removal);
             (self.state, self.since) = (finding.state, now);
         } else if self.state == State::Registered && now - self.since > STEADY {
             self.repairs = Repairs::default();
@@ -104,7 +116,9 @@ impl Track {
             State::Dead if kubelet_runs => after(patience.dead_after, Action::Remove),
             State::Dead => Action::Remove,
             // We know that it failed, so there is nothing to wait for.
-            State::Waiting if kubelet_runs && self.repairs.owed => Action::Repair,
+            State::Waiting if kubelet_runs && (self.repairs.owed || self.is_dropped) => {
+                Action::Repair
+            }
             State::Waiting if kubelet_runs => match self.repairs.done {
                 0 => after(patience.grace, Action::Repair),
                 done if done < MOST_REPAIRS => after(
@@ -119,7 +133,28 @@ impl Track {
 
     pub fn note_repair(&mut self, now: Instant) {
         self.repairs = Repairs { done: self.repairs.done.saturating_add(1), owed: false };
-        self.since = now;
+        (self.since, self.is_dropped) = (now, false);
+    }
+
+    /// How soon to search the kubelet's log for this socket, which is done once.
+    ///
+    /// A kubelet that refuses a driver for want of the API server cannot remove the last boot's entry
+    /// from the CSINode either. If we did not see that outage ourselves, only the log tells.
+    pub fn reads_log_in(&self, socket: &Socket, now: Instant) -> Option<Duration> {
+        let is_in_doubt = !self.log_is_checked
+            && self.state == State::Registered
+            && is_csi_driver(socket)
+            && !kubelet::is_our_registration_socket(&socket.found.path);
+        is_in_doubt.then(|| SETTLE.saturating_sub(now - self.since))
+    }
+
+    pub fn wants_log(&self, socket: &Socket, now: Instant) -> bool {
+        self.reads_log_in(socket, now) == Some(Duration::ZERO)
+    }
+
+    pub fn note_log(&mut self, was_refused: bool) {
+        self.log_is_checked = true;
+        self.repairs.owed |= was_refused;
     }
 
     /// How soon to ask the API server again, if its being down matters to this socket.
@@ -135,6 +170,10 @@ impl Track {
     }
 }
 
+fn is_csi_driver(socket: &Socket) -> bool {
+    matches!(&socket.info, Some(Ok(info)) if info.kind == "CSIPlugin")
+}
+
 /// Adds to a finding what only the history of repairs can tell.
 pub fn correct(finding: Finding, repairs: Repairs) -> Finding {
     match finding.state {
@@ -148,7 +187,7 @@ pub fn correct(finding: Finding, repairs: Repairs) -> Finding {
             Finding::wrong(
                 State::Waiting,
                 format!("{}, also after {MOST_REPAIRS} repairs", finding.reason),
-                "read the plugin's log and the kubelet's; if the kubelet's never names the socket, restart the kubelet",
+                "mend what its log or the kubelet's shows, and restart it; if the kubelet's never names the socket, restart the kubelet",
             )
         }
         _ => finding,
@@ -184,12 +223,13 @@ mod tests {
             let drivers = if state == State::Unknown {
                 Err(Unknown { why: String::new(), api_down: true })
             } else {
-                Ok(Default::default())
+                Ok(Some(Default::default()))
             };
             track.observe(
                 &socket,
                 Finding::wrong(state, "", ""),
                 &Account { drivers: Some(drivers), devices: None },
+                false,
                 now,
             );
             let action = track.decide(&socket, true, PATIENCE, now);
@@ -227,6 +267,7 @@ mod tests {
             State::Registered,
             State::Unknown,
             State::Invalid,
+            State::Refused,
             State::Duplicate,
             State::NotAnswering,
             State::DeprecatedFolder,
@@ -246,5 +287,54 @@ mod tests {
         assert!(acts(true, outage(10..60)).is_empty(), "it was registered before");
         assert!(acts(false, outage(0..60)).is_empty(), "it may have been registered for months");
         assert!(acts_at("ours@reg.sock", true, outage(0..60)).is_empty(), "it looks after itself");
+    }
+
+    fn driver() -> Socket {
+        let info = Some(Ok(Info { kind: "CSIPlugin".into(), ..Info::default() }));
+        Socket { info, ..Socket::default() }
+    }
+
+    /// The track of a driver that has had each of `states`, beside a CSINode or none.
+    fn track(states: &[State], has_csinode: bool, after_removal: bool, now: Instant) -> Track {
+        let drivers = Some(Ok(has_csinode.then(Default::default)));
+        let (account, mut track) =
+            (Account { drivers, devices: None }, Track::new(Repairs::default(), true, now));
+        for state in states {
+            track.observe(&driver(), Finding::wrong(*state, "", ""), &account, after_removal, now);
+        }
+        track
+    }
+
+    #[test]
+    fn a_driver_that_was_registered_gets_no_grace_if_we_know_why_it_is_lost() {
+        let (now, lost) = (Instant::now(), [State::Registered, State::Waiting]);
+        let is_due = |track: Track| track.decide(&driver(), true, PATIENCE, now) == Action::Repair;
+        assert!(is_due(track(&lost, false, false, now)) && is_due(track(&lost, true, true, now)));
+        assert!(!is_due(track(&lost, true, false, now)));
+        assert!(!is_due(track(&[State::Waiting], false, true, now)), "it may be registering");
+
+        let mut repaired = track(&lost, false, false, now);
+        repaired.note_repair(now);
+        assert!(!is_due(repaired));
+    }
+
+    #[test]
+    fn a_listed_driver_that_the_log_shows_refused_is_repaired() {
+        let (now, account) = (Instant::now(), Account::default());
+        let mut track = track(&[State::Registered], true, false, now);
+        assert!(!track.wants_log(&driver(), now) && track.wants_log(&driver(), now + SETTLE));
+        track.note_log(true);
+        assert!(!track.wants_log(&driver(), now + SETTLE));
+        track.observe(&driver(), Finding::wrong(State::Registered, "", ""), &account, false, now);
+        assert_eq!(track.decide(&driver(), true, PATIENCE, now), Action::Repair);
+    }
+
+    #[test]
+    fn a_link_to_a_dead_socket_is_never_removed() {
+        let (now, mut link) = (Instant::now(), driver());
+        link.found.is_link = true;
+        let track = track(&[State::Dead], true, false, now);
+        assert_eq!(track.decide(&driver(), false, PATIENCE, now), Action::Remove);
+        assert_eq!(track.decide(&link, false, PATIENCE, now), Action::Nothing);
     }
 }

@@ -9,6 +9,7 @@ use common::kubelet::Kubelet;
 use common::plugin_info::{self, Info, Silence};
 use common::{grpc, socket};
 use futures::StreamExt;
+use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::api::storage::v1::CSINode;
 use kube::Api;
 use proto::pod_resources::AllocatableResourcesRequest;
@@ -45,7 +46,8 @@ pub struct Socket {
 /// What the kubelet has. `None` where nobody asked.
 #[derive(Clone, Debug, Default)]
 pub struct Account {
-    pub drivers: Option<Result<HashSet<String>, Unknown>>,
+    /// The CSINode's drivers. The inner `None` means that the Node has no CSINode.
+    pub drivers: Option<Result<Option<HashSet<String>>, Unknown>>,
     /// The resources with at least one healthy device.
     pub devices: Option<Result<HashSet<String>, Unknown>>,
 }
@@ -91,7 +93,9 @@ impl<'a> Observer<'a> {
     pub async fn look(&mut self, found: Vec<Found>, kubelet: Option<Identity>) -> Sight {
         let present: HashSet<_> = found.iter().map(key).collect();
         self.answers.retain(|key, (again, answer)| {
+            // A refusal can end while the socket stays.
             present.contains(key)
+                && !matches!(answer, Ok(Info { refusal: Some(_), .. }))
                 && (!matches!(answer, Err(Silence::NoAnswer(_))) || Instant::now() < *again)
         });
         let (deprecated, current): (Vec<_>, Vec<_>) =
@@ -145,21 +149,37 @@ impl<'a> Observer<'a> {
     }
 
     /// The kubelet's credential may get its CSINode, and not watch it.
-    async fn drivers(&self) -> Result<HashSet<String>, Unknown> {
+    async fn drivers(&self) -> Result<Option<HashSet<String>>, Unknown> {
         let unknown =
             |why, api_down| Unknown { why: format!("cannot read the CSINode: {why}"), api_down };
         let name =
             self.settings.node.resolve().map_err(|error| unknown(error.to_string(), false))?;
         let get = async {
-            api::request(Api::<CSINode>::all(self.credential.client().await?).get(&name)).await
+            let client = self.credential.client().await?;
+            match api::request(Api::<CSINode>::all(client.clone()).get(&name)).await {
+                // If there is such a Node, the name is right and the CSINode has been deleted.
+                Err(error) if error.code() == Some(404) => {
+                    api::request(Api::<Node>::all(client).get_metadata(&name)).await.map(|_| None)
+                }
+                answer => answer.map(Some),
+            }
         };
         match tokio::time::timeout(self.patience, get).await {
-            Ok(Ok(node)) => Ok(node.spec.drivers.into_iter().map(|driver| driver.name).collect()),
+            Ok(Ok(node)) => {
+                Ok(node
+                    .map(|node| node.spec.drivers.into_iter().map(|driver| driver.name).collect()))
+            }
             Ok(Err(error)) => Err(match error.code() {
                 // One that is starting refuses everybody for a moment, the kubelet included.
-                Some(code @ (401 | 403 | 404)) => {
-                    unknown(format!("{error}; check --node-name and --kubeconfig"), code != 404)
+                Some(401 | 403) => {
+                    unknown(format!("{error}; check --node-name and --kubeconfig"), true)
                 }
+                Some(404) => unknown(
+                    format!(
+                        "there is no Node {name}; if it was deleted, restart the kubelet, and otherwise check --node-name"
+                    ),
+                    false,
+                ),
                 Some(_) => unknown(error.to_string(), true),
                 None => unknown(error.to_string(), matches!(error, api::Error::Unreachable(_))),
             }),

@@ -7,6 +7,7 @@ mod act;
 mod assess;
 mod cli;
 mod decide;
+mod kubelet_log;
 mod look;
 mod repairs;
 mod rules;

@@ -18,7 +18,7 @@ use crate::decide::{Action, MOST_REPAIRS, SETTLE, Track};
 use crate::look::{self, Observer, Sight, Socket};
 use crate::repairs::{Pair, Tally};
 use crate::walk::{self, Walk};
-use crate::{act, status};
+use crate::{act, kubelet_log, status};
 
 /// Neither a socket's death nor a lost registration makes an event.
 const RESCAN: Duration = Duration::from_secs(30);
@@ -38,6 +38,7 @@ pub async fn run(settings: &Settings, options: Run) -> anyhow::Result<Outcome> {
         observer: Observer::new(settings, WITNESS_PATIENCE),
         watch: FolderWatch::default(),
         tracks: None,
+        removed_unknown: None,
         tally: Tally::load(&settings.run_dir),
     };
     match stop.or(watcher.run()).await {
@@ -54,13 +55,15 @@ struct Watcher<'a> {
     watch: FolderWatch,
     /// `None` until the first pass has ended.
     tracks: Option<HashMap<(PathBuf, Pair), Track>>,
+    /// When we last removed a dead socket whose plugin we did not know, beside a kubelet.
+    removed_unknown: Option<Instant>,
     tally: Tally,
 }
 
 #[derive(Default)]
 struct Pass {
     problems: Vec<String>,
-    /// The sockets that cannot be judged until the API server or the kubelet answers.
+    /// The sockets that are unknown or refused, as any is until the API server and the kubelet answer.
     unknown: Vec<String>,
     /// How soon to look again, if something is pending.
     pending: Option<Duration>,
@@ -123,19 +126,45 @@ impl Watcher<'_> {
         };
 
         let (now, earlier) = (Instant::now(), self.tracks.take());
-        let (mut tracks, mut states) = (HashMap::new(), Vec::new());
+        let after_removal = self.removed_unknown.is_some_and(|removed| now - removed < SETTLE);
+        let mut judged = Vec::new();
         for (socket, finding) in sight.sockets.iter().zip(assess(&sight)) {
             let key = (socket.found.path.clone(), (socket.found.identity, running));
             let known = earlier.as_ref().and_then(|tracks| tracks.get(&key).copied());
             let mut track =
                 known.unwrap_or_else(|| Track::new(self.tally.of(key.1), earlier.is_some(), now));
-            let finding = track.observe(socket, finding, &sight.account, now);
+            let finding = track.observe(socket, finding, &sight.account, after_removal, now);
             pass.idle = pass.idle.into_iter().chain(track.asks_api_in(now)).min();
             let action = track.decide(socket, running.is_some(), self.options.patience, now);
+            judged.push((socket, key, track, finding, action));
+        }
+
+        // Not for a plugin in its grace period: every boot has those, and is busy enough.
+        let in_question = judged.iter().filter(|(socket, _, track, finding, action)| {
+            finding.is_unexplained() && !matches!(action, Action::Wait(_))
+                || track.wants_log(socket, now)
+        });
+        let refusals =
+            kubelet_log::refusals(kubelet, in_question.map(|it| &it.0.found).collect()).await;
+
+        let (mut tracks, mut states) = (HashMap::new(), Vec::new());
+        for (socket, key, mut track, finding, action) in judged {
+            let refusal = refusals.get(&socket.found.path);
+            if track.wants_log(socket, now) {
+                track.note_log(refusal.is_some());
+                refusal.inspect(|_| pass.look_again_in(Duration::ZERO));
+            }
+            pass.idle = pass.idle.into_iter().chain(track.reads_log_in(socket, now)).min();
+            let finding = finding.with_refusal(refusal);
             if !self.carry_out(action, (socket, &sight), &finding, &mut track, &mut pass) {
                 states.push(finding.state);
                 tracks.insert(key, track);
+            } else if running.is_some() && !matches!(socket.info, Some(Ok(_))) {
+                self.removed_unknown = Some(Instant::now());
             }
+        }
+        if self.removed_unknown.is_some_and(|removed| removed.elapsed() < SETTLE) {
+            pass.idle = Some(RECHECK / 2);
         }
         if !self.options.flags.dry_run {
             let saved = self.tally.replace(
@@ -202,7 +231,9 @@ impl Watcher<'_> {
             {
                 pass.look_again_in(RECHECK / 4)
             }
-            (Action::Nothing, _) | (_, Some(_)) if finding.state == State::Unknown => {
+            (Action::Nothing, _) | (_, Some(_))
+                if matches!(finding.state, State::Unknown | State::Refused) =>
+            {
                 pass.unknown.extend(finding.advice(socket))
             }
             (Action::Nothing, _) | (_, Some(_)) => pass.problems.extend(finding.advice(socket)),

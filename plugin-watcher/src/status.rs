@@ -10,7 +10,7 @@ use crate::assess::{State, assess};
 use crate::cli::Settings;
 use crate::look::{self, Observer};
 use crate::repairs::Tally;
-use crate::{decide, walk};
+use crate::{decide, kubelet_log, walk};
 
 /// What the plugin says of itself is null if it has not said.
 #[derive(Debug, Serialize)]
@@ -66,9 +66,16 @@ pub async fn report(settings: &Settings) -> anyhow::Result<Report<Item>> {
     report.warnings.extend(walk.parked.iter().map(|path| {
         format!("{} is left from a repair; `plugin-watcher run` sees to it", path.display())
     }));
-    for (socket, finding) in sight.sockets.iter().zip(assess(&sight)) {
+    let judged = sight.sockets.iter().zip(assess(&sight)).map(|(socket, finding)| {
         let repairs = tally.of((socket.found.identity, kubelet));
-        let finding = decide::correct(finding, repairs);
+        (socket, decide::correct(finding, repairs), repairs)
+    });
+    let judged: Vec<_> = judged.collect();
+    let unexplained = judged.iter().filter(|(_, finding, _)| finding.is_unexplained());
+    let refusals =
+        kubelet_log::refusals(&settings.kubelet, unexplained.map(|it| &it.0.found).collect()).await;
+    for (socket, finding, repairs) in judged {
+        let finding = finding.with_refusal(refusals.get(&socket.found.path));
         let path = socket.found.path.display().to_string();
         match finding.advice(socket) {
             Some(advice) => report.attention.push(advice),

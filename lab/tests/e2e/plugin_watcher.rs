@@ -12,6 +12,7 @@ crate::runner::tests! {
         removing_a_dead_socket_does_not_cost_its_successor_its_registration,
         repairs_of_a_device_that_is_really_unhealthy_end,
         a_driver_that_met_the_kubelet_with_the_api_down_is_repaired_despite_its_old_entry,
+        a_deleted_csinode_comes_back_and_a_refusal_of_our_driver_is_explained,
         status_has_a_state_for_whatever_a_plugin_does;
 }
 
@@ -92,6 +93,10 @@ fn beside_a_kubelet_it_removes_the_dead_repairs_the_lost_and_leaves_the_healthy(
         ("device", "registered"),
     ];
     await_states(lab, &stock)?;
+    // The plugin's own words, which only the kubelet's log has.
+    wait::until("status gives the kubelet's reason", || {
+        lab.try_sh("plugin-watcher status")?.expect(3, "desc = not now")
+    })?;
 
     let said = lab.try_sh("plugin-watcher run --once --dry-run --grace 2s --dead-after 1s")?.stderr;
     ensure!(said.matches("would ").count() == 3 && said.contains("would remove"), "{said}");
@@ -100,6 +105,7 @@ fn beside_a_kubelet_it_removes_the_dead_repairs_the_lost_and_leaves_the_healthy(
     let asked = vendor.count("driver asked")?;
     configure(lab, "RELIGHT_GRACE=3s RELIGHT_DEAD_AFTER=1s")?;
     vendor.await_count("lost-driver registered", 1)?;
+    lab.await_log(UNIT, "desc = not now")?;
     ensure!(vendor.count("driver asked")? == asked + 1, "the daemon asked more than once");
     await_states(
         lab,
@@ -167,7 +173,9 @@ fn repairs_of_a_device_that_is_really_unhealthy_end(
 fn a_driver_that_met_the_kubelet_with_the_api_down_is_repaired_despite_its_old_entry(
     Namespace { lab, .. }: &Namespace<'_>,
 ) -> Result<()> {
-    Vendor::start(lab, &[csi("early")])?.await_count("early registered", 1)?;
+    let before = Vendor::start(lab, &[csi("early"), csi("unseen")])?;
+    before.await_count("early registered", 1)?;
+    before.await_count("unseen registered", 1)?;
     lab.sh("sync -f /")?;
     lab.cut()?;
     lab.set_api(false)?;
@@ -179,12 +187,61 @@ fn a_driver_that_met_the_kubelet_with_the_api_down_is_repaired_despite_its_old_e
         lab.sh("grep -c 'owed.: true' /run/relight/plugin-watcher/repairs.json")
     })?;
 
+    // Of this one's refusal the daemon can learn only from the kubelet's log.
+    lab.sh(&format!("systemctl stop {UNIT}"))?;
+    let unseen = Vendor::start(lab, &[csi("unseen")])?;
+    unseen.await_count("unseen refused", 1)?;
+
     lab.set_api(true)?;
+    lab.sh(&format!("systemctl start {UNIT}"))?;
     vendor.await_count("early registered", 1)?;
-    lab.await_log(UNIT, "while the API server was down")?;
+    unseen.await_count("unseen registered", 1)?;
+    lab.await_log(UNIT, "unseen again (1 of 3): the kubelet met it while the API server was down")?;
+    unseen.remove()?;
     vendor.remove()?;
     await_states(lab, &[("local.csi.relight.dev@reg.sock", "registered")])?;
     lab.await_node()
+}
+
+fn a_deleted_csinode_comes_back_and_a_refusal_of_our_driver_is_explained(
+    Namespace { lab, .. }: &Namespace<'_>,
+) -> Result<()> {
+    const OURS: &str = "local.csi.relight.dev@reg.sock";
+    // With no end to the grace period, only the missing CSINode can cause a repair.
+    configure(lab, "RELIGHT_GRACE=1h")?;
+    wait::until("the daemon has seen the driver registered", || {
+        let line = lab.sh(&format!("systemctl show {UNIT} -P StatusText"))?;
+        ensure!(
+            line.contains("2 sockets, 2 registered") || line.contains("1 socket, 1 registered")
+        );
+        Ok(())
+    })?;
+    let key = lab.get("csinode/node1")?["spec"]["drivers"][0]["topologyKeys"][0].clone();
+    let key = key.as_str().unwrap_or_default();
+    lab.sh(&format!("systemctl kill -s STOP {UNIT}"))?;
+    lab.kubectl("delete csinode node1")?;
+    let said = lab.try_sh("plugin-watcher status")?.expect(3, "the CSINode is missing")?.stdout;
+    ensure!(!said.contains("--node-name"), "{said}");
+    lab.sh(&format!("systemctl kill -s CONT {UNIT}"))?;
+    wait::until("the CSINode lists the driver again", || {
+        // A change in the folder spares the test the daemon's half minute between two looks.
+        lab.sh(&format!("touch {REGISTRY}/.look; rm {REGISTRY}/.look"))?;
+        ensure!(lab.get("csinode/node1")?["spec"]["drivers"][0]["name"] == "local.csi.relight.dev");
+        Ok(())
+    })?;
+
+    lab.kubectl(&format!("label node node1 --overwrite {key}=other"))?;
+    lab.sh("systemctl restart csi-plugin")?;
+    for daemon in ["csi-plugin", UNIT] {
+        lab.await_log(daemon, "topology value collision")?;
+        wait::until("status gives the reason", || {
+            lab.try_sh(&format!("{daemon} status"))?.expect(3, "topology value collision")
+        })?;
+    }
+    lab.kubectl(&format!("label node node1 {key}-"))?;
+    await_states(lab, &[(OURS, "registered")])?;
+    lab.sh("csi-plugin status")?;
+    configure(lab, "")
 }
 
 fn status_has_a_state_for_whatever_a_plugin_does(

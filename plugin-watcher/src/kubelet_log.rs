@@ -1,0 +1,108 @@
+//! Why the kubelet refused another vendor's plugin. It tells only the plugin and its own log.
+//!
+//! Where that log is not in the journal there is no answer, and a finding goes without its reason.
+
+use std::collections::HashMap;
+use std::io::Read;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use common::kubelet::Kubelet;
+use common::plugin_info;
+
+use crate::walk::Found;
+
+const MARKER: &str = "RegisterPlugin error -- ";
+const SEARCH_TIMEOUT: Duration = Duration::from_secs(2);
+/// The kubelet has its verdict within this many seconds of meeting a socket. The rest of its log,
+/// which may be months long, is not searched.
+const VERDICT_WITHIN: i64 = 5 * 60;
+const SIZE_LIMIT: u64 = 1 << 20;
+
+/// The running kubelet's last refusal of each of `sockets`, since that was made or repaired.
+pub async fn refusals(kubelet: &Kubelet, sockets: Vec<&Found>) -> HashMap<PathBuf, String> {
+    // A repair is a rename, which sets the ctime. So does the kubelet's start, for its own socket.
+    let changed =
+        |path: &Path| path.symlink_metadata().ok().map(|file| (file.ctime(), file.ctime_nsec()));
+    let sockets: Vec<_> =
+        sockets.iter().filter_map(|socket| Some((&socket.path, changed(&socket.path)?))).collect();
+    let log = async {
+        let started = changed(&kubelet.pod_resources_socket())?.0;
+        let met = || sockets.iter().map(|(_, (seconds, _))| started.max(*seconds));
+        search(kubelet, met().min()? - 1, met().max()? + VERDICT_WITHIN).await
+    };
+    let log = log.await.unwrap_or_default();
+    let refusal =
+        |(path, since): &(&PathBuf, _)| Some(((*path).clone(), last_refusal(&log, path, *since)?));
+    sockets.iter().filter_map(refusal).collect()
+}
+
+/// The kubelet's lines about failed registrations, each after its time.
+async fn search(kubelet: &Kubelet, since: i64, until: i64) -> Option<String> {
+    // By its process, as its unit has another name in each distribution.
+    let connection = tokio::net::UnixStream::connect(kubelet.pod_resources_socket()).await.ok()?;
+    let pid = connection.peer_cred().ok()?.pid()?;
+    let mut journalctl = Command::new("journalctl")
+        .args(["--quiet", "--output=short-unix", "--grep", MARKER])
+        .args([format!("--since=@{since}"), format!("--until=@{until}"), format!("_PID={pid}")])
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .spawn()
+        .inspect_err(|error| tracing::debug!("cannot run journalctl: {error}"))
+        .ok()?;
+    let output = journalctl.stdout.take();
+    let reading = tokio::task::spawn_blocking(|| {
+        let mut log = Vec::new();
+        output?.take(SIZE_LIMIT).read_to_end(&mut log).ok()?;
+        Some(String::from_utf8_lossy(&log).into_owned())
+    });
+    let log = tokio::time::timeout(SEARCH_TIMEOUT, reading).await;
+    // It has usually ended by now.
+    tokio::task::spawn_blocking(move || journalctl.kill().and_then(|()| journalctl.wait()));
+    log.ok()?.ok()?
+}
+
+/// `since` is in seconds and nanoseconds.
+fn last_refusal(log: &str, socket: &Path, since: (i64, i64)) -> Option<String> {
+    // By its name alone, as the kubelet may reach its root through a link.
+    let operation = format!("/{}\" failed", socket.file_name()?.display());
+    log.lines().rev().find_map(|line| {
+        let (seconds, micros) = line.split_once(' ')?.0.split_once('.')?;
+        let time = (seconds.parse().ok()?, micros.parse::<i64>().ok()?.checked_mul(1000)?);
+        let (before, reason) = line.split_once(MARKER)?;
+        // The kubelet retries by itself what fails before this stage, and may have succeeded since.
+        let is_final = reason.starts_with("plugin registration failed");
+        (time >= since && is_final && before.replace("\\\"", "\"").contains(&operation))
+            .then(|| plugin_info::refusal_reason(reason))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_final_refusal_of_this_socket_since_its_last_change_counts() {
+        let line = |time: &str, name: &str, error: &str| {
+            format!(
+                "{time} node1 kubelet[7]: E1229 goroutinemap.go:150] Operation for \"/k/{name}\" failed. \
+                 No retries permitted until then. Error: RegisterPlugin error -- {error}\n"
+            )
+        };
+        let failed = |why: &str| format!("plugin registration failed with err: {why}");
+        let log = [
+            line("10.000001", "a.sock", &failed("first")),
+            line("20.500000", "a.sock", &failed("second")),
+            line("30.000000", "a.sock", "dial failed at socket /k/a.sock"),
+            line("40.000000", "data.sock", &failed("another's")),
+        ]
+        .concat();
+        let since = |time| last_refusal(&log, Path::new("/real/a.sock"), time);
+        assert_eq!(since((0, 0)).unwrap(), "second");
+        assert_eq!(since((20, 400_000_000)).unwrap(), "second");
+        assert_eq!(since((20, 600_000_000)), None);
+    }
+}
