@@ -191,7 +191,9 @@ fn each_torn_file_crashes_the_kubelet_until_it_is_set_aside(
 fn orphans_that_the_kubelet_cannot_clear_go_and_their_files_are_kept(
     Namespace { lab, .. }: &Namespace<'_>,
 ) -> Result<()> {
-    lab.sh("systemctl stop orphan-reaper")?;
+    // It starts on this once, so that the short grace period is among the last settings that worked.
+    lab.sh("echo RELIGHT_GRACE=1s >/etc/relight/orphan-reaper.env
+         systemctl restart orphan-reaper; systemctl stop orphan-reaper")?;
     for (uid, file, content) in [
         ("dead-1", "volumes/kubernetes.io~csi/pv/vol_data.json", ""),
         ("dead-2", "volumes/kubernetes.io~csi/pv/mount/db", "in a volume"),
@@ -212,7 +214,7 @@ fn orphans_that_the_kubelet_cannot_clear_go_and_their_files_are_kept(
     }
     lab.sh(&format!(
         "ls -d {PODS}/dead-1 {PODS}/dead-2 {PODS}/dead-3; mkdir -p /var/log/pods/shop_db-0_dead-2
-         printf 'RELIGHT_GRACE=1s\\nRELIGHT_UNMOUNT=ture\\n' >/etc/relight/orphan-reaper.env; systemctl start orphan-reaper"
+         echo RELIGHT_UNMOUNT=ture >>/etc/relight/orphan-reaper.env; systemctl start orphan-reaper"
     ))?;
     lab.await_log("orphan-reaper", "it stays until the mistake in the settings is mended")?;
     lab.sh(&format!(
