@@ -1,5 +1,6 @@
 //! The API server, through a credential that may be missing, or replaced at any time.
 
+mod client_certificate;
 mod event;
 mod mirror;
 pub mod pods;
@@ -102,6 +103,7 @@ impl Credential {
             return Ok(client.clone());
         }
         let config = self.configure(kubeconfig).await?;
+        client_certificate::accept_version_1();
         let client = Client::try_from(config).map_err(|error| self.bad(&error))?;
         *cached = Some((fingerprint, client.clone()));
         Ok(client)
