@@ -29,6 +29,11 @@ struct Versioned<T> {
 impl Format {
     /// A fault in the content is of kind `InvalidData`, and leaves it to the caller to name the file.
     pub fn read<T: DeserializeOwned>(self, path: &Path) -> io::Result<T> {
+        self.read_since(self.version, path)
+    }
+
+    /// [`Self::read`], for a `T` that also reads every version from `oldest` on.
+    pub fn read_since<T: DeserializeOwned>(self, oldest: u32, path: &Path) -> io::Result<T> {
         let json = small_file::read(path, self.size_limit)?;
         // A person may have mended the file, in any editor.
         let json = json.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&json);
@@ -36,7 +41,7 @@ impl Format {
         // First, since it says what the rest means.
         let Version { format } =
             serde_json::from_slice(json).map_err(|error| invalid(error.to_string()))?;
-        if format != self.version {
+        if !(oldest..=self.version).contains(&format) {
             return Err(invalid(format!(
                 "it has format {format}, and this release reads {}; upgrade the package",
                 self.version

@@ -20,7 +20,10 @@ use crate::names::DRIVER;
 use crate::{csi, housekeeping, provisioner};
 
 pub async fn run(settings: &Settings, run: &Run) -> anyhow::Result<Outcome> {
-    Stop::listen()?.or(work(settings, run)).await.transpose().map(|_| Outcome::Fine)
+    Stop::listen()?.or(work(settings, run)).await.transpose()?;
+    let credential = Credential::new(&run.own.kubeconfig);
+    provisioner::capacity::withdraw_all(&credential, &settings.node_name()?).await;
+    Ok(Outcome::Fine)
 }
 
 async fn work(settings: &Settings, run: &Run) -> anyhow::Result<Infallible> {

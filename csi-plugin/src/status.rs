@@ -1,22 +1,16 @@
 //! `status`: the pool's volumes. The API server is asked for one thing only: which of them have a PV.
 
-use std::collections::HashSet;
-use std::time::Duration;
-
-use common::api::{self, Credential, Mirror};
+use common::api::{self, Credential};
 use common::report::{Report, Row};
 use common::text;
-use k8s_openapi::api::core::v1::PersistentVolume;
 use serde::Serialize;
 
 use crate::cli::{OwnKubeconfig, Settings};
 use crate::housekeeping;
 use crate::pool::{self, Backend, Pool, Stage, VolumeId};
-use crate::provisioner::objects;
+use crate::provisioner::findings::NodePvs;
 use crate::volume::health;
 use crate::volume::mounts::Mounts;
-
-const API_PATIENCE: Duration = Duration::from_secs(10);
 
 /// Null means unknown.
 #[derive(Debug, Default, Serialize)]
@@ -84,10 +78,13 @@ pub async fn report(settings: &Settings, own: &OwnKubeconfig) -> anyhow::Result<
         }));
     }
 
-    let with_pv = match volumes_with_pv(&Credential::new(&own.kubeconfig), &settings.node_name()?)
+    let with_pv = match NodePvs::list(&Credential::new(&own.kubeconfig), &settings.node_name()?)
         .await
     {
-        Ok(ids) => Some(ids),
+        Ok(pvs) => {
+            report.attention.extend(pvs.problems(|id| pool.find(id)));
+            Some(pvs.volumes())
+        }
         Err(error @ api::Error::NoCredential(_)) => {
             report.summary +=
                 &format!(" Claims are not provisioned, as {error}; `csi-plugin setup` makes it.");
@@ -135,22 +132,4 @@ fn describe(pool: &Pool, id: &VolumeId, mounts: &Mounts) -> Option<Item> {
         problem: health::problem(pool, &volume, mount),
         ..item
     })
-}
-
-/// Among all PVs, since one that was written by hand may lack our label.
-async fn volumes_with_pv(
-    credential: &Credential,
-    node: &str,
-) -> Result<HashSet<VolumeId>, api::Error> {
-    let mut volumes = Mirror::new(credential, Default::default(), |pv: &PersistentVolume| {
-        objects::possible_handle(pv, node).is_some()
-    });
-    let listed = tokio::time::timeout(API_PATIENCE, volumes.changed()).await;
-    listed.map_err(|_| api::Error::Unreachable(format!("no answer in {API_PATIENCE:?}")))??;
-    Ok(volumes
-        .objects()
-        .into_iter()
-        .flatten()
-        .filter_map(|pv| objects::possible_handle(pv, node))
-        .collect())
 }

@@ -28,7 +28,7 @@ use uuid::Uuid;
 
 pub use self::id::VolumeId;
 pub use self::identity::others_with_volumes;
-pub use self::record::{Backend, Claim, Filesystem, Record};
+pub use self::record::{Backend, Claim, Filesystem, History, Record};
 pub use self::space::{PROJECTS, Reserve};
 use crate::error::{Error, Result};
 

@@ -8,6 +8,8 @@ use serde::{Deserialize, Serialize};
 
 /// Of all the pool's JSON files.
 pub(super) const FORMAT: Format = Format { version: 1, size_limit: 64 << 10 };
+/// Of a record that has a [`History`]. A release that would drop the history refuses such a record.
+const WITH_HISTORY: Format = Format { version: 2, ..FORMAT };
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -27,6 +29,28 @@ pub struct Record {
     /// held data. That tells a PV that was never made from one that was lost.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub provisional: bool,
+    #[serde(default, skip_serializing_if = "History::is_empty")]
+    pub history: History,
+}
+
+/// What was last seen of the volume's PV, so that an older state of the cluster can be told from a newer one.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct History {
+    /// Counts the changes to the other fields and to the claim. Read it with [`Record::revision`].
+    pub revision: u64,
+    /// The data is to outlive its claim: the policy is Retain, or a second PV names the volume.
+    pub retained: bool,
+    /// The claim has been deleted, or is Terminating.
+    pub released: bool,
+    /// The PVs that it had before, oldest first.
+    pub former_pv_uids: Vec<String>,
+}
+
+impl History {
+    fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -91,8 +115,16 @@ impl Filesystem {
 }
 
 impl Record {
+    /// Format 1 has no count. But a volume is named for its first claim, so another claim shows a change.
+    pub fn revision(&self) -> u64 {
+        let has_later_claim = self.pv_uid.is_some()
+            && self.claim.as_ref().is_some_and(|claim| self.name != format!("pvc-{}", claim.uid));
+        self.history.revision.max(has_later_claim.into())
+    }
+
     pub(super) fn read(path: &Path) -> Result<Self, String> {
-        let record: Self = FORMAT.read(path).map_err(|error| error.to_string())?;
+        let record: Self =
+            WITH_HISTORY.read_since(FORMAT.version, path).map_err(|error| error.to_string())?;
         let sane = record.capacity_bytes > 0
             && i64::try_from(record.capacity_bytes).is_ok()
             && !matches!(record.backend, Backend::Quota { project } if !super::PROJECTS.contains(&project));
@@ -100,6 +132,38 @@ impl Record {
     }
 
     pub(super) fn write(&self, path: &Path) -> io::Result<()> {
-        FORMAT.write(path, self)
+        if self.history.is_empty() { FORMAT } else { WITH_HISTORY }.write(path, self)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures");
+
+    #[test]
+    fn format_2_opens_whole_and_is_written_as_it_was() {
+        let fixture = Path::new(FIXTURES).join("volume-v2.json");
+        let record = Record::read(&fixture).unwrap();
+        let former_pv_uids = vec!["0c9e5d0e-5f0b-4a57-8d0e-6f1f4c1d2b77".into()];
+        let history = History { revision: 3, retained: true, released: false, former_pv_uids };
+        assert_eq!(record.history, history);
+
+        let copy = tempfile::NamedTempFile::new().unwrap();
+        record.write(copy.path()).unwrap();
+        assert_eq!(fs::read_to_string(copy.path()).unwrap(), fs::read_to_string(fixture).unwrap());
+    }
+
+    #[test]
+    fn a_fault_in_either_format_is_named_and_a_later_format_is_refused() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        for (format, words) in [(1, "missing field"), (2, "missing field"), (3, "reads 2")] {
+            fs::write(&file, format!(r#"{{"format": {format}}}"#)).unwrap();
+            let error = Record::read(file.path()).unwrap_err();
+            assert!(error.contains(words), "{format}: {error}");
+        }
     }
 }

@@ -1,32 +1,33 @@
 //! Carrying out the tasks that add something. Those that remove are in [`super::reclaim`].
 
-use anyhow::{Context, ensure};
+use anyhow::Context as _;
 use common::api::{self, Credential};
-use common::text;
 use k8s_openapi::api::core::v1::{ObjectReference, PersistentVolume, PersistentVolumeClaim};
-use k8s_openapi::api::storage::v1::CSIStorageCapacity;
+use kube::Api;
 use kube::api::{Patch, PatchParams, PostParams};
-use kube::{Api, ResourceExt};
 use serde_json::json;
 
+use super::barrier::Barrier;
+use super::binding::{Binding, Context};
 use super::objects::{self, SELECTED_NODE};
 use super::task::{Task, name_of};
 use crate::driver::Driver;
 use crate::error::Error;
-use crate::names::{DRIVER, NAMESPACE, TOPOLOGY_KEY};
-use crate::pool::{Claim, Pool, Record, VolumeId};
+use crate::names::DRIVER;
+use crate::pool::VolumeId;
 use crate::quantity;
 use crate::volume::create::{self, Order};
 use crate::volume::grow;
 use crate::volume::wish::SizeRange;
 
 #[derive(Clone, Copy)]
-pub struct Hands<'a> {
+pub struct Executor<'a> {
     pub driver: &'a Driver,
     pub credential: &'a Credential,
+    pub barrier: &'a Barrier,
 }
 
-impl Hands<'_> {
+impl Executor<'_> {
     /// A failure is also written on the object, where its owner will look.
     pub async fn carry_out(self, task: &Task) -> anyhow::Result<()> {
         let (result, object, reason) = match task {
@@ -36,15 +37,19 @@ impl Hands<'_> {
             Task::Grow { claim, pv, id, size } => {
                 (self.grow(claim, pv, id, *size).await, claim, "VolumeResizeFailed")
             }
-            Task::Reclaim(pv) => (self.reclaim(pv).await, pv, "VolumeFailedDelete"),
-            Task::Adopt { id, pv_uid, claim } => {
-                return Ok(self.adopt(id, Some(pv_uid.clone()), claim.clone()).await?);
+            Task::Reclaim(binding) => {
+                (self.reclaim(binding).await, &binding.pv, "VolumeFailedDelete")
             }
-            Task::Unpin(pv) => return self.unpin(pv).await,
+            Task::Keep(binding, why) => {
+                (Err(Error::Blocked(why.clone()).into()), &binding.pv, "VolumeFailedDelete")
+            }
+            Task::Adopt(binding) => (self.adopt(binding).await, &binding.pv, "VolumeMismatch"),
+            Task::Unpin(binding) => return self.unpin(binding).await,
             Task::Settle(id, claim) => return self.settle(id, claim).await,
-            Task::Advertise { class, class_uid, bytes } => {
-                return self.advertise(class, class_uid, *bytes).await;
+            Task::Advertise { class, class_uid, bytes, published } => {
+                return self.advertise(class, class_uid, *bytes, published).await;
             }
+            Task::Withdraw(name) => return self.withdraw(name).await,
             Task::Refuse { object, reason, why } => {
                 if self.warn(object, reason, why).await? {
                     tracing::warn!("{} waits: {why}", name_of(object));
@@ -54,11 +59,18 @@ impl Hands<'_> {
         };
         // A conflict is settled by the retry, and an API server that is away takes no event.
         let worth_telling = |error: &&anyhow::Error| {
+            // A pool that is unavailable is one problem, and not one for each PV.
+            if let Task::Adopt(_) = task {
+                return matches!(error.downcast_ref(), Some(Error::Blocked(_)));
+            }
             error
                 .downcast_ref::<api::Error>()
                 .is_none_or(|error| error.code().is_some_and(|code| code != 409))
         };
         if let Some(error) = result.as_ref().err().filter(worth_telling) {
+            if let Task::Reclaim(binding) | Task::Keep(binding, _) = task {
+                self.note_refusal(binding, error).await;
+            }
             // The failure itself is what gets logged and retried.
             let _ =
                 self.warn(object, reason, &format!("node {}: {error:#}", self.driver.node())).await;
@@ -83,7 +95,9 @@ impl Hands<'_> {
             .driver
             .change(&id, move |pool, id| Ok((create::create(pool, id, &order)?, pool.id)))
             .await;
-        if let Err(Error::NoRoom(_)) = made {
+        // The fault is this node's, so another may do better. The other errors are the claim's own, or
+        // say that its volume is here already.
+        if let Err(Error::NoRoom(_) | Error::NoPool(_) | Error::Io(_)) = made {
             let retreat = json!({"metadata": {"resourceVersion": claim.resource_version, "annotations": {SELECTED_NODE: null}}});
             api::request(self.claims(&owner.namespace).await?.patch(
                 &owner.name,
@@ -91,7 +105,9 @@ impl Hands<'_> {
                 &Patch::Merge(retreat),
             ))
             .await
-            .context("it does not fit, and cannot be handed back to the scheduler")?;
+            .context(
+                "this node cannot make the volume, nor hand the claim back to the scheduler",
+            )?;
         }
         let (volume, pool) = made?;
 
@@ -105,31 +121,14 @@ impl Hands<'_> {
             }
             result => result?,
         };
-        ensure!(
-            objects::handle(&pv, node).as_ref() == Some(&id),
-            "the PV {id} exists, and is not this node's"
-        );
-        self.adopt(&id, pv.uid(), owner).await?;
+        let binding = Binding::of(&pv, node, Context::default())
+            .filter(|binding| binding.is_tied && binding.id == id)
+            .with_context(|| format!("the PV {id} exists, and is not this node's"))?;
+        self.adopt_first(binding).await?;
         let size = quantity::exact(volume.record.capacity_bytes);
         let message = format!("made {id} on node {node}: {size}, {}", volume.record.backend.name());
         let _ = self.event(claim, "Normal", "ProvisioningSucceeded", &message).await;
         Ok(())
-    }
-
-    /// Notes in the volume's record which PV and claim it has.
-    pub(super) async fn adopt(
-        self,
-        id: &VolumeId,
-        pv_uid: Option<String>,
-        claim: Claim,
-    ) -> Result<(), Error> {
-        let note = move |pool: &Pool, id: &VolumeId| {
-            let Some(volume) = pool.find(id)? else { return Ok(()) };
-            let record =
-                Record { pv_uid, claim: Some(claim), provisional: false, ..volume.record.clone() };
-            Ok(if record == volume.record { Ok(()) } else { volume.folder.save(&record) }?)
-        };
-        self.driver.change(id, note).await
     }
 
     /// The filesystem grows here too, so the kubelet has nothing left to do and no pod has to restart.
@@ -164,34 +163,6 @@ impl Hands<'_> {
         let _ = self
             .event(claim, "Normal", "VolumeResizeSuccessful", &format!("grew {id} to {size}"))
             .await;
-        Ok(())
-    }
-
-    async fn advertise(self, class: &str, class_uid: &str, bytes: u64) -> anyhow::Result<()> {
-        let node = self.driver.node();
-        let name = format!("{node}.{class_uid}");
-        let capacity = json!({
-            "apiVersion": "storage.k8s.io/v1",
-            "kind": "CSIStorageCapacity",
-            "metadata": {
-                "name": name,
-                "labels": {TOPOLOGY_KEY: node},
-                // So that it goes when its class does.
-                "ownerReferences": [{"apiVersion": "storage.k8s.io/v1", "kind": "StorageClass", "name": class, "uid": class_uid}],
-            },
-            "storageClassName": class,
-            "nodeTopology": {"matchLabels": {TOPOLOGY_KEY: node}},
-            "capacity": quantity::exact(bytes),
-        });
-        let capacities =
-            Api::<CSIStorageCapacity>::namespaced(self.credential.client().await?, NAMESPACE);
-        api::request(capacities.patch(
-            &name,
-            &PatchParams::apply(DRIVER).force(),
-            &Patch::Apply(capacity),
-        ))
-        .await?;
-        tracing::debug!("class {class} has room for {}", text::size(bytes));
         Ok(())
     }
 

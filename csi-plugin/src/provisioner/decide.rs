@@ -4,14 +4,16 @@ use std::cell::LazyCell;
 use std::collections::{HashMap, HashSet};
 
 use k8s_openapi::api::core::v1::{ObjectReference, PersistentVolume, PersistentVolumeClaim};
-use k8s_openapi::api::storage::v1::StorageClass;
+use k8s_openapi::api::storage::v1::{CSIStorageCapacity, StorageClass};
 use kube::{Resource, ResourceExt};
 
-use super::objects;
+use super::binding::{Binding, Context};
+use super::capacity::{self, Published};
+use super::objects::{self, Twins};
 use super::survey::Survey;
 use super::task::Task;
 use crate::names::FINALIZER;
-use crate::pool::{Claim, Filesystem, VolumeId};
+use crate::pool::{Claim, Filesystem};
 use crate::volume::create::Order;
 use crate::volume::mount_flags::MountFlags;
 use crate::volume::wish::{SizeRange, Wish};
@@ -22,22 +24,32 @@ pub struct View<'a> {
     pub claims: Vec<&'a PersistentVolumeClaim>,
     pub volumes: Vec<&'a PersistentVolume>,
     pub classes: Vec<&'a StorageClass>,
+    /// This node's. `None` if they cannot be listed, which holds nothing else up.
+    pub capacities: Option<Vec<&'a CSIStorageCapacity>>,
     pub survey: &'a Survey,
-    /// The PVs that the pool's records are known to name, each with its claim, all by UID.
-    pub adopted: &'a HashMap<String, String>,
+    pub adopted: &'a Adopted,
+    /// Why nothing may be deleted for now.
+    pub safe_mode: Option<&'a str>,
 }
+
+/// The PVs that the pool's records are known to agree with: by UID, the resource version and the context.
+pub type Adopted = HashMap<String, (Option<String>, Context)>;
 
 pub fn decide(view: &View<'_>) -> Vec<Task> {
     // Most looks find no claim that waits, and so need none of these.
     let volumes = LazyCell::new(|| by_name(view));
     let reserved = LazyCell::new(|| reserved_claims(view));
-    let mut tasks: Vec<_> =
-        view.classes.iter().map(|class| advertise(class, view.survey)).collect();
-    let by_handle = LazyCell::new(|| by_handle(view));
-    let twin = |pv: &PersistentVolume, id: &VolumeId| {
-        (*by_handle).get(id)?.iter().copied().find(|other| other.metadata.uid != pv.metadata.uid)
-    };
-    tasks.extend(view.volumes.iter().filter_map(|pv| for_volume(pv, view, twin)));
+    let mut tasks: Vec<_> = view.classes.iter().map(|class| advertise(class, view)).collect();
+    tasks.extend(capacities_without_class(view).map(Task::Withdraw));
+    let twins = Twins::among(view.volumes.iter().copied());
+    let terminating =
+        view.claims.iter().filter(|claim| claim.metadata.deletion_timestamp.is_some());
+    let terminating: HashSet<_> = terminating.map(|claim| &claim.metadata.uid).collect();
+    tasks.extend(view.volumes.iter().filter_map(|pv| {
+        let is_claim_deleted =
+            objects::claim_of(pv).is_some_and(|owner| terminating.contains(&owner.uid));
+        for_volume(pv, twins.of(pv), is_claim_deleted, view)
+    }));
     tasks.extend(
         view.claims.iter().filter(|claim| claim.metadata.deletion_timestamp.is_none()).filter_map(
             |claim| match objects::bound_to(claim) {
@@ -52,12 +64,12 @@ pub fn decide(view: &View<'_>) -> Vec<Task> {
     );
     for (id, owner) in &view.survey.provisional {
         let awaited = view.claims.iter().any(|claim| awaits(claim, &owner.uid, view.node));
-        if !awaited || volumes.contains_key(id.as_str()) {
+        if (!awaited && view.safe_mode.is_none()) || volumes.contains_key(id.as_str()) {
             tasks.push(Task::Settle(id.clone(), owner.clone()));
         }
     }
     // A start calls for one of these for each PV, and no pod waits for them.
-    tasks.sort_by_key(|task| matches!(task, Task::Adopt { .. }));
+    tasks.sort_by_key(|task| matches!(task, Task::Adopt(_)));
     tasks
 }
 
@@ -77,7 +89,8 @@ fn volume_name(claim: &PersistentVolumeClaim) -> String {
     format!("pvc-{}", claim.metadata.uid.as_deref().unwrap_or_default())
 }
 
-fn advertise(class: &StorageClass, survey: &Survey) -> Task {
+fn advertise(class: &StorageClass, view: &View<'_>) -> Task {
+    let survey = view.survey;
     // A class with a mistake shows room too. Otherwise no node would ever be asked, and so none
     // could say on the claim what the mistake is.
     let bytes =
@@ -87,7 +100,26 @@ fn advertise(class: &StorageClass, survey: &Survey) -> Task {
             }
             _ => survey.available,
         };
-    Task::Advertise { class: class.name_any(), class_uid: class.uid().unwrap_or_default(), bytes }
+    let class_uid = class.uid().unwrap_or_default();
+    let published = published(&capacity::name(view.node, &class_uid), view);
+    Task::Advertise { class: class.name_any(), class_uid, bytes, published }
+}
+
+fn published(name: &str, view: &View<'_>) -> Published {
+    let Some(capacities) = &view.capacities else { return Published::Unowned };
+    let Some(capacity) = capacities.iter().find(|capacity| capacity.name_any() == name) else {
+        return Published::Missing;
+    };
+    let node = capacity.owner_references().iter().find(|owner| owner.kind == "Node");
+    node.map_or(Published::Unowned, |node| Published::OwnedBy(node.uid.clone()))
+}
+
+fn capacities_without_class(view: &View<'_>) -> impl Iterator<Item = String> {
+    let wanted =
+        |class: &&StorageClass| capacity::name(view.node, &class.uid().unwrap_or_default());
+    let wanted: HashSet<_> = view.classes.iter().map(wanted).collect();
+    let names = view.capacities.iter().flatten().map(|capacity| capacity.name_any());
+    names.filter(move |name| !wanted.contains(name))
 }
 
 fn by_name<'a>(view: &View<'a>) -> HashMap<&'a str, &'a PersistentVolume> {
@@ -101,48 +133,53 @@ fn reserved_claims<'a>(view: &View<'a>) -> HashSet<(&'a Option<String>, &'a Opti
     by_name_alone.map(|owner| (&owner.namespace, &owner.name)).collect()
 }
 
-fn by_handle<'a>(view: &View<'a>) -> HashMap<VolumeId, Vec<&'a PersistentVolume>> {
-    let mut by_handle: HashMap<_, Vec<_>> = HashMap::new();
-    for &pv in &view.volumes {
-        if let Some(id) = objects::possible_handle(pv, view.node) {
-            by_handle.entry(id).or_default().push(pv);
-        }
-    }
-    by_handle
-}
-
-/// `twin` finds another PV that names the same volume.
-fn for_volume<'a>(
+/// `twin` is another PV that names the same volume.
+fn for_volume(
     pv: &PersistentVolume,
+    twin: Option<&PersistentVolume>,
+    is_claim_deleted: bool,
     view: &View<'_>,
-    twin: impl Fn(&PersistentVolume, &VolumeId) -> Option<&'a PersistentVolume>,
 ) -> Option<Task> {
+    let context = Context { has_twin: twin.is_some(), is_claim_deleted };
     // Last, as it costs the most, and most PVs call for nothing.
-    let id = || objects::handle(pv, view.node);
+    let binding = || Binding::of(pv, view.node, context);
+    let unless_in_safe_mode = |task: fn(Binding) -> Task| {
+        let binding = binding().filter(|binding| binding.is_tied)?;
+        Some(match view.safe_mode {
+            Some(why) => {
+                Task::Keep(binding, format!("nothing is deleted until this is mended: {why}"))
+            }
+            None => task(binding),
+        })
+    };
+    let is_deleted = pv.metadata.deletion_timestamp.is_some();
     if objects::is_released_for_deletion(pv) {
-        let twin = twin(pv, &id()?);
-        if twin.is_none() {
-            return Some(Task::Reclaim(reference(pv)));
-        } else if let Some(twin) = twin.filter(|_| pv.metadata.deletion_timestamp.is_none()) {
-            let why = format!(
-                "the PV {} has the same volume, so the data stays; delete this PV",
-                twin.name_any()
-            );
-            return Some(Task::Refuse { object: reference(pv), reason: "VolumeFailedDelete", why });
+        match twin {
+            None => return unless_in_safe_mode(Task::Reclaim),
+            Some(twin) if !is_deleted => {
+                let binding = binding().filter(|binding| binding.is_tied)?;
+                return Some(Task::Keep(binding, kept_for(&twin.name_any())));
+            }
+            Some(_) => {}
         }
     }
-    let pinned = pv.metadata.deletion_timestamp.is_some()
-        && pv.finalizers().iter().any(|name| name == FINALIZER);
+    let is_pinned = is_deleted && pv.finalizers().iter().any(|name| name == FINALIZER);
     let may_yet_be_released =
         || objects::has_policy_delete(pv) && matches!(objects::phase(pv), "Bound" | "Pending");
-    if pinned && !may_yet_be_released() {
-        return id().map(|_| Task::Unpin(reference(pv)));
+    if is_pinned && !may_yet_be_released() {
+        return unless_in_safe_mode(Task::Unpin);
     }
-    let (pv_uid, claim_uid) = (pv.metadata.uid.as_ref()?, objects::claim_of(pv)?.uid.as_ref()?);
-    if objects::phase(pv) != "Bound" || view.adopted.get(pv_uid) == Some(claim_uid) {
+    let is_adopted = view.adopted.get(pv.metadata.uid.as_ref()?).is_some_and(|(version, known)| {
+        *version == pv.metadata.resource_version && *known == context
+    });
+    if is_adopted || objects::phase(pv) == "Pending" {
         return None;
     }
-    Some(Task::Adopt { id: id()?, pv_uid: pv_uid.clone(), claim: objects::owner(pv)? })
+    binding().map(Task::Adopt)
+}
+
+pub fn kept_for(twin: &str) -> String {
+    format!("the PV {twin} has the same volume, so the data stays; delete this PV")
 }
 
 fn for_bound_claim(

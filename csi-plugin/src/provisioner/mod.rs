@@ -4,36 +4,45 @@
 //! carries them out. Nothing is remembered but when a task may be tried again.
 
 mod act;
+mod adopt;
+mod barrier;
+mod binding;
+pub mod capacity;
 mod decide;
+pub mod findings;
 pub mod objects;
 mod reclaim;
 mod schedule;
 mod survey;
 mod task;
+#[cfg(test)]
+mod tests;
 
 use std::cell::RefCell;
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::convert::Infallible;
 use std::time::Duration;
 
 use common::api::{self, Credential, Mirror};
 use common::logging::Lasting;
 use common::pace::Pace;
+use common::safe_mode;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
-use k8s_openapi::api::storage::v1::StorageClass;
+use k8s_openapi::api::storage::v1::{CSIStorageCapacity, StorageClass};
 use kube::runtime::watcher::Config;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 
-use self::act::Hands;
-use self::decide::View;
+use self::act::Executor;
+use self::barrier::Barrier;
+use self::decide::{Adopted, View};
 use self::schedule::Schedule;
 use self::survey::Surveyor;
 use self::task::Task;
 use crate::driver::Driver;
-use crate::names::DRIVER;
+use crate::names::{DRIVER, NAMESPACE};
 use crate::pool::VolumeId;
 
 /// Enough to overlap mkfs and fsync with the API server's latency.
@@ -41,6 +50,10 @@ const AT_ONCE: usize = 8;
 const SURVEY_EVERY: Duration = Duration::from_secs(15);
 /// How soon the scheduler hears of a change. A burst of claims makes one update, not one each.
 const SURVEY_AFTER_CHANGE: Duration = Duration::from_millis(300);
+/// How often every PV is compared with the pool again, as a volume can vanish behind our back.
+const RECHECK_EVERY: Duration = Duration::from_secs(60);
+/// On top of that, so that a node with thousands of volumes stays idle.
+const RECHECK_REST_PER_PV: Duration = Duration::from_millis(500);
 
 /// Runs for ever, keeps `note` saying how it is going, and `with_pv` naming the volumes that have a PV.
 pub async fn run(
@@ -60,26 +73,41 @@ pub async fn run(
     let mut classes = Mirror::new(credential, Config::default(), |class: &StorageClass| {
         class.provisioner == DRIVER
     });
+    let own = Config::default().labels(&capacity::selector(node));
+    let mut capacities = Mirror::new(credential, own, |capacity: &CSIStorageCapacity| {
+        capacity.metadata.namespace.as_deref() == Some(NAMESPACE)
+    });
 
-    let hands = Hands { driver, credential };
+    let barrier = Barrier::default();
+    let executor = Executor { driver, credential, barrier: &barrier };
     let mut surveyor = Surveyor::new(driver);
     let mut schedule = Schedule::default();
-    let mut adopted = HashMap::new();
+    let (mut adopted, mut adopted_since) = (Adopted::new(), Instant::now());
     let mut running = FuturesUnordered::new();
-    let mut lasting = Lasting::default();
+    let (mut lasting, mut capacity_problem) = (Lasting::default(), Lasting::default());
     let (mut pace, mut is_look_owed) = (Pace::default(), false);
     let mut with_pv_pace = Pace::slow();
     loop {
         for task in schedule.start(AT_ONCE - running.len()) {
             running.push(
-                async move { (hands.carry_out(&task).await, task) }
+                async move { (executor.carry_out(&task).await, task) }
                     .map(|(result, task)| (task, result)),
             );
         }
         let watched = tokio::select! {
             result = claims.changed() => Some(result),
-            result = volumes.changed() => Some(result),
+            result = volumes.changed() => {
+                volumes.objects().into_iter().for_each(|all| barrier.observe(all));
+                Some(result)
+            }
             result = classes.changed() => Some(result),
+            result = capacities.changed() => {
+                // Any other failure shows in the other watches too.
+                let is_forbidden = result.is_err_and(|error| error.code() == Some(403));
+                let is_alone = is_forbidden && classes.objects().is_some();
+                capacity_problem.set_with_waits([], is_alone.then(|| MAY_NOT_WATCH.into()));
+                None
+            }
             () = surveyor.changed(SURVEY_EVERY) => None,
             () = schedule.next_due() => None,
             () = sleep_until(pace.next()), if is_look_owed => None,
@@ -87,8 +115,9 @@ pub async fn run(
                 if let Task::Provision { .. } | Task::Grow { .. } | Task::Reclaim(_) | Task::Settle(..) = task {
                     surveyor.hurry(SURVEY_AFTER_CHANGE, Result::is_err(&result));
                 }
-                if let (Task::Adopt { pv_uid, claim, .. }, Ok(())) = (&task, &result) {
-                    adopted.insert(pv_uid.clone(), claim.uid.clone());
+                if let (Task::Adopt(binding), Ok(())) = (&task, &result) {
+                    let seen = (binding.pv.resource_version.clone(), binding.context);
+                    adopted.insert(binding.uid().into(), seen);
                 }
                 schedule.finish(&task, result, Instant::now());
                 None
@@ -111,6 +140,7 @@ pub async fn run(
             note.send_if_modified(|old| std::mem::replace(old, problem.clone()) != problem);
             // The cluster that comes back may have been restored from a backup.
             schedule.forget_finished();
+            adopted.clear();
         }
         // Tasks that only lacked room do not wait for the pace.
         let is_starved = schedule.is_held_up() && running.len() <= AT_ONCE / 2;
@@ -137,26 +167,38 @@ pub async fn run(
         let claims: Vec<&PersistentVolumeClaim> = claims.collect();
         let volumes: Vec<_> = volumes.collect();
         pace.looked_at(claims.len().max(volumes.len()));
-        // Mostly PVs that have gone. Noting the others again costs one read each.
-        if adopted.len() > 2 * volumes.len() {
-            adopted.clear();
+        let rest = RECHECK_REST_PER_PV.saturating_mul(volumes.len().try_into().unwrap_or(u32::MAX));
+        if adopted_since.elapsed() > RECHECK_EVERY + rest {
+            (adopted, adopted_since) = (Adopted::new(), Instant::now());
         }
-        let view =
-            View { node, claims, volumes, classes: classes.collect(), survey, adopted: &adopted };
+        let safe_mode = safe_mode::reason();
+        let view = View {
+            node,
+            claims,
+            volumes,
+            classes: classes.collect(),
+            capacities: capacities.objects().map(Iterator::collect),
+            survey,
+            adopted: &adopted,
+            safe_mode: safe_mode.as_deref(),
+        };
         schedule.plan(decide::decide(&view), Instant::now());
     }
 }
 
 const WORKING: &str = "provisioning";
+const MAY_NOT_WATCH: &str = "the credential may not watch this node's CSIStorageCapacity objects, \
+                             so they can outlive the node; run `csi-plugin setup` again";
 
 fn explain(error: &api::Error) -> String {
     match error {
         api::Error::NoCredential(_) => format!("not provisioning: {error}; run `csi-plugin setup`"),
+        api::Error::Refused { code: 401, .. } => {
+            format!("not provisioning: {error}; if that lasts, run `csi-plugin setup` again")
+        }
         // Without the server's words, which differ for each of the three watches.
-        api::Error::Refused { code: code @ (401 | 403), .. } => {
-            format!(
-                "not provisioning: the API server refuses our credential ({code}); if that lasts, run `csi-plugin setup` again"
-            )
+        api::Error::Refused { code: 403, .. } => {
+            "not provisioning: the API server refuses our credential (403); if that lasts, run `csi-plugin setup` again".into()
         }
         _ => format!("not provisioning: {error}"),
     }

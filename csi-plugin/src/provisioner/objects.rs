@@ -1,6 +1,6 @@
 //! Reading and building Kubernetes' storage objects.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 use k8s_openapi::api::core::v1::{ObjectReference, PersistentVolume, PersistentVolumeClaim};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
@@ -15,6 +15,10 @@ use crate::quantity;
 /// Set by the scheduler. Removing it asks the scheduler to choose again.
 pub const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
 pub const PROVISIONER: &str = "volume.kubernetes.io/storage-provisioner";
+/// On a PV: how its deletion stands.
+pub const DELETION: &str = "relight.dev/deletion";
+/// In that annotation, before the reason.
+pub const REFUSED: &str = "refused: ";
 const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
 
 pub fn selected_node(claim: &PersistentVolumeClaim) -> Option<&str> {
@@ -33,7 +37,7 @@ pub fn concerns(claim: &PersistentVolumeClaim, node: &str) -> bool {
     let not_anothers = selected_node(claim).is_none_or(|selected| selected == node)
         && provisioner.is_none_or(|name| name == DRIVER);
     let has_work = match bound_to(claim) {
-        Some(_) => growth(claim).is_some(),
+        Some(_) => growth(claim).is_some() || claim.metadata.deletion_timestamp.is_some(),
         None => selected_node(claim).is_some() || provisioner.is_some(),
     };
     not_anothers && has_work
@@ -57,6 +61,31 @@ pub fn possible_handle(pv: &PersistentVolume, node: &str) -> Option<VolumeId> {
         .filter(|_| nodes_of(pv).is_none_or(|names| names.iter().any(|name| name == node)))
 }
 
+/// Whether two different PVs name one volume.
+pub fn is_twin(pv: &PersistentVolume, other: &PersistentVolume) -> bool {
+    pv.metadata.uid != other.metadata.uid && volume_handle(pv) == volume_handle(other)
+}
+
+/// PVs by the volume that they name.
+pub struct Twins<'a>(HashMap<Option<&'a str>, Vec<&'a PersistentVolume>>);
+
+impl<'a> Twins<'a> {
+    pub fn among(pvs: impl IntoIterator<Item = &'a PersistentVolume>) -> Self {
+        let mut by_handle: HashMap<_, Vec<_>> = HashMap::new();
+        pvs.into_iter().for_each(|pv| by_handle.entry(volume_handle(pv)).or_default().push(pv));
+        Self(by_handle)
+    }
+
+    /// Another PV that names the same volume as `pv`.
+    pub fn of<'b>(&'b self, pv: &'b PersistentVolume) -> Option<&'b PersistentVolume> {
+        self.0.get(&volume_handle(pv))?.iter().copied().find(|other| is_twin(pv, other))
+    }
+}
+
+fn volume_handle(pv: &PersistentVolume) -> Option<&str> {
+    Some(&pv.spec.as_ref()?.csi.as_ref()?.volume_handle)
+}
+
 fn nodes_of(pv: &PersistentVolume) -> Option<&[String]> {
     let terms = &pv.spec.as_ref()?.node_affinity.as_ref()?.required.as_ref()?.node_selector_terms;
     let mut rules = terms.iter().flat_map(|term| term.match_expressions.iter().flatten());
@@ -70,7 +99,7 @@ pub fn owner(pv: &PersistentVolume) -> Option<Claim> {
     Some(Claim {
         namespace: claim.namespace?,
         name: claim.name?,
-        uid: claim.uid?,
+        uid: claim.uid.filter(|uid| !uid.is_empty())?,
         storage_class: spec.storage_class_name.unwrap_or_default(),
         access_modes: spec.access_modes.unwrap_or_default(),
         mount_options: spec.mount_options.unwrap_or_default(),

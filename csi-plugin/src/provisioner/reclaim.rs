@@ -1,27 +1,35 @@
 //! Carrying out the tasks that remove something. Each asks the API server again for its own PV and claim.
 
+use std::time::Duration;
+
+use anyhow::Context as _;
 use common::api;
+use futures::channel::oneshot;
 use k8s_openapi::api::core::v1::{ObjectReference, PersistentVolume};
 use kube::ResourceExt;
-use kube::api::{DeleteParams, Patch, PatchParams, Preconditions};
+use kube::api::{DeleteParams, Preconditions};
 use serde_json::json;
 
-use super::act::Hands;
+use super::act::Executor;
+use super::binding::{Age, Binding, Context};
+use super::objects::{DELETION, REFUSED};
 use super::{decide, objects};
-use crate::error::Error;
+use crate::error::{Error, Result};
 use crate::names::FINALIZER;
 use crate::pool::{Claim, Pool, VolumeId};
 use crate::volume::delete;
 
 const WAY_BACK: &str = "first set the PV's policy to Retain, and then see `csi-plugin recover`";
+const WATCH_TIMEOUT: Duration = Duration::from_secs(15);
 
-impl Hands<'_> {
-    pub(super) async fn reclaim(self, seen: &ObjectReference) -> anyhow::Result<()> {
-        let Some(pv) = self.fresh(seen).await?.filter(objects::is_released_for_deletion) else {
+impl Executor<'_> {
+    pub(super) async fn reclaim(self, seen: &Binding) -> anyhow::Result<()> {
+        let Some(pv) = self.fresh(&seen.pv).await?.filter(objects::is_released_for_deletion) else {
             return Ok(());
         };
-        let (Some(id), Some(owner)) =
-            (objects::handle(&pv, self.driver.node()), objects::claim_of(&pv))
+        let binding = Binding::of(&pv, self.driver.node(), seen.context);
+        let (Some(binding), Some(owner)) =
+            (binding.filter(|binding| binding.is_tied), objects::claim_of(&pv))
         else {
             return Ok(());
         };
@@ -37,25 +45,7 @@ impl Hands<'_> {
             );
             return Err(Error::Blocked(why).into());
         }
-
-        let (its_pool, pv_uid) = (objects::pool_of(&pv).cloned(), pv.uid());
-        let remove = move |pool: &Pool, id: &VolumeId| match (pool.find(id)?, its_pool) {
-            // Finding no data here would say nothing about the data there.
-            (None, Some(other)) if other != pool.id.to_string() => Err(Error::Blocked(format!(
-                "its data is in pool {other}, and this node now has pool {}; if that is gone, set \
-                 the policy to Retain and delete the PV",
-                pool.id
-            ))),
-            // A PV that is applied again from a saved manifest is Released at once: it names a claim
-            // that has gone. Whoever applied it wants the data back.
-            (Some(volume), _) if volume.record.pv_uid != pv_uid && !volume.record.provisional => {
-                Err(Error::Blocked(format!(
-                    "this PV was never seen bound, so the data stays; {WAY_BACK}"
-                )))
-            }
-            _ => delete::delete(pool, id, "its PV was released, with policy Delete"),
-        };
-        self.driver.change(&id, remove).await?;
+        self.delete_data(&pv, binding).await?;
 
         // The finalizer goes first: a crash in between leaves a PV that is reclaimed again.
         self.remove_finalizer(&pv).await?;
@@ -64,23 +54,76 @@ impl Hands<'_> {
         gone_is_fine(api::request(self.volumes().await?.delete(&pv.name_any(), &this_pv)).await)
     }
 
-    pub(super) async fn unpin(self, seen: &ObjectReference) -> anyhow::Result<()> {
-        match self
-            .fresh(seen)
-            .await?
-            .filter(|pv| pv.metadata.resource_version == seen.resource_version)
-        {
-            Some(pv) => self.remove_finalizer(&pv).await,
-            None => Ok(()),
+    /// Waiting for the volume's turn, or for its device to be closed, can take long. So the last
+    /// look at the cluster comes after both, and the turn is held until the data has gone.
+    async fn delete_data(self, pv: &PersistentVolume, binding: Binding) -> anyhow::Result<()> {
+        let (id, its_pool) = (binding.id.clone(), objects::pool_of(pv).cloned());
+        let (ready, is_ready) = oneshot::channel();
+        let (confirm, is_confirmed) = std::sync::mpsc::channel();
+        let removal = self.driver.change(&id, move |pool, id| {
+            check_deletable(pool, &binding, its_pool)?;
+            if ready.send(()).is_ok() && is_confirmed.recv().is_ok() {
+                delete::delete(pool, id, "its PV was released, with policy Delete")?;
+            }
+            Ok(())
+        });
+        let last_look = async move {
+            if is_ready.await.is_ok() {
+                self.check_still_wanted(pv).await?;
+                confirm.send(())?;
+            }
+            anyhow::Ok(())
+        };
+        let (removal, last_look) = tokio::join!(removal, last_look);
+        removal?;
+        last_look
+    }
+
+    /// Fails if the PV has changed since it was read, or a second one has been made.
+    async fn check_still_wanted(self, pv: &PersistentVolume) -> anyhow::Result<()> {
+        let (mark, twin) = self.barrier.mark();
+        let metadata = json!({
+            "uid": pv.uid(),
+            "resourceVersion": pv.resource_version(),
+            "annotations": {DELETION: mark},
+        });
+        self.patch_metadata(&pv.name_any(), metadata).await?;
+        let twin = tokio::time::timeout(WATCH_TIMEOUT, twin).await.context(
+            "the watch of PVs is behind, so a second PV cannot be ruled out; check the API server",
+        )??;
+        twin.map_or(Ok(()), |twin| Err(Error::Blocked(decide::kept_for(&twin)).into()))
+    }
+
+    /// Leaves the reason on the PV, since `status` may not read events.
+    pub(super) async fn note_refusal(self, binding: &Binding, why: &anyhow::Error) {
+        // The refusal itself is what gets logged and retried, and these two with it.
+        let _ = self.adopt(binding).await;
+        let metadata =
+            json!({"uid": binding.uid(), "annotations": {DELETION: format!("{REFUSED}{why:#}")}});
+        let _ = self.patch_metadata(binding.name(), metadata).await;
+    }
+
+    pub(super) async fn unpin(self, seen: &Binding) -> anyhow::Result<()> {
+        let pv = self.fresh(&seen.pv).await?;
+        let Some(pv) = pv.filter(|pv| pv.metadata.resource_version == seen.pv.resource_version)
+        else {
+            return Ok(());
+        };
+        // The last chance to record that the data is to stay. A PV whose pool has gone, or that
+        // is too old to be recorded, still has to be let go.
+        if let Err(error) = self.adopt(seen).await {
+            tracing::debug!("the PV {} goes unrecorded: {error:#}", seen.name());
         }
+        self.remove_finalizer(&pv).await
     }
 
     /// A provisional volume has never been published, so discarding it loses nothing.
     pub(super) async fn settle(self, id: &VolumeId, owner: &Claim) -> anyhow::Result<()> {
         let node = self.driver.node();
         let pv = api::request(self.volumes().await?.get_opt(id.as_str())).await?;
-        if let Some(pv) = pv.filter(|pv| objects::handle(pv, node).as_ref() == Some(id)) {
-            return Ok(self.adopt(id, pv.uid(), owner.clone()).await?);
+        let binding = pv.and_then(|pv| Binding::of(&pv, node, Context::default()));
+        if let Some(binding) = binding.filter(|binding| binding.is_tied && binding.id == *id) {
+            return Ok(self.adopt_first(binding).await?);
         }
         let claim = api::request(self.claims(&owner.namespace).await?.get_opt(&owner.name)).await?;
         if claim.is_some_and(|claim| {
@@ -98,7 +141,10 @@ impl Hands<'_> {
         Ok(discard.await?)
     }
 
-    async fn fresh(self, seen: &ObjectReference) -> Result<Option<PersistentVolume>, api::Error> {
+    pub(super) async fn fresh(
+        self,
+        seen: &ObjectReference,
+    ) -> Result<Option<PersistentVolume>, api::Error> {
         let pv =
             api::request(self.volumes().await?.get_opt(seen.name.as_deref().unwrap_or_default()))
                 .await?;
@@ -106,21 +152,37 @@ impl Hands<'_> {
     }
 
     async fn remove_finalizer(self, pv: &PersistentVolume) -> anyhow::Result<()> {
-        let patch = Patch::Strategic(
-            json!({"metadata": {"uid": pv.uid(), "$deleteFromPrimitiveList/finalizers": [FINALIZER]}}),
-        );
-        gone_is_fine(
-            api::request(self.volumes().await?.patch(
-                &pv.name_any(),
-                &PatchParams::default(),
-                &patch,
-            ))
-            .await,
-        )
+        let metadata = json!({"uid": pv.uid(), "$deleteFromPrimitiveList/finalizers": [FINALIZER]});
+        gone_is_fine(self.patch_metadata(&pv.name_any(), metadata).await)
     }
 }
 
-fn gone_is_fine<T>(result: Result<T, api::Error>) -> anyhow::Result<()> {
+/// What the pool has against the deletion. `its_pool` is the one that the PV names.
+fn check_deletable(pool: &Pool, binding: &Binding, its_pool: Option<String>) -> Result<()> {
+    let Some(volume) = pool.find(&binding.id)? else {
+        // The PV belongs to another pool, so its data may still exist on a disk that is not mounted.
+        return match its_pool.filter(|other| *other != pool.id.to_string()) {
+            Some(other) => Err(Error::Blocked(format!(
+                "its data is in pool {other}, and this node now has pool {}; if that is gone, set \
+                 the policy to Retain and delete the PV",
+                pool.id
+            ))),
+            None => Ok(()),
+        };
+    };
+    if let Some(problem) = binding.problem(Some(&volume.record)) {
+        return Err(Error::Blocked(problem));
+    }
+    // A PV that is applied again from a saved manifest is Released at once: it names a claim that
+    // has gone. Whoever applied it wants the data back.
+    if binding.age(&volume.record) == Age::Unknown && !volume.record.provisional {
+        let why = format!("this PV was never seen bound, so the data stays; {WAY_BACK}");
+        return Err(Error::Blocked(why));
+    }
+    delete::check_unused(&volume)
+}
+
+pub(super) fn gone_is_fine<T>(result: Result<T, api::Error>) -> anyhow::Result<()> {
     match result {
         Err(error) if error.code() != Some(404) => Err(error.into()),
         _ => Ok(()),

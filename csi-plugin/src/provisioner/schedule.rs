@@ -7,12 +7,13 @@ use common::backoff::Backoff;
 use common::logging::Lasting;
 use tokio::time::Instant;
 
+use super::capacity::Published;
 use super::task::{Goal, Task};
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 /// For our own change to come back through the watch.
 const SETTLE: Duration = Duration::from_secs(2);
-/// Events expire after an hour, and a capacity that somebody deleted should come back.
+/// Events expire after an hour.
 const RESTATE: Duration = Duration::from_secs(10 * 60);
 
 #[derive(Default)]
@@ -102,6 +103,7 @@ impl Schedule {
         let Some(entry) = self.entries.get_mut(&task.subject()) else { return };
         let pause = match (&result, task) {
             (Err(_), _) => entry.backoff.pause(),
+            (Ok(()), Task::Advertise { published: Published::Missing, .. }) => SETTLE,
             (Ok(()), Task::Advertise { .. } | Task::Refuse { .. }) => RESTATE,
             (Ok(()), _) => SETTLE,
         };
@@ -128,7 +130,12 @@ mod tests {
     use super::*;
 
     fn advertise(class: &str, bytes: u64) -> Task {
-        Task::Advertise { class: class.into(), class_uid: class.into(), bytes }
+        Task::Advertise {
+            class: class.into(),
+            class_uid: class.into(),
+            bytes,
+            published: Published::Unowned,
+        }
     }
 
     impl Schedule {

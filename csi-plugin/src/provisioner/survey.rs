@@ -22,7 +22,7 @@ pub struct Survey {
 
 impl Survey {
     /// A pool that is unavailable has no room, and the scheduler has to hear that too.
-    const NO_POOL: Self = Self {
+    pub const NO_POOL: Self = Self {
         available: 0,
         means: Means { quotas: false, mkfs_xfs: false },
         provisional: Vec::new(),

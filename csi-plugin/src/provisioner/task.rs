@@ -4,6 +4,8 @@ use std::fmt;
 
 use k8s_openapi::api::core::v1::ObjectReference;
 
+use super::binding::{Binding, Context};
+use super::capacity::Published;
 use crate::pool::{Claim, VolumeId};
 use crate::volume::create::Order;
 
@@ -14,7 +16,7 @@ pub enum Task {
         order: Box<Order>,
         policy: String,
     },
-    /// Says why the claim or PV will wait until a person changes something.
+    /// Says why the claim will wait until a person changes something.
     Refuse {
         object: ObjectReference,
         reason: &'static str,
@@ -26,23 +28,24 @@ pub enum Task {
         id: VolumeId,
         size: u64,
     },
-    /// Notes in the pool that this PV is bound, and to whom.
-    Adopt {
-        id: VolumeId,
-        pv_uid: String,
-        claim: Claim,
-    },
+    /// Compares the PV with its volume's record, and records what is new.
+    Adopt(Binding),
     /// Deletes a released PV and its data.
-    Reclaim(ObjectReference),
+    Reclaim(Binding),
+    /// Says why a PV is not deleted. It counts as a failure for as long as it is called for.
+    Keep(Binding, String),
     /// Lets a PV that is being deleted go, and keeps its data.
-    Unpin(ObjectReference),
+    Unpin(Binding),
     /// Finds out whether a provisional volume is wanted.
     Settle(VolumeId, Claim),
     Advertise {
         class: String,
         class_uid: String,
         bytes: u64,
+        published: Published,
     },
+    /// Deletes the capacity of this name, whose class has gone.
+    Withdraw(String),
 }
 
 /// What a task is to achieve. A new goal for the same subject does not wait out the old one's pause.
@@ -52,6 +55,8 @@ pub enum Goal {
     Size(u64),
     Capacity(u64),
     Message(String),
+    /// Of a PV.
+    Version(Option<String>, Context),
 }
 
 impl Goal {
@@ -70,12 +75,13 @@ impl Task {
         match self {
             Self::Provision { claim: object, .. }
             | Self::Grow { claim: object, .. }
-            | Self::Refuse { object, .. }
-            | Self::Reclaim(object)
-            | Self::Unpin(object) => object.uid.clone().unwrap_or_default(),
-            Self::Adopt { pv_uid, .. } => pv_uid.clone(),
+            | Self::Refuse { object, .. } => object.uid.clone().unwrap_or_default(),
+            Self::Adopt(pv) | Self::Reclaim(pv) | Self::Keep(pv, _) | Self::Unpin(pv) => {
+                pv.uid().into()
+            }
             Self::Settle(_, claim) => claim.uid.clone(),
             Self::Advertise { class_uid, .. } => format!("capacity {class_uid}"),
+            Self::Withdraw(name) => format!("capacity {name}"),
         }
     }
 
@@ -83,12 +89,16 @@ impl Task {
         match self {
             Self::Provision { .. } => Goal::Named("provision"),
             Self::Reclaim(_) => Goal::Named("reclaim"),
-            Self::Adopt { .. } => Goal::Named("adopt"),
+            Self::Adopt(binding) => {
+                Goal::Version(binding.pv.resource_version.clone(), binding.context)
+            }
             Self::Unpin(_) => Goal::Named("unpin"),
             Self::Settle(..) => Goal::Named("settle"),
-            Self::Refuse { why, .. } => Goal::Message(why.clone()),
+            Self::Refuse { why, .. } | Self::Keep(_, why) => Goal::Message(why.clone()),
             Self::Grow { size, .. } => Goal::Size(*size),
+            Self::Advertise { published: Published::Missing, .. } => Goal::Named("publish"),
             Self::Advertise { bytes, .. } => Goal::Capacity(*bytes),
+            Self::Withdraw(_) => Goal::Named("withdraw"),
         }
     }
 }
@@ -99,8 +109,11 @@ impl fmt::Display for Task {
             Self::Provision { claim, .. } => write!(f, "provision {}", name_of(claim)),
             Self::Refuse { object, .. } => write!(f, "write an event on {}", name_of(object)),
             Self::Grow { claim, .. } => write!(f, "grow {}", name_of(claim)),
-            Self::Reclaim(pv) | Self::Unpin(pv) => write!(f, "delete {}", name_of(pv)),
-            Self::Adopt { id, .. } => write!(f, "note whose {id} is"),
+            Self::Reclaim(pv) | Self::Keep(pv, _) | Self::Unpin(pv) => {
+                write!(f, "delete the PV {}", pv.name())
+            }
+            Self::Adopt(pv) => write!(f, "accept the PV {}", pv.name()),
+            Self::Withdraw(name) => write!(f, "delete the CSIStorageCapacity {name}"),
             Self::Settle(id, _) => write!(f, "tell whether {id} is wanted"),
             Self::Advertise { class, .. } => write!(f, "state the capacity for class {class}"),
         }

@@ -46,4 +46,4 @@ rules:
     verbs: [list, watch]
   - apiGroups: [storage.k8s.io]
     resources: [csistoragecapacities]
-    verbs: [create, patch]
+    verbs: [list, watch, create, patch, delete, deletecollection]

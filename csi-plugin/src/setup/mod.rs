@@ -146,6 +146,7 @@ mod tests {
                 objects.last().unwrap().data["subjects"][0]["name"],
                 format!("csi-node-{node}")
             );
+            assert_eq!(objects[objects.len() - 2].data["rules"][0]["resourceNames"][0], node);
         }
     }
 }

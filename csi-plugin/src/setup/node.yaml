@@ -27,3 +27,27 @@ subjects:
   - kind: ServiceAccount
     name: csi-node-NODE
     namespace: relight-system
+---
+# The Node owns its CSIStorageCapacity objects, so the driver has to know its UID.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: relight-csi-own-node-NODE
+rules:
+  - apiGroups: [""]
+    resources: [nodes]
+    resourceNames: ["NODE"]
+    verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: relight-csi-own-node-NODE
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: relight-csi-own-node-NODE
+subjects:
+  - kind: ServiceAccount
+    name: csi-node-NODE
+    namespace: relight-system

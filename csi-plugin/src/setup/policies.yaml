@@ -133,9 +133,10 @@ spec:
     - message: a node may state only its own capacity
       reason: Forbidden
       expression: >-
-        request.namespace == 'relight-system' && object != null &&
-        object.metadata.name.startsWith(variables.node + '.') && size(object.metadata.name) == size(variables.node) + 37 &&
-        object.?nodeTopology.?matchLabels[?'topology.relight.dev/node'].orValue('') == variables.node
+        request.namespace == 'relight-system' && [object, oldObject].all(capacity, capacity == null || (
+          capacity.metadata.name.startsWith(variables.node + '.') && size(capacity.metadata.name) == size(variables.node) + 37 &&
+          capacity.metadata.?labels[?'topology.relight.dev/node'].orValue('') == variables.node &&
+          capacity.?nodeTopology.?matchLabels[?'topology.relight.dev/node'].orValue('') == variables.node))
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -85,6 +85,7 @@ fn build(pool: &Pool, draft: &Folder, order: &Order, plan: Plan, size: u64) -> R
             claim,
             pv_uid: None,
             provisional: order.provisional,
+            history: Default::default(),
         };
         draft.save(&record).map(|()| record)
     };

@@ -59,7 +59,7 @@ pub fn clear_leftovers(pool: &Pool, id: &VolumeId) -> io::Result<()> {
     Ok(())
 }
 
-fn check_unused(volume: &Volume) -> Result<()> {
+pub fn check_unused(volume: &Volume) -> Result<()> {
     let id = &volume.id;
     let folder = fs_err::canonicalize(volume.folder.path())?;
     let inside = mountinfo::read()?.into_iter().find(|mount| mount.point.starts_with(&folder));

@@ -42,6 +42,16 @@ fn with(mut object: Value, part: &str, field: &str, value: Value) -> Value {
 
 /// The tasks other than the capacity, one line each.
 fn tasks(claims: &[Value], volumes: &[Value], class: Value, provisional: bool) -> Vec<String> {
+    tasks_in(None, claims, volumes, class, provisional)
+}
+
+fn tasks_in(
+    safe_mode: Option<&str>,
+    claims: &[Value],
+    volumes: &[Value],
+    class: Value,
+    provisional: bool,
+) -> Vec<String> {
     let claims: Vec<_> = serde_json::from_value(json!(claims)).unwrap();
     let volumes: Vec<_> = serde_json::from_value(json!(volumes)).unwrap();
     let class = serde_json::from_value(class).unwrap();
@@ -58,10 +68,15 @@ fn tasks(claims: &[Value], volumes: &[Value], class: Value, provisional: bool) -
         volumes: volumes.iter().collect(),
         classes: vec![&class],
         survey: &survey,
-        adopted: &[("9".into(), "1".into()), ("8".into(), "1".into())].into(),
+        capacities: None,
+        adopted: &[("9", false), ("8", true)]
+            .map(|(uid, has_twin)| (uid.into(), (None, Context { has_twin, ..Context::default() })))
+            .into(),
+        safe_mode,
     };
     let line = |task: &Task| match task {
         Task::Refuse { why, .. } => format!("refuse: {why}"),
+        Task::Adopt(_) => "adopt".into(),
         _ => format!("{:?}", task.goal()),
     };
     decide(&view)[1..].iter().map(line).collect()
@@ -85,7 +100,7 @@ fn a_waiting_claim_comes_before_the_pvs_that_a_start_adopts() {
     let old = with(old, "metadata", "uid", json!("7"));
     let old = with(old, "spec", "claimRef", json!({"namespace": "n", "name": "d", "uid": "2"}));
     let tasks = tasks(&[claim()], &[old], class(), false);
-    assert_eq!(tasks, [PROVISION[0], r#"Named("adopt")"#]);
+    assert_eq!(tasks, [PROVISION[0], "adopt"]);
 }
 
 #[test]
@@ -192,18 +207,30 @@ fn a_deleted_pv_is_held_only_while_its_data_may_yet_have_to_go() {
 }
 
 #[test]
-fn a_pv_that_is_not_tied_to_this_node_calls_for_nothing() {
+fn a_pv_that_is_not_tied_to_this_node_is_never_removed() {
     let deleted = json!("2026-01-01T00:00:00Z");
-    let owner = json!({"namespace": "n", "name": "d", "uid": "2"});
     for pv in [
         pv("Released", "Delete"),
         with(pv("Released", "Retain"), "metadata", "deletionTimestamp", deleted),
-        with(pv("Bound", "Delete"), "spec", "claimRef", owner),
     ] {
         let untied = with(pv.clone(), "spec", "nodeAffinity", json!(null));
         assert_eq!(tasks(&[], &[pv], class(), false).len(), 1);
         assert_eq!(tasks(&[], &[untied], class(), false), NOTHING);
     }
+}
+
+#[test]
+fn in_safe_mode_no_volume_or_pv_goes_and_claims_are_served() {
+    let tasks = |claims: &[Value], volumes: &[Value], provisional| {
+        tasks_in(Some("a typo"), claims, volumes, class(), provisional)
+    };
+    let deleted = json!("2026-01-01T00:00:00Z");
+    let retained = with(pv("Released", "Retain"), "metadata", "deletionTimestamp", deleted);
+    for pv in [pv("Released", "Delete"), retained] {
+        assert!(matches!(&tasks(&[], &[pv], false)[..], [task] if task.contains("a typo")));
+    }
+    assert_eq!(tasks(&[], &[], true), NOTHING);
+    assert_eq!(tasks(&[claim()], &[], false), PROVISION);
 }
 
 #[test]

@@ -1,0 +1,77 @@
+//! What `status` learns from this node's PVs.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use common::api::{self, Credential, Mirror};
+use k8s_openapi::api::core::v1::PersistentVolume;
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
+use kube::ResourceExt;
+
+use super::binding::{Binding, Context};
+use super::objects::{self, DELETION, REFUSED};
+use crate::error::Result;
+use crate::pool::{Volume, VolumeId};
+
+const API_TIMEOUT: Duration = Duration::from_secs(10);
+/// Even a burst of deletions is through by then.
+const DELETION_OVERDUE: SignedDuration = SignedDuration::from_mins(5);
+
+/// The PVs that may name a volume of this node.
+pub struct NodePvs {
+    node: String,
+    pvs: Vec<PersistentVolume>,
+}
+
+impl NodePvs {
+    /// Among all PVs, since one that was written by hand may lack our label.
+    pub async fn list(credential: &Credential, node: &str) -> Result<Self, api::Error> {
+        let mut mirror = Mirror::new(credential, Default::default(), |pv: &PersistentVolume| {
+            objects::possible_handle(pv, node).is_some()
+        });
+        let listed = tokio::time::timeout(API_TIMEOUT, mirror.changed()).await;
+        listed.map_err(|_| api::Error::Unreachable(format!("no answer in {API_TIMEOUT:?}")))??;
+        Ok(Self::new(node, mirror.objects().into_iter().flatten().cloned().collect()))
+    }
+
+    pub(super) fn new(node: &str, pvs: Vec<PersistentVolume>) -> Self {
+        Self { node: node.into(), pvs }
+    }
+
+    /// The volumes that have a PV.
+    pub fn volumes(&self) -> HashSet<VolumeId> {
+        self.pvs.iter().filter_map(|pv| objects::possible_handle(pv, &self.node)).collect()
+    }
+
+    /// What needs a person, each with its cause and way out. `find` looks a volume up on this node.
+    pub fn problems(&self, find: impl Fn(&VolumeId) -> Result<Option<Volume>>) -> Vec<String> {
+        let twins = objects::Twins::among(&self.pvs);
+        let problem = |pv: &PersistentVolume| {
+            let context = Context { has_twin: twins.of(pv).is_some(), is_claim_deleted: false };
+            let binding = Binding::of(pv, &self.node, context)?;
+            // A record that cannot be read is reported with its volume.
+            let mismatch = find(&binding.id)
+                .ok()
+                .and_then(|volume| binding.problem(volume.as_ref().map(|volume| &volume.record)));
+            let problem = mismatch.or_else(|| not_deleted(pv).filter(|_| binding.is_tied))?;
+            Some(format!("the PV {}: {problem}", binding.name()))
+        };
+        self.pvs.iter().filter_map(problem).collect()
+    }
+}
+
+/// Why a PV that should have been deleted is still there.
+fn not_deleted(pv: &PersistentVolume) -> Option<String> {
+    let refusal = pv.annotations().get(DELETION).and_then(|note| note.strip_prefix(REFUSED));
+    let is_due = objects::is_released_for_deletion(pv);
+    if let Some(why) = refusal.filter(|_| is_due || pv.metadata.deletion_timestamp.is_some()) {
+        return Some(format!("it is not deleted: {why}"));
+    }
+    // The daemon is not running, or may not write to the PV.
+    let since = pv.status.as_ref()?.last_phase_transition_time.as_ref()?.0;
+    (is_due && Timestamp::now().duration_since(since) > DELETION_OVERDUE).then(|| {
+        format!(
+            "it was released at {since} and is still not deleted; `journalctl -u csi-plugin` says why"
+        )
+    })
+}

@@ -1,0 +1,208 @@
+//! Old cluster state never deletes newer data, and new cluster state still does.
+
+use super::*;
+use crate::provisioner::binding::REVISION;
+
+const OLDER: &str = "older than its volume";
+
+impl Cluster {
+    /// Runs the command that `status` gives.
+    async fn accept(&self) {
+        let problem = self.problems().await;
+        let (_, value) = problem.split_once(&format!("pv {PV} {REVISION}=")).unwrap();
+        self.patch(PV, json!({"metadata": {"annotations": {REVISION: value}}}));
+    }
+}
+
+#[tokio::test]
+async fn a_released_pv_from_before_the_next_claim_deletes_nothing_until_it_is_accepted() {
+    let cluster = Cluster::with_volume().await;
+    cluster.release("first");
+    let backup = cluster.backup();
+    // With the policy left at Delete, so that only the claim tells the two states apart.
+    cluster.bind("second", "2");
+    cluster.reconcile().await.unwrap();
+    cluster.terminate("second");
+    cluster.reconcile().await.unwrap();
+
+    cluster.restore(&backup);
+    cluster.assert_kept("last used by the claim n/second").await;
+    cluster.accept().await;
+    cluster.assert_deleted().await;
+}
+
+#[tokio::test]
+async fn a_terminating_claim_does_not_get_its_volume_back_from_the_next() {
+    let cluster = Cluster::with_volume().await;
+    cluster.terminate("first");
+    cluster.reconcile().await.unwrap();
+    let backup = cluster.backup();
+    cluster.set_policy("Retain");
+    cluster.release("first");
+    cluster.bind("second", "2");
+    cluster.reconcile().await.unwrap();
+
+    cluster.restore(&backup);
+    cluster.assert_kept(OLDER).await;
+    cluster.release("first");
+    cluster.assert_kept(OLDER).await;
+
+    cluster.set_policy("Retain");
+    cluster.accept().await;
+    cluster.reconcile().await.unwrap();
+    assert!(cluster.has_data() && cluster.problems().await.is_empty());
+}
+
+#[tokio::test]
+async fn a_restore_does_not_undo_retain_but_a_person_can() {
+    let cluster = Cluster::with_volume().await;
+    let backup = cluster.backup();
+    cluster.set_policy("Retain");
+    cluster.reconcile().await.unwrap();
+    let present = cluster.backup();
+
+    cluster.restore(&backup);
+    cluster.assert_kept("with policy Retain").await;
+    cluster.release("first");
+    cluster.assert_kept(OLDER).await;
+
+    cluster.restore(&present);
+    cluster.set_policy("Delete");
+    cluster.release("first");
+    cluster.assert_deleted().await;
+}
+
+#[tokio::test]
+async fn a_claim_that_was_deleted_only_in_the_old_state_keeps_its_data() {
+    let cluster = Cluster::with_volume().await;
+    let before_the_slip = cluster.backup();
+    cluster.terminate("first");
+    cluster.reconcile().await.unwrap();
+    let after_the_slip = cluster.backup();
+    cluster.restore(&before_the_slip);
+    cluster.reconcile().await.unwrap();
+
+    cluster.restore(&after_the_slip);
+    // The PV is still Bound, and no claim in the watch shows that it is about to be released.
+    cluster.store().objects.remove("first");
+    assert!(cluster.reconcile().await.unwrap_err().contains(OLDER));
+    cluster.patch(PV, json!({"status": {"phase": "Released"}}));
+    cluster.assert_kept(OLDER).await;
+}
+
+#[tokio::test]
+async fn a_volume_that_was_recovered_is_safe_from_its_former_pv() {
+    for policy in ["Delete", "Retain"] {
+        let cluster = Cluster::with_volume().await;
+        cluster.set_policy(policy);
+        cluster.release("first");
+        let backup = cluster.backup();
+        cluster.replace_pv("recovered");
+        cluster.set_policy("Retain");
+        cluster.bind("first", "2");
+        cluster.reconcile().await.unwrap();
+
+        cluster.restore(&backup);
+        cluster.assert_kept(OLDER).await;
+    }
+}
+
+#[tokio::test]
+async fn a_pv_that_was_written_by_hand_protects_the_volume_too() {
+    let cluster = Cluster::with_volume().await;
+    cluster.release("first");
+    let backup = cluster.backup();
+    cluster.replace_pv("by-hand");
+    cluster.patch(PV, json!({"spec": {"nodeAffinity": null}}));
+    cluster.bind("second", "2");
+    cluster.reconcile().await.unwrap();
+
+    cluster.restore(&backup);
+    cluster.assert_kept(OLDER).await;
+}
+
+#[tokio::test]
+async fn a_restore_that_loses_the_second_pv_deletes_nothing() {
+    let cluster = Cluster::with_volume().await;
+    cluster.terminate("first");
+    cluster.reconcile().await.unwrap();
+    cluster.release("first");
+    let (backup, twin) = (cluster.backup(), cluster.twin());
+    cluster.store().put(twin);
+    cluster.assert_kept("the PV twin has the same volume").await;
+
+    cluster.restore(&backup);
+    cluster.assert_kept(OLDER).await;
+}
+
+#[tokio::test]
+async fn a_pv_that_was_deleted_with_retain_does_not_come_back_to_delete() {
+    let cluster = Cluster::with_volume().await;
+    cluster.release("first");
+    let backup = cluster.backup();
+    cluster.set_policy("Retain");
+    cluster.terminate(PV);
+    cluster.reconcile().await.unwrap();
+    assert!(cluster.pvs()[0].metadata.finalizers.as_ref().unwrap().is_empty());
+
+    cluster.restore(&backup);
+    cluster.assert_kept(OLDER).await;
+}
+
+#[tokio::test]
+async fn a_claim_from_before_its_pv_gets_its_data_and_cannot_delete_it() {
+    let cluster = Cluster::with_volume().await;
+    cluster.set_policy("Retain");
+    cluster.reconcile().await.unwrap();
+
+    cluster.restore(&BTreeMap::new());
+    cluster.store().put(claim("first", "1"));
+    cluster.reconcile().await.unwrap();
+    cluster.bind("first", "1");
+    cluster.assert_kept(OLDER).await;
+    cluster.release("first");
+    cluster.assert_kept("never seen bound").await;
+}
+
+#[tokio::test]
+async fn a_record_in_format_1_with_a_later_claim_is_safe_from_the_first() {
+    let cluster = Cluster::with_volume().await;
+    let change_claim = cluster
+        .driver
+        .change(&id(), |pool, id| {
+            let mut volume = pool.get(id)?;
+            volume.record.claim.as_mut().unwrap().uid = "2".into();
+            Ok(volume.folder.save(&volume.record)?)
+        })
+        .await;
+    change_claim.unwrap();
+    cluster.release("first");
+    cluster.assert_kept(OLDER).await;
+}
+
+#[tokio::test]
+async fn a_restore_that_changes_nothing_of_weight_holds_nothing_up() {
+    let cluster = Cluster::with_volume().await;
+    let backup = cluster.backup();
+    for policy in ["Retain", "Delete"] {
+        cluster.set_policy(policy);
+        cluster.reconcile().await.unwrap();
+    }
+    cluster.restore(&backup);
+    cluster.reconcile().await.unwrap();
+    assert_eq!(cluster.problems().await, "");
+    cluster.release("first");
+    cluster.assert_deleted().await;
+}
+
+#[tokio::test]
+async fn what_happened_while_the_daemon_was_down_counts_as_newer() {
+    let cluster = Cluster::with_volume().await;
+    cluster.set_policy("Retain");
+    cluster.reconcile().await.unwrap();
+    cluster.release("first");
+    cluster.bind("second", "2");
+    cluster.set_policy("Delete");
+    cluster.release("second");
+    cluster.assert_deleted().await;
+}
