@@ -225,6 +225,21 @@ impl Lab {
         lab(&["api", if up { "start" } else { "stop" }]).map(drop)
     }
 
+    /// On the namespace node, copies etcd's folder.
+    pub fn save_etcd(&self) -> Result<()> {
+        lab(&["etcd", "save"]).map(drop)
+    }
+
+    /// Puts that copy back, and starts the control plane on it.
+    pub fn restore_etcd(&self) -> Result<()> {
+        lab(&["etcd", "restore"]).map(drop)
+    }
+
+    /// On the namespace node, an administrator's kubeconfig with an X.509 v1 certificate.
+    pub fn v1_kubeconfig(&self) -> Result<String> {
+        lab(&["v1-kubeconfig"])
+    }
+
     /// Waits until the kubelet of this boot has told the API server that the node is Ready.
     pub fn await_node(&self) -> Result<()> {
         let boot = self.sh("cat /proc/sys/kernel/random/boot_id")?;

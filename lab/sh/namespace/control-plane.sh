@@ -8,6 +8,10 @@ certificate() { # NAME SUBJECT
     -CA "$LAB/ca.crt" -CAkey "$LAB/ca.key" -keyout "$LAB/$1.key" -out "$LAB/$1.crt" \
     -addext basicConstraints=CA:FALSE -addext extendedKeyUsage=serverAuth,clientAuth \
     -addext "subjectAltName=IP:127.0.0.1,IP:$NODE_IP"
+  kubeconfig "$1"
+}
+
+kubeconfig() { # NAME
   cat >"$LAB/$1.conf" <<CONF
 apiVersion: v1
 kind: Config
@@ -16,6 +20,39 @@ users: [{name: $1, user: {client-certificate-data: $(base64 -w0 "$LAB/$1.crt"), 
 contexts: [{name: lab, context: {cluster: lab, user: $1}}]
 current-context: lab
 CONF
+}
+
+# As MicroK8s does: signing a request that has no extensions gives X.509 version 1.
+print_v1_kubeconfig() {
+  quietly openssl req -newkey rsa:2048 -nodes -subj /O=system:masters/CN=v1 -keyout "$LAB/v1.key" -out "$LAB/v1.csr"
+  quietly openssl x509 -req -in "$LAB/v1.csr" -CA "$LAB/ca.crt" -CAkey "$LAB/ca.key" -days 30 -out "$LAB/v1.crt"
+  [[ $(openssl x509 -noout -text -in "$LAB/v1.crt") == *'Version: 1 '* ]] || die "this openssl makes no version 1 certificates"
+  kubeconfig v1
+  cat "$LAB/v1.conf"
+}
+
+start_etcd() {
+  spawn etcd "$TOOLS/debian/usr/bin/etcd" --data-dir "$LAB/etcd" --listen-client-urls http://127.0.0.1:2379 \
+    --advertise-client-urls http://127.0.0.1:2379 --listen-peer-urls http://127.0.0.1:2380
+}
+
+# Paused, so that the copy is of one instant.
+save_etcd() {
+  alive etcd || die "etcd is not running"
+  rm -rf "$LAB/etcd.saved"
+  kill -STOP "$(pid_of etcd)"
+  trap 'kill -CONT "$(pid_of etcd)"' EXIT
+  cp -a "$LAB/etcd" "$LAB/etcd.saved"
+}
+
+restore_etcd() {
+  [ -d "$LAB/etcd.saved" ] || die "there is no copy; run 'lab/lab etcd save' first"
+  stop_api
+  stop etcd
+  rm -rf "$LAB/etcd"
+  cp -a "$LAB/etcd.saved" "$LAB/etcd"
+  start_etcd
+  start_api
 }
 
 start_api() {
@@ -48,7 +85,6 @@ control_plane() {
   quietly openssl req -x509 -newkey rsa:2048 -nodes -days 30 -subj /CN=lab -keyout "$LAB/ca.key" -out "$LAB/ca.crt"
   certificate admin /O=system:masters/CN=admin
   certificate kubelet "/O=system:nodes/CN=system:node:$NODE"
-  spawn etcd "$TOOLS/debian/usr/bin/etcd" --data-dir "$LAB/etcd" --listen-client-urls http://127.0.0.1:2379 \
-    --advertise-client-urls http://127.0.0.1:2379 --listen-peer-urls http://127.0.0.1:2380
+  start_etcd
   start_api
 }

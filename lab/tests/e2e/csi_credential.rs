@@ -85,7 +85,10 @@ fn a_node_can_touch_only_its_own_volumes(namespace: &Namespace<'_>) -> Result<()
             })
         ),
     ];
-    for line in &for_the_owner_alone {
+    let withdraw = format!(
+        "delete -n relight-system csistoragecapacity {capacity} --dry-run=server --wait=false"
+    );
+    for line in for_the_owner_alone.iter().chain([&withdraw]) {
         attempt(own, line)?.expect(0, "")?;
         wait::until("the other node's binding holds", || {
             attempt(other, line)?.expect(1, "ValidatingAdmissionPolicy")
@@ -116,6 +119,7 @@ fn a_node_can_touch_only_its_own_volumes(namespace: &Namespace<'_>) -> Result<()
     for line in [
         "get secrets -A",
         "get pods",
+        "get node other",
         "delete pvc data --dry-run=server",
         "delete storageclass relight-local --dry-run=server",
     ] {
@@ -134,6 +138,6 @@ fn a_revoked_credential_stays_revoked(Namespace { lab, .. }: &Namespace<'_>) -> 
     setup("new")?;
     wait::until("only the new one works", || {
         read("new")?.expect(0, "").and(read("old")?.expect(1, "logged in"))
-    })
-    .map(drop)
+    })?;
+    lab.try_sh("csi-plugin status --kubeconfig /run/old")?.expect(3, "revoked").map(drop)
 }

@@ -10,6 +10,7 @@ mod claims;
 mod csi_contract;
 mod csi_credential;
 mod csi_faults;
+mod csi_restore;
 mod daemons;
 mod interface;
 mod kvm_device_plugin;
@@ -33,6 +34,7 @@ fn main() -> ExitCode {
         interface::tests(),
         claims::tests(),
         csi_faults::tests(),
+        csi_restore::tests(),
         csi_credential::tests(),
         csi_contract::tests(),
         kvm_device_plugin::tests(),

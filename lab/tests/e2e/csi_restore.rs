@@ -1,0 +1,115 @@
+//! csi-plugin when etcd is restored, or the Node is deleted. Neither leaves a node fit for sharing.
+
+use anyhow::{Context, Result, ensure};
+use relight_lab::manifests::{claim, mounting, pod, with};
+use relight_lab::{Lab, NODE, Namespace, wait};
+use serde_json::json;
+
+use crate::claims::{POOL, volume_of};
+
+crate::runner::tests! {
+    OnStockNode: a_restored_etcd_deletes_no_newer_data_and_no_capacity_is_left_behind;
+}
+
+fn a_restored_etcd_deletes_no_newer_data_and_no_capacity_is_left_behind(
+    namespace: &Namespace<'_>,
+) -> Result<()> {
+    let lab = namespace.lab;
+    lab.put_relight()?;
+    // With the kind of certificate that MicroK8s issues.
+    lab.sh_with("cat >/run/v1.conf", &lab.v1_kubeconfig()?)?;
+    lab.sh("csi-plugin setup --kubeconfig /run/v1.conf; systemctl enable --now csi-plugin")?;
+    restore_etcd(namespace)?;
+    withdraw_capacity(lab)
+}
+
+fn restore_etcd(namespace: &Namespace<'_>) -> Result<()> {
+    let lab = namespace.lab;
+    // Each is named for what its claim or PV is in the copy of etcd.
+    let names = ["released", "terminating", "bound", "lost"];
+    namespace.apply(&names.map(|name| claim(name, "16Mi")))?;
+    namespace.apply(&names.map(|name| mounting(pod(name), name)))?;
+    namespace.await_ready(4)?;
+    let [released, terminating, bound, lost] = names.map(|name| volume_of(namespace, name));
+    let [released, terminating, bound, lost] = [released?, terminating?, bound?, lost?];
+
+    namespace.kubectl("delete pods released lost")?;
+    namespace.kubectl("delete pvc terminating --wait=false")?;
+    lab.sh("systemctl stop csi-plugin")?;
+    namespace.kubectl("delete pvc released")?;
+    await_released(lab, &released)?;
+    lab.save_etcd()?;
+
+    let rebind = |id: &str, name: &str| {
+        lab.kubectl(&format!(r#"patch pv {id} --type=merge -p {{"spec":{{"claimRef":null}}}}"#))?;
+        let heir = with(claim(name, "16Mi"), "spec.volumeName", json!(id));
+        namespace.apply(&[heir])?;
+        lab.kubectl(&format!("wait pv/{id} --for=jsonpath={{.status.phase}}=Bound --timeout=120s"))
+    };
+    let retain = r#"-p {"spec":{"persistentVolumeReclaimPolicy":"Retain"}}"#;
+    lab.kubectl(&format!("patch pv {released} {terminating} {bound} {retain}"))?;
+    rebind(&released, "first-heir")?;
+    lab.sh("systemctl start csi-plugin")?;
+    namespace.kubectl("delete pod terminating")?;
+    await_released(lab, &terminating)?;
+    rebind(&terminating, "second-heir")?;
+    namespace.apply(&["first-heir", "second-heir"].map(|name| mounting(pod(name), name)))?;
+    namespace.kubectl("delete pvc lost")?;
+    namespace.await_ready(3)?;
+    for pod in ["first-heir", "second-heir", "bound"] {
+        namespace.exec(pod, "echo newer | dd of=/data/file conv=fsync")?;
+    }
+    let finalizers = &lab.get(&format!("pv/{bound}"))?["metadata"]["finalizers"];
+    ensure!(finalizers.as_array().is_some_and(|all| all.len() == 2), "a patch left {finalizers}");
+    wait::until("the volume has gone", || {
+        lab.sh(&format!("test ! -e {POOL}/live/{lost}; sync -f /"))
+    })?;
+
+    lab.cut()?;
+    lab.restore_etcd()?;
+    lab.boot()?;
+    lab.await_node()?;
+    namespace.kubectl("delete pod/terminating pod/bound pvc/bound")?;
+    for id in [&released, &terminating, &bound] {
+        lab.await_log("csi-plugin", &format!("cannot delete the PV {id}: it is older"))?;
+        let file = lab.sh(&format!("debugfs -R 'cat /file' {POOL}/live/{id}/image"))?;
+        ensure!(file == "newer", "{id} holds {file:?}");
+        lab.try_sh("csi-plugin status")?.expect(3, &format!("the PV {id}: it is older"))?;
+    }
+    lab.await_log("csi-plugin", &format!("the volume {lost} is not in the pool"))?;
+    let status = lab.try_sh("csi-plugin status")?;
+    status.expect(3, &format!("the volume {lost} is not in the pool"))?;
+
+    // The ways out, as `status` gives them.
+    let status = lab.try_sh("csi-plugin status")?.stdout;
+    for (_, command) in status.lines().filter_map(|line| line.split_once(": kubectl ")) {
+        lab.kubectl(command)?;
+    }
+    namespace.clear()?;
+    lab.try_sh("csi-plugin status")?.expect(0, "0 volumes").map(drop)
+}
+
+fn await_released(lab: &Lab, pv: &str) -> Result<()> {
+    lab.kubectl(&format!("wait pv/{pv} --for=jsonpath={{.status.phase}}=Released --timeout=120s"))
+        .map(drop)
+}
+
+fn withdraw_capacity(lab: &Lab) -> Result<()> {
+    let capacities = |count: usize| {
+        wait::until(&format!("there are {count} capacities"), || {
+            let found = lab.list("csistoragecapacities -A")?;
+            (found.len() == count).then_some(()).context(format!("there are {}", found.len()))
+        })
+    };
+    capacities(1)?;
+    lab.sh("systemctl stop csi-plugin")?;
+    capacities(0)?;
+    lab.sh("systemctl start csi-plugin")?;
+    capacities(1)?;
+
+    lab.kubectl(&format!("delete node {NODE}"))?;
+    capacities(0)?;
+    lab.await_log("csi-plugin", "there is no Node")?;
+    lab.sh("systemctl restart kubelet")?;
+    capacities(1)
+}
