@@ -72,7 +72,9 @@ fn restore_etcd(namespace: &Namespace<'_>) -> Result<()> {
     namespace.kubectl("delete pod/terminating pod/bound pvc/bound")?;
     for id in [&released, &terminating, &bound] {
         lab.await_log("csi-plugin", &format!("cannot delete the PV {id}: it is older"))?;
-        let file = lab.sh(&format!("debugfs -R 'cat /file' {POOL}/live/{id}/image"))?;
+        let file = lab.sh(&format!(
+            "cd $(mktemp -d); mkdir m; mount -o loop {POOL}/live/{id}/image m; cat m/file; umount m"
+        ))?;
         ensure!(file == "newer", "{id} holds {file:?}");
         lab.try_sh("csi-plugin status")?.expect(3, &format!("the PV {id}: it is older"))?;
     }
