@@ -21,6 +21,7 @@ pub mod plugin_info;
 pub mod program;
 pub mod registration;
 pub mod report;
+pub mod runtime;
 pub mod safe_mode;
 pub mod service;
 pub mod settings;

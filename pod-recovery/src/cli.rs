@@ -6,6 +6,7 @@ use std::time::Duration;
 use common::flags::{self, KubeletCredential, NodeName, RunFlags};
 use common::kubelet::Kubelet;
 use common::report::Output;
+use common::runtime::RuntimeEndpoint;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -32,11 +33,13 @@ pub struct Settings {
     pub api: KubeletCredential,
     #[command(flatten)]
     pub kubelet: Kubelet,
+    #[command(flatten)]
+    pub runtime: RuntimeEndpoint,
     /// How long a pod must stay Unknown or not ready, unless its rule says otherwise
     #[arg(long, global = true, value_name = "DURATION", default_value = "3m")]
     #[arg(value_parser = flags::duration)]
     pub grace: Duration,
-    /// How long a replacement may take to be Ready, and how long `--once` waits for a held pod
+    /// How long a restarted pod may take to be Ready, and how long `--once` waits for a held pod
     #[arg(long, global = true, value_name = "DURATION", default_value = "2m")]
     #[arg(value_parser = flags::duration)]
     pub deadline: Duration,
@@ -44,6 +47,9 @@ pub struct Settings {
     #[arg(long, global = true, value_name = "DURATION", default_value = "250ms")]
     #[arg(value_parser = flags::duration)]
     pub pace: Duration,
+    /// The cluster has other nodes, so a deleted pod's replacement may be out of sight
+    #[arg(long, global = true)]
+    pub other_nodes: bool,
     /// The folder with rules and gates [default: pod-recovery.d beside the settings files]
     #[arg(long, global = true, value_name = "PATH", value_parser = flags::absolute_path())]
     pub rules_dir: Option<PathBuf>,
@@ -63,6 +69,12 @@ pub enum Verb {
     Run(Run),
     /// Show what was done in this boot, and what remains
     Status(Output),
+    /// Stop waiting for a deleted pod's replacement, as when its owner has been deleted
+    Dismiss {
+        /// The pod, as `status` names it
+        #[arg(value_name = "NAMESPACE/POD")]
+        pod: String,
+    },
     /// `run --once`, for callers of the k8s-pod-recovery script
     #[command(visible_aliases = ["restart", "reload", "force-reload"])]
     Start {

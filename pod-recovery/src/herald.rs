@@ -10,7 +10,7 @@ use common::service;
 use crate::act;
 use crate::decide::Clock;
 use crate::findings::{Findings, Progress};
-use crate::ledger::Ledger;
+use crate::ledger::{Ledger, Phase};
 
 const RETRY: Duration = Duration::from_secs(10);
 
@@ -56,13 +56,10 @@ impl Herald {
         let mut warnings =
             findings.pods.iter().filter(|it| it.state.needs_a_person()).take(100).peekable();
         for finding in &findings.pods {
-            let action =
-                ledger.actions.get_mut(&finding.uid).filter(|it| it.confirmed && !it.announced);
+            let action = unannounced(ledger, &finding.uid);
             let is_warning = warnings.next_if(|it| it.uid == finding.uid).is_some();
             let (kind, message) = match (&action, self.warned.get(&finding.uid)) {
-                (Some(action), _) => {
-                    (("Normal", "Restarted"), format!("{} ({})", action.why, action.rule))
-                }
+                (Some((message, _)), _) => (("Normal", "Restarted"), message.clone()),
                 (_, was) if is_warning && was != Some(&finding.state) => {
                     (("Warning", "NotRecovered"), finding.reason.clone())
                 }
@@ -86,10 +83,21 @@ impl Herald {
                 Ok(()) => {}
             }
             match action {
-                Some(action) => action.announced = true,
+                Some((_, announced)) => *announced = true,
                 None => _ = self.warned.insert(finding.uid.clone(), finding.state),
             }
         }
         None
     }
+}
+
+/// The message of the pod's `Restarted` event if that is still to be written, and the flag to set then.
+fn unannounced<'a>(ledger: &'a mut Ledger, uid: &str) -> Option<(String, &'a mut bool)> {
+    if let Some(action) = ledger.actions.get_mut(uid).filter(|it| it.confirmed && !it.announced) {
+        return Some((format!("{} ({})", action.why, action.rule), &mut action.announced));
+    }
+    let restart = ledger.in_place.get_mut(uid).filter(|it| !it.announced)?;
+    let message = format!("restarted in place: {} ({})", restart.why, restart.rule);
+    (restart.phase != Phase::Stopping && restart.error.is_none())
+        .then_some((message, &mut restart.announced))
 }

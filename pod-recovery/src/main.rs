@@ -6,6 +6,7 @@
 mod act;
 mod cli;
 mod decide;
+mod dismiss;
 mod findings;
 mod herald;
 mod ledger;
@@ -14,6 +15,8 @@ mod pass;
 mod rules;
 mod run;
 mod status;
+#[cfg(test)]
+mod testing;
 
 use std::process::ExitCode;
 
@@ -26,6 +29,7 @@ fn main() -> ExitCode {
     common::program::main(&[], async |Cli { settings, verb }| match verb {
         Verb::Run(flags) => run::run(&settings, flags).await,
         Verb::Status(output) => status::report(&settings).await?.print(output),
+        Verb::Dismiss { pod } => dismiss::dismiss(&settings.run_dir, &pod),
         Verb::Start { dry_run, boot_pass } => {
             run::run(&settings, Run { flags: RunFlags { once: true, dry_run }, boot_pass }).await
         }

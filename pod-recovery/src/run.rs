@@ -32,7 +32,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
 pub async fn run(settings: &Settings, Run { flags, boot_pass }: Run) -> anyhow::Result<Outcome> {
     let stop = Stop::listen()?;
-    let rules = Rules::load(settings)?;
+    let rules = Rules::load(settings, !flags.once)?;
     Lasting::default().set(rules.warnings.iter().cloned());
     if flags.once && !settings.api.kubeconfig.try_exists()? {
         tracing::info!("nothing to recover: {} does not exist", settings.api.kubeconfig.display());

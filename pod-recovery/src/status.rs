@@ -10,10 +10,12 @@ use common::lock::Lock;
 use common::report::{Report, Row};
 
 use crate::cli::Settings;
-use crate::decide::{self, Clock, verify};
+use crate::decide::{self, Clock, in_place, verify};
+use crate::dismiss;
 use crate::findings::{Finding, Findings, Progress};
 use crate::ledger::Ledger;
 use crate::look;
+use crate::look::cluster::Cluster;
 use crate::rules::Rules;
 
 impl Row for Finding {
@@ -26,7 +28,7 @@ impl Row for Finding {
 }
 
 pub async fn report(settings: &Settings) -> anyhow::Result<Report<Finding>> {
-    let (rules, boot) = (Rules::load(settings)?, Boot::now()?);
+    let (rules, boot) = (Rules::load(settings, false)?, Boot::now()?);
     let mut report = Report { warnings: rules.warnings.clone(), ..Report::default() };
     if !settings.api.kubeconfig.try_exists()? {
         report.summary =
@@ -35,6 +37,7 @@ pub async fn report(settings: &Settings) -> anyhow::Result<Report<Finding>> {
     }
     let (name, credential) = (settings.node.resolve()?, Credential::new(&settings.api.kubeconfig));
     let mut ledger = Ledger::load(&settings.run_dir, &boot)?;
+    dismiss::apply(&settings.run_dir, &mut ledger);
     let look = async {
         let node = look::node(&credential, &name).await?;
         anyhow::ensure!(look::reports_boot(&node, &boot.id), "it has not reported this boot");
@@ -51,7 +54,10 @@ pub async fn report(settings: &Settings) -> anyhow::Result<Report<Finding>> {
             if ledger.boot_pass && ledger.pass.is_none() {
                 decide::begin_pass(&mut ledger, &pods, look::dead_containers(&pods), clock.now);
             }
-            verify::follow(&mut ledger, &pods, &verify::Elsewhere::new(), settings.deadline, clock);
+            let mut cluster = Cluster::new(settings.other_nodes);
+            cluster.refresh(&credential, &name, &verify::out_of_sight(&ledger, &pods)).await;
+            verify::follow(&mut ledger, &pods, &cluster, settings.deadline, clock);
+            in_place::follow(&mut ledger, &pods, settings.deadline, clock);
             let cases = decide::assess(&mut ledger, &rules, &pods, clock);
             Findings::of(&ledger, &cases)
         }

@@ -5,7 +5,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::load::LABELLED;
 use super::scene::{Scene, app, name, text};
 
 #[derive(Clone, Copy, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
@@ -17,7 +16,7 @@ pub enum Check {
     Ready,
     /// No pod without a controller has failed, which is for good.
     Survival,
-    /// The labelled pod is new, and no rejected one is left.
+    /// The labelled pod has been restarted, and no rejected one is left.
     Restarts,
     /// No pod was deleted without cause.
     Deletions,
@@ -65,7 +64,7 @@ pub struct Wanted<'a> {
     pub apps: Vec<&'a str>,
     /// With their sizes in MiB.
     pub claims: &'a BTreeMap<String, u64>,
-    /// The pods to be restarted, on a node that promises that.
+    /// The pods to be restarted, as they were before the boot, on a node that promises that.
     pub restarts: Option<&'a [Value]>,
 }
 
@@ -98,8 +97,13 @@ fn judge_pods(scene: &Scene, wanted: &Wanted<'_>, pods: &[&Value], found: &mut F
     let spare = pods.iter().filter(|pod| !has_failed(pod) && !scene.is_ready(pod));
     found.add(Check::Objects, spare.map(|pod| name(pod)));
     if let Some(due) = wanted.restarts {
-        let left =
-            pods.iter().filter(|pod| has_failed(pod) || due.contains(&pod["metadata"]["uid"]));
+        // The boot starts its container once, and the restart in place a second time.
+        let starts = |pod: &Value| pod["status"]["containerStatuses"][0]["restartCount"].as_u64();
+        let is_owed = |pod: &Value| {
+            let before = due.iter().find(|it| it["metadata"]["uid"] == pod["metadata"]["uid"]);
+            before.is_some_and(|before| starts(pod) < starts(before).map(|count| count + 2))
+        };
+        let left = pods.iter().filter(|pod| has_failed(pod) || is_owed(pod));
         found.add(Check::Restarts, left.map(|pod| name(pod)));
     }
 }
@@ -206,13 +210,14 @@ fn judge_leaks(
 }
 
 /// The pods of `apps` whose deletion, as the API server has recorded it, had no cause.
-pub fn deleted_without_cause(audit: &[Value], apps: &[&str], boots: usize) -> Vec<String> {
-    let (mut seen, mut restarts, mut wrongs) = (BTreeSet::new(), 0, Vec::new());
+pub fn deleted_without_cause(audit: &[Value], apps: &[&str]) -> Vec<String> {
+    let (mut seen, mut wrongs) = (BTreeSet::new(), Vec::new());
     for record in audit {
         let (target, status) = (&record["objectRef"], &record["responseObject"]["status"]);
         let pod = text(&target["name"]);
         let is_deletion = target["resource"] == "pods"
             && (record["verb"] == "delete" || target["subresource"] == "eviction")
+            && !text(&record["requestURI"]).contains("dryRun=All")
             && record["responseStatus"]["code"].as_u64().is_some_and(|code| code < 300);
         // The kubelet only finishes what another has begun.
         let is_kubelets = text(&record["userAgent"]).starts_with("kubelet/");
@@ -224,10 +229,7 @@ pub fn deleted_without_cause(audit: &[Value], apps: &[&str], boots: usize) -> Ve
         if was_rejected && record["responseObject"]["metadata"]["ownerReferences"].is_array() {
             continue;
         }
-        restarts += usize::from(app(pod) == LABELLED);
-        if app(pod) != LABELLED || restarts > boots {
-            wrongs.push(format!("{pod}, by {}", record["userAgent"]));
-        }
+        wrongs.push(format!("{pod}, by {}", record["userAgent"]));
     }
     wrongs
 }
@@ -239,7 +241,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_deletion_needs_a_rejection_and_an_owner_or_the_label_and_a_boot() {
+    fn a_deletion_needs_a_rejection_and_an_owner() {
         let deletion = |pod: &str, code: u16, answer: Value| {
             json!({"verb": "delete", "userAgent": "x", "objectRef": {"resource": "pods", "name": pod},
                    "responseStatus": {"code": code}, "responseObject": answer})
@@ -248,9 +250,11 @@ mod tests {
         let mut eviction = deletion("db-0", 201, Value::Null);
         (eviction["verb"], eviction["objectRef"]["subresource"]) =
             (json!("create"), json!("eviction"));
+        let mut dry_run = deletion("web-1", 201, Value::Null);
+        dry_run["requestURI"] = json!("/api/v1/namespaces/crash/pods/web-1/eviction?&dryRun=All");
         let audit = [
-            deletion("web-1", 200, Value::Null),
-            deletion("web-1", 200, Value::Null),
+            dry_run,
+            deletion("web-2", 200, Value::Null),
             deletion("gadget-1", 200, rejected(json!([{}]))),
             deletion("gadget-2", 409, Value::Null),
             deletion("guest1", 200, Value::Null),
@@ -259,7 +263,7 @@ mod tests {
             eviction,
         ];
         assert_eq!(
-            deleted_without_cause(&audit, &["web", "gadget", "vm", "db"], 1),
+            deleted_without_cause(&audit, &["web", "gadget", "vm", "db"]),
             [r#"web-2, by "x""#, r#"vm, by "x""#, r#"db-0, by "x""#]
         );
     }

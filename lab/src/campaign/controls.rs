@@ -68,7 +68,13 @@ const CONTROLS: &[Control] = &[
     },
     Control {
         what: "pod-recovery unable to start",
-        sabotage: |node| on(node, "echo RELIGHT_GRACE=wrong >/etc/relight/pod-recovery.env"),
+        sabotage: |node| {
+            on(
+                node,
+                r"cd /etc/systemd/system; mkdir -p pod-recovery.service.d
+                  printf '[Service]\nExecStart=\nExecStart=/bin/false\n' >pod-recovery.service.d/off.conf",
+            )
+        },
         plan: |n| plain(Fault::CutAtDeletion, n),
         breaks: &[Check::Restarts, Check::Daemons],
     },
@@ -121,10 +127,10 @@ const CONTROLS: &[Control] = &[
     },
     // No daemon's absence loses a write or deletes a pod.
     Control {
-        what: "writers that do not sync, and a rule that restarts every pod",
+        what: "writers that do not sync, and a rule that deletes every pod",
         sabotage: |node| {
             node.load.writers.syncs = false;
-            let rule = r#"[rules.all]\nnamespaces = ["crash"]\nstate = "any"\n"#;
+            let rule = r#"[rules.all]\nnamespaces = ["crash"]\nstate = "any"\naction = "delete"\n"#;
             on(
                 node,
                 &format!(

@@ -235,7 +235,7 @@ impl Round<'_, '_> {
         let pods = self.load.namespace.app(LABELLED)?.into_iter();
         let started =
             pods.filter(|pod| pod["status"]["containerStatuses"][0]["containerID"].is_string());
-        self.aftermath.due = started.map(|mut pod| pod["metadata"]["uid"].take()).collect();
+        self.aftermath.due = started.collect();
         Ok(())
     }
 

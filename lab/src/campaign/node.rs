@@ -80,7 +80,7 @@ impl<'a> Node<'a> {
         let mut outcome = self.settle(aftermath, patience);
         let found = &mut outcome.findings;
         let (audit, apps) = (self.audit.take()?, self.load.apps());
-        found.add(Check::Deletions, checks::deleted_without_cause(&audit, &apps, aftermath.cuts));
+        found.add(Check::Deletions, checks::deleted_without_cause(&audit, &apps));
 
         let ends = self.ends.take(self.load.namespace.lab)?;
         found.add(Check::Daemons, ends::unexplained(ends, aftermath));

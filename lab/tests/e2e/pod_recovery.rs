@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
-use relight_lab::manifests::{self, choosy, daemon_set, job, labelled, pod, with, workload};
+use relight_lab::manifests::{
+    self, KVM, asking_for, choosy, daemon_set, job, labelled, pod, with, workload,
+};
 use relight_lab::{Lab, NODE, Namespace, wait};
 use serde_json::{Value, json};
 
@@ -11,7 +13,8 @@ crate::runner::tests! {
     OnNode: labelled_pods_are_restarted_once_in_each_boot_unless_a_guard_spares_them,
         pods_that_stay_unknown_or_unready_are_restarted_and_followed,
         rejected_pods_go_and_a_bare_one_only_if_a_rule_says_so,
-        an_owner_whose_pods_keep_failing_is_given_up,
+        a_typo_holds_deletions_and_an_owner_whose_pods_keep_failing_is_given_up,
+        a_deleted_pod_that_is_never_replaced_needs_attention,
         the_gate_holds_through_a_kill_and_an_outage_and_can_time_out,
         a_pod_that_waits_for_its_driver_is_only_reported,
         on_a_cordoned_node_pods_stay_until_it_is_open_again,
@@ -39,6 +42,40 @@ fn replaced(before: &[Value], after: &[Value]) -> Vec<String> {
         .filter(|(app, uid)| after.get(app) != Some(uid))
         .map(|(app, _)| app)
         .collect()
+}
+
+/// The apps whose container is not the one that it was.
+fn restarted(before: &[Value], after: &[Value]) -> Vec<String> {
+    let by_container = |pods: &[Value]| -> Vec<Value> {
+        let id = |pod: &Value| pod["status"]["containerStatuses"][0]["containerID"].clone();
+        pods.iter().map(|pod| with(pod.clone(), "metadata.uid", id(pod))).collect()
+    };
+    replaced(&by_container(before), &by_container(after))
+}
+
+/// Has the API server refuse every new pod.
+fn forbid_new_pods(namespace: &Namespace<'_>) -> Result<()> {
+    namespace.kubectl("create quota none --hard=pods=0")?;
+    namespace.kubectl("wait quota/none --for=jsonpath={.status.hard.pods}=0").map(drop)
+}
+
+/// A rule that deletes the namespace's pods once they have not been ready for `grace`.
+fn deleting_rule(namespace: &Namespace<'_>, grace: &str) -> String {
+    format!(
+        "[rules.mine]\nnamespaces = ['{}']\nstate = 'not-ready'\nwhen = 'always'\ngrace = '{grace}'\naction = 'delete'",
+        namespace.name
+    )
+}
+
+/// `pod`, which notes each start, `preStop` hook and SIGTERM in /probe/log, on an emptyDir.
+fn keeping_a_log(pod: Value) -> Value {
+    let script =
+        "trap 'echo term >>/probe/log; exit' TERM; echo start >>/probe/log; sleep 9999 & wait";
+    let hook = json!({"preStop": {"exec": {"command": ["sh", "-c", "echo hook >>/probe/log"]}}});
+    let pod = ready_if(pod, "true", json!({"emptyDir": {}}));
+    let pod = with(pod, "spec.containers.0.command", json!(["sh", "-c", script]));
+    let pod = with(pod, "spec.containers.0.lifecycle", hook);
+    with(pod, "spec.terminationGracePeriodSeconds", json!(30))
 }
 
 fn add_rules(lab: &Lab, toml: &str) -> Result<()> {
@@ -91,7 +128,7 @@ fn labelled_pods_are_restarted_once_in_each_boot_unless_a_guard_spares_them(
     let mirrored = with(labelled(pod("static")), "metadata.namespace", json!(namespace.name));
     lab.sh_with(&format!("cat >{STATIC}"), &mirrored.to_string())?;
     namespace.apply(&[
-        workload("Deployment", &labelled(pod("web")), 1),
+        workload("Deployment", &keeping_a_log(labelled(pod("web"))), 1),
         workload("StatefulSet", &labelled(pod("db")), 1),
         workload("Deployment", &pod("bystander"), 1),
         with(workload("Deployment", &shy, 1), "spec.template.metadata.annotations", annotations),
@@ -107,23 +144,28 @@ with(labelled(pod("vm")), "metadata.ownerReferences", json!([{"apiVersion": "exa
         namespace.kubectl("wait job/done --for=condition=complete --timeout=100s")?;
         namespace.list("pods")
     };
-    let mut pods = settled()?;
+    let original = settled()?;
+    forbid_new_pods(namespace)?;
+    let mut pods = Vec::new();
     for _ in 0..2 {
+        namespace.exec("deployment/web", "echo cut >/probe/log")?;
         lab.power_cycle()?;
         let summary = lab.await_log("pod-recovery", DONE)?;
-        ensure!(summary == "2 pods restarted in this boot (2 recovered, 6 spared)", "{summary}");
-        let before = std::mem::replace(&mut pods, settled()?);
+        ensure!(summary == "3 pods restarted in this boot (3 recovered, 5 spared)", "{summary}");
+        pods = settled()?;
         ensure!(
-            replaced(&before, &pods) == ["db", "web"],
+            replaced(&original, &pods).is_empty(),
             "replaced: {:?}",
-            replaced(&before, &pods)
+            replaced(&original, &pods)
         );
+        let log = namespace.exec("deployment/web", "xargs </probe/log")?;
+        ensure!(log.starts_with("cut start hook term") && log.ends_with("start"), "{log}");
     }
     namespace.await_event("db-0", "from before the boot (restart-on-reboot)")?;
 
     lab.sh("systemctl stop pod-recovery; systemctl restart kubelet; pod-recovery run --once; pod-recovery restart --boot-pass; systemctl start pod-recovery")?;
-    ensure!(replaced(&pods, &settled()?).is_empty(), "a restart repeated the pass");
-    lab.try_sh("pod-recovery status")?.expect(0, "2 recovered, 6 spared")?;
+    ensure!(restarted(&pods, &settled()?).is_empty(), "a restart repeated the pass");
+    lab.try_sh("pod-recovery status")?.expect(0, "3 recovered, 5 spared")?;
     lab.sh(&format!("rm {STATIC}")).map(drop)
 }
 
@@ -178,8 +220,11 @@ fn pods_that_stay_unknown_or_unready_are_restarted_and_followed(
 
     lab.power_cycle()?;
     await_state(lab, "lost", "waiting", "it is Unknown")?;
-    await_state(lab, "lost", "failed", "is not Ready")?;
-    await_state(lab, "bare", "stuck", "no controller")?;
+    // Only in a namespace that the rule names is a pod deleted when its restart has not helped.
+    await_state(lab, "lost", "failed", "did not help; it was deleted, and its replacement")?;
+    for app in ["bare", "foreign"] {
+        await_state(lab, app, "failed", "is not Ready after a restart in place")?;
+    }
     namespace.await_event("bare", "NotRecovered")?;
     lab.try_sh("pod-recovery status")?.expect(3, "kubectl describe")?;
     lab.sh("mkdir /run/needed")?;
@@ -188,7 +233,7 @@ fn pods_that_stay_unknown_or_unready_are_restarted_and_followed(
     for (number, ((namespace, app), uid)) in apps.iter().zip(&uids).enumerate() {
         ensure!((namespace.await_app(app)? == *uid) == (number < 4), "{app}");
     }
-    lab.try_sh("pod-recovery status")?.expect(0, "2 recovered")?;
+    lab.try_sh("pod-recovery status")?.expect(0, "4 recovered")?;
     openstack.clear()?;
     unlisted.clear()?;
     lab.sh(RESET).map(drop)
@@ -228,30 +273,59 @@ fn rejected_pods_go_and_a_bare_one_only_if_a_rule_says_so(namespace: &Namespace<
     lab.sh(RESET).map(drop)
 }
 
-fn an_owner_whose_pods_keep_failing_is_given_up(namespace: &Namespace<'_>) -> Result<()> {
+fn a_typo_holds_deletions_and_an_owner_whose_pods_keep_failing_is_given_up(
+    namespace: &Namespace<'_>,
+) -> Result<()> {
     let lab = namespace.lab;
-    add_rules(
-        lab,
-        &format!(
-            "[rules.mine]\nnamespaces = ['{}']\nstate = 'not-ready'\nwhen = 'always'\ngrace = '1s'",
-            namespace.name
-        ),
+    let rule = deleting_rule(namespace, "1s");
+    add_rules(lab, &rule)?;
+    lab.sh(
+        "echo RELIGHT_DEADLINE=1s >/etc/relight/pod-recovery.env; systemctl restart pod-recovery",
     )?;
+    add_rules(lab, &rule.replace("grace", "grase"))?;
     lab.sh("systemctl restart pod-recovery")?;
-    namespace.apply(&[workload(
-        "Deployment",
-        &ready_if(pod("hopeless"), "false", json!({"emptyDir": {}})),
-        1,
-    )])?;
+    namespace.apply(&[daemon_set(&ready_if(pod("hopeless"), "false", json!({"emptyDir": {}})))])?;
+    let held = lab.await_log("pod-recovery", "is held: it is not ready, but no pod is deleted")?;
+    ensure!(held.contains("test.toml:5"), "{held}");
+    lab.try_sh("pod-recovery status")?.expect(2, "test.toml:5")?;
+    let deletions = || {
+        let deletion = format!("deleted {}/hopeless", namespace.name);
+        anyhow::Ok(lab.journal("pod-recovery")?.matches(&deletion).count())
+    };
+    ensure!(deletions()? == 0);
+
+    add_rules(lab, &rule)?;
     let last = await_state(lab, "hopeless", "stuck", "have failed 3 times")?;
-    ensure!(
-        lab.journal("pod-recovery")?
-            .matches(&format!("deleted {}/hopeless", namespace.name))
-            .count()
-            == 3
-    );
+    ensure!(deletions()? == 3);
     ensure!(namespace.app("hopeless")?.iter().any(|pod| pod["metadata"]["uid"] == last["uid"]));
+
+    await_state(lab, "hopeless", "failed", "is not Ready")?;
+    namespace.kubectl("delete daemonset hopeless")?;
+    wait::until("the alarm has gone with the DaemonSet", || lab.sh("pod-recovery status"))?;
     lab.sh(RESET).map(drop)
+}
+
+fn a_deleted_pod_that_is_never_replaced_needs_attention(namespace: &Namespace<'_>) -> Result<()> {
+    let lab = namespace.lab;
+    let unready = ready_if(pod("short"), "false", json!({"emptyDir": {}}));
+    namespace.apply(&[workload("Deployment", &unready, 1)])?;
+    let name = wait::until("it has a pod", || {
+        let pods = namespace.app("short")?;
+        pods.first()
+            .and_then(|pod| pod["metadata"]["name"].as_str())
+            .map(String::from)
+            .context("none")
+    })?;
+    forbid_new_pods(namespace)?;
+    add_rules(lab, &deleting_rule(namespace, "0s"))?;
+    lab.sh(
+        "echo RELIGHT_DEADLINE=1s >/etc/relight/pod-recovery.env; systemctl restart pod-recovery",
+    )?;
+
+    let dismiss = format!("pod-recovery dismiss {}/{name}", namespace.name);
+    lab.await_log("pod-recovery", &dismiss)?;
+    lab.try_sh("pod-recovery status")?.expect(3, "no replacement has come")?;
+    lab.sh(&format!("{dismiss}; pod-recovery status; {RESET}")).map(drop)
 }
 
 fn the_gate_holds_through_a_kill_and_an_outage_and_can_time_out(
@@ -263,7 +337,8 @@ fn the_gate_holds_through_a_kill_and_an_outage_and_can_time_out(
     let open = "mkdir -p /run/sriov; touch /run/sriov/up";
     lab.sh(open)?;
     system.apply(&[daemon_set(&ready_if(pod("sriovdp"), "test -e /probe/up", run))])?;
-    namespace.apply(&[workload("Deployment", &labelled(pod("web")), 1)])?;
+    let web = if lab.has_kvm { asking_for(pod("web"), KVM) } else { pod("web") };
+    namespace.apply(&[workload("Deployment", &labelled(web), 1)])?;
     let (plugin, web) = (system.await_app("sriovdp")?, namespace.await_app("web")?);
 
     lab.power_cycle()?;
@@ -277,7 +352,11 @@ fn the_gate_holds_through_a_kill_and_an_outage_and_can_time_out(
     lab.sh(open)?;
     let summary = lab.await_log("pod-recovery", DONE)?;
     ensure!(summary == "2 pods restarted in this boot (2 recovered)", "{summary}");
-    ensure!(system.await_app("sriovdp")? != plugin && namespace.await_app("web")? != web);
+    ensure!(system.await_app("sriovdp")? == plugin, "the plugin's pod was deleted");
+    ensure!(
+        (namespace.await_app("web")? != web) == lab.has_kvm,
+        "only a device calls for a new pod"
+    );
 
     add_rules(lab, "[gates.sriov]\ntimeout = '2s'")?;
     lab.power_cycle()?;
@@ -294,7 +373,7 @@ fn a_pod_that_waits_for_its_driver_is_only_reported(namespace: &Namespace<'_>) -
     let db = labelled(manifests::mounting(pod("db"), "data"));
     namespace.apply(&[manifests::claim("data", "16Mi"), workload("StatefulSet", &db, 1)])?;
     let uid = namespace.await_app("db")?;
-    lab.sh("sync -f /")?;
+    lab.sh("echo RELIGHT_GRACE=2s >/etc/relight/pod-recovery.env; sync -f /")?;
     lab.cut()?;
     lab.boot_without(&["csi-plugin"])?;
     await_state(lab, "db", "held", "waits for the CSI driver local.csi.relight.dev")?;
@@ -302,23 +381,24 @@ fn a_pod_that_waits_for_its_driver_is_only_reported(namespace: &Namespace<'_>) -
 
     lab.unmask_and_start("csi-plugin")?;
     await_state(lab, "db", "recovered", "")?;
-    ensure!(namespace.await_app("db")? != uid);
-    Ok(())
+    ensure!(namespace.await_app("db")? == uid);
+    lab.sh(RESET).map(drop)
 }
 
 fn on_a_cordoned_node_pods_stay_until_it_is_open_again(namespace: &Namespace<'_>) -> Result<()> {
     let lab = namespace.lab;
     namespace.apply(&[workload("Deployment", &labelled(pod("web")), 1)])?;
-    let before = namespace.await_ready(1)?;
+    namespace.await_ready(1)?;
     lab.kubectl("cordon node1")?;
     lab.power_cycle()?;
     lab.await_log("pod-recovery", "cordoned")?;
-    ensure!(replaced(&before, &namespace.await_ready(1)?).is_empty());
+    let before = namespace.await_ready(1)?;
     lab.try_sh("pod-recovery status")?.expect(3, "uncordon")?;
+    ensure!(!lab.journal("pod-recovery")?.contains("in place"), "it did not wait");
 
     lab.kubectl("uncordon node1")?;
     lab.await_log("pod-recovery", DONE)?;
-    ensure!(replaced(&before, &namespace.await_ready(1)?) == ["web"]);
+    ensure!(restarted(&before, &namespace.await_ready(1)?) == ["web"]);
     Ok(())
 }
 
@@ -359,19 +439,17 @@ fn a_forced_pass_keeps_to_a_disruption_budget(namespace: &Namespace<'_>) -> Resu
     lab.try_sh(&format!("{run} --once --boot-pass --dry-run"))?.expect(0, "would restart")?;
     lab.sh(&format!("systemd-run --collect -u forced {run} --boot-pass"))?;
     lab.await_log("forced", "disruption budget")?;
-    ensure!(replaced(&before, &namespace.ready_pods(1)?).is_empty(), "the budget was broken");
+    ensure!(restarted(&before, &namespace.ready_pods(1)?).is_empty(), "the budget was broken");
 
     lab.sh("systemctl stop forced")?;
     namespace.kubectl("delete poddisruptionbudget web")?;
     // A month later, that pass is over unless it is forced again.
     let later = run.replace("86400", "2600000");
     lab.try_sh(&format!("{later} --once"))?.expect(3, "the boot pass ended without its restart")?;
-    ensure!(replaced(&before, &namespace.ready_pods(1)?).is_empty(), "it was restarted late");
+    ensure!(restarted(&before, &namespace.ready_pods(1)?).is_empty(), "it was restarted late");
     lab.sh(&format!("{later} --once --boot-pass"))?;
-    wait::until("the pod is replaced", || {
-        ensure!(replaced(&before, &namespace.ready_pods(1)?) == ["web"]);
-        Ok(())
-    })?;
+    let after = namespace.ready_pods(1)?;
+    ensure!(restarted(&before, &after) == ["web"] && replaced(&before, &after).is_empty());
     lab.sh("rm -r /run/forced").map(drop)
 }
 

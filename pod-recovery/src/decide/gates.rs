@@ -1,9 +1,16 @@
 //! A gate holds a rule's pods back until its own pods are up.
 
-use super::{Case, Clock, Verdict, guard};
+use super::guards::forbids;
+use super::{Case, Clock, Verdict};
 use crate::ledger::{GateState, Ledger};
 use crate::look::pod::Pod;
-use crate::rules::{Gate, When};
+use crate::rules::{Allowed, Gate, Method, Rule, When};
+
+/// Whether `rule` waits for the gate on this node. The gate's pod may be gone for the moment.
+pub fn holds_back(ledger: &Ledger, gate: &Gate, rule: &Rule, pods: &[&Pod]) -> bool {
+    let has_closed = ledger.pass.as_ref().is_some_and(|pass| pass.gates.contains_key(&gate.name));
+    gate.before == rule.name && (has_closed || pods.iter().any(|pod| gate.selector.matches(pod)))
+}
 
 pub fn apply<'a>(
     ledger: &mut Ledger,
@@ -39,10 +46,13 @@ pub fn apply<'a>(
             (case.verdict, case.why) =
                 (Verdict::Wait(left), format!("it waits for the gate {}", gate.name));
         }
+        let method =
+            |pod: &Pod| if pod.rejected.is_some() { Method::Delete } else { Method::InPlace };
         let is_owed = |pod: &Pod| {
             pass.first_list.contains(&pod.uid)
-                && !(pod.terminating || ledger.is_up(pod) || ledger.has_restarted(pod))
-                && guard(pod, false, &[]).is_none()
+                && !(pod.terminating || ledger.is_up(pod) || ledger.has_deleted(pod))
+                && !ledger.in_place.contains_key(&pod.uid)
+                && forbids(method(pod), pod, &Allowed::default()).is_none()
         };
         for pod in own.into_iter().filter(|pod| is_owed(pod)) {
             let why = format!(
@@ -57,6 +67,7 @@ pub fn apply<'a>(
                     pod,
                     rule: &gate.name,
                     when: When::Boot,
+                    method: method(pod),
                     lifeless,
                     verdict: Verdict::Restart,
                     why,

@@ -1,6 +1,9 @@
 //! From pods, rules and the ledger to verdicts. No disk, no clock and no network is touched here.
 
 mod gates;
+pub mod guards;
+pub mod in_place;
+mod judge;
 pub mod owners;
 #[cfg(test)]
 mod tests;
@@ -9,14 +12,13 @@ pub mod verify;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use crate::ledger::{BootPass, Ledger};
+use self::judge::judge;
+use crate::ledger::{BootPass, InPlace, Ledger};
 use crate::look::pod::Pod;
-use crate::rules::{Rule, Rules, State, When};
+use crate::rules::{Method, Rules, State, When};
 
 /// How long the kubelet may take to bring the API server up to date, after a boot or an outage.
 pub const CATCH_UP: Duration = Duration::from_secs(30);
-/// The controllers that are known to replace a pod that is deleted.
-const RECREATING: [&str; 4] = ["DaemonSet", "ReplicaSet", "ReplicationController", "StatefulSet"];
 
 #[derive(Clone, Copy, Debug)]
 pub struct Clock {
@@ -41,6 +43,7 @@ pub struct Case<'a> {
     /// The name of the rule or the gate.
     pub rule: &'a str,
     pub when: When,
+    pub method: Method,
     /// The pod has been dead for a while, and so loses nothing.
     pub lifeless: bool,
     pub verdict: Verdict,
@@ -51,10 +54,10 @@ pub struct Case<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Verdict {
     Restart,
-    /// It needs help, and may not be deleted.
+    /// It needs help, and a guard keeps it.
     Stuck,
     Wait(Duration),
-    /// A rule names it, and it may not be deleted.
+    /// A rule names it, and a guard keeps it.
     Spare,
 }
 
@@ -88,19 +91,27 @@ pub fn assess<'a>(
 ) -> Vec<Case<'a>> {
     track_states(ledger, rules, pods, clock.now);
     owners::review(ledger, pods, clock.now);
+    in_place::forget_old_counts(ledger, clock.now);
+    let is_gated =
+        |rule| rules.gates.iter().any(|gate| gates::holds_back(ledger, gate, rule, pods));
+    let gated_rules: Vec<_> = rules.rules.iter().map(|rule| (rule, is_gated(rule))).collect();
+    let is_in_hand = |pod: &Pod| {
+        ledger.has_deleted(pod) || ledger.in_place.get(&pod.uid).is_some_and(InPlace::is_under_way)
+    };
     let mut cases = Vec::new();
     // One that is being deleted needs nothing from us, unless the boot has left it hanging.
     let may_hang = |pod: &Pod| pod.unknown && !pod.finished && pod.rejected.is_none();
-    for pod in
-        pods.iter().filter(|pod| (!pod.terminating || may_hang(pod)) && !ledger.has_restarted(pod))
-    {
-        let all = rules.rules.iter().enumerate();
+    for pod in pods.iter().filter(|pod| (!pod.terminating || may_hang(pod)) && !is_in_hand(pod)) {
+        let all = gated_rules.iter().copied().enumerate();
         let all: Vec<_> = all
             .filter_map(|(order, rule)| Some((order, judge(ledger, rules, rule, pod, clock)?)))
             .collect();
         let lifeless =
             all.iter().any(|(_, case)| case.lifeless && case.verdict == Verdict::Restart);
-        let first = all.into_iter().min_by_key(|(_, case)| case.verdict);
+        // A deletion that is due serves a rule that wants a restart in place as well.
+        let is_deletion_due =
+            |case: &Case<'_>| (case.verdict, case.method) == (Verdict::Restart, Method::Delete);
+        let first = all.into_iter().min_by_key(|(_, case)| (case.verdict, !is_deletion_due(case)));
         cases.extend(first.map(|(order, case)| (order, Case { lifeless, ..case })));
     }
     cases.sort_by_key(|(order, case)| (*order, &case.pod.name));
@@ -112,6 +123,23 @@ pub fn assess<'a>(
     let due: BTreeSet<_> = due.map(|case| &case.pod.uid).collect();
     ledger.held.retain(|uid, _| due.contains(uid));
     cases
+}
+
+/// Keeps the boot pass open while safe mode holds one of its deletions back, so that the deletion
+/// happens once the mistake is mended.
+pub fn extend_pass_in_safe_mode(
+    ledger: &mut Ledger,
+    cases: &[Case<'_>],
+    safe_mode: Option<&str>,
+    now: Duration,
+) {
+    let mut owed =
+        cases.iter().filter(|it| it.when == When::Boot && it.verdict == Verdict::Restart);
+    if let Some(pass) = &mut ledger.pass
+        && owed.any(|case| guards::held_by_safe_mode(case, safe_mode).is_some())
+    {
+        pass.extended = Some(now);
+    }
 }
 
 /// How long to wait for the pods that have not been heard from in this boot. A rejection can
@@ -136,89 +164,5 @@ fn track_states(ledger: &mut Ledger, rules: &Rules, pods: &[&Pod], now: Duration
         if !states.is_empty() {
             ledger.since.insert(pod.uid.clone(), states);
         }
-    }
-}
-
-fn judge<'a>(
-    ledger: &Ledger,
-    rules: &Rules,
-    rule: &'a Rule,
-    pod: &'a Pod,
-    clock: Clock,
-) -> Option<Case<'a>> {
-    if !rule.selector.matches(pod) || !rule.state.holds_for(pod) {
-        return None;
-    }
-    let lifeless = pod.rejected.is_some() || rule.state == State::Unknown;
-    let case = |verdict, why| {
-        Some(Case { pod, rule: &rule.name, when: rule.when, lifeless, verdict, why })
-    };
-    let guard = guard(pod, rule.bare, &rule.owners)
-        .map(String::from)
-        .or_else(|| owners::given_up(ledger, pod));
-    if rule.when == When::Boot {
-        let Some(pass) = &ledger.pass else {
-            return case(
-                Verdict::Spare,
-                "pod-recovery first started long after this boot (see --boot-pass)".into(),
-            );
-        };
-        match pass.missed.get(&pod.uid) {
-            Some(why) => {
-                return case(
-                    Verdict::Stuck,
-                    format!("the boot pass ended without its restart: {why}"),
-                );
-            }
-            None if !pass.first_list.contains(&pod.uid) || pass.ended && guard.is_none() => {
-                return None;
-            }
-            None => {}
-        }
-    }
-
-    // A pod that is only owed a restart is not stuck, unless it is Unknown as well.
-    let (state, grace) = match (rule.state, &guard) {
-        (State::Any, Some(_)) if pod.unknown && !pod.finished => (State::Unknown, rules.grace),
-        _ => (rule.state, rule.grace),
-    };
-    let since = match state {
-        State::Any => ledger.pass.as_ref()?.began,
-        state => *ledger.since.get(&pod.uid)?.get(&state)?,
-    };
-    let trouble = match state {
-        State::Any => "it is from before the boot".into(),
-        State::Unknown => "it is Unknown".into(),
-        State::NotReady => "it is not ready".into(),
-        State::Rejected => {
-            format!("it was rejected ({})", pod.rejected.as_deref().unwrap_or_default())
-        }
-    };
-    match (guard, clock.left(grace, since)) {
-        // A Job sees to its own failed pods.
-        (Some(guard), _) if state == State::Any || pod.finished && pod.owner.is_some() => {
-            case(Verdict::Spare, guard)
-        }
-        (_, Some(left)) => {
-            case(Verdict::Wait(left), format!("{trouble}, and its grace period has not passed"))
-        }
-        (Some(guard), None) => case(Verdict::Stuck, format!("{trouble}, but {guard}")),
-        (None, None) => case(Verdict::Restart, trouble),
-    }
-}
-
-/// Why the pod must never be deleted.
-fn guard(pod: &Pod, bare: bool, trusted: &[String]) -> Option<&'static str> {
-    match pod.owner.as_ref().map(|owner| owner.kind.as_str()) {
-        _ if pod.terminating => Some("it hangs in deletion, which is never forced"),
-        _ if pod.opted_out => Some("it is annotated relight.dev/recover=false"),
-        _ if pod.mirror => Some("it mirrors a static pod, which deleting does not restart"),
-        _ if pod.finished => Some("it has finished"),
-        None if bare => None,
-        None => Some("it has no controller, so nothing would recreate it"),
-        Some("Job") if pod.rejected.is_some() => None,
-        Some("Job") => Some("deleting it would count against its Job's back-off limit"),
-        Some(kind) if RECREATING.contains(&kind) || trusted.iter().any(|it| it == kind) => None,
-        Some(_) => Some("its owner is not of a kind that is known to recreate it"),
     }
 }

@@ -29,7 +29,7 @@ impl<'a> Families<'a> {
     }
 }
 
-/// Notes that `pod` is being restarted.
+/// Notes that `pod` is being deleted.
 pub fn count(ledger: &mut Ledger, pod: &Pod, pods: &[&Pod], now: Duration) {
     let Some(owner) = &pod.owner else { return };
     let rounds = ledger.owners.entry(owner.uid.clone()).or_default();

@@ -1,20 +1,18 @@
-//! Following each restart until its replacement is Ready.
+//! Following each deletion until its replacement is Ready.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::time::Duration;
 
 use super::Clock;
 use super::owners::Families;
 use crate::ledger::{Action, Fate, Ledger};
-use crate::look::pod::{Owner, Pod};
+use crate::look::cluster::Cluster;
+use crate::look::pod::{Owner, Pod, PodName};
 
 /// A replacement that has not come here by then has probably gone to another node.
 const LOOK_AROUND: Duration = Duration::from_secs(15);
 /// Beyond this many, the oldest that need no more care are forgotten.
 const MOST_ACTIONS: usize = 1000;
-
-/// Some owners' pods on all nodes, by the owner's UID.
-pub type Elsewhere = BTreeMap<String, Vec<Pod>>;
 
 /// The pods on this node.
 struct Here<'a> {
@@ -26,14 +24,16 @@ struct Here<'a> {
 pub fn follow(
     ledger: &mut Ledger,
     pods: &[&Pod],
-    elsewhere: &Elsewhere,
+    cluster: &Cluster,
     deadline: Duration,
     clock: Clock,
 ) -> Option<Duration> {
     let is_open = |action: &Action| match action.result {
         Fate::Following | Fate::Late(_) => true,
         Fate::Unseen => clock.now.saturating_sub(action.at) < deadline,
-        Fate::Recovered(_) => false,
+        // If only the replacement was deleted, its owner makes another.
+        Fate::ReplacementDeleted(at) => clock.now.saturating_sub(at) < deadline,
+        Fate::Recovered(_) | Fate::Unwanted => false,
     };
     let open = ledger.actions.iter().filter(|(_, action)| is_open(action));
     let by_uid = pods.iter().map(|&pod| (pod.uid.as_str(), pod)).collect();
@@ -48,7 +48,8 @@ pub fn follow(
         }
         ledger.actions.insert(uid.clone(), action.clone());
         if action.confirmed {
-            let (result, wait) = fate(ledger, &action, &here, elsewhere, deadline, clock);
+            action.replacement = replacement(ledger, &action, &here);
+            let (result, wait) = fate(ledger, &action, &here, cluster, deadline, clock);
             ledger.actions.insert(uid, Action { result, ..action });
             waits.extend(wait);
         }
@@ -61,24 +62,33 @@ pub fn follow(
     waits.into_iter().min()
 }
 
-/// The namespaces and owners of the restarts that have no replacement on this node.
+/// The owners of the deleted pods that have no replacement on this node, each with its namespace.
 pub fn out_of_sight<'a>(ledger: &'a Ledger, pods: &[&Pod]) -> Vec<(&'a str, &'a Owner)> {
     let families = Families::new(pods);
-    let open = ledger.actions.values().filter(|it| it.is_awaited());
-    open.filter(|action| action.gone_at.is_some())
+    let open = ledger.actions.values().filter(|it| it.is_awaited() && it.gone_at.is_some());
+    let owners: HashMap<_, _> = open
         .filter_map(|action| Some((action, action.owner.as_ref()?)))
-        .filter(|(action, owner)| {
-            owner.kind != "DaemonSet" && heirs(ledger, action, owner, &families).is_empty()
-        })
-        .map(|(action, owner)| (action.pod.namespace.as_str(), owner))
-        .collect()
+        .filter(|(action, owner)| heirs(ledger, action, owner, &families).is_empty())
+        .map(|(action, owner)| (&owner.uid, (action.pod.namespace.as_str(), owner)))
+        .collect();
+    owners.into_values().collect()
+}
+
+/// The pod here that stands in for `action`'s or, if that has been deleted, the one that did.
+fn replacement(ledger: &Ledger, action: &Action, here: &Here<'_>) -> Option<String> {
+    let heirs = heirs(ledger, action, action.owner.as_ref()?, &here.families);
+    // One that is still here, and is no heir any more, has turned out to replace another pod.
+    let is_deleted = |uid: &String| {
+        here.by_uid.get(uid.as_str()).is_none_or(|pod| pod.terminating || ledger.has_deleted(pod))
+    };
+    heirs.first().map(|heir| heir.uid.clone()).or(action.replacement.clone().filter(is_deleted))
 }
 
 fn fate(
     ledger: &Ledger,
     action: &Action,
     here: &Here<'_>,
-    elsewhere: &Elsewhere,
+    cluster: &Cluster,
     deadline: Duration,
     clock: Clock,
 ) -> (Fate, Option<Duration>) {
@@ -89,9 +99,9 @@ fn fate(
     let is_well = |pod: &&&Pod| ledger.is_up(pod) || pod.succeeded;
     if let Some(owner) = &action.owner {
         let mut heirs = heirs(ledger, action, owner, &here.families);
-        let is_elsewhere = heirs.is_empty();
+        let is_elsewhere = heirs.is_empty() && owner.kind != "DaemonSet";
         if is_elsewhere {
-            let all = elsewhere.get(&owner.uid).into_iter().flatten();
+            let all = cluster.pods.get(&owner.uid).into_iter().flatten();
             heirs.extend(
                 all.filter(|pod| pod.is_alive() && !here.by_uid.contains_key(pod.uid.as_str())),
             );
@@ -103,23 +113,76 @@ fn fate(
                 return (Fate::Recovered(heir.uid.clone()), None);
             }
             (_, Some(heir)) => {
-                return not_yet(format!("its replacement {} is not Ready", heir.name.name));
+                return not_yet(format!(
+                    "its replacement {name} is not Ready; `kubectl describe pod -n {} {name}` says why",
+                    heir.name.namespace,
+                    name = heir.name.name
+                ));
             }
             _ => {}
         }
     }
-    match (action.gone_at, &action.owner) {
-        (None, _) => not_yet("it is still terminating".into()),
-        (_, None) => (Fate::Unseen, None),
-        // It belongs on this node, unless that is why it was rejected.
-        (_, Some(owner)) if owner.kind == "DaemonSet" && !action.was_rejected => {
-            not_yet(format!("DaemonSet {} has made no replacement", owner.name))
+
+    let Some(gone_at) = action.gone_at else {
+        let PodName { namespace, name } = &action.pod;
+        return not_yet(format!(
+            "it is still terminating; `kubectl describe pod -n {namespace} {name}` says why"
+        ));
+    };
+    let Some(owner) = &action.owner else { return (Fate::Unseen, None) };
+    let has_successor =
+        here.by_uid.values().any(|pod| ledger.is_up(pod) && succeeds(pod, action, owner));
+    match action.result {
+        _ if has_successor || cluster.deleted_owners.contains(&owner.uid) => (Fate::Unwanted, None),
+        Fate::Unseen | Fate::ReplacementDeleted(_) => (action.result.clone(), None),
+        // Either its owner went with it, or we deleted it, and then that deletion is followed.
+        _ if action.replacement.is_some() => (Fate::ReplacementDeleted(clock.now), None),
+        _ if must_be_replaced_in_sight(action, owner, cluster) => {
+            not_yet(never_replaced(action, owner, cluster))
         }
-        (Some(gone_at), _) => match clock.left(LOOK_AROUND.min(deadline), gone_at) {
+        _ => match clock.left(LOOK_AROUND.min(deadline), gone_at) {
             Some(left) if action.result == Fate::Following => (Fate::Following, Some(left)),
             _ => (Fate::Unseen, None),
         },
     }
+}
+
+/// Whether seeing no replacement means that the workload is down. Unless other nodes are known to
+/// exist, it has nowhere else to be.
+fn must_be_replaced_in_sight(action: &Action, owner: &Owner, cluster: &Cluster) -> bool {
+    match owner.kind.as_str() {
+        // It may have finished or given up, and reports that itself.
+        "Job" => false,
+        "DaemonSet" => !action.was_misplaced,
+        _ => !cluster.has_other_nodes || cluster.pods.contains_key(&owner.uid),
+    }
+}
+
+fn never_replaced(action: &Action, Owner { kind, name, uid }: &Owner, cluster: &Cluster) -> String {
+    let may_be_elsewhere = kind != "DaemonSet" && !cluster.pods.contains_key(uid);
+    format!(
+        "no replacement has come, so {kind} {name} is a pod short. A quota, a webhook or the scheduler \
+         may be in the way: see `kubectl get events -n {}`. If none is wanted any more, run \
+         `pod-recovery dismiss {}`{}",
+        action.pod.namespace,
+        action.pod,
+        if may_be_elsewhere { ". If the cluster has other nodes, set --other-nodes" } else { "" }
+    )
+}
+
+/// Whether `pod` is from a later version of `owner`: one that was made again, or the next ReplicaSet
+/// of the same Deployment, whose name differs in its last part.
+fn succeeds(pod: &Pod, action: &Action, owner: &Owner) -> bool {
+    fn workload(owner: &Owner) -> (&str, &str) {
+        let deployment = owner.name.rsplit_once('-').filter(|_| owner.kind == "ReplicaSet");
+        (&owner.kind, deployment.map_or(&owner.name, |(name, _hash)| name))
+    }
+    pod.name.namespace == action.pod.namespace
+        && pod.created > action.created
+        && pod
+            .owner
+            .as_ref()
+            .is_some_and(|it| it.uid != owner.uid && workload(it) == workload(owner))
 }
 
 /// The pods here that may have taken the place of `action`'s.
@@ -138,13 +201,15 @@ fn heirs<'a>(
     let is_heir = |pod: &Pod| match owner.kind.as_str() {
         "StatefulSet" => pod.name == action.pod,
         // A ReplicaSet or a Job has replaced a rejected pod before we see it. A sibling that is well
-        // proves nothing unless it is younger, and has not lived through the reboot.
+        // proves nothing unless it is younger, and has not lived through the reboot. On a first start
+        // long after the boot, the rejection may be many boots old.
         _ if action.was_rejected && !is_new(pod) => {
-            let is_younger = pod.created > action.created && !pod.has_restarts;
+            let is_younger =
+                pod.created > action.created && !(pod.has_restarts && ledger.boot_pass);
             pod.is_alive() && (is_younger || !ledger.is_up(pod))
         }
         _ => is_new(pod) && !is_taken(pod),
     };
     let own = families.of(&owner.uid).iter().copied().filter(|pod| !pod.terminating);
-    own.filter(|pod| !ledger.has_restarted(pod) && is_heir(pod)).collect()
+    own.filter(|pod| !ledger.has_deleted(pod) && is_heir(pod)).collect()
 }

@@ -1,7 +1,9 @@
 //! Gathering facts. Nothing here changes anything.
 
+pub mod cluster;
 pub mod obstacles;
 pub mod pod;
+pub mod runtime;
 mod wire;
 
 use std::collections::BTreeSet;
@@ -25,16 +27,6 @@ pub fn reports_boot(node: &Node, boot_id: &str) -> bool {
 
 pub async fn pods_on(credential: &Credential, node: &str) -> Result<Vec<Pod>, api::Error> {
     pods::list(&credential.client().await?, Among::Node(node), |_| true).await
-}
-
-/// An owner's pods on every node. The kubelet's credential is refused this.
-pub async fn pods_of(
-    credential: &Credential,
-    namespace: &str,
-    owner: &str,
-) -> Result<Vec<Pod>, api::Error> {
-    let client = credential.client().await?;
-    pods::list(&client, Among::Namespace(namespace), |pod: &Pod| pod.belongs_to(owner)).await
 }
 
 /// The containers that `pods` call running, and that have no process: those of the last boot.

@@ -50,7 +50,7 @@ impl<'a> Obstacles<'a> {
         }
         if let Some(taint) = barriers(node).find(|taint| !lifeless && !pod.tolerates(taint)) {
             return Ok(Some(format!(
-                "the node is cordoned or tainted ({}), so its replacement could not come here; \
+                "the node is cordoned or tainted ({}), so the pod is left as it is; \
                  uncordon the node or remove the taint",
                 taint.key
             )));
@@ -62,7 +62,7 @@ impl<'a> Obstacles<'a> {
         for driver in drivers_of(self.credential, pod).await? {
             if !self.drivers().await?.contains(&driver) {
                 return Ok(Some(format!(
-                    "it waits for the CSI driver {driver}, without which deleting it would hang; start that driver"
+                    "it waits for the CSI driver {driver}, without which it can neither start nor be deleted; start that driver"
                 )));
             }
         }
@@ -134,4 +134,59 @@ async fn plugins_in(registry: &Path) -> BTreeSet<String> {
     let ask = async |socket: PathBuf| metrics::asked("socket", plugin_info::ask(&socket)).await;
     let answers = futures::future::join_all(sockets.into_iter().map(ask)).await;
     answers.into_iter().flatten().map(|info| info.name).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::testing::{ApiServer, pod};
+
+    async fn obstacle(node_spec: Value, boot_id: &str, pod: &Pod, lifeless: bool) -> String {
+        let server = ApiServer::with(vec![
+            (
+                "/api/v1/nodes/n",
+                json!({"spec": node_spec, "status": {"nodeInfo": {"bootID": "b"}}}),
+            ),
+            (
+                "/api/v1/namespaces/openstack/persistentvolumeclaims/data",
+                json!({"spec": {"volumeName": "pv"}}),
+            ),
+            ("/api/v1/persistentvolumes/pv", json!({"spec": {"csi": {"driver": "absent"}}})),
+            (
+                "/apis/storage.k8s.io/v1/csinodes/n",
+                json!({"spec": {"drivers": [{"name": "present"}]}}),
+            ),
+        ]);
+        let kubelet = Kubelet::at(server.folder.path());
+        let mut obstacles = Obstacles::new(&server.credential, &kubelet, "n", boot_id);
+        obstacles.find(pod, lifeless).await.unwrap().unwrap_or_default()
+    }
+
+    #[tokio::test]
+    async fn a_closed_node_holds_a_live_pod_and_another_machines_node_holds_any() {
+        let pod = pod("a", &[]);
+        let taint = json!({"taints": [{"key": "k", "effect": "NoSchedule"}]});
+        for closed in [json!({"unschedulable": true}), taint] {
+            assert!(
+                obstacle(closed.clone(), "b", &pod, false).await.contains("cordoned or tainted")
+            );
+            assert_eq!(obstacle(closed, "b", &pod, true).await, "");
+        }
+        assert!(obstacle(json!({}), "other", &pod, true).await.contains("another boot"));
+    }
+
+    #[tokio::test]
+    async fn a_pod_is_held_while_the_driver_of_one_of_its_volumes_is_absent() {
+        for (volume, is_held) in [
+            (json!({"persistentVolumeClaim": {"claimName": "data"}}), true),
+            (json!({"csi": {"driver": "absent"}}), true),
+            (json!({"csi": {"driver": "present"}}), false),
+        ] {
+            let pod = pod("a", &[("/spec", json!({"volumes": [volume]}))]);
+            let found = obstacle(json!({}), "b", &pod, true).await;
+            assert_eq!(found.contains("the CSI driver absent"), is_held, "{volume}: {found}");
+        }
+    }
 }

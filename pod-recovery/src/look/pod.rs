@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::fmt;
+use std::time::Duration;
 
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::core::v1::Taint;
@@ -23,6 +24,9 @@ const REJECTIONS: [&str; 9] = [
     "TopologyAffinityError",
     "UnexpectedAdmissionError",
 ];
+
+/// Kubernetes' default for `terminationGracePeriodSeconds`.
+const USUAL_GRACE: i64 = 30;
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(from = "wire::Pod")]
@@ -47,7 +51,7 @@ pub struct Pod {
     pub succeeded: bool,
     /// The kubelet's reason, if it turned the pod away or shut it down with the node.
     pub rejected: Option<String>,
-    /// What kubectl shows as Unknown or Init:Unknown.
+    /// It has lost its containers, as in a reboot, and the kubelet has not started them again.
     pub unknown: bool,
     /// As the API server has it, which may be from the last boot.
     pub ready: bool,
@@ -57,7 +61,20 @@ pub struct Pod {
     /// The drivers of its inline CSI volumes.
     pub drivers: Vec<String>,
     pub claims: Vec<String>,
+    /// The kubelet starts each of its containers again, however that ended.
+    pub always_restarts: bool,
+    /// It asks for an extended resource or has a resource claim.
+    pub has_devices: bool,
+    pub shutdown: Shutdown,
     tolerations: Vec<Toleration>,
+}
+
+/// How a pod's containers are to be stopped.
+#[derive(Clone, Debug)]
+pub struct Shutdown {
+    pub grace: Duration,
+    /// The names of those that stop last.
+    pub sidecars: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -113,6 +130,28 @@ impl From<wire::Pod> for Pod {
         let is_unknown = |it: &wire::Container| {
             it.state.terminated.as_ref().is_some_and(|end| end.reason == "Unknown")
         };
+        // Only containerd gives that reason. CRI-O wipes its containers at a boot, or says "Error".
+        let has_lost_its_sandbox = matches!(&*status.phase, "Pending" | "Running")
+            && status
+                .conditions
+                .iter()
+                .any(|it| it.kind == "PodReadyToStartContainers" && it.status == "False")
+            && containers()
+                .any(|it| it.state.terminated.is_some() || it.last_state.terminated.is_some());
+        // While an init container runs, the others still show how the reboot ended them.
+        let is_dead = containers().all(|it| it.state.running.is_none())
+            && (has_lost_its_sandbox || containers().any(is_unknown));
+        let is_always = |policy: &str| policy == "Always";
+        let mut limits = spec
+            .init_containers
+            .iter()
+            .chain(&spec.containers)
+            .flat_map(|it| it.resources.limits.keys());
+        let sidecars = spec
+            .init_containers
+            .iter()
+            .filter(|it| it.restart_policy.as_deref().is_some_and(is_always));
+        let grace = spec.termination_grace_period_seconds.unwrap_or(USUAL_GRACE);
         // These conditions are False when all is well.
         let is_unmet = |it: &wire::Condition| {
             it.status != "True"
@@ -147,7 +186,7 @@ impl From<wire::Pod> for Pod {
             finished: rejected.is_none() && matches!(&*status.phase, "Succeeded" | "Failed"),
             succeeded: rejected.is_none() && status.phase == "Succeeded",
             rejected,
-            unknown: !ready && (status.phase == "Unknown" || containers().any(is_unknown)),
+            unknown: !ready && (status.phase == "Unknown" || is_dead),
             ready,
             has_unmet_condition: status.conditions.iter().any(is_unmet),
             containers: containers()
@@ -160,6 +199,20 @@ impl From<wire::Pod> for Pod {
                 .filter_map(|it| Some(it.csi.as_ref()?.driver.clone()))
                 .collect(),
             claims: spec.volumes.iter().filter_map(claim).collect(),
+            always_restarts: is_always(&spec.restart_policy)
+                && spec
+                    .containers
+                    .iter()
+                    .all(|it| it.restart_policy.as_deref().is_none_or(is_always))
+                && spec
+                    .init_containers
+                    .iter()
+                    .all(|it| it.restart_policy.as_deref() != Some("Never")),
+            has_devices: !spec.resource_claims.is_empty() || limits.any(|name| name.contains('/')),
+            shutdown: Shutdown {
+                grace: Duration::from_secs(grace.try_into().unwrap_or_default()),
+                sidecars: sidecars.map(|it| it.name.clone()).collect(),
+            },
             tolerations: spec.tolerations,
             uid: metadata.uid,
             name: PodName { namespace: metadata.namespace, name: metadata.name },

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -49,6 +50,24 @@ pub struct Spec {
     pub restart_policy: String,
     pub tolerations: Vec<Toleration>,
     pub volumes: Vec<Volume>,
+    pub termination_grace_period_seconds: Option<i64>,
+    pub init_containers: Vec<ContainerSpec>,
+    pub containers: Vec<ContainerSpec>,
+    pub resource_claims: Vec<IgnoredAny>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ContainerSpec {
+    pub name: String,
+    pub restart_policy: Option<String>,
+    pub resources: Resources,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Resources {
+    pub limits: BTreeMap<String, IgnoredAny>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -102,6 +121,8 @@ pub struct Container {
     #[serde(rename = "restartCount")]
     pub restarts: u64,
     pub state: ContainerState,
+    #[serde(rename = "lastState")]
+    pub last_state: ContainerState,
 }
 
 #[derive(Default, Deserialize)]

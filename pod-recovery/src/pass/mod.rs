@@ -1,6 +1,8 @@
 //! One step of the work: decide on the pods as they are now, do what is due, and write it down.
 
-mod restart;
+mod delete;
+mod in_place;
+mod queue;
 
 use std::collections::BTreeMap;
 use std::io;
@@ -8,15 +10,16 @@ use std::time::Duration;
 
 use common::api::Credential;
 use common::backoff::Backoff;
-use common::service;
+use common::{safe_mode, service};
 
 use crate::cli::Settings;
-use crate::decide::verify::{self, Elsewhere};
-use crate::decide::{self, Case, Clock, Verdict};
+use crate::decide::{self, Case, Clock, Verdict, verify};
+use crate::dismiss;
 use crate::findings::{Findings, Progress};
 use crate::herald::Herald;
 use crate::ledger::{Fate, Hold, Ledger};
 use crate::look;
+use crate::look::cluster::Cluster;
 use crate::look::obstacles::Obstacles;
 use crate::look::pod::Pod;
 use crate::rules::{Rules, When};
@@ -48,8 +51,10 @@ pub struct Memory {
     next_action: Duration,
     /// By UID: when to try again, and whether the pod was Ready at the last try.
     retries: BTreeMap<String, (Duration, Backoff, bool)>,
-    elsewhere: Elsewhere,
-    next_look_elsewhere: Duration,
+    /// By the UID of their pod.
+    removals: BTreeMap<String, in_place::Removal>,
+    cluster: Cluster,
+    looked_elsewhere: Option<Duration>,
     herald: Herald,
 }
 
@@ -78,16 +83,15 @@ impl Recovery<'_> {
         self.memory.is_new = false;
         let mut pauses = vec![self.look_elsewhere(pods, clock).await];
         let deadline = self.settings.deadline;
-        pauses.push(verify::follow(
-            &mut self.ledger,
-            pods,
-            &self.memory.elsewhere,
-            deadline,
-            clock,
-        ));
+        dismiss::apply(&self.settings.run_dir, &mut self.ledger);
+        pauses.push(verify::follow(&mut self.ledger, pods, &self.memory.cluster, deadline, clock));
+        pauses.push(decide::in_place::follow(&mut self.ledger, pods, deadline, clock));
+        pauses.push(self.remove_sandboxes(pods, clock).await);
         let cases = decide::assess(&mut self.ledger, self.rules, pods, clock);
         let due: Vec<_> = cases.iter().filter(|case| case.verdict == Verdict::Restart).collect();
         self.forget_all_but(&due);
+        let mistake = safe_mode::reason();
+        decide::extend_pass_in_safe_mode(&mut self.ledger, &cases, mistake.as_deref(), clock.now);
         pauses.push(self.restart_next(&due, pods, clock).await?);
         pauses.extend(cases.iter().map(|case| match case.verdict {
             Verdict::Wait(left) => Some(left),
@@ -117,6 +121,7 @@ impl Recovery<'_> {
     /// Takes `--boot-pass` into account.
     pub fn start(&mut self, boot_pass: bool, now: Duration) -> io::Result<()> {
         self.memory.is_new = true;
+        self.memory.cluster = Cluster::new(self.settings.other_nodes);
         self.memory.forced =
             boot_pass && (self.ledger.open_pass().is_none() || self.is_pass_overdue(now));
         self.ledger.boot_pass |= boot_pass;
@@ -131,7 +136,7 @@ impl Recovery<'_> {
     fn is_pass_overdue(&self, now: Duration) -> bool {
         self.ledger
             .open_pass()
-            .is_some_and(|pass| now.saturating_sub(pass.began) > self.pass_length())
+            .is_some_and(|pass| now.saturating_sub(pass.counts_from()) > self.pass_length())
     }
 
     fn save(&mut self) -> io::Result<()> {
@@ -144,7 +149,7 @@ impl Recovery<'_> {
 
     /// Ends the boot pass when its work is done or its time is up. Returns the time that it has left.
     fn end_pass(&mut self, cases: &[Case<'_>], is_quiet: bool, clock: Clock) -> Option<Duration> {
-        let left = clock.left(self.pass_length(), self.ledger.open_pass()?.began);
+        let left = clock.left(self.pass_length(), self.ledger.open_pass()?.counts_from());
         let pass = self.ledger.pass.as_mut()?;
         let owed =
             cases.iter().filter(|case| case.when == When::Boot && case.verdict == Verdict::Restart);
@@ -160,33 +165,18 @@ impl Recovery<'_> {
         Some(Duration::ZERO)
     }
 
-    /// Looks for replacements on other nodes, if the credential may. Returns when to look again.
+    /// Looks for replacements on other nodes, as far as the credential may. Returns when to look again.
     async fn look_elsewhere(&mut self, pods: &[&Pod], clock: Clock) -> Option<Duration> {
-        let Memory { elsewhere, next_look_elsewhere: next, .. } = &mut self.memory;
-        let wanted = verify::out_of_sight(&self.ledger, pods);
-        let wanted: BTreeMap<_, _> =
-            wanted.iter().map(|(namespace, owner)| (&owner.uid, namespace)).collect();
-        elsewhere.retain(|owner, _| wanted.contains_key(owner));
-        if wanted.is_empty() || *next == Duration::MAX {
-            return None;
+        let Memory { cluster, looked_elsewhere, .. } = &mut self.memory;
+        let owners = verify::out_of_sight(&self.ledger, pods);
+        let is_urgent = self.ledger.actions.values().any(|action| action.result == Fate::Following);
+        let period = if is_urgent { LOOK_ELSEWHERE } else { LOOK_ELSEWHERE * 60 };
+        let next = looked_elsewhere.map_or(clock.now, |last| last + period);
+        if next > clock.now && !owners.is_empty() {
+            return Some(next.saturating_sub(clock.now));
         }
-        if *next <= clock.now {
-            let is_urgent =
-                self.ledger.actions.values().any(|action| action.result == Fate::Following);
-            *next = clock.now + if is_urgent { LOOK_ELSEWHERE } else { LOOK_ELSEWHERE * 60 };
-            for (owner, namespace) in wanted {
-                match look::pods_of(self.credential, namespace, owner).await {
-                    Ok(found) => _ = elsewhere.insert(owner.clone(), found),
-                    Err(error) if error.code() == Some(403) => {
-                        *next = Duration::MAX;
-                        return None;
-                    }
-                    Err(error) => {
-                        tracing::debug!("cannot look for replacements elsewhere: {error}")
-                    }
-                }
-            }
-        }
-        Some(next.saturating_sub(clock.now))
+        cluster.refresh(self.credential, self.node, &owners).await;
+        *looked_elsewhere = (!owners.is_empty()).then_some(clock.now);
+        looked_elsewhere.map(|_| period)
     }
 }

@@ -8,7 +8,7 @@ use common::program::UsageError;
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::{Gate, Rule, Rules, Selector, State, When, is_namespace};
+use super::{Allowed, Gate, Method, Rule, Rules, Selector, State, When, is_namespace};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -28,6 +28,8 @@ struct RuleKeys {
     state: Option<State>,
     when: Option<When>,
     grace: Option<Period>,
+    action: Option<Method>,
+    escalate: Option<Vec<Namespace>>,
     bare: Option<bool>,
     owners: Option<Vec<String>>,
 }
@@ -84,6 +86,8 @@ impl Keys for RuleKeys {
             state: self.state.or(earlier.state),
             when: self.when.or(earlier.when),
             grace: self.grace.or(earlier.grace),
+            action: self.action.or(earlier.action),
+            escalate: self.escalate.or(earlier.escalate),
             bare: self.bare.or(earlier.bare),
             owners: self.owners.or(earlier.owners),
         }
@@ -182,8 +186,12 @@ fn rule(name: String, keys: RuleKeys, grace: Duration) -> Result<Option<Rule>, S
         state,
         when: keys.when.unwrap_or(usual_time),
         grace: keys.grace.map_or(usual_grace, |period| period.0),
-        bare: keys.bare.unwrap_or(false),
-        owners: keys.owners.unwrap_or_default(),
+        method: keys.action.unwrap_or(Method::InPlace),
+        escalate: keys.escalate.map(|namespaces| selector(namespaces, None)),
+        allowed: Allowed {
+            bare: keys.bare.unwrap_or(false),
+            owners: keys.owners.unwrap_or_default(),
+        },
     };
     match (state, rule.when, &rule.selector) {
         _ if keys.enabled == Some(false) => Ok(None),

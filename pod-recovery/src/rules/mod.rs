@@ -2,29 +2,25 @@
 
 mod conf;
 mod file;
+mod sources;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use common::durable::missing_is_fine;
 use common::program::UsageError;
-use common::{settings, small_file, text};
 use serde::{Deserialize, Serialize};
 
-use crate::cli::Settings;
 use crate::look::pod::Pod;
 
 const DEFAULTS: &str = include_str!("../../defaults.toml");
-const SIZE_LIMIT: u64 = 64 << 10;
 
 #[derive(Debug)]
 pub struct Rules {
     /// In the order in which they act.
     pub rules: Vec<Rule>,
     pub gates: Vec<Gate>,
-    /// For a pod that a rule names, and that is Unknown but may not be deleted.
+    /// For a pod that a rule names, and that is Unknown but may not be restarted, or has yet to start.
     pub grace: Duration,
     pub warnings: Vec<String>,
 }
@@ -36,9 +32,27 @@ pub struct Rule {
     pub state: State,
     pub when: When,
     pub grace: Duration,
-    /// Whether it may delete a pod that nothing recreates.
+    pub method: Method,
+    /// Where a pod is deleted if a restart in place has not helped. See [`Rule::escalates`].
+    escalate: Option<Selector>,
+    pub allowed: Allowed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+pub enum Method {
+    /// Remove the pod's sandbox. It keeps its UID, its volumes and its place on the node.
+    #[serde(rename = "restart")]
+    InPlace,
+    #[serde(rename = "delete")]
+    Delete,
+}
+
+/// What a rule allows beyond the guards' defaults.
+#[derive(Debug, Default)]
+pub struct Allowed {
+    /// Deleting a pod that nothing recreates.
     pub bare: bool,
-    /// More kinds of controller that are known to replace a pod.
+    /// More kinds of controller whose pods may be restarted or deleted.
     pub owners: Vec<String>,
 }
 
@@ -76,24 +90,6 @@ pub enum When {
 }
 
 impl Rules {
-    pub fn load(settings: &Settings) -> Result<Self, UsageError> {
-        let folder =
-            settings.rules_dir.clone().unwrap_or_else(|| settings::folder().join("pod-recovery.d"));
-        let bad = |error: io::Error| UsageError(text::causes(&error));
-        let tomls = list(&folder, "toml").map_err(bad)?.into_iter().map(read);
-        let tomls = tomls.collect::<io::Result<Vec<_>>>().map_err(bad)?;
-        // The script passed over what it could not read, and that must not stop all recovery now.
-        let mut skipped = Vec::new();
-        let mut skip =
-            |error| skipped.push(format!("ignoring an old file: {}", text::causes(&error)));
-        let confs = list(&settings.conf_dir, "conf").map_err(&mut skip).unwrap_or_default();
-        let confs: Vec<_> =
-            confs.into_iter().filter_map(|path| read(path).map_err(&mut skip).ok()).collect();
-        let mut rules = Self::parse(&tomls, &confs, settings.grace)?;
-        rules.warnings.extend(skipped);
-        Ok(rules)
-    }
-
     pub fn parse(
         tomls: &[(PathBuf, String)],
         confs: &[(PathBuf, String)],
@@ -121,6 +117,16 @@ impl Rules {
     }
 }
 
+impl Rule {
+    /// Whether the pod is deleted if a restart in place has not helped. By default that is so in the
+    /// namespaces that the rule names, and never through `*` alone.
+    pub fn escalates(&self, pod: &Pod) -> bool {
+        let is_named = self.selector.namespaces.contains(&pod.name.namespace);
+        // With `any` there is no state that a restart could have failed to cure.
+        self.state != State::Any && self.escalate.as_ref().map_or(is_named, |it| it.matches(pod))
+    }
+}
+
 impl Selector {
     pub fn matches(&self, pod: &Pod) -> bool {
         (self.namespaces.contains("*") || self.namespaces.contains(&pod.name.namespace))
@@ -139,27 +145,6 @@ impl State {
     }
 }
 
-/// The files in `folder` with this extension, by name, other than an editor's dot files.
-fn list(folder: &Path, extension: &str) -> io::Result<Vec<PathBuf>> {
-    let mut files = Vec::new();
-    for entry in missing_is_fine(fs_err::read_dir(folder))?.into_iter().flatten() {
-        let entry = entry?;
-        let (path, is_hidden) =
-            (entry.path(), entry.file_name().as_encoded_bytes().starts_with(b"."));
-        if path.extension().is_some_and(|found| found == extension) && !is_hidden && !path.is_dir()
-        {
-            files.push(path);
-        }
-    }
-    files.sort();
-    Ok(files)
-}
-
-fn read(path: PathBuf) -> io::Result<(PathBuf, String)> {
-    let content = small_file::read(&path, SIZE_LIMIT)?;
-    Ok((path, text::decode(&content)))
-}
-
 /// Kubernetes' "DNS label".
 fn is_namespace(name: &str) -> bool {
     name.len() <= 63 && !name.contains('.') && common::flags::is_dns_name(name)
@@ -167,7 +152,8 @@ fn is_namespace(name: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use common::testing::{check_size_limit, damaged, seeded};
+    use common::testing::{damaged, seeded};
+    use common::text;
     use proptest::prelude::*;
 
     use super::*;
@@ -223,7 +209,7 @@ mod tests {
                      namespace=\"e f\"\nother=g\nnamespace=\nnamespace=$(reboot) *";
         let rules = parse("", conf).unwrap();
         let names: Vec<_> = rules.rules[1].selector.namespaces.iter().collect();
-        assert_eq!(names, ["a", "armada", "b", "c", "d", "e", "f", "monitor", "openstack"]);
+        assert_eq!(names, ["*", "a", "armada", "b", "c", "d", "e", "f", "monitor", "openstack"]);
         assert!(rules.warnings.len() == 2 && rules.warnings[0].starts_with("old.conf:8:"));
     }
 
@@ -261,13 +247,7 @@ mod tests {
         proptest!(seeded(), |(junk in damaged(b"namespace=a,b # c\nnamespace = \"d *\"\n"))| {
             let rules = parse("", &[b"\n", &junk[..], b"\nnamespace=last"].concat()).unwrap();
             let names = &rules.rules[1].selector.namespaces;
-            prop_assert!(names.contains("last") && names.iter().all(|name| is_namespace(name)));
+            prop_assert!(names.contains("last") && names.iter().all(|name| name == "*" || is_namespace(name)));
         });
-    }
-
-    #[test]
-    fn a_file_may_have_64_kib() {
-        let file = tempfile::NamedTempFile::new().unwrap();
-        check_size_limit(file.path(), b"", 64 << 10, || read(file.path().into())).unwrap();
     }
 }

@@ -45,15 +45,16 @@ pub fn mix(namespace: &Namespace<'_>) -> Result<()> {
         lab.kubectl(&format!("label node {NODE} lab/fit=yes"))?;
         namespace.await_app("bystander")?;
         baselines.push(booted.elapsed().as_secs_f64());
-        wait::until("four pods are new, and all six Ready", || {
+        // Its last line comes once the pods that it has restarted are Ready.
+        lab.await_log("pod-recovery", "5 pods restarted in this boot")?;
+        wait::until("only the rejected pod is new, and all six are Ready", || {
             let pods = running()?;
             let new = pods.iter().filter(|pod| !before.iter().any(|old| uid(old) == uid(pod)));
-            ensure!(pods.len() == 6 && new.count() == 4);
+            ensure!(pods.len() == 6 && new.count() == 1);
             namespace.check_ready(&pods)
         })?;
         times.push(booted.elapsed().as_secs_f64());
 
-        lab.await_log("pod-recovery", "restarted in this boot")?;
         lab.try_sh("pod-recovery status")?.expect(3, "rejected-bare is stuck")?;
         lost += 3 - namespace.list("pods -l app!=web,app!=db,app!=rejected,app!=bystander")?.len();
         namespace.clear()?;

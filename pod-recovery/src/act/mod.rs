@@ -1,8 +1,12 @@
-//! The only changes that we ask of the API server: a pod's end, and events.
+//! The only changes that we make: a pod's deletion, the removal of its [`sandbox`], and events.
+
+pub mod sandbox;
+#[cfg(test)]
+mod tests;
 
 use common::api::{self, Credential, Event};
 use k8s_openapi::api::core::v1::ObjectReference;
-use kube::api::{DeleteParams, EvictParams, Preconditions};
+use kube::api::{DeleteParams, EvictParams, PostParams, Preconditions};
 use kube::core::Request;
 use kube::{Resource, ResourceExt};
 use serde::de::IgnoredAny;
@@ -13,7 +17,20 @@ use crate::look::pod::{Pod, PodName};
 ///
 /// A pod that may be serving is evicted, so that its disruption budget holds. Any other is deleted,
 /// on the condition that nothing about it has changed since we judged it.
-pub async fn restart(credential: &Credential, pod: &Pod) -> Result<(), api::Error> {
+pub async fn delete(credential: &Credential, pod: &Pod) -> Result<(), api::Error> {
+    request_deletion(credential, pod, false).await
+}
+
+/// Asks whether the disruption budget of a Ready pod would allow its eviction. It changes nothing.
+pub async fn try_eviction(credential: &Credential, pod: &Pod) -> Result<(), api::Error> {
+    request_deletion(credential, pod, true).await
+}
+
+async fn request_deletion(
+    credential: &Credential,
+    pod: &Pod,
+    dry_run: bool,
+) -> Result<(), api::Error> {
     let client = credential.client().await?;
     let pods = Request::new(Pod::url_path(&(), Some(&pod.name.namespace)));
     // A StatefulSet's replacement has the same name.
@@ -21,12 +38,10 @@ pub async fn restart(credential: &Credential, pod: &Pod) -> Result<(), api::Erro
         uid: Some(pod.uid.clone()),
         resource_version: pod.resource_version().filter(|_| !pod.ready),
     };
-    let options = DeleteParams::default().preconditions(this_pod);
+    let options = DeleteParams { dry_run, ..DeleteParams::default() }.preconditions(this_pod);
     let request = if pod.ready {
-        pods.evict(
-            &pod.name.name,
-            &EvictParams { delete_options: Some(options), ..EvictParams::default() },
-        )
+        let post_options = PostParams { dry_run, ..PostParams::default() };
+        pods.evict(&pod.name.name, &EvictParams { delete_options: Some(options), post_options })
     } else {
         pods.delete(&pod.name.name, &options)
     };

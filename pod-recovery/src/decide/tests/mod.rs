@@ -1,34 +1,22 @@
+mod in_place;
+mod replacements;
+
 use serde_json::{Value, json};
 
 use super::*;
+use crate::findings::{Findings, Progress};
 use crate::ledger::{Action, Fate, GateState};
+use crate::look::cluster::Cluster;
+use crate::testing::pod;
 
 const GRACE: u64 = 180;
+const DELETING: &str = "rules.restart-on-reboot.action = 'delete'";
 
 struct World {
     rules: Rules,
     ledger: Ledger,
     pods: Vec<Pod>,
-}
-
-/// A labelled, Ready pod of a ReplicaSet, with each pointer's value replaced.
-fn pod(uid: &str, changes: &[(&str, Value)]) -> Pod {
-    let mut pod = json!({
-        "metadata": {
-            "uid": uid, "name": uid, "creationTimestamp": "1", "namespace": "openstack", "deletionTimestamp": null,
-            "labels": {"restart-on-reboot": "true"}, "annotations": {},
-            "ownerReferences": [{"kind": "ReplicaSet", "name": "web", "uid": "owner", "controller": true}],
-        },
-        "spec": {"restartPolicy": "Always"},
-        "status": {
-            "phase": "Running", "reason": "", "conditions": [{"type": "Ready", "status": "True"}],
-            "containerStatuses": [{"containerID": format!("containerd://{uid}"), "state": {"running": {}}}],
-        },
-    });
-    for (pointer, value) in changes {
-        *pod.pointer_mut(pointer).unwrap() = value.clone();
-    }
-    serde_json::from_value(pod).unwrap()
+    cluster: Cluster,
 }
 
 fn rejected(uid: &str) -> Pod {
@@ -46,14 +34,35 @@ impl World {
         let mut ledger = Ledger::default();
         let dead = pods.iter().flat_map(|pod| pod.containers.clone()).collect();
         begin_pass(&mut ledger, &pods.iter().collect::<Vec<_>>(), dead, Duration::ZERO);
-        Self { rules: rules.unwrap(), ledger, pods }
+        Self { rules: rules.unwrap(), ledger, pods, cluster: Cluster::new(true) }
+    }
+
+    /// As [`Self::new`], once those pods have started again.
+    fn started(toml: &str, pods: Vec<Pod>) -> Self {
+        let mut world = Self::new(toml, pods);
+        world.ledger.pass.as_mut().unwrap().dead_containers.clear();
+        world
+    }
+
+    fn step<T>(&mut self, clock: Clock, look: impl Fn(&Ledger, &[Case<'_>]) -> T) -> T {
+        let (pods, deadline): (Vec<_>, _) = (self.pods.iter().collect(), Duration::from_secs(120));
+        verify::follow(&mut self.ledger, &pods, &self.cluster, deadline, clock);
+        super::in_place::follow(&mut self.ledger, &pods, deadline, clock);
+        let cases = assess(&mut self.ledger, &self.rules, &pods, clock);
+        look(&self.ledger, &cases)
+    }
+
+    fn judge<T>(&mut self, clock: Clock, part: impl Fn(&Case<'_>) -> T) -> Vec<T> {
+        self.step(clock, |_, cases| cases.iter().map(&part).collect())
     }
 
     fn at(&mut self, clock: Clock) -> Vec<(String, Verdict)> {
-        let pods: Vec<_> = self.pods.iter().collect();
-        verify::follow(&mut self.ledger, &pods, &BTreeMap::new(), Duration::from_secs(120), clock);
-        let cases = assess(&mut self.ledger, &self.rules, &pods, clock);
-        cases.iter().map(|case| (case.pod.uid.clone(), case.verdict)).collect()
+        self.judge(clock, |case| (case.pod.uid.clone(), case.verdict))
+    }
+
+    /// What `status` would show.
+    fn states(&mut self, seconds: u64) -> Vec<Progress> {
+        self.step(clock(seconds), Findings::of).pods.iter().map(|it| it.state).collect()
     }
 
     fn verdict(&mut self, seconds: u64) -> Option<Verdict> {
@@ -65,20 +74,7 @@ impl World {
         let pods: Vec<_> = self.pods.iter().collect();
         owners::count(&mut self.ledger, pods[0], &pods, Duration::ZERO);
         let old = self.pods.remove(0);
-        let action = Action {
-            pod: old.name,
-            owner: old.owner,
-            rule: String::new(),
-            why: String::new(),
-            created: old.created,
-            was_rejected: old.rejected.is_some(),
-            at: Duration::ZERO,
-            confirmed: false,
-            announced: false,
-            gone_at: None,
-            result: Fate::Following,
-        };
-        self.ledger.actions.insert(old.uid, action);
+        self.ledger.actions.insert(old.uid.clone(), Action::new(&old, "", "", Duration::ZERO));
         self.pods.extend(next);
     }
 }
@@ -87,20 +83,24 @@ impl World {
 #[test]
 fn real_pods_get_the_verdict_that_their_names_imply() {
     let real: BTreeMap<String, Pod> =
-        serde_json::from_str(include_str!("../../tests/real-pods.json")).unwrap();
+        serde_json::from_str(include_str!("../../../tests/real-pods.json")).unwrap();
     assert_eq!(real.len(), 40);
     for (name, pod) in real {
         let is_unknown =
-            ["Unknown-", "InitUnknown-", "Terminating-"].iter().any(|it| name.starts_with(it));
+            ["Unknown-", "InitUnknown-", "Terminating-"].iter().any(|it| name.starts_with(it))
+                || name.ends_with("-lostcontainer");
         let is_rejected =
             ["NodeAffinity", "OutOf", "Unexpected"].iter().any(|it| name.starts_with(it));
         let expected = match () {
             () if !is_unknown && !is_rejected => None,
-            () if name.contains("-bare") => Some(Verdict::Stuck),
+            () if name.contains("-barenever") || name.starts_with("Terminating") => {
+                Some(Verdict::Stuck)
+            }
+            () if is_rejected && name.contains("-bare") => Some(Verdict::Stuck),
             () if is_unknown && name.ends_with("-job") => Some(Verdict::Spare),
             () => Some(Verdict::Restart),
         };
-        let mut world = World::new("rules.unknown.namespaces = ['*']", vec![pod]);
+        let mut world = World::new("", vec![pod]);
         let at_once = world.verdict(0);
         assert_eq!(at_once == expected, !is_unknown || name.ends_with("-job"), "{name}");
         assert_eq!(world.verdict(GRACE), expected, "{name}");
@@ -108,8 +108,9 @@ fn real_pods_get_the_verdict_that_their_names_imply() {
 }
 
 #[test]
-fn guards_hold_and_a_rule_can_lift_two_of_them() {
-    let lifted = "rules.restart-on-reboot = { bare = true, owners = ['Cluster'] }";
+fn the_guards_of_a_deletion_hold_and_a_rule_can_lift_two_of_them() {
+    let lifted =
+        "rules.restart-on-reboot = { action = 'delete', bare = true, owners = ['Cluster'] }";
     let kind = "/metadata/ownerReferences/0/kind";
     for (pointer, value, can_be_lifted) in [
         ("/metadata/ownerReferences", json!([]), true),
@@ -124,7 +125,7 @@ fn guards_hold_and_a_rule_can_lift_two_of_them() {
     ] {
         let verdict =
             |toml| World::new(toml, vec![pod("a", &[(pointer, value.clone())])]).verdict(0);
-        assert_eq!(verdict(""), Some(Verdict::Spare), "{pointer} {value}");
+        assert_eq!(verdict(DELETING), Some(Verdict::Spare), "{pointer} {value}");
         assert_eq!(verdict(lifted) == Some(Verdict::Restart), can_be_lifted, "{pointer} {value}");
     }
 }
@@ -174,7 +175,7 @@ fn the_gate_trusts_no_ready_from_the_last_boot_and_times_out() {
         )
     };
     for next in [Some(plugin("new")), None] {
-        let mut world = World::new("", vec![plugin("old"), pod("web", &[])]);
+        let mut world = World::new(DELETING, vec![plugin("old"), pod("web", &[])]);
         let waiting = ("web".to_owned(), Verdict::Wait(Duration::from_secs(360)));
         assert_eq!(world.at(clock(0)), [("old".into(), Verdict::Restart), waiting]);
         let (seconds, state) =
@@ -220,7 +221,7 @@ fn an_owner_keeps_its_count_for_an_hour_and_nothing_of_pods_that_have_gone() {
 
 #[test]
 fn each_restart_needs_a_ready_replacement_of_its_own() {
-    let mut world = World::new("", vec![pod("a", &[]), pod("b", &[]), pod("c", &[])]);
+    let mut world = World::new(DELETING, vec![pod("a", &[]), pod("b", &[]), pod("c", &[])]);
     world.replace(Some(pod("new", &[])));
     world.replace(Some(pod("slow", &[("/status/conditions", json!([]))])));
     world.replace(None);

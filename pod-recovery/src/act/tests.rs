@@ -1,0 +1,168 @@
+//! What is asked of a runtime and an API server, both the test's own.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use common::grpc::Listener;
+use proto::cri::runtime_service_server::{RuntimeService, RuntimeServiceServer};
+use proto::cri::*;
+use serde_json::json;
+use tonic::service::Routes;
+use tonic::{Request, Response, Result, Status};
+
+use super::sandbox;
+use crate::look::pod::Shutdown;
+use crate::look::runtime::Sandboxes;
+use crate::testing::{ApiServer, pod};
+
+/// It ignores filters, and notes each call that changes anything.
+#[derive(Default)]
+struct Runtime {
+    containers: Mutex<Vec<Container>>,
+    calls: Mutex<Vec<String>>,
+}
+
+impl Runtime {
+    fn note<T: Default>(&self, call: String) -> Result<Response<T>> {
+        let is_gone = call.ends_with("collected");
+        self.calls.lock().unwrap().push(call);
+        if is_gone { Err(Status::not_found("")) } else { Ok(T::default().into()) }
+    }
+}
+
+#[tonic::async_trait]
+impl RuntimeService for Runtime {
+    async fn list_pod_sandbox(
+        &self,
+        _: Request<ListPodSandboxRequest>,
+    ) -> Result<Response<ListPodSandboxResponse>> {
+        let items =
+            [("live", "ours"), ("collected", "ours"), ("namesake", "other")].map(|(id, uid)| {
+                let metadata = PodSandboxMetadata { uid: uid.into(), ..Default::default() };
+                PodSandbox { id: id.into(), metadata: Some(metadata), ..Default::default() }
+            });
+        Ok(ListPodSandboxResponse { items: items.into() }.into())
+    }
+
+    async fn list_containers(
+        &self,
+        _: Request<ListContainersRequest>,
+    ) -> Result<Response<ListContainersResponse>> {
+        Ok(ListContainersResponse { containers: self.containers.lock().unwrap().clone() }.into())
+    }
+
+    async fn exec_sync(
+        &self,
+        call: Request<ExecSyncRequest>,
+    ) -> Result<Response<ExecSyncResponse>> {
+        let ExecSyncRequest { container_id, cmd, .. } = call.into_inner();
+        self.note(format!("run {} in {container_id}", cmd.join(" ")))
+    }
+
+    async fn stop_container(
+        &self,
+        call: Request<StopContainerRequest>,
+    ) -> Result<Response<StopContainerResponse>> {
+        let StopContainerRequest { container_id, timeout } = call.into_inner();
+        assert!((500..=600).contains(&timeout), "the grace period was {timeout} s");
+        for container in self.containers.lock().unwrap().iter_mut() {
+            if container.id == container_id {
+                container.set_state(ContainerState::ContainerExited);
+            } else if container.id == "db-again" && container_id == "proxy" {
+                container.set_state(ContainerState::ContainerRunning);
+            }
+        }
+        self.note(format!("stop {container_id}"))
+    }
+
+    async fn stop_pod_sandbox(
+        &self,
+        call: Request<StopPodSandboxRequest>,
+    ) -> Result<Response<StopPodSandboxResponse>> {
+        self.note(format!("stop sandbox {}", call.get_ref().pod_sandbox_id))
+    }
+
+    async fn remove_pod_sandbox(
+        &self,
+        call: Request<RemovePodSandboxRequest>,
+    ) -> Result<Response<RemovePodSandboxResponse>> {
+        self.note(format!("remove sandbox {}", call.get_ref().pod_sandbox_id))
+    }
+}
+
+fn container(name: &str, sandbox: &str, state: ContainerState) -> Container {
+    Container {
+        id: name.into(),
+        pod_sandbox_id: sandbox.into(),
+        metadata: Some(ContainerMetadata { name: name.into() }),
+        state: state.into(),
+        ..Container::default()
+    }
+}
+
+async fn serve(path: PathBuf, routes: Routes) -> PathBuf {
+    let listener = Listener::bind(&path).await.unwrap();
+    tokio::spawn(listener.serve(routes, async || std::future::pending().await));
+    path
+}
+
+#[tokio::test]
+async fn only_the_pods_own_sandboxes_go_and_only_after_each_container_has_stopped_gracefully() {
+    let mut db = container("db", "live", ContainerState::ContainerRunning);
+    let hook = r#"{"exec":{"command":["pg_ctl","stop"]}}"#;
+    db.annotations.insert("io.kubernetes.container.preStopHandler".into(), hook.into());
+    let containers = vec![
+        container("proxy", "live", ContainerState::ContainerRunning),
+        db,
+        // The kubelet starts this one while the sidecar stops.
+        container("db-again", "live", ContainerState::ContainerCreated),
+        container("bystander", "namesake", ContainerState::ContainerRunning),
+    ];
+    let runtime = Arc::new(Runtime { containers: containers.into(), ..Runtime::default() });
+    let folder = tempfile::tempdir().unwrap();
+    let cri = Routes::new(RuntimeServiceServer::from_arc(runtime.clone()));
+    let endpoints = [
+        folder.path().join("absent.sock"),
+        serve(folder.path().join("no-cri.sock"), Routes::default()).await,
+        serve(folder.path().join("cri.sock"), cri).await,
+    ];
+
+    assert!(Sandboxes::of("ours", &endpoints[..2]).await.is_err(), "unknown is not absent");
+    let sandboxes = Sandboxes::of("ours", &endpoints).await.unwrap();
+    let shutdown = Shutdown { grace: Duration::from_secs(600), sidecars: vec!["proxy".into()] };
+    let removed = sandbox::remove(sandboxes, shutdown).await.unwrap();
+
+    assert_eq!(Vec::from_iter(removed), ["db", "db-again", "proxy"]);
+    let expected = [
+        "run pg_ctl stop in db",
+        "stop db",
+        "stop proxy",
+        "stop db-again",
+        "stop sandbox live",
+        "stop sandbox collected",
+        "remove sandbox live",
+        "remove sandbox collected",
+    ];
+    assert_eq!(*runtime.calls.lock().unwrap(), expected);
+}
+
+#[tokio::test]
+async fn a_ready_pod_is_evicted_and_another_is_deleted_only_if_it_has_not_changed() {
+    let server = ApiServer::with(vec![]);
+    let unready = pod("a", &[("/status/conditions", json!([]))]);
+    assert!(super::delete(&server.credential, &unready).await.is_err());
+    let (line, body) = server.requests.recv().unwrap();
+    assert!(line.starts_with("DELETE /api/v1/namespaces/openstack/pods/a"), "{line}");
+    assert_eq!(body, json!({"preconditions": {"uid": "a", "resourceVersion": "7"}}));
+
+    assert!(super::delete(&server.credential, &pod("a", &[])).await.is_err());
+    let (line, body) = server.requests.recv().unwrap();
+    assert!(line.contains("/pods/a/eviction") && !line.contains("dryRun"), "{line}");
+    assert_eq!(body["deleteOptions"], json!({"preconditions": {"uid": "a"}}));
+
+    assert!(super::try_eviction(&server.credential, &pod("a", &[])).await.is_err());
+    let (line, body) = server.requests.recv().unwrap();
+    assert!(line.contains("/pods/a/eviction") && line.contains("dryRun=All"), "{line}");
+    assert_eq!(body["deleteOptions"]["dryRun"], json!(["All"]));
+}
