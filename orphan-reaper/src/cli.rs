@@ -6,9 +6,8 @@ use std::time::Duration;
 use common::flags::{self, KubeletCredential, NodeName, RunFlags};
 use common::kubelet::Kubelet;
 use common::report::Output;
+use common::runtime::RuntimeEndpoint;
 use common::settings::NO_VARIABLE;
-
-const USUAL_RUNTIMES: [&str; 2] = ["/run/containerd/containerd.sock", "/run/crio/crio.sock"];
 
 const EXAMPLES: &str = "\
 Examples:
@@ -38,9 +37,8 @@ pub struct Settings {
     pub node: NodeName,
     #[command(flatten)]
     pub api: KubeletCredential,
-    /// The container runtime's socket [default: containerd's or CRI-O's, whichever is served]
-    #[arg(long, global = true, value_name = "PATH", value_parser = flags::socket_path())]
-    runtime_endpoint: Option<PathBuf>,
+    #[command(flatten)]
+    pub runtime: RuntimeEndpoint,
     /// How long a pod's folder must have been an orphan before it goes
     #[arg(long, global = true, value_name = "DURATION", default_value = "2m")]
     #[arg(value_parser = flags::duration)]
@@ -64,15 +62,6 @@ pub struct Settings {
     #[arg(long, global = true, value_name = "PATH", default_value = "/var/lib/relight/quarantine")]
     #[arg(value_parser = flags::absolute_path())]
     pub quarantine: PathBuf,
-}
-
-impl Settings {
-    /// The sockets at which the runtime may be, the likeliest first.
-    pub fn runtime_endpoints(&self) -> Vec<PathBuf> {
-        self.runtime_endpoint
-            .clone()
-            .map_or_else(|| USUAL_RUNTIMES.map(PathBuf::from).into(), |path| vec![path])
-    }
 }
 
 #[derive(Debug, clap::Subcommand)]

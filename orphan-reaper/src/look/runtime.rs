@@ -46,7 +46,7 @@ pub enum Activity {
 }
 
 pub async fn ask(settings: &Settings, patience: Duration) -> Runtime {
-    for endpoint in settings.runtime_endpoints() {
+    for endpoint in settings.runtime.candidates() {
         let answer = match socket::is_served(&endpoint) {
             Ok(false) => continue,
             Ok(true) => list(&endpoint, patience).await,
@@ -124,7 +124,7 @@ pub fn activity(settings: &Settings, runtime: &Runtime) -> Activity {
 
 /// Containers outlive a stopped runtime, and so do their mounts, of which a fresh boot has none.
 fn mount_of_a_pod(settings: &Settings) -> std::io::Result<Option<PathBuf>> {
-    let endpoints = settings.runtime_endpoints();
+    let endpoints = settings.runtime.candidates();
     let folders: Vec<_> = endpoints
         .iter()
         .map(|endpoint| durable::parent(endpoint).to_owned())

@@ -1,10 +1,10 @@
 //! What is asked of a runtime and an API server, both the test's own.
 
+use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use common::grpc::Listener;
 use proto::cri::runtime_service_server::{RuntimeService, RuntimeServiceServer};
 use proto::cri::*;
 use serde_json::json;
@@ -33,6 +33,10 @@ impl Runtime {
 
 #[tonic::async_trait]
 impl RuntimeService for Runtime {
+    async fn version(&self, _: Request<VersionRequest>) -> Result<Response<VersionResponse>> {
+        Err(Status::unimplemented("a restart does not ask"))
+    }
+
     async fn list_pod_sandbox(
         &self,
         _: Request<ListPodSandboxRequest>,
@@ -102,8 +106,7 @@ fn container(name: &str, sandbox: &str, state: ContainerState) -> Container {
 }
 
 async fn serve(path: PathBuf, routes: Routes) -> PathBuf {
-    let listener = Listener::bind(&path).await.unwrap();
-    tokio::spawn(listener.serve(routes, async || std::future::pending().await));
+    tokio::spawn(common::grpc::answer(UnixListener::bind(&path).unwrap(), routes));
     path
 }
 
