@@ -116,6 +116,7 @@ fi
 }
 
 %daemon csi-plugin
+%{_prefix}/lib/udev/rules.d/59-relight-csi-plugin.rules
 %daemon kvm-device-plugin
 %daemon plugin-watcher
 %daemon orphan-reaper
