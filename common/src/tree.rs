@@ -111,6 +111,16 @@ struct Level {
 
 /// Visits `name` and all below it, each folder after its content.
 pub fn walk(parent: BorrowedFd<'_>, name: &CStr, visit: &mut Visit<'_>) -> io::Result<()> {
+    walk_past_errors(parent, name, visit, &mut explain)
+}
+
+/// [`walk`], which goes on after an entry that cannot be read or visited if `explain` accepts the error.
+pub fn walk_past_errors(
+    parent: BorrowedFd<'_>,
+    name: &CStr,
+    visit: &mut Visit<'_>,
+    explain: &mut dyn FnMut(Errno, &CStr) -> io::Result<()>,
+) -> io::Result<()> {
     let mut levels: Vec<Level> = Vec::new();
     let mut open: Option<OwnedFd> = None;
     let mut next = Some((name.to_owned(), FileType::Unknown));

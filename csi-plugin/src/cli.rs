@@ -105,6 +105,9 @@ pub struct Run {
     /// The CSI socket [default: plugins/local.csi.relight.dev/csi.sock in the kubelet's root]
     #[arg(long, value_name = "PATH", value_parser = flags::socket_path())]
     pub endpoint: Option<PathBuf>,
+    /// Serve volumes as usual, but delete none, and say which would be deleted
+    #[arg(long)]
+    pub dry_run: bool,
 }
 
 #[derive(Debug, clap::Args)]

@@ -6,7 +6,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
 use crate::error::Result;
-use crate::pool::{Location, Pool, VolumeId};
+use crate::failures::Failures;
+use crate::pool::{Location, Pool, Pools, VolumeId};
 
 type Turn = tokio::sync::Mutex<()>;
 
@@ -17,7 +18,8 @@ pub struct Driver(Arc<Shared>);
 struct Shared {
     node: String,
     location: Location,
-    pool: Mutex<Option<Arc<Pool>>>,
+    pools: Mutex<Pools>,
+    failures: Failures,
     turns: Mutex<HashMap<VolumeId, Weak<Turn>>>,
     /// When each operation that is under way began.
     starts: Mutex<Vec<Weak<Instant>>>,
@@ -28,8 +30,9 @@ impl Driver {
     pub fn new(node: String, location: Location) -> Self {
         Self(Arc::new(Shared {
             node,
+            failures: Failures::of(&location),
             location,
-            pool: Mutex::default(),
+            pools: Mutex::default(),
             turns: Mutex::default(),
             starts: Mutex::default(),
         }))
@@ -39,29 +42,45 @@ impl Driver {
         &self.0.node
     }
 
-    /// Runs `work`, which changes no volume.
+    pub fn location(&self) -> &Location {
+        &self.0.location
+    }
+
+    pub fn failures(&self) -> &Failures {
+        &self.0.failures
+    }
+
+    /// Runs `work`, which changes no volume, on the pool in which new volumes are made.
     pub async fn read<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Pool) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        self.run(None, |pool| work(&*pool?)).await
+        self.read_all(|pools| work(pools.main()?)).await
     }
 
-    /// Runs `work` with the volume `id` to itself.
+    /// Runs `work`, which changes no volume, on all the pools.
+    pub async fn read_all<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Pools) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        self.run(None, work).await
+    }
+
+    /// Runs `work` with the volume `id` to itself, on the pool that has it or would get it.
     pub async fn change<T: Send + 'static>(
         &self,
         id: &VolumeId,
         work: impl FnOnce(&Pool, &VolumeId) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let owned = id.clone();
-        self.run(Some(id), move |pool| work(&*pool?, &owned)).await
+        self.run(Some(id), move |pools| work(pools.holding(&owned)?, &owned)).await
     }
 
-    /// Runs `work` in the turn of `id`, whether or not the pool can be had.
+    /// Runs `work` in the turn of `id`, whether or not any pool can be had.
     pub async fn run<T: Send + 'static>(
         &self,
         id: Option<&VolumeId>,
-        work: impl FnOnce(Result<Arc<Pool>>) -> Result<T> + Send + 'static,
+        work: impl FnOnce(&Pools) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let turn = match id {
             Some(id) => Some(self.turn(id).lock_owned().await),
@@ -72,7 +91,7 @@ impl Driver {
         // The turn goes with the work, which carries on if the caller gives up waiting.
         let task = tokio::task::spawn_blocking(move || {
             let _held = (turn, start);
-            work(shared.pool())
+            work(&shared.pools())
         });
         task.await.map_err(io::Error::other)?
     }
@@ -98,14 +117,11 @@ impl Driver {
 }
 
 impl Shared {
-    /// Looked up on each use, since its disk may come late or go away.
-    fn pool(&self) -> Result<Arc<Pool>> {
-        let mut open = self.pool.lock().unwrap_or_else(PoisonError::into_inner);
-        let pool = match open.take().filter(|pool| pool.is_in_place()) {
-            Some(pool) => pool,
-            None => Arc::new(Pool::open(&self.location)?),
-        };
-        Ok(Arc::clone(open.insert(pool)))
+    /// Looked up on each use, since a disk may come late or go away.
+    fn pools(&self) -> Pools {
+        let mut pools = self.pools.lock().unwrap_or_else(PoisonError::into_inner);
+        *pools = pools.reopen(&self.location);
+        pools.clone()
     }
 }
 
@@ -119,14 +135,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_volume_stays_taken_after_its_caller_gives_up_and_others_do_not_wait() {
-        let folder = tempfile::tempdir().unwrap();
-        let at = |name| folder.path().join(name);
-        let location = Location {
-            path: at("pool"),
-            known_pools: at("known"),
-            kubelet_root: at(""),
-            reserve: None,
-        };
+        let (_folder, location) = crate::pool::tests::scratch();
         let driver = Driver::new("node".into(), location);
         let [a, b] = ["a", "b"].map(VolumeId::for_name);
 

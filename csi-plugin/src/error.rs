@@ -2,6 +2,7 @@
 
 use std::io;
 
+use rustix::io::Errno;
 use tonic::Code;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -65,7 +66,22 @@ impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
     fn doing(self, what: impl FnOnce() -> String) -> io::Result<T> {
         self.map_err(|error| {
             let error = error.into();
-            io::Error::new(error.kind(), format!("failed to {}: {error}", what()))
+            io::Error::new(error.kind(), Failed { what: what(), error })
         })
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("failed to {what}: {error}")]
+struct Failed {
+    what: String,
+    error: io::Error,
+}
+
+/// The system's code for the error, also after [`Doing::doing`].
+pub fn errno(error: &io::Error) -> Option<Errno> {
+    match error.get_ref().and_then(|inner| inner.downcast_ref::<Failed>()) {
+        Some(failed) => errno(&failed.error),
+        None => Errno::from_io_error(error),
     }
 }

@@ -11,9 +11,9 @@ use tokio::sync::watch;
 
 use crate::driver::Driver;
 use crate::error::Result;
-use crate::pool::{Pool, Stage, VolumeId};
+use crate::pool::{Backend, Pool, Pools, Stage, VolumeId};
 use crate::volume::mounts::Mounts;
-use crate::volume::{delete, health};
+use crate::volume::{create, delete, health, kubelet_record};
 
 const SWEEP_EVERY: Duration = Duration::from_secs(60);
 const POOL_RETRY: Duration = Duration::from_secs(5);
@@ -24,6 +24,8 @@ struct Sweep {
     line: String,
     volumes: Vec<VolumeId>,
     problems: Vec<String>,
+    /// Until the next sweep.
+    pause: Duration,
 }
 
 pub async fn run(
@@ -34,7 +36,7 @@ pub async fn run(
     let (mut lasting, mut without_pv) = (Lasting::default(), HashMap::new());
     loop {
         let (line, pause) = match sweep(driver).await {
-            Ok(Sweep { line, mut volumes, problems }) => {
+            Ok(Sweep { line, mut volumes, problems, pause }) => {
                 volumes.retain(|id| with_pv.borrow().as_ref().is_some_and(|ids| !ids.contains(id)));
                 let since = |id| (without_pv.get(&id).copied().unwrap_or_else(Instant::now), id);
                 without_pv =
@@ -44,7 +46,7 @@ pub async fn run(
                 if !driver.is_stalled(PATIENCE) {
                     metrics::pass_succeeded();
                 }
-                (line, SWEEP_EVERY)
+                (line, pause)
             }
             Err(error) => {
                 lasting.set([error.to_string()]);
@@ -59,7 +61,7 @@ pub async fn run(
 /// Apart from [`run`], which a disk that hangs may stop too.
 pub async fn notice_stalls(driver: &Driver) -> Infallible {
     const STALLED: &str = "an operation on the pool has not ended for a long time; \
-                           unless a large volume is being deleted or given to a new fsGroup, check the pool's disk";
+                           unless a large volume is being checked, deleted or given to a new fsGroup, check the pool's disk";
     let mut lasting = Lasting::default();
     loop {
         tokio::time::sleep(PATIENCE / 2).await;
@@ -73,38 +75,93 @@ pub fn lacks_pv(id: &VolumeId) -> String {
     format!("{id} has no PV; its data is kept, and `csi-plugin recover {id}` brings it back")
 }
 
+/// Apart from [`run`], since a walk through a large directory can take minutes.
+pub async fn watch_directories(driver: &Driver) -> Infallible {
+    let mut lasting = Lasting::default();
+    loop {
+        let start = Instant::now();
+        let volumes = driver.read_all(|pools| {
+            let volumes = pools.ids()?.into_iter().filter_map(|id| pools.find(&id).ok()?);
+            Ok(volumes.filter(|volume| volume.record.backend == Backend::Directory).collect())
+        });
+        let volumes: Vec<_> = volumes.await.unwrap_or_default();
+        let problems = tokio::task::spawn_blocking(move || {
+            let overuse = |volume| health::overuse(volume, health::directory_bytes(volume).ok()?);
+            volumes
+                .iter()
+                .filter_map(|volume| Some(format!("{}: {}", volume.id, overuse(volume)?)))
+                .collect::<Vec<_>>()
+        });
+        lasting.set(problems.await.unwrap_or_default());
+        // So that walking takes a hundredth of the time at most.
+        tokio::time::sleep(SWEEP_EVERY.max(start.elapsed() * 100)).await;
+    }
+}
+
 async fn sweep(driver: &Driver) -> Result<Sweep> {
-    let leftovers = driver
-        .read(|pool| Ok([pool.ids(Stage::Creating)?, pool.ids(Stage::Deleting)?].concat()))
+    let kubelet_root = driver.location().kubelet_root.clone();
+    let (leftovers, without_record) = driver
+        .read_all(move |pools| {
+            let stages =
+                |pool: &Pool| [Stage::Creating, Stage::Deleting].map(|stage| pool.ids(stage));
+            let leftovers: Vec<_> =
+                pools.available().flat_map(stages).flatten().flatten().collect();
+            let mounts = Mounts::read()?;
+            let lacks_record =
+                |id: &&VolumeId| !kubelet_record::lost(&kubelet_root, &mounts, id).is_empty();
+            Ok((leftovers, mounts.volumes().filter(lacks_record).cloned().collect::<Vec<_>>()))
+        })
         .await?;
     let mut failures = Vec::new();
     for id in leftovers {
+        let turn = id.clone();
         // If it is being made right now, its turn comes when that is done and nothing is left.
-        let cleared = driver.change(&id, |pool, id| Ok(delete::clear_leftovers(pool, id)?)).await;
-        failures.extend(cleared.err().map(|error| error.to_string()));
+        let cleared = driver.run(Some(&turn), move |pools| {
+            pools.available().try_for_each(|pool| delete::clear_leftovers(pool, &id))
+        });
+        failures.extend(cleared.await.err());
     }
-    let mut sweep = driver.read(inspect).await?;
-    sweep.problems.extend(failures);
+    for id in without_record {
+        let (this, turn) = (driver.clone(), id.clone());
+        let restored = driver.run(Some(&turn), move |_| {
+            Ok(kubelet_record::restore(&this.location().kubelet_root, &id, this.node())?)
+        });
+        failures.extend(restored.await.err());
+    }
+    let mut sweep = driver.read_all(inspect).await?;
+    sweep.problems.extend(failures.iter().map(ToString::to_string));
     Ok(sweep)
 }
 
-fn inspect(pool: &Pool) -> Result<Sweep> {
-    let (volumes, space, mounts) = (pool.ids(Stage::Live)?, pool.space()?, Mounts::read()?);
+fn inspect(pools: &Pools) -> Result<Sweep> {
+    let (volumes, mounts) = (pools.ids()?, Mounts::read()?);
+    let mut problems = pools.problems();
+    let pause = if problems.is_empty() { SWEEP_EVERY } else { POOL_RETRY };
     metrics::set("pool_volumes", "Volumes in the pool.", volumes.len() as u64);
-    metrics::set("pool_size_bytes", "The size of the pool's filesystem.", space.total);
-    metrics::set("pool_available_bytes", "Room for new volumes.", space.available);
-    metrics::set("pool_reserved_bytes", "Space that is never given to volumes.", space.reserved);
-    let problem = |id| match pool.find(id) {
-        Ok(volume) => health::problem(pool, &volume?, mounts.of(id).next()),
+    let line = match pools.main() {
+        Ok(pool) => {
+            let space = pool.space()?;
+            metrics::set("pool_size_bytes", "The size of the pool's filesystem.", space.total);
+            metrics::set("pool_available_bytes", "Room for new volumes.", space.available);
+            metrics::set(
+                "pool_reserved_bytes",
+                "Space that is never given to volumes.",
+                space.reserved,
+            );
+            problems.extend(create::obstacle(pool)?);
+            format!(
+                "{}, room for {}",
+                text::count(volumes.len(), "volume"),
+                text::size(space.available)
+            )
+        }
+        Err(error) if volumes.is_empty() => return Err(error),
+        Err(error) => error.to_string(),
+    };
+    let problem = |id| match pools.holding(id).and_then(|pool| Ok((pool, pool.find(id)?))) {
+        Ok((pool, volume)) => health::problem(pool, &volume?, mounts.of(id).next()),
         Err(error) => Some(error.to_string()),
     };
-    Ok(Sweep {
-        line: format!(
-            "{}, room for {}",
-            text::count(volumes.len(), "volume"),
-            text::size(space.available)
-        ),
-        problems: volumes.iter().filter_map(|id| Some(format!("{id}: {}", problem(id)?))).collect(),
-        volumes,
-    })
+    problems.extend(volumes.iter().filter_map(|id| Some(format!("{id}: {}", problem(id)?))));
+    Ok(Sweep { line, volumes, problems, pause })
 }

@@ -8,6 +8,7 @@ mod cli;
 mod csi;
 mod driver;
 mod error;
+mod failures;
 mod housekeeping;
 mod kernel;
 mod names;

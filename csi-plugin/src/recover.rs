@@ -6,15 +6,16 @@ use common::{report, text};
 use serde_json::json;
 
 use crate::cli::Settings;
-use crate::pool::{Pool, VolumeId};
+use crate::pool::{Pools, VolumeId};
 use crate::provisioner::objects;
 use crate::quantity;
 
 pub fn print(settings: &Settings, volume: &str) -> anyhow::Result<Outcome> {
     let node = settings.node_name()?;
-    let pool = Pool::inspect(&settings.location())?.context("there is no pool; check --pool")?;
+    let pools = Pools::inspect(&settings.location());
     let id = VolumeId::parse(volume)
         .with_context(|| format!("{volume:?} is not a volume; `csi-plugin status` lists them"))?;
+    let pool = pools.holding(&id)?;
     let volume = pool.get(&id)?;
 
     let mut claim = volume.record.claim.clone().unwrap_or_default();

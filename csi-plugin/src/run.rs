@@ -6,10 +6,10 @@ use std::path::Path;
 use std::time::Duration;
 
 use common::api::Credential;
-use common::grpc;
 use common::program::Outcome;
 use common::registration::{Plugin, Sockets};
 use common::service::{self, Stop};
+use common::{grpc, safe_mode};
 use proto::csi::GetPluginInfoRequest;
 use proto::csi::identity_client::IdentityClient;
 use tokio::sync::watch;
@@ -27,6 +27,12 @@ pub async fn run(settings: &Settings, run: &Run) -> anyhow::Result<Outcome> {
 }
 
 async fn work(settings: &Settings, run: &Run) -> anyhow::Result<Infallible> {
+    if run.dry_run {
+        safe_mode::enter(
+            "this is a dry run; to end it, remove RELIGHT_DRY_RUN or --dry-run and restart".into(),
+            || false,
+        );
+    }
     let driver = Driver::new(settings.node_name()?, settings.location());
     let endpoint = run
         .endpoint
@@ -46,6 +52,7 @@ async fn work(settings: &Settings, run: &Run) -> anyhow::Result<Infallible> {
         never = provisioner::run(&driver, &credential, &note, &with_pv) => match never {},
         never = service::alive_while(async || answers(&endpoint).await) => match never {},
         never = housekeeping::run(&driver, notes, &with_pv) => match never {},
+        never = housekeeping::watch_directories(&driver) => match never {},
         never = housekeeping::notice_stalls(&driver) => match never {},
     }
 }

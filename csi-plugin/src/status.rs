@@ -1,4 +1,4 @@
-//! `status`: the pool's volumes. The API server is asked for one thing only: which of them have a PV.
+//! `status`: the pool's volumes. The API server is asked only for their PVs.
 
 use common::api::{self, Credential};
 use common::report::{Report, Row};
@@ -6,11 +6,12 @@ use common::text;
 use serde::Serialize;
 
 use crate::cli::{OwnKubeconfig, Settings};
+use crate::failures::Failures;
 use crate::housekeeping;
-use crate::pool::{self, Backend, Pool, Stage, VolumeId};
+use crate::pool::{Backend, Location, Pools, Stage, VolumeId};
 use crate::provisioner::findings::NodePvs;
-use crate::volume::health;
 use crate::volume::mounts::Mounts;
+use crate::volume::{create, health, kubelet_record};
 
 /// Null means unknown.
 #[derive(Debug, Default, Serialize)]
@@ -56,33 +57,25 @@ impl Row for Item {
 pub async fn report(settings: &Settings, own: &OwnKubeconfig) -> anyhow::Result<Report<Item>> {
     let location = settings.location();
     let mut report = Report::default();
-    let Some(pool) = Pool::inspect(&location)? else {
-        report.summary = format!(
-            "There is no pool in {} yet; `csi-plugin run` starts one.",
-            location.path.display()
-        );
-        return Ok(report);
-    };
-    let (ids, space, mounts) = (pool.ids(Stage::Live)?, pool.space()?, Mounts::read()?);
-    let [available, total, reserved] =
-        [space.available, space.total, space.reserved].map(text::size);
-    report.summary = format!(
-        "{} in {}. Room for {available} more, of {total} with {reserved} in reserve.",
-        text::count(ids.len(), "volume"),
-        pool.path().display(),
-    );
-
-    if ids.is_empty() {
-        report.attention.extend(pool::others_with_volumes(&location)?.iter().map(|other| {
-            format!("this pool is empty, and the node's earlier one in {other} has volumes; set RELIGHT_POOL to that, or remove it")
-        }));
+    let (pools, mounts) = (Pools::inspect(&location), Mounts::read()?);
+    report.attention = pools.problems();
+    let ids = pools.ids()?;
+    report.summary = summary(&pools, &location)?;
+    if let Ok(pool) = pools.main()
+        && let Some(obstacle) = create::obstacle(pool)?
+    {
+        // Whoever has directories there has chosen to do without limits.
+        let is_directory =
+            |id| pool.get(id).is_ok_and(|volume| volume.record.backend == Backend::Directory);
+        let is_chosen = !pool.is_in_memory() && ids.iter().any(is_directory);
+        if is_chosen { &mut report.warnings } else { &mut report.attention }.push(obstacle);
     }
 
     let with_pv = match NodePvs::list(&Credential::new(&own.kubeconfig), &settings.node_name()?)
         .await
     {
         Ok(pvs) => {
-            report.attention.extend(pvs.problems(|id| pool.find(id)));
+            report.attention.extend(pvs.problems(|id| pools.find(id)));
             Some(pvs.volumes())
         }
         Err(error @ api::Error::NoCredential(_)) => {
@@ -97,8 +90,15 @@ pub async fn report(settings: &Settings, own: &OwnKubeconfig) -> anyhow::Result<
             None
         }
     };
+    let mut failures = Failures::of(&location).current();
     for id in ids {
-        let Some(mut item) = describe(&pool, &id, &mounts) else { continue };
+        let Some(mut item) = describe(&pools, &id, &mounts) else { continue };
+        let failed = failures.extract_if(.., |failure| failure.volume == id.as_str()).last();
+        if let Some(failure) = failed {
+            let other = item.problem.take().filter(|problem| *problem != failure.error);
+            report.attention.extend(other.map(|problem| format!("{id}: {problem}")));
+            item.problem = Some(failure.describe());
+        }
         item.has_pv = with_pv.as_ref().map(|ids| ids.contains(&id));
         report.attention.extend(item.problem.iter().map(|problem| format!("{id}: {problem}")));
         if item.has_pv == Some(false) {
@@ -106,18 +106,51 @@ pub async fn report(settings: &Settings, own: &OwnKubeconfig) -> anyhow::Result<
         }
         report.items.push(item);
     }
+    report.attention.extend(
+        failures.iter().map(|failure| format!("{}: {}", failure.volume, failure.describe())),
+    );
+    for id in mounts.volumes() {
+        report.attention.extend(kubelet_record::lost(&location.kubelet_root, &mounts, id).iter().map(|lost| {
+            format!(
+                "{id}: the kubelet has lost {}, so the pod would stay Terminating; the daemon writes it \
+                 again within a minute, or at once after `systemctl restart csi-plugin`",
+                lost.file.display()
+            )
+        }));
+    }
     Ok(report)
 }
 
+fn summary(pools: &Pools, location: &Location) -> anyhow::Result<String> {
+    let mut sentences = Vec::new();
+    if pools.main().is_err() && pools.problems().is_empty() {
+        let path = location.path.display();
+        sentences.push(format!("There is no pool in {path} yet; `csi-plugin run` starts one."));
+    }
+    for pool in pools.available() {
+        let (volumes, path) =
+            (text::count(pool.ids(Stage::Live)?.len(), "volume"), pool.path().display());
+        sentences.push(if pools.main().is_ok_and(|main| main.path() == pool.path()) {
+            let space = pool.space()?;
+            let [available, total, reserved] = [space.available, space.total, space.reserved].map(text::size);
+            format!("{volumes} in {path}. Room for {available} more, of {total} with {reserved} in reserve.")
+        } else {
+            format!("{volumes} in the earlier pool {path}.")
+        });
+    }
+    Ok(if sentences.is_empty() { "No volume is served.".into() } else { sentences.join(" ") })
+}
+
 /// `None` if it was deleted this instant.
-fn describe(pool: &Pool, id: &VolumeId, mounts: &Mounts) -> Option<Item> {
+fn describe(pools: &Pools, id: &VolumeId, mounts: &Mounts) -> Option<Item> {
     let points = mounts.of(id).map(|mount| mount.point.display().to_string()).collect();
     let item = Item { volume: id.to_string(), mounts: points, ..Item::default() };
-    let volume = match pool.find(id) {
-        Ok(volume) => volume?,
+    let (pool, volume) = match pools.holding(id).and_then(|pool| Ok((pool, pool.find(id)?))) {
+        Ok((pool, volume)) => (pool, volume?),
         Err(error) => return Some(Item { problem: Some(error.to_string()), ..item }),
     };
     let (mount, record) = (mounts.of(id).next(), &volume.record);
+    let used_bytes = health::used_bytes(pool, &volume, mount).ok().flatten();
     Some(Item {
         namespace: record.claim.as_ref().map(|claim| claim.namespace.clone()),
         claim: record.claim.as_ref().map(|claim| claim.name.clone()),
@@ -128,8 +161,9 @@ fn describe(pool: &Pool, id: &VolumeId, mounts: &Mounts) -> Option<Item> {
             None
         },
         size_bytes: Some(record.capacity_bytes),
-        used_bytes: health::used_bytes(pool, &volume, mount).ok().flatten(),
-        problem: health::problem(pool, &volume, mount),
+        used_bytes,
+        problem: health::problem(pool, &volume, mount)
+            .or_else(|| health::overuse(&volume, used_bytes?)),
         ..item
     })
 }

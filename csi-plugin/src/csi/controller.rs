@@ -9,7 +9,7 @@ use tonic::{Request, Response, Result, Status};
 use super::fields;
 use crate::driver::Driver;
 use crate::error::Error;
-use crate::pool::{Claim, Stage, VolumeId};
+use crate::pool::{Claim, VolumeId};
 use crate::volume::create::{self, Order};
 use crate::volume::wish::SizeRange;
 use crate::volume::{delete, grow};
@@ -31,7 +31,7 @@ impl Controller for Driver {
         let places = request.accessibility_requirements.unwrap_or_default().requisite;
         if !places.is_empty() && !places.iter().any(|place| fields::includes(place, self.node())) {
             let problem = format!("volumes here can be reached from node {} alone", self.node());
-            let exists = self.read(move |pool| pool.find(&id)).await?.is_some();
+            let exists = self.read_all(move |pools| pools.holding(&id)?.find(&id)).await?.is_some();
             return Err(
                 if exists { Error::Differs(problem) } else { Error::NoRoom(problem) }.into()
             );
@@ -68,7 +68,7 @@ impl Controller for Driver {
             .iter()
             .try_for_each(|capability| fields::check_complete(capability).map(drop))?;
         let id = fields::volume_id(&volume_id)?;
-        let record = self.read(move |pool| pool.get(&id)).await?.record;
+        let record = self.read_all(move |pools| pools.holding(&id)?.get(&id)).await?.record;
         let wish =
             fields::wish(&parameters, &volume_capabilities).map_err(|error| error.to_string());
         let (confirmed, message) = match wish.and_then(|wish| wish.check(&record)) {
@@ -90,8 +90,10 @@ impl Controller for Driver {
             return Err(Status::aborted("starting_token is not one of ours; list from the start"));
         }
         let node = self.node().to_owned();
-        let page = self.read(move |pool| {
-            let mut ids = pool.ids(Stage::Live)?;
+        let page = self.read_all(move |pools| {
+            // A list that left a pool out would say that its volumes are gone.
+            pools.main()?.check_others_are_available()?;
+            let mut ids = pools.ids()?;
             ids.retain(|id| Some(id) > after.as_ref());
             let more = most > 0 && !ids.drain(most.min(ids.len())..).as_slice().is_empty();
             let next_token = ids
@@ -101,7 +103,10 @@ impl Controller for Driver {
                 .unwrap_or_default();
             let entries = ids.iter().map(|id| {
                 // Zero is the specification's "unknown": a volume with a damaged record still exists.
-                let size = pool.get(id).map_or(0, |volume| volume.record.capacity_bytes);
+                let size = pools
+                    .holding(id)
+                    .and_then(|pool| pool.get(id))
+                    .map_or(0, |volume| volume.record.capacity_bytes);
                 list_volumes_response::Entry { volume: Some(describe(id, size, &node)) }
             });
             Ok(ListVolumesResponse { entries: entries.collect(), next_token })

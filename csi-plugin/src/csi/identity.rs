@@ -36,9 +36,11 @@ impl Identity for Driver {
     }
 
     async fn probe(&self, _: Request<ProbeRequest>) -> Result<Response<ProbeResponse>> {
-        self.read(|_| Ok(()))
-            .await
-            .map_err(|error| Status::failed_precondition(error.to_string()))?;
+        self.read_all(|pools| {
+            pools.available().next().map_or_else(|| pools.main().map(drop), |_| Ok(()))
+        })
+        .await
+        .map_err(|error| Status::failed_precondition(error.to_string()))?;
         Ok(Response::new(ProbeResponse { ready: Some(true) }))
     }
 }

@@ -1,15 +1,18 @@
 //! The Node service. There is no staging: each target is a mount of its own.
 
+use std::path::Path;
+
 use proto::csi::node_server::Node;
 use proto::csi::node_service_capability::{Rpc, Type, rpc};
 use proto::csi::volume_usage::Unit;
 use proto::csi::*;
-use tonic::{Request, Response, Result};
+use tonic::{Request, Response, Result, Status};
 
 use super::{controller, fields};
 use crate::driver::Driver;
 use crate::error::Error;
-use crate::pool::{Pool, VolumeId};
+use crate::failures::Call;
+use crate::pool::{Pools, VolumeId};
 use crate::volume::{health, mounts, publish};
 
 #[tonic::async_trait]
@@ -24,13 +27,22 @@ impl Node for Driver {
         let capability = volume_capability.ok_or_else(|| fields::missing("volume_capability"))?;
         fields::check_complete(&capability)?;
         let id = fields::volume_id(&volume_id)?;
-        // Here the specification calls a capability that we lack a failed precondition.
-        let mut wanted =
-            fields::usage(&capability).map_err(|error| Error::Blocked(error.to_string()))?;
-        if readonly {
-            wanted.make_read_only();
-        }
-        self.change(&id, move |pool, id| publish::publish(pool, id, &target_path, &wanted)).await?;
+        let (driver, turn, target) = (self.clone(), id.clone(), target_path.clone());
+        self.run(Some(&turn), move |pools| {
+            // Here the specification calls a capability that we lack a failed precondition.
+            let wanted =
+                fields::usage(&capability).map_err(|error| Error::Blocked(error.to_string()));
+            let result = wanted.and_then(|mut wanted| {
+                if readonly {
+                    wanted.make_read_only();
+                }
+                publish::publish(pools.holding(&id)?, &id, &target_path, &wanted)
+            });
+            driver.failures().note(Call::Mount, &id, &target_path, &result);
+            result
+        })
+        .await
+        .map_err(|error| refusal(error, &target))?;
         Ok(Response::new(NodePublishVolumeResponse {}))
     }
 
@@ -43,9 +55,20 @@ impl Node for Driver {
         // An unknown volume is not NOT_FOUND, as the specification has it: the kubelet would retry
         // for ever, and the pod would never go.
         let id = VolumeId::parse(fields::required("volume_id", &volume_id)?);
-        let turn = id.clone();
-        self.run(turn.as_ref(), move |pool| {
-            publish::unpublish(pool.ok().as_deref(), id.as_ref(), &target_path)
+        let (driver, turn) = (self.clone(), id.clone());
+        self.run(turn.as_ref(), move |pools| {
+            let pool = id.as_ref().map_or_else(|| pools.main(), |id| pools.holding(id)).ok();
+            let kubelet_root = &driver.location().kubelet_root;
+            let result = publish::unpublish(
+                pool.map(AsRef::as_ref),
+                kubelet_root,
+                id.as_ref(),
+                &target_path,
+            );
+            if let Some(id) = &id {
+                driver.failures().note(Call::Unmount, id, &target_path, &result);
+            }
+            result
         })
         .await?;
         Ok(Response::new(NodeUnpublishVolumeResponse {}))
@@ -60,7 +83,7 @@ impl Node for Driver {
         let id = fields::volume_id(&volume_id)?;
         // In the volume's turn, since looking at a mount makes its unmounting fail.
         let turn = id.clone();
-        let stats = self.run(Some(&turn), move |pool| stats(pool.as_deref(), &id, &volume_path));
+        let stats = self.run(Some(&turn), move |pools| stats(pools, &id, &volume_path));
         Ok(Response::new(stats.await?))
     }
 
@@ -103,22 +126,28 @@ impl Node for Driver {
     }
 }
 
+/// After an error that it takes as final, the kubelet removes its record of the mount. If the pod had
+/// the volume before a reboot, the kubelet still wants to unmount it, cannot without the record, and
+/// leaves the pod Terminating for ever. UNAVAILABLE is not final.
+fn refusal(error: Error, target: &str) -> Status {
+    let kind = Path::new(target).parent().and_then(Path::parent);
+    if kind.is_some_and(|kind| kind.ends_with("volumes/kubernetes.io~csi")) {
+        Status::unavailable(error.to_string())
+    } else {
+        error.into()
+    }
+}
+
 /// A volume that is mounted and in trouble is an answer with a condition, and not an error.
-fn stats(
-    pool: Result<&Pool, &Error>,
-    id: &VolumeId,
-    path: &str,
-) -> Result<NodeGetVolumeStatsResponse, Error> {
+fn stats(pools: &Pools, id: &VolumeId, path: &str) -> Result<NodeGetVolumeStatsResponse, Error> {
     let mount = mounts::published_at(id, path)?;
-    let found = pool
-        .map_err(ToString::to_string)
-        .and_then(|pool| Ok((pool, pool.get(id).map_err(|error| error.to_string())?)));
+    let found = pools.holding(id).and_then(|pool| Ok((pool, pool.get(id)?)));
     let (problem, raw_size) = match found {
         Ok((pool, volume)) => {
             let raw_size = volume.record.backend.is_block().then_some(volume.record.capacity_bytes);
             (health::problem(pool, &volume, Some(&mount)), raw_size)
         }
-        Err(problem) => (Some(problem), None),
+        Err(problem) => (Some(problem.to_string()), None),
     };
     let usage = |unit: Unit, total, available, used| {
         let [total, available, used] = [total, available, used].map(fields::signed);

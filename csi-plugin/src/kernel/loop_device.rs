@@ -7,6 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use fs_err::os::unix::fs::OpenOptionsExt;
 use fs_err::{File, OpenOptions};
 use linux_raw_sys::loop_device::{self as sys, loop_config, loop_info64};
 use nix::errno::Errno;
@@ -104,7 +105,10 @@ impl Loop {
                     |device| {
                         // SAFETY: the descriptor is open, and `config` outlives the call.
                         unsafe { configure(device.as_raw_fd(), &config) }?;
-                        Ok(Self { number, device: File::from_parts(device, node(number)) })
+                        // With `bdev_allow_write_mounted=0`, a device that is open for writing
+                        // cannot be mounted. Only the call above needs that.
+                        let reader = std::fs::File::open(node(number))?;
+                        Ok(Self { number, device: File::from_parts(reader, node(number)) })
                     },
                 );
             match attached {
@@ -144,6 +148,15 @@ impl Loop {
 
     pub fn is_read_only(&self) -> io::Result<bool> {
         Ok(self.status()?.lo_flags & READ_ONLY != 0)
+    }
+
+    /// Whether a filesystem is mounted on it, in any mount namespace.
+    pub fn is_claimed(&self) -> io::Result<bool> {
+        let exclusive = nix::libc::O_EXCL;
+        match OpenOptions::new().read(true).custom_flags(exclusive).open(self.path()) {
+            Err(error) if error.kind() == io::ErrorKind::ResourceBusy => Ok(true),
+            result => result.map(|_| false),
+        }
     }
 
     /// Keeps the device attached with no user. A mounted filesystem is a user, and a bind mount of

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::ops::Range;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::path::Path;
 
 use fs_err::File;
@@ -144,27 +144,34 @@ impl Quotas {
 
 /// The project in which new files in `folder` are counted.
 pub fn project_of(folder: &Path) -> io::Result<Option<u32>> {
-    let attributes = attributes(&File::open(folder)?)?;
+    let attributes = attributes(File::open(folder)?.as_fd())
+        .doing(|| format!("read the project of {}", folder.display()))?;
     Ok((attributes.fsx_xflags & FS_XFLAG_PROJINHERIT != 0).then_some(attributes.fsx_projid))
 }
 
 /// Puts the empty `folder`, and all that is ever made in it, in `project`.
 pub fn assign(folder: &Path, project: u32) -> io::Result<()> {
     let file = File::open(folder)?;
-    let mut attributes = attributes(&file)?;
-    attributes.fsx_projid = project;
-    attributes.fsx_xflags |= FS_XFLAG_PROJINHERIT;
-    // SAFETY: the descriptor is open, and `attributes` outlives the call.
-    unsafe { set_attributes(file.as_raw_fd(), &attributes) }
+    assign_one(file.as_fd(), true, project)
         .doing(|| format!("set the project of {}", folder.display()))?;
     file.sync_all()
 }
 
-fn attributes(file: &File) -> io::Result<fsxattr> {
+/// Puts one open file or folder in `project`.
+pub fn assign_one(file: BorrowedFd<'_>, is_folder: bool, project: u32) -> nix::Result<()> {
+    let mut attributes = attributes(file)?;
+    attributes.fsx_projid = project;
+    if is_folder {
+        attributes.fsx_xflags |= FS_XFLAG_PROJINHERIT;
+    }
+    // SAFETY: the descriptor is open, and `attributes` outlives the call.
+    unsafe { set_attributes(file.as_raw_fd(), &attributes) }.map(drop)
+}
+
+fn attributes(file: BorrowedFd<'_>) -> nix::Result<fsxattr> {
     // SAFETY: the structure is plain integers, for which zero is valid.
     let mut attributes: fsxattr = unsafe { std::mem::zeroed() };
     // SAFETY: the descriptor is open, and the kernel writes one such structure.
-    unsafe { get_attributes(file.as_raw_fd(), &mut attributes) }
-        .doing(|| format!("read the project of {}", file.path().display()))?;
+    unsafe { get_attributes(file.as_raw_fd(), &mut attributes) }?;
     Ok(attributes)
 }

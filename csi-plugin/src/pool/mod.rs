@@ -10,14 +10,16 @@
 //! A volume changes stage by one rename. So whatever a crash interrupts, all in `live` is whole,
 //! and all in the other two may go.
 
+mod disk;
 mod id;
 mod identity;
+mod pools;
 mod record;
 mod space;
 
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
 use common::durable::{self, missing_is_fine};
@@ -27,7 +29,7 @@ use common::pace::Pace;
 use uuid::Uuid;
 
 pub use self::id::VolumeId;
-pub use self::identity::others_with_volumes;
+pub use self::pools::Pools;
 pub use self::record::{Backend, Claim, Filesystem, History, Record};
 pub use self::space::{PROJECTS, Reserve};
 use crate::error::{Error, Result};
@@ -76,13 +78,14 @@ pub struct Pool {
     allocation: Mutex<()>,
     /// When to look again at images that all had their space.
     hole_search: Mutex<Pace>,
+    preallocates: OnceLock<bool>,
 }
 
 impl Pool {
     /// Opens the pool for this process alone, and starts one if nothing says that there should be one.
     pub fn open(location: &Location) -> Result<Self> {
         let open = || -> anyhow::Result<Self> {
-            if identity::check(location)?.is_none() {
+            if check(location)?.is_none() {
                 durable::create_folder(&location.path, 0o700)?;
             }
             let lock = Lock::acquire(&location.path, Duration::from_secs(1))?;
@@ -91,27 +94,38 @@ impl Pool {
             for stage in Stage::ALL {
                 durable::create_folder(&location.path.join(stage.folder()), 0o700)?;
             }
-            Ok(Self {
-                id,
-                location: location.clone(),
-                lock: Some(lock),
-                allocation: Mutex::default(),
-                hole_search: Mutex::new(Pace::slow()),
-            })
+            Ok(Self::new(id, location, Some(lock)))
         };
         open().map_err(|error| Error::NoPool(format!("{error:#}")))
     }
 
     /// Looks at the pool and changes nothing. `None` if it is yet to be started.
     pub fn inspect(location: &Location) -> Result<Option<Self>> {
-        let id = identity::check(location).map_err(|error| Error::NoPool(format!("{error:#}")))?;
-        Ok(id.map(|id| Self {
+        let id = check(location).map_err(|error| Error::NoPool(format!("{error:#}")))?;
+        Ok(id.map(|id| Self::new(id, location, None)))
+    }
+
+    fn new(id: Uuid, location: &Location, lock: Option<Lock>) -> Self {
+        Self {
             id,
             location: location.clone(),
-            lock: None,
+            lock,
             allocation: Mutex::default(),
             hole_search: Mutex::new(Pace::slow()),
-        }))
+            preallocates: OnceLock::new(),
+        }
+    }
+
+    /// Whether an image can be given its space in advance. A full disk gets the benefit of the doubt.
+    pub fn can_preallocate(&self) -> bool {
+        let known = self.preallocates.get().copied();
+        let found = known.or_else(|| disk::can_preallocate(self.path()));
+        found.is_none_or(|found| *self.preallocates.get_or_init(|| found))
+    }
+
+    /// Such a pool is served only until its volumes have gone, and has no room for more.
+    pub fn is_in_memory(&self) -> bool {
+        disk::is_in_memory(self.path())
     }
 
     /// False once its disk has gone, or another has been mounted over it.
@@ -215,6 +229,28 @@ pub fn volume_of(path: &Path) -> Option<VolumeId> {
     })
 }
 
+/// The pool's ID, or `None` if a pool may be started here.
+fn check(location: &Location) -> anyhow::Result<Option<Uuid>> {
+    // A filesystem that has shut down fails every call.
+    if rustix::fs::stat(&location.path).is_err_and(|errno| errno == rustix::io::Errno::IO) {
+        anyhow::bail!(
+            "the filesystem that holds {} has shut down; read the kernel's log (`journalctl -k`), check the disk, and reboot",
+            location.path.display()
+        );
+    }
+    let id = identity::check(location)?;
+    pools::check_not_moved(&location.path)?;
+    anyhow::ensure!(id.is_some() || !disk::is_in_memory(&location.path), in_memory(&location.path));
+    Ok(id)
+}
+
+pub fn in_memory(path: &Path) -> String {
+    format!(
+        "{} is in memory (tmpfs), where a reboot loses every volume, so none is made; set RELIGHT_POOL to a folder on a disk",
+        path.display()
+    )
+}
+
 /// Fails if [`volume_of`] would be misled by the pool's own path, as the table of mounts or sysfs shows it.
 fn check_path(pool: &Path) -> anyhow::Result<()> {
     let (real, mounts) = (fs_err::canonicalize(pool)?, mountinfo::read()?);
@@ -232,4 +268,4 @@ fn check_path(pool: &Path) -> anyhow::Result<()> {
 }
 
 #[cfg(test)]
-mod tests;
+pub mod tests;

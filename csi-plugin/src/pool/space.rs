@@ -83,6 +83,7 @@ impl Pool {
         // An image has taken its space already. A quota has only been promised it.
         let free = disk.f_bavail.saturating_mul(disk.f_frsize);
         let free = free.saturating_sub(self.unused_quota()?).saturating_sub(self.holes()?);
+        let free = if self.is_in_memory() { 0 } else { free };
         Ok(Space { total, reserved, available: free.saturating_sub(reserved) / MIB * MIB })
     }
 

@@ -8,8 +8,9 @@ use super::*;
 
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures");
 
-pub(super) fn scratch() -> (TempDir, Location) {
-    let folder = tempfile::tempdir().unwrap();
+/// Not in `/tmp`, which is often a tmpfs.
+pub fn scratch() -> (TempDir, Location) {
+    let folder = tempfile::tempdir_in("/var/tmp").unwrap();
     let at = |name| folder.path().join(name);
     let location = Location {
         path: at("pool"),
@@ -20,7 +21,7 @@ pub(super) fn scratch() -> (TempDir, Location) {
     (folder, location)
 }
 
-fn fixture() -> (TempDir, Pool) {
+pub fn fixture() -> (TempDir, Pool) {
     let (folder, location) = scratch();
     let mut copy = std::process::Command::new("cp");
     assert!(
@@ -147,6 +148,18 @@ fn a_damaged_record_is_an_error_for_its_own_volume_alone() {
     assert!(pool.find(&id("pvc-quota")).unwrap().is_some());
     fs::write(&file, format!("\u{feff}{}\r\n", sized("5"))).unwrap();
     assert_eq!(pool.get(&id("plain")).unwrap().record.capacity_bytes, 5);
+}
+
+#[test]
+fn no_pool_is_started_in_memory_and_one_that_is_there_has_no_room() {
+    let (_folder, location) = scratch();
+    let memory = tempfile::tempdir_in("/dev/shm").unwrap();
+    let location = Location { path: memory.path().join("pool"), ..location };
+    assert!(refusal(&location).contains("tmpfs") && !location.path.exists());
+
+    fs::create_dir(&location.path).unwrap();
+    fs::copy(format!("{FIXTURES}/pool-v1/pool.json"), location.path.join("pool.json")).unwrap();
+    assert_eq!(Pool::open(&location).unwrap().space().unwrap().available, 0);
 }
 
 #[test]

@@ -81,6 +81,9 @@ fn is_in_step(pool: &Pool, id: &VolumeId, binding: &Binding) -> Result<bool> {
 /// Saves what is new about the PV, and returns the annotation that it then lacks.
 fn record(pool: &Pool, id: &VolumeId, binding: &Binding) -> Result<Option<String>> {
     let volume = pool.find(id)?;
+    if volume.is_none() {
+        pool.check_others_are_available()?;
+    }
     if let Some(problem) = binding.problem(volume.as_ref().map(|volume| &volume.record)) {
         return Err(Error::Blocked(problem));
     }

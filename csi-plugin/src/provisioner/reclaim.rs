@@ -161,7 +161,7 @@ impl Executor<'_> {
 fn check_deletable(pool: &Pool, binding: &Binding, its_pool: Option<String>) -> Result<()> {
     let Some(volume) = pool.find(&binding.id)? else {
         // The PV belongs to another pool, so its data may still exist on a disk that is not mounted.
-        return match its_pool.filter(|other| *other != pool.id.to_string()) {
+        return match its_pool.filter(|other| !pool.is_known(other)) {
             Some(other) => Err(Error::Blocked(format!(
                 "its data is in pool {other}, and this node now has pool {}; if that is gone, set \
                  the policy to Retain and delete the PV",

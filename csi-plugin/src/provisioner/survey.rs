@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use crate::driver::Driver;
 use crate::error::Result;
-use crate::pool::{Claim, Pool, Stage, VolumeId};
+use crate::pool::{Claim, Pools, VolumeId};
 use crate::volume::create;
 use crate::volume::wish::Means;
 
@@ -22,17 +22,14 @@ pub struct Survey {
 
 impl Survey {
     /// A pool that is unavailable has no room, and the scheduler has to hear that too.
-    pub const NO_POOL: Self = Self {
-        available: 0,
-        means: Means { quotas: false, mkfs_xfs: false },
-        provisional: Vec::new(),
-    };
+    pub const NO_POOL: Self = Self { available: 0, means: Means::NONE, provisional: Vec::new() };
 
-    fn take(pool: &Pool, read_records: bool) -> Result<Self> {
-        let ids = if read_records { pool.ids(Stage::Live)? } else { Vec::new() };
+    fn take(pools: &Pools, read_records: bool) -> Result<Self> {
+        let pool = pools.main()?;
+        let ids = if read_records { pools.ids()? } else { Vec::new() };
         let volumes = ids
             .iter()
-            .filter_map(|id| pool.get(id).ok())
+            .filter_map(|id| pools.find(id).ok()?)
             .filter(|volume| volume.record.provisional);
         let provisional =
             volumes.filter_map(|volume| Some((volume.id, volume.record.claim?))).collect();
@@ -73,7 +70,9 @@ impl<'a> Surveyor<'a> {
                 self.due = Instant::now() + every;
                 let read_records = std::mem::take(&mut self.read_records);
                 idle.insert(
-                    self.driver.read(move |pool| Survey::take(pool, read_records)).boxed_local(),
+                    self.driver
+                        .read_all(move |pools| Survey::take(pools, read_records))
+                        .boxed_local(),
                 )
             }
         };

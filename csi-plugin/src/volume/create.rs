@@ -7,7 +7,9 @@ use super::wish::{Means, Plan, SizeRange, Wish};
 use super::{delete, image, quota};
 use crate::error::{Error, Result};
 use crate::kernel;
-use crate::pool::{Backend, Claim, Filesystem, Folder, Pool, Record, Stage, Volume, VolumeId};
+use crate::pool::{
+    self, Backend, Claim, Filesystem, Folder, Pool, Record, Stage, Volume, VolumeId,
+};
 use crate::quantity;
 
 #[derive(Clone, Debug)]
@@ -21,7 +23,21 @@ pub struct Order {
 }
 
 pub fn means(pool: &Pool) -> Result<Means> {
-    Ok(Means { quotas: pool.quotas()?.is_some(), mkfs_xfs: image::mkfs(Filesystem::Xfs).is_some() })
+    Ok(Means {
+        quotas: pool.quotas()?.is_some(),
+        preallocation: pool.can_preallocate(),
+        mkfs_ext4: image::mkfs(Filesystem::Ext4).is_some(),
+        mkfs_xfs: image::mkfs(Filesystem::Xfs).is_some(),
+    })
+}
+
+/// Why the pool can make no volume for a claim of the default class, however much space it has.
+pub fn obstacle(pool: &Pool) -> Result<Option<String>> {
+    if pool.is_in_memory() {
+        return Ok(Some(pool::in_memory(pool.path())));
+    }
+    let plan = Wish::default().plan(SizeRange::default(), means(pool)?);
+    Ok(plan.err().map(|why| format!("no volume with a size limit can be made: {why}")))
 }
 
 /// Makes the volume, or finds the one that an earlier call made.
@@ -29,6 +45,7 @@ pub fn create(pool: &Pool, id: &VolumeId, order: &Order) -> Result<Volume> {
     if let Some(volume) = pool.find(id)? {
         check_same(&volume.record, order)
             .map_err(|how| Error::Differs(format!("volume {id} exists, and {how}")))?;
+        delete::check_whole(&volume)?;
         // That call may have died between its rename and the sync.
         durable::sync(durable::parent(volume.folder.path()))?;
         return Ok(volume);

@@ -1,52 +1,99 @@
 //! Removing a volume. This is the only code that destroys data.
 
+use std::fs::Permissions;
 use std::io;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::time::{Duration, Instant};
 
-use common::logging;
-use common::{durable, mountinfo, tree};
+use common::{durable, logging, safe_mode, tree};
 
 use super::mounts::Mounts;
 use super::{image, publish};
 use crate::error::{Error, Result};
+use crate::kernel::quota;
 use crate::pool::{Backend, Pool, Stage, Volume, VolumeId};
 
 /// udev opens each device that changes, and so delays its release by a moment.
 const RELEASE_PATIENCE: Duration = Duration::from_secs(2);
 
+/// The mode of a live volume's folder while its data is removed in place. Unlike a file, it takes no space.
+const HALF_DELETED: u32 = 0o1700;
+
 /// Removes the volume and its data, unless it is in use. It is fine if it has already gone.
 pub fn delete(pool: &Pool, id: &VolumeId, why: &str) -> Result<()> {
-    clear_leftovers(pool, id)?;
-    let Some(volume) = pool.find(id)? else { return Ok(()) };
+    delete_unless(safe_mode::reason().as_deref(), pool, id, why)
+}
+
+/// Removes what an unfinished creation or deletion of `id` left.
+pub fn clear_leftovers(pool: &Pool, id: &VolumeId) -> Result<()> {
+    clear_leftovers_unless(safe_mode::reason().as_deref(), pool, id)
+}
+
+/// Fails for a volume that a deletion on a full pool left with only some of its files.
+pub fn check_whole(volume: &Volume) -> Result<()> {
+    let folder = volume.folder.path();
+    if fs_err::symlink_metadata(folder)?.mode() & 0o7777 == HALF_DELETED {
+        return Err(Error::Blocked(format!(
+            "its deletion was interrupted, so files are missing; let the deletion finish, or to use \
+             what is left, run `chmod 755 {}`",
+            folder.display()
+        )));
+    }
+    Ok(())
+}
+
+/// `hold` is the reason why no data may be deleted, if there is one.
+fn delete_unless(hold: Option<&str>, pool: &Pool, id: &VolumeId, why: &str) -> Result<()> {
+    clear_leftovers_unless(hold, pool, id)?;
+    let Some(volume) = pool.find(id)? else { return pool.check_others_are_available() };
+    if let Some(hold) = hold {
+        tracing::info!("would delete {id}: {why}");
+        return Err(held_back(id, hold));
+    }
     check_unused(&volume)?;
     let retire = || durable::rename(volume.folder.path(), pool.folder(Stage::Deleting, id).path());
     match retire() {
         // An XFS with parent pointers, as mkfs now makes it, needs free blocks even for a rename.
-        // So the data goes first. The record stays, so that the deletion is taken up again after a crash.
         Err(error) if error.kind() == io::ErrorKind::StorageFull => {
             tracing::info!("the pool is full, so the data of {id} is removed in place: {why}");
-            tree::remove(&volume.folder.image())?;
-            tree::remove(&volume.folder.data())?;
+            remove_in_place(&volume)?;
             retire()?;
         }
         result => result?,
     }
     logging::change("delete", "requested", id, format!("deleted {id}: {why}"));
-    Ok(clear_leftovers(pool, id)?)
+    clear_leftovers_unless(hold, pool, id)
 }
 
-/// Removes what an unfinished creation or deletion of `id` left.
-pub fn clear_leftovers(pool: &Pool, id: &VolumeId) -> io::Result<()> {
+/// The record stays, so that the deletion is taken up again after a crash.
+fn remove_in_place(volume: &Volume) -> io::Result<()> {
+    fs_err::set_permissions(volume.folder.path(), Permissions::from_mode(HALF_DELETED))?;
+    durable::sync(volume.folder.path())?;
+    tree::remove(&volume.folder.image())?;
+    tree::remove(&volume.folder.data())
+}
+
+fn held_back(id: &VolumeId, hold: &str) -> Error {
+    Error::Blocked(format!("volume {id} would be deleted, but is kept: {hold}"))
+}
+
+fn clear_leftovers_unless(hold: Option<&str>, pool: &Pool, id: &VolumeId) -> Result<()> {
     for stage in [Stage::Creating, Stage::Deleting] {
         let folder = pool.folder(stage, id);
         let Some(found) = durable::missing_is_fine(fs_err::symlink_metadata(folder.path()))? else {
             continue;
         };
+        // No pod has seen a volume that was being made, so it holds no data.
+        if let Some(hold) = hold.filter(|_| stage == Stage::Deleting) {
+            return Err(held_back(id, hold));
+        }
         // If the rename that brought it here were lost in a power cut, half a volume would be live.
         durable::sync(durable::parent(folder.path()))?;
         if found.is_dir()
             && let Ok(Backend::Quota { project }) = folder.record().map(|record| record.backend)
             && let Some(quotas) = pool.quotas()?
+            // A copy that was never mounted still names its original's project.
+            && quota::project_of(&folder.data()).ok().is_none_or(|found| found == Some(project))
         {
             quotas.set_limits(project, 0, 0)?;
         }
@@ -61,14 +108,7 @@ pub fn clear_leftovers(pool: &Pool, id: &VolumeId) -> io::Result<()> {
 
 pub fn check_unused(volume: &Volume) -> Result<()> {
     let id = &volume.id;
-    let folder = fs_err::canonicalize(volume.folder.path())?;
-    let inside = mountinfo::read()?.into_iter().find(|mount| mount.point.starts_with(&folder));
-    if let Some(mount) = Mounts::read()?.of(id).next().or(inside.as_ref()) {
-        return Err(Error::Blocked(format!(
-            "volume {id} is in use: {} is mounted",
-            mount.point.display()
-        )));
-    }
+    check_unmounted(volume, &Mounts::read()?)?;
     // A mount in another namespace shows only as a device that will not go.
     if matches!(volume.record.backend, Backend::Image { .. })
         && volume.folder.image().try_exists()?
@@ -87,4 +127,120 @@ pub fn check_unused(volume: &Volume) -> Result<()> {
         }
     }
     Ok(())
+}
+
+fn check_unmounted(volume: &Volume, mounts: &Mounts) -> Result<()> {
+    let (id, folder) = (&volume.id, fs_err::canonicalize(volume.folder.path())?);
+    match mounts.of(id).chain(mounts.below(&folder)).next() {
+        Some(mount) => Err(Error::Blocked(format!(
+            "volume {id} is in use: {} is mounted",
+            mount.point.display()
+        ))),
+        None => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+    use crate::pool::tests::fixture;
+    use crate::pool::{Location, Pools};
+
+    fn plain(pool: &Pool) -> Volume {
+        pool.get(&VolumeId::for_name("plain")).unwrap()
+    }
+
+    #[test]
+    fn a_hold_keeps_a_volume_and_an_unfinished_deletion_until_it_is_lifted() {
+        let (_folder, pool) = fixture();
+        let Volume { id, folder, .. } = plain(&pool);
+        let error = delete_unless(Some("a dry run"), &pool, &id, "").unwrap_err().to_string();
+        assert!(error.contains("would be deleted") && error.contains("a dry run"), "{error}");
+        assert!(folder.data().join("file").exists());
+
+        let [creating, deleting] =
+            [Stage::Creating, Stage::Deleting].map(|stage| pool.folder(stage, &id));
+        fs::rename(folder.path(), deleting.path()).unwrap();
+        fs::create_dir(creating.path()).unwrap();
+        assert!(clear_leftovers_unless(Some("a dry run"), &pool, &id).is_err());
+        assert!(deleting.data().join("file").exists() && !creating.path().exists());
+        delete_unless(None, &pool, &id, "").unwrap();
+        assert!(!deleting.path().exists());
+    }
+
+    #[test]
+    fn a_volume_whose_record_is_damaged_is_not_deleted() {
+        let (_folder, pool) = fixture();
+        let Volume { id, folder, .. } = plain(&pool);
+        fs::write(folder.path().join("volume.json"), "").unwrap();
+        assert!(
+            delete_unless(None, &pool, &id, "").is_err() && folder.data().join("file").exists()
+        );
+    }
+
+    #[test]
+    fn a_volume_that_is_mounted_or_has_a_mount_inside_is_in_use() {
+        let (_folder, pool) = fixture();
+        let volume = plain(&pool);
+        let data = volume.folder.data().canonicalize().unwrap();
+        let table = |root: &str, point| {
+            let mut mount = common::mountinfo::read().unwrap().remove(0);
+            (mount.root, mount.point) = (root.into(), point);
+            Mounts::new(vec![mount], &[])
+        };
+        assert!(
+            check_unmounted(&volume, &table("/pool/live/plain/data/sub", "/pod".into())).is_err()
+        );
+        assert!(check_unmounted(&volume, &table("/", data.join("sub"))).is_err());
+        assert!(check_unmounted(&volume, &table("/pool/live/other/data", "/pod".into())).is_ok());
+    }
+
+    #[test]
+    fn a_volume_that_may_be_in_an_unavailable_pool_does_not_count_as_deleted() {
+        let (folder, old) = fixture();
+        let at = |name| folder.path().join(name);
+        let location = Location {
+            path: at("new"),
+            known_pools: at("kubelet/pools.json"),
+            kubelet_root: at("kubelet"),
+            reserve: None,
+        };
+        let id = plain(&old).id;
+        fs::rename(old.path(), at("away")).unwrap();
+        let pools = Pools::default().reopen(&location);
+        assert!(matches!(
+            delete_unless(None, pools.holding(&id).unwrap(), &id, ""),
+            Err(Error::NoPool(_))
+        ));
+    }
+
+    #[test]
+    fn a_volume_that_was_deleted_in_part_says_so_and_its_deletion_can_be_finished() {
+        let (_folder, pool) = fixture();
+        let volume = plain(&pool);
+        check_whole(&volume).unwrap();
+        remove_in_place(&volume).unwrap();
+        assert!(check_whole(&volume).unwrap_err().to_string().contains("interrupted"));
+        delete_unless(None, &pool, &volume.id, "").unwrap();
+        assert!(!volume.folder.path().exists());
+    }
+
+    #[test]
+    fn neither_a_second_name_of_an_image_nor_what_a_link_leads_to_is_emptied() {
+        let (folder, pool) = fixture();
+        let (backup, outside) = (folder.path().join("backup"), folder.path().join("outside"));
+        let [linked, named] = ["linked", "named"].map(VolumeId::for_name);
+        fs::create_dir(&outside).unwrap();
+        fs::write(outside.join("image"), "precious").unwrap();
+        std::os::unix::fs::symlink(&outside, pool.folder(Stage::Deleting, &linked).path()).unwrap();
+        fs::write(&backup, "precious").unwrap();
+        fs::create_dir(pool.folder(Stage::Deleting, &named).path()).unwrap();
+        fs::hard_link(&backup, pool.folder(Stage::Deleting, &named).image()).unwrap();
+        for (id, file) in [(linked, outside.join("image")), (named, backup)] {
+            clear_leftovers_unless(None, &pool, &id).unwrap();
+            assert_eq!(fs::read(file).unwrap(), b"precious");
+        }
+    }
 }

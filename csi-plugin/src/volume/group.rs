@@ -4,11 +4,13 @@
 //! PostgreSQL would then refuse its data folder, and ssh its keys. We change the files only if the
 //! volume's top folder is not the group's yet, which is Kubernetes' `OnRootMismatch` policy.
 
+use std::cell::Cell;
 use std::ffi::CStr;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
+use std::path::Path;
 
-use common::tree;
+use common::{durable, tree};
 use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags};
 use rustix::io::Errno;
 
@@ -32,27 +34,43 @@ pub fn parse(text: &str) -> Result<Option<Gid>> {
 /// files could not be changed.
 ///
 /// The top folder comes last, so a change that was interrupted is taken up again at the next mount.
-pub fn apply(top: BorrowedFd<'_>, group: Gid) -> io::Result<usize> {
+/// So is one that left files out: the file `unfinished` then exists, and only the files that still
+/// have another group are changed, so that the modes which the pod has set since stay.
+pub fn apply(top: BorrowedFd<'_>, group: Gid, unfinished: &Path) -> io::Result<usize> {
     let found = fs::fstat(top)?;
-    if found.st_gid == group.as_raw() && found.st_mode & FOLDER_BITS == FOLDER_BITS {
+    let is_retry = found.st_gid == group.as_raw() && found.st_mode & FOLDER_BITS == FOLDER_BITS;
+    if is_retry && !unfinished.try_exists()? {
         return Ok(0);
     }
-    let mut failures = 0_usize;
-    tree::walk(top, c".", &mut |folder, name, _| match give(folder, name, group) {
-        // One file that is immutable or damaged must not keep the pod from all the others.
-        Err(errno) if name != c"." => {
-            failures += usize::from(errno != Errno::NOENT);
-            Ok(())
+    // One file that is immutable or damaged must not keep the pod from all the others.
+    let failures = Cell::new(0_usize);
+    let count = |errno| failures.set(failures.get() + usize::from(errno != Errno::NOENT));
+    let mut visit = |folder: BorrowedFd<'_>, name: &CStr, _| {
+        if name != c"." {
+            give(folder, name, group, is_retry).unwrap_or_else(count);
         }
-        result => result,
+        Ok(())
+    };
+    tree::walk_past_errors(top, c".", &mut visit, &mut |errno, _| {
+        count(errno);
+        Ok(())
     })?;
-    Ok(failures)
+    if failures.get() == 0 {
+        durable::missing_is_fine(fs_err::remove_file(unfinished))?;
+    } else if let Err(error) = durable::write(unfinished, b"") {
+        tracing::warn!("the files that kept their group will not be tried again: {error}");
+    }
+    give(top, c".", group, is_retry)?;
+    Ok(failures.get())
 }
 
 /// Through a descriptor, since another pod may swap the entry for a link meanwhile.
-fn give(folder: BorrowedFd<'_>, name: &CStr, group: Gid) -> Result<(), Errno> {
+fn give(folder: BorrowedFd<'_>, name: &CStr, group: Gid, is_retry: bool) -> Result<(), Errno> {
     let entry = tree::open(folder, name, OFlags::PATH)?;
-    let mode = fs::fstat(&entry)?.st_mode;
+    let fs::Stat { st_mode: mode, st_gid, .. } = fs::fstat(&entry)?;
+    if is_retry && st_gid == group.as_raw() {
+        return Ok(());
+    }
     fs::chownat(&entry, c"", None, Some(group), AtFlags::EMPTY_PATH)?;
     let bits = match FileType::from_raw_mode(mode) {
         FileType::Symlink => return Ok(()),
@@ -84,7 +102,12 @@ mod tests {
             for (name, mode) in names.into_iter().zip([0o700, 0o600, 0o600]) {
                 std::fs::set_permissions(path(name), Permissions::from_mode(mode)).unwrap();
             }
-            apply(File::open(path("top")).unwrap().as_fd(), rustix::process::getegid()).unwrap();
+            apply(
+                File::open(path("top")).unwrap().as_fd(),
+                rustix::process::getegid(),
+                &path("unfinished"),
+            )
+            .unwrap();
             names.map(|name| path(name).metadata().unwrap().mode() & 0o7777)
         };
         assert_eq!(make_private_and_apply(), [0o2770, 0o660, 0o600]);

@@ -15,7 +15,6 @@ use rustix::thread::CapabilitySet;
 
 use crate::error::{Doing, Error, Result};
 use crate::kernel::loop_device::{self, Loop};
-use crate::kernel::mount::Detached;
 use crate::kernel::{extents, resize};
 use crate::pool::{self, Filesystem, Volume};
 use crate::quantity::MIB;
@@ -30,7 +29,7 @@ pub fn allocate(path: &Path, size: u64) -> Result<()> {
         .and_then(|flags| rustix::fs::ioctl_setflags(&file, flags | IFlags::NOCOW));
     reserve(&file, 0, size)?;
     if has_holes(path)? {
-        return Err(Error::Blocked(
+        return Err(Error::NoRoom(
             "the pool's filesystem cannot set space aside; put the pool on XFS or ext4".into(),
         ));
     }
@@ -62,10 +61,8 @@ pub fn format(path: &Path, filesystem: Filesystem) -> Result<()> {
         Filesystem::None => return Ok(common::durable::sync(path)?),
     };
     let name = filesystem.name();
-    let program = mkfs(filesystem).ok_or_else(|| {
-        let package = if filesystem == Filesystem::Xfs { "xfsprogs" } else { "e2fsprogs" };
-        Error::Blocked(format!("this node has no mkfs.{name}; install {package}"))
-    })?;
+    let program =
+        mkfs(filesystem).ok_or_else(|| Error::NoRoom(format!("this node has no mkfs.{name}")))?;
     let output = Command::new(program)
         .args(options)
         .arg(path)
@@ -86,10 +83,14 @@ pub fn format(path: &Path, filesystem: Filesystem) -> Result<()> {
 }
 
 pub fn mkfs(filesystem: Filesystem) -> Option<PathBuf> {
+    program(&format!("mkfs.{}", filesystem.name()))
+}
+
+pub fn program(name: &str) -> Option<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
     let folders = std::env::split_paths(&path).chain(["/usr/sbin", "/sbin"].map(PathBuf::from));
     folders
-        .map(|folder| folder.join(format!("mkfs.{}", filesystem.name())))
+        .map(|folder| folder.join(name))
         .find(|program| program.is_absolute() && program.is_file())
 }
 
@@ -163,7 +164,7 @@ pub fn grow_content(volume: &Volume, filesystem: Filesystem, size: u64) -> Resul
     };
     let device = device(volume, filesystem, false)?;
     let number = device.number();
-    let grown = Detached::filesystem(filesystem.name(), device.path(), &[]).and_then(|mount| {
+    let grown = super::filesystem::mount(volume, filesystem, &device, &[]).and_then(|mount| {
         let root = mount.root()?;
         grow(&root, size / BLOCK)?;
         Ok(rustix::fs::syncfs(&root).doing(|| "sync the grown filesystem".into())?)

@@ -4,10 +4,12 @@
 
 pub mod create;
 pub mod delete;
+mod filesystem;
 pub mod group;
 pub mod grow;
 pub mod health;
 mod image;
+pub mod kubelet_record;
 pub mod mount_flags;
 pub mod mounts;
 pub mod publish;

@@ -30,8 +30,10 @@ pub struct Entry {
 
 impl Mounts {
     pub fn read() -> io::Result<Self> {
-        let mounts = mountinfo::read()?;
-        let loops = loop_device::list()?;
+        Ok(Self::new(mountinfo::read()?, &loop_device::list()?))
+    }
+
+    pub fn new(mounts: Vec<Mount>, loops: &[loop_device::Attachment]) -> Self {
         let by_device: HashMap<_, _> =
             loops.iter().map(|found| (found.device, found.number)).collect();
         let by_number: HashMap<_, _> =
@@ -57,13 +59,26 @@ impl Mounts {
                 by_volume.entry(id.clone()).or_default().push(place);
             }
         }
-        Ok(Self { entries, by_volume })
+        Self { entries, by_volume }
     }
 
     /// Every mount of the volume or of a part of it, the kubelet's for subPaths included.
     pub fn of(&self, id: &VolumeId) -> impl Iterator<Item = &Mount> {
         let places = self.by_volume.get(id).into_iter().flatten();
         places.filter_map(|&place| Some(&self.entries.get(place)?.mount))
+    }
+
+    /// The volumes that have a mount.
+    pub fn volumes(&self) -> impl Iterator<Item = &VolumeId> {
+        self.by_volume.keys()
+    }
+
+    /// Every mount on `folder` or inside it.
+    pub fn below(&self, folder: &Path) -> impl Iterator<Item = &Mount> {
+        self.entries
+            .iter()
+            .map(|entry| &entry.mount)
+            .filter(move |mount| mount.point.starts_with(folder))
     }
 
     /// The topmost mount on `point`.

@@ -11,7 +11,7 @@ use rustix::mount::MountAttrFlags;
 
 use super::mounts::{self, Entry, Mounts};
 use super::wish::Wish;
-use super::{create, group, image, quota};
+use super::{create, delete, filesystem, group, image, kubelet_record, quota};
 use crate::error::{Doing, Error, Result};
 use crate::kernel::loop_device;
 use crate::kernel::mount::{self, Detached};
@@ -58,6 +58,7 @@ pub fn publish(pool: &Pool, id: &VolumeId, target: &str, wanted: &Use) -> Result
         )));
     }
 
+    delete::check_whole(&volume)?;
     create::confirm(&mut volume)?;
     make_target(&target, volume.record.backend.is_block())?;
     // After most errors the kubelet never unpublishes, so nothing may be left half done.
@@ -71,13 +72,26 @@ pub fn publish(pool: &Pool, id: &VolumeId, target: &str, wanted: &Use) -> Result
 }
 
 /// Needs neither the record nor the pool, since the kubelet retries a failure for ever.
-pub fn unpublish(pool: Option<&Pool>, id: Option<&VolumeId>, target: &str) -> Result<()> {
+pub fn unpublish(
+    pool: Option<&Pool>,
+    kubelet_root: &Path,
+    id: Option<&VolumeId>,
+    target: &str,
+) -> Result<()> {
     if let Some(target) = mounts::real_target(target)? {
         pool.map_or(Ok(()), |pool| check_outside(pool, &target))?;
+        // A volume whose folder was moved out of the pool is no longer known by its path. But the
+        // kubelet gives each of its targets to one volume only.
+        let is_kubelets = kubelet_root
+            .canonicalize()
+            .is_ok_and(|root| kubelet_record::file_for(&root, &target).is_some());
         while let Some(entry) = Mounts::read()?.at(&target) {
-            let Some(id) = id.filter(|id| entry.stale || entry.volume.as_ref() == Some(id)) else {
+            let is_this = |id: &&VolumeId| {
+                entry.volume.as_ref().map_or(entry.stale || is_kubelets, |found| found == *id)
+            };
+            let Some(id) = id.filter(is_this) else {
                 return Err(Error::Blocked(format!(
-                    "what is mounted on {} is not this volume",
+                    "what is mounted on {} is not this volume; unmount it",
                     target.display()
                 )));
             };
@@ -164,15 +178,12 @@ fn attach(pool: &Pool, volume: &Volume, target: &Path, wanted: &Use) -> Result<(
         Backend::Image { filesystem } => {
             image::mend(&source)?;
             // Writable underneath also for a reader: the journal may need replaying, and a writer may join.
-            Detached::filesystem(
-                filesystem.name(),
-                image::device(volume, filesystem, false)?.path(),
-                &flags.filesystem,
-            )?
+            let device = image::device(volume, filesystem, false)?;
+            filesystem::mount(volume, filesystem, &device, &flags.filesystem)?
         }
         Backend::Quota { project } => {
             // A pod that has its data and no limit is better off than one that has neither.
-            if let Err(error) = restore_limit(pool, volume, project) {
+            if let Err(error) = quota::restore(pool, volume, project) {
                 tracing::warn!("volume {} has no size limit: {error}", volume.id);
             }
             Detached::bind(&source)?
@@ -181,26 +192,19 @@ fn attach(pool: &Pool, volume: &Volume, target: &Path, wanted: &Use) -> Result<(
     };
     // Before the mount appears, as a repeated call does nothing more once it has.
     if let Some(group) = wanted.group.filter(|_| !flags.is_read_only()) {
-        let failures = group::apply(mount.root()?.as_fd(), group)
+        let unfinished = volume.folder.path().join("fsgroup-unfinished");
+        let failures = group::apply(mount.root()?.as_fd(), group, &unfinished)
             .doing(|| format!("give volume {} to the pod's fsGroup", volume.id))?;
         if failures > 0 {
             let files = text::count(failures, "file");
             tracing::warn!(
-                "{files} in volume {} could not be given to the pod's fsGroup",
+                "{files} in volume {} could not be given to the pod's fsGroup; the next mount tries again",
                 volume.id
             );
         }
     }
     mount.restrict(flags.attributes)?;
     Ok(mount.attach(target)?)
-}
-
-/// Limits are not in the files, so a repair of the filesystem or a restore can lose them.
-fn restore_limit(pool: &Pool, volume: &Volume, project: u32) -> io::Result<()> {
-    if quota::check(pool, &volume.folder.data(), project)?.limit == 0 {
-        quota::limit(&quota::of(pool)?, project, volume.record.capacity_bytes)?;
-    }
-    Ok(())
 }
 
 fn make_target(target: &Path, block: bool) -> Result<()> {

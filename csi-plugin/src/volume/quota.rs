@@ -1,10 +1,15 @@
 //! The quota back end: a folder in an XFS project of its own.
 
 use std::io;
+use std::os::fd::AsFd;
 use std::path::Path;
 
+use common::{logging, tree};
+use rustix::fs::{self, AtFlags, FileType, OFlags};
+use rustix::io::Errno;
+
 use crate::kernel::quota::{self, Quotas, Usage};
-use crate::pool::{PROJECTS, Pool};
+use crate::pool::{Backend, PROJECTS, Pool, Record, Volume};
 
 /// Inodes take disk that a limit on blocks does not count. At one for each block, only a flood of
 /// empty files meets this limit first.
@@ -34,8 +39,42 @@ pub fn check(pool: &Pool, data: &Path, project: u32) -> io::Result<Usage> {
     let usage = of(pool)?.usage(project)?;
     if quota::project_of(data)? != Some(project) {
         return Err(io::Error::other(format!(
-            "its folder has left project {project}; put it back with xfs_quota's `project -s -p`"
+            "its folder is not in project {project}; restart its pod"
         )));
     }
     Ok(usage)
+}
+
+/// Neither the project nor its limit is in the files, so a copy, a restore or a repair can lose them.
+pub fn restore(pool: &Pool, volume: &Volume, mut project: u32) -> io::Result<()> {
+    let (quotas, data) = (of(pool)?, volume.folder.data());
+    if quota::project_of(&data)? != Some(project) {
+        // The old one may still be the original's.
+        project = free_project(&quotas)?;
+        volume
+            .folder
+            .save(&Record { backend: Backend::Quota { project }, ..volume.record.clone() })?;
+        assign_tree(&data, project)?;
+        let message = format!("put the files of {} in the new project {project}", volume.id);
+        logging::change("repair", "project", &volume.id, message);
+    }
+    if quotas.usage(project)?.limit == 0 {
+        limit(&quotas, project, volume.record.capacity_bytes)?;
+    }
+    Ok(())
+}
+
+/// The top folder comes last, so that work which was interrupted is done again.
+fn assign_tree(data: &Path, project: u32) -> io::Result<()> {
+    let top = fs_err::File::open(data)?;
+    tree::walk(top.as_fd(), c".", &mut |folder, name, is_folder| {
+        let mode = fs::statat(folder, name, AtFlags::SYMLINK_NOFOLLOW)?.st_mode;
+        // Links, devices and pipes cannot be opened for this, and hold no data.
+        if !is_folder && FileType::from_raw_mode(mode) != FileType::RegularFile {
+            return Ok(());
+        }
+        let file = tree::open(folder, name, OFlags::RDONLY | OFlags::NONBLOCK)?;
+        quota::assign_one(file.as_fd(), is_folder, project)
+            .map_err(|errno| Errno::from_raw_os_error(errno as i32))
+    })
 }

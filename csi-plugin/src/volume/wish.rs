@@ -34,7 +34,31 @@ pub struct Wish {
 #[derive(Clone, Copy, Debug)]
 pub struct Means {
     pub quotas: bool,
+    /// The pool can set an image's space aside.
+    pub preallocation: bool,
+    pub mkfs_ext4: bool,
     pub mkfs_xfs: bool,
+}
+
+impl Means {
+    pub const NONE: Self =
+        Self { quotas: false, preallocation: false, mkfs_ext4: false, mkfs_xfs: false };
+    #[cfg(test)]
+    pub const IMAGES: Self =
+        Self { quotas: false, preallocation: true, mkfs_ext4: true, mkfs_xfs: true };
+
+    /// The error is "no room", so that the claim goes back to the scheduler: another node may do.
+    fn check_image(self, filesystem: Filesystem) -> Result<()> {
+        let lack = match filesystem {
+            _ if !self.preallocation => {
+                "the pool's filesystem cannot set space aside; put the pool on XFS or ext4"
+            }
+            Filesystem::Ext4 if !self.mkfs_ext4 => "this node has no mkfs.ext4; install e2fsprogs",
+            Filesystem::Xfs if !self.mkfs_xfs => "this node has no mkfs.xfs; install xfsprogs",
+            _ => return Ok(()),
+        };
+        Err(Error::NoRoom(lack.into()))
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -102,9 +126,13 @@ impl Wish {
             Choice::Image | Choice::Auto => Plan::Image(match self.filesystem {
                 Some(filesystem) => filesystem,
                 None if means.mkfs_xfs && range.choose(MIB)? >= SMALLEST_XFS => Filesystem::Xfs,
+                None if means.mkfs_xfs && !means.mkfs_ext4 => Filesystem::Xfs,
                 None => Filesystem::Ext4,
             }),
         };
+        if let Plan::Image(filesystem) = plan {
+            means.check_image(filesystem)?;
+        }
         let smallest = match plan {
             Plan::Image(Filesystem::Xfs) => SMALLEST_XFS,
             Plan::Image(Filesystem::Ext4) => SMALLEST_EXT4,
@@ -210,8 +238,8 @@ pub fn parse_filesystem(text: &str) -> Result<Option<Filesystem>> {
 mod tests {
     use super::*;
 
-    const PLAIN: Means = Means { quotas: false, mkfs_xfs: true };
-    const QUOTAS: Means = Means { quotas: true, mkfs_xfs: true };
+    const PLAIN: Means = Means::IMAGES;
+    const QUOTAS: Means = Means { quotas: true, ..PLAIN };
 
     fn plan(
         choice: Choice,
@@ -252,6 +280,25 @@ mod tests {
             plan(Choice::Directory, Some(Filesystem::None), 1, QUOTAS),
             Err(Error::Invalid(_))
         ));
+    }
+
+    #[test]
+    fn an_image_that_this_node_cannot_make_has_no_room() {
+        let no_mkfs = Means { mkfs_ext4: false, mkfs_xfs: false, ..PLAIN };
+        for (filesystem, means) in [
+            (None, Means { preallocation: false, ..PLAIN }),
+            (Some(Filesystem::None), Means { preallocation: false, ..QUOTAS }),
+            (None, no_mkfs),
+            (Some(Filesystem::Xfs), Means { mkfs_xfs: false, ..PLAIN }),
+            (Some(Filesystem::Ext4), Means { mkfs_ext4: false, ..PLAIN }),
+        ] {
+            assert!(matches!(plan(Choice::Auto, filesystem, 300, means), Err(Error::NoRoom(_))));
+            assert_eq!(Wish { filesystem, ..Wish::default() }.room(1024 * MIB, means), 0);
+        }
+        assert!(plan(Choice::Auto, Some(Filesystem::None), 1, no_mkfs).is_ok());
+        assert!(plan(Choice::Directory, None, 1, Means::NONE).is_ok());
+        let only_xfs = plan(Choice::Auto, None, 1, Means { mkfs_ext4: false, ..PLAIN });
+        assert_eq!(only_xfs.unwrap(), (Plan::Image(Filesystem::Xfs), 300));
     }
 
     #[test]

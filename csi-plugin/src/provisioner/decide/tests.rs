@@ -59,7 +59,7 @@ fn tasks_in(
         .then(|| (VolumeId::for_name("pvc-1"), Claim { uid: "1".into(), ..Claim::default() }));
     let survey = Survey {
         available: 1 << 40,
-        means: Means { quotas: false, mkfs_xfs: true },
+        means: Means::IMAGES,
         provisional: provisional.into_iter().collect(),
     };
     let view = View {

@@ -35,7 +35,7 @@ pub struct Cluster {
 
 impl Cluster {
     pub fn start() -> Self {
-        let folder = tempfile::tempdir().unwrap();
+        let folder = tempfile::tempdir_in("/var/tmp").unwrap();
         let at = |name| folder.path().join(name);
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let kubeconfig = format!(

@@ -7,7 +7,7 @@ use relight_lab::wait;
 use tonic::Code;
 
 use crate::client::{Kind, MIB, refused};
-use crate::rig::{self, Rig, check_mark};
+use crate::rig::{Rig, check_mark};
 use crate::{Once, named};
 
 pub const TESTS: &[Once] = named![
@@ -22,6 +22,9 @@ pub const TESTS: &[Once] = named![
     a_deleted_images_space_is_back_at_once_and_its_backups_are_whole,
     the_reserve_follows_whether_the_filesystem_is_shared,
     volumes_made_at_once_never_exceed_the_pool,
+    a_dry_run_serves_volumes_and_deletes_none,
+    a_mount_that_fails_and_a_directory_past_its_size_need_attention,
+    a_volume_that_was_moved_out_of_the_pool_can_still_be_unmounted,
 ];
 
 fn a_pool_whose_disk_did_not_mount_is_refused_until_it_comes(rig: &mut Rig) -> Result<()> {
@@ -38,7 +41,7 @@ fn a_pool_whose_disk_did_not_mount_is_refused_until_it_comes(rig: &mut Rig) -> R
         rig.csi.call(async |channel| IdentityClient::new(channel).probe(ProbeRequest {}).await),
     )?;
     rig.csi.unpublish("v", &target)?;
-    rig.status()?.expect(1, "mount its disk")?;
+    rig.status()?.expect(3, "mount its disk")?;
     ensure!(rig.sh("ls -A disk")?.is_empty(), "something was made under the mount point");
 
     rig.mount_disk()?;
@@ -54,7 +57,7 @@ fn fstab_and_mount_units_are_heeded_before_there_is_any_pool(rig: &mut Rig) -> R
         rig.stop()?;
         rig.unmount_all()?;
         rig.sh(&format!("rm -r kubelet; mkdir -p $(dirname {file}); test ! -e {file}; echo \"{content}\" >{file}"))?;
-        let result = rig.start().and_then(|()| rig.status()?.expect(1, file)).and_then(|_| {
+        let result = rig.start().and_then(|()| rig.status()?.expect(3, file)).and_then(|_| {
             refused(Code::Unavailable, rig.csi.create(Kind::Directory.order("v")))?;
             ensure!(rig.sh("ls -A disk")?.is_empty(), "a pool was started under the mount point");
             rig.mount_disk()?;
@@ -136,6 +139,7 @@ fn files_in_an_unmounted_target_are_kept(rig: &mut Rig) -> Result<()> {
             .is_err_and(|status| status.message().contains("move that away"))
     );
     ensure!(rig.sh("cat pods/v/*")? == "precious");
+    rig.status()?.expect(3, "its pod stays Terminating")?;
     Ok(())
 }
 
@@ -164,6 +168,7 @@ fn trouble_shows_in_the_condition_and_holes_are_filled(rig: &mut Rig) -> Result<
 
     rig.fail_disk()?;
     ensure!(condition()?.abnormal);
+    rig.status()?.expect(3, "has shut down")?;
     wait::until("the pod can still leave", || Ok(rig.csi.unpublish("v", &target)?))
 }
 
@@ -178,10 +183,7 @@ fn a_failed_ext4_shows_in_the_condition(rig: &mut Rig) -> Result<()> {
 }
 
 fn ext4_refuses_to_grow_without_the_capability_and_takes_no_space(rig: &mut Rig) -> Result<()> {
-    rig::install_unit("CapabilityBoundingSet=~CAP_SYS_RESOURCE")?;
-    let started = rig.start();
-    rig::install_unit("")?;
-    started?;
+    rig.start_with("CapabilityBoundingSet=~CAP_SYS_RESOURCE")?;
     rig.in_use(Kind::Ext4, "v")?;
     let room = rig.csi.room()?;
     refused(Code::FailedPrecondition, rig.csi.grow("v", crate::client::at_least(100 * MIB)))?;
@@ -232,4 +234,52 @@ fn volumes_made_at_once_never_exceed_the_pool(rig: &mut Rig) -> Result<()> {
     });
     ensure!(made.iter().filter(|made| **made).count() == 3, "{made:?}");
     Ok(())
+}
+
+fn a_dry_run_serves_volumes_and_deletes_none(rig: &mut Rig) -> Result<()> {
+    rig.stop()?;
+    rig.sh("mkdir disk/pool/deleting/begun; echo RELIGHT_DRY_RUN=true >relight.env")?;
+    rig.start()?;
+    let (kind, target) = (Kind::Directory, rig.in_use(Kind::Directory, "v")?);
+    rig.csi.unpublish("v", &target)?;
+    refused(Code::FailedPrecondition, rig.csi.delete("v"))?;
+    rig.await_log("would delete v")?;
+    rig.await_log("volume begun would be deleted")?;
+    rig.status()?.expect(3, "RELIGHT_DRY_RUN")?;
+    rig.csi.publish("v", &target, kind.shared(), false)?;
+    check_mark(kind, &target)?;
+
+    rig.csi.unpublish("v", &target)?;
+    rig.sh("test -d disk/pool/deleting/begun; rm relight.env")?;
+    rig.start()?;
+    rig.csi.delete("v")?;
+    rig.check_no_leak(0)
+}
+
+fn a_mount_that_fails_and_a_directory_past_its_size_need_attention(rig: &mut Rig) -> Result<()> {
+    let (kind, target) = (Kind::Directory, rig.target("v"));
+    ensure!(rig.csi.publish("v", &target, kind.shared(), false).is_err());
+    rig.status()?.expect(3, "its pod does not start: there is no volume v")?;
+    rig.await_log("its pod does not start: there is no volume v")?;
+    rig.in_use(kind, "v")?;
+    rig.status()?.expect(0, "1 volume")?;
+
+    rig.sh("fallocate -l 21M pods/v/large")?;
+    rig.status()?.expect(3, "far more than its size of 16Mi")?;
+    rig.start()?;
+    rig.await_log("far more than its size of 16Mi")?;
+    rig.csi.grow("v", crate::client::at_least(21 * MIB))?;
+    rig.status()?.expect(0, "1 volume").map(drop)
+}
+
+fn a_volume_that_was_moved_out_of_the_pool_can_still_be_unmounted(rig: &mut Rig) -> Result<()> {
+    let folder = rig.folder.join("kubelet/pods/1/volumes/kubernetes.io~csi/pv");
+    fs_err::create_dir_all(&folder)?;
+    for kind in [Kind::Ext4, Kind::Directory] {
+        rig.csi.create(kind.order("v"))?;
+        rig.csi.publish("v", &folder.join("mount"), kind.shared(), false)?;
+        rig.sh(&format!("mv disk/pool/live/v disk/{kind:?}"))?;
+        rig.csi.unpublish("v", &folder.join("mount"))?;
+    }
+    rig.check_no_leak(0)
 }

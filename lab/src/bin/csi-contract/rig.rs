@@ -35,6 +35,8 @@ pub struct Rig {
     disk: String,
     pub quotas: bool,
     pub reserve: Option<&'static str>,
+    /// Within `folder`.
+    pub pool: &'static str,
 }
 
 impl Rig {
@@ -50,7 +52,8 @@ impl Rig {
         ))?;
         let quotas = sh(&format!("mount -t xfs -o prjquota {disk} {at}/disk")).is_ok();
         let csi = Client { socket: scratch.join("csi.sock") };
-        let mut rig = Self { csi, folder: scratch, disk, quotas, reserve: Some("0") };
+        let mut rig =
+            Self { csi, folder: scratch, disk, quotas, reserve: Some("0"), pool: "disk/pool" };
         if !quotas {
             rig.mount_disk()?;
         }
@@ -76,7 +79,7 @@ impl Rig {
     }
 
     pub fn pool(&self) -> PathBuf {
-        self.folder.join("disk/pool")
+        self.folder.join(self.pool)
     }
 
     pub fn target(&self, name: &str) -> PathBuf {
@@ -123,6 +126,20 @@ impl Rig {
         })
     }
 
+    /// Restarts the daemon with `setting` added to its unit, for this one start.
+    pub fn start_with(&mut self, setting: &str) -> Result<()> {
+        install_unit(setting)?;
+        let started = self.start();
+        install_unit("").and(started)
+    }
+
+    pub fn await_log(&self, words: &str) -> Result<()> {
+        wait::until(&format!("the daemon logs {words:?}"), || {
+            ensure!(self.log().contains(words));
+            Ok(())
+        })
+    }
+
     pub fn pid(&self) -> Result<Pid> {
         let pid = systemctl(&["show", "-P", "MainPID"])?.parse()?;
         ensure!(pid > 0, "the daemon is not running");
@@ -134,22 +151,14 @@ impl Rig {
         systemctl(&["stop"]).map(drop)
     }
 
-    /// Drops the disk's unsynced writes. Aimed at any other filesystem this would take the machine
-    /// down, so the folder is opened once, and that very descriptor is checked and shut down.
+    /// Drops the disk's unsynced writes.
     pub fn fail_disk(&self) -> Result<()> {
-        let root = std::fs::File::open(self.folder.join("disk"))?;
-        ensure!(
-            root.metadata()?.dev() == fs_err::metadata(&self.disk)?.rdev(),
-            "the rig's disk is not mounted"
-        );
-        ensure!(
-            Command::new("xfs_io")
-                .args(["-x", "-c", "shutdown", "/proc/self/fd/0"])
-                .stdin(root)
-                .status()?
-                .success()
-        );
-        Ok(())
+        shut_down(&self.folder.join("disk"), &self.disk)
+    }
+
+    /// Shuts down the filesystem of the rig's one image, which is mounted at `target`.
+    pub fn fail_volume(&self, target: &Path) -> Result<()> {
+        shut_down(target, &self.loops()?.concat())
     }
 
     pub fn mount_disk(&self) -> Result<()> {
@@ -184,14 +193,14 @@ impl Rig {
             .collect())
     }
 
-    /// The loop devices whose file is in the pool.
+    /// The loop devices whose file is on the disk.
     pub fn loops(&self) -> Result<Vec<String>> {
         let mut devices = Vec::new();
         for entry in fs_err::read_dir("/sys/block")? {
             let entry = entry?;
             let file =
                 std::fs::read_to_string(entry.path().join("loop/backing_file")).unwrap_or_default();
-            if Path::new(&file).starts_with(self.pool()) {
+            if Path::new(&file).starts_with(self.folder.join("disk")) {
                 devices.push(format!("/dev/{}", entry.file_name().display()));
             }
         }
@@ -226,6 +235,26 @@ impl Rig {
             Ok(())
         })
     }
+}
+
+/// Aimed at any other filesystem this would take the machine down. So the folder is opened once, and
+/// that very descriptor is checked to lie on the rig's loop device `device`, and shut down.
+fn shut_down(folder: &Path, device: &str) -> Result<()> {
+    let root = std::fs::File::open(folder)?;
+    ensure!(
+        device.starts_with("/dev/loop")
+            && root.metadata()?.dev() == fs_err::metadata(device)?.rdev(),
+        "{device} is not mounted on {}",
+        folder.display()
+    );
+    ensure!(
+        Command::new("xfs_io")
+            .args(["-x", "-c", "shutdown", "/proc/self/fd/0"])
+            .stdin(root)
+            .status()?
+            .success()
+    );
+    Ok(())
 }
 
 fn systemctl(arguments: &[&str]) -> Result<String> {
