@@ -15,7 +15,9 @@ crate::runner::tests! {
         a_volume_whose_pv_could_not_be_made_is_reused_or_discarded,
         a_pv_from_a_saved_manifest_or_with_a_twin_removes_nothing,
         growth_and_deletion_are_finished_after_a_cut_between_their_steps,
-        a_claim_that_was_bound_by_hand_is_told_how_to_grow;
+        a_claim_that_was_bound_by_hand_is_told_how_to_grow,
+        volumes_come_back_from_an_earlier_pool_with_damage_and_a_pod_leaves_without_its_record;
+    OnMachine: udev_takes_no_notice_of_what_is_inside_a_raw_volume;
 }
 
 fn a_stateful_set_keeps_every_acknowledged_write_over_cuts(
@@ -244,4 +246,70 @@ fn a_claim_that_was_bound_by_hand_is_told_how_to_grow(namespace: &Namespace<'_>)
     namespace
         .kubectl("wait pvc/heir --for=jsonpath={.status.capacity.storage}=400Mi --timeout=120s")?;
     set_policy(lab, &id, "Delete")
+}
+
+/// Several faults behind one cut. `csi-contract` has each of them alone.
+fn volumes_come_back_from_an_earlier_pool_with_damage_and_a_pod_leaves_without_its_record(
+    namespace: &Namespace<'_>,
+) -> Result<()> {
+    let lab = namespace.lab;
+    namespace.apply(&[claim("old", "16Mi"), mounting(pod("old"), "old")])?;
+    namespace.await_ready(1)?;
+    namespace.exec("old", "echo precious >/data/file; sync")?;
+    lab.sh("echo RELIGHT_POOL=/second >/etc/relight/csi-plugin.env; systemctl restart csi-plugin")?;
+    namespace.apply(&[claim("broken", "16Mi"), mounting(pod("broken"), "broken")])?;
+    namespace.apply(&raw("new"))?;
+    namespace.await_ready(3)?;
+    let broken = format!("second/live/{}/image", volume_of(namespace, "broken")?);
+
+    lab.sh("sync -f /")?;
+    lab.cut()?;
+    lab.on_disk(&format!(
+        "truncate -s 0 var/lib/kubelet/plugins/*/pools.json
+         dd if=/dev/zero of={broken} bs=4k count=1 conv=notrunc"
+    ))?;
+    lab.boot()?;
+    namespace.await_event("broken", &format!("e2fsck -fy /{broken}"))?;
+    lab.try_sh("csi-plugin status")?.expect(3, "its pod does not start")?;
+    wait::until("the other two pods run", || {
+        namespace.exec("new", "test -b /dev/data")?;
+        namespace.exec("old", "grep precious /data/file")
+    })?;
+
+    // The kubelet would drop the third record by itself, if it took the failed mount as final.
+    let old = volume_of(namespace, "old")?;
+    lab.sh(&format!("cd /var/lib/kubelet; rm pods/*/volumes/kubernetes.io~csi/{old}/vol_data.json plugins/kubernetes.io/csi/volumeDevices/*/data/vol_data.json"))?;
+    namespace.kubectl("delete pods --all --wait=false")?;
+    // The restart spares the wait for the next sweep.
+    lab.sh("systemctl restart csi-plugin")?;
+    namespace.clear()?;
+    lab.await_log("csi-plugin", "wrote the kubelet's lost")?;
+    lab.sh("rm /etc/relight/csi-plugin.env; systemctl restart csi-plugin")?;
+    wait::until("the empty pool is let go", || {
+        lab.sh("test -z \"$(grep /second /var/lib/kubelet/plugins/*/pools.json)\"")
+    })?;
+    lab.sh("rm -r /second; sync -f /")?;
+    lab.try_sh("csi-plugin status")?.expect(0, "0 volumes").map(drop)
+}
+
+/// The rules of LVM, mdadm and btrfs all act on the `ID_FS_TYPE` that udev's probe finds.
+fn udev_takes_no_notice_of_what_is_inside_a_raw_volume(namespace: &Namespace<'_>) -> Result<()> {
+    namespace.apply(&raw("raw"))?;
+    namespace.await_ready(1)?;
+    // The volume's own device, the kubelet's on top of it, and for comparison one that is not ours.
+    let found = namespace.lab.sh(&format!(
+        r#"device_of() {{ losetup -n -O NAME -j "$1"; }}
+           ours=$(device_of {POOL}/live/{id}/image)
+           kubelets=$(losetup -n -O NAME,BACK-FILE | grep volumeDevices/{id}/dev/ | cut -d ' ' -f 1)
+           truncate -s 16M /var/tmp/other; other=$(losetup -f --show /var/tmp/other)
+           for device in $ours $other; do mkfs.ext4 -q -L guest $device >&2; done
+           for device in $ours $kubelets $other; do
+             blockdev --flushbufs $device; udevadm trigger --settle $device
+             printf '[%s]' $(udevadm info -q property $device | sed -n 's/^ID_FS_TYPE=//p')
+           done
+           losetup -d $other; rm /var/tmp/other"#,
+        id = volume_of(namespace, "raw")?
+    ))?;
+    ensure!(found == "[][][ext4]", "{found}");
+    Ok(())
 }

@@ -21,6 +21,7 @@ pub const TESTS: &[EachKind] = named![
     a_volume_in_use_is_not_deleted,
     publishing_makes_nothing_that_is_missing,
     calls_at_once_on_one_volume_agree,
+    a_copy_works_beside_its_original_with_a_limit_of_its_own,
 ];
 
 /// The size that a pod sees.
@@ -276,4 +277,33 @@ fn calls_at_once_on_one_volume_agree(rig: &mut Rig, kind: Kind) -> Result<()> {
     at_once(&|number| Ok(rig.csi.unpublish("v", &target(number))?))?;
     at_once(&|_| Ok(rig.csi.delete("v")?))?;
     rig.check_no_leak(room)
+}
+
+fn a_copy_works_beside_its_original_with_a_limit_of_its_own(
+    rig: &mut Rig,
+    kind: Kind,
+) -> Result<()> {
+    rig.csi.unpublish("v", &rig.in_use(kind, "v")?)?;
+    rig.sh("cd disk/pool/live; cp -a v unused; cp -a v copy")?;
+    let check_limit = |name| {
+        ensure!(
+            kind == Kind::Directory || size_at(kind, &rig.target(name))? <= kind.size(),
+            "{name} has no limit"
+        );
+        Ok(())
+    };
+    rig.csi.publish("v", &rig.target("v"), kind.shared(), false)?;
+    rig.csi.delete("unused")?;
+    check_limit("v")?;
+    rig.csi.publish("copy", &rig.target("copy"), kind.shared(), false)?;
+    check_mark(kind, &rig.target("copy"))?;
+    check_limit("copy")?;
+    if kind != Kind::Block {
+        rig.sh("echo changed >pods/copy/file")?;
+    }
+    if kind == Kind::Quota {
+        ensure!(fill(kind, &rig.target("copy"))? <= kind.size() / MIB);
+        rig.sh("dd if=/dev/zero of=pods/v/more bs=1M count=8")?;
+    }
+    check_mark(kind, &rig.target("v"))
 }

@@ -8,6 +8,8 @@ mod backends;
 mod client;
 mod crashes;
 mod faults;
+mod filesystems;
+mod pools;
 mod rig;
 mod specification;
 mod speed;
@@ -41,7 +43,10 @@ fn main() -> Result<ExitCode> {
         return Rig::with(speed::compare).map(|()| ExitCode::SUCCESS);
     }
     let mut trials = Vec::new();
-    for &(name, test) in specification::TESTS.iter().chain(faults::TESTS) {
+    for &(name, test) in [specification::TESTS, faults::TESTS, filesystems::TESTS, pools::TESTS]
+        .into_iter()
+        .flatten()
+    {
         trials.push(Trial::test(name, move || verdict::of(|| Rig::with(test))));
     }
     for kind in Kind::ALL {

@@ -1,0 +1,83 @@
+//! A pool that is changed, damaged or unfit.
+
+use anyhow::{Result, ensure};
+use proto::csi::GetCapacityRequest;
+use tonic::Code;
+
+use crate::client::{Kind, refused};
+use crate::rig::{Rig, check_mark};
+use crate::{Once, named};
+
+pub const TESTS: &[Once] = named![
+    an_earlier_pool_stays_served_whichever_list_is_emptied,
+    a_pool_that_cannot_preallocate_has_no_room_and_one_in_memory_is_refused,
+    a_node_without_mkfs_has_room_for_raw_block_alone,
+];
+
+fn room_for(rig: &Rig, kind: Kind) -> Result<i64> {
+    let (parameters, volume_capabilities) = (kind.parameters(), vec![kind.shared()]);
+    Ok(rig.csi.capacity(GetCapacityRequest {
+        parameters,
+        volume_capabilities,
+        ..Default::default()
+    })?)
+}
+
+fn an_earlier_pool_stays_served_whichever_list_is_emptied(rig: &mut Rig) -> Result<()> {
+    let kind = Kind::Ext4;
+    rig.in_use(kind, "old")?;
+    rig.pool = "disk/second";
+    rig.start()?;
+    rig.in_use(kind, "new")?;
+    rig.sh("test -d disk/second/live/new")?;
+    for file in ["kubelet/plugins/*/pools.json", "disk/second/pool.json", "disk/pool/pool.json"] {
+        rig.stop()?;
+        rig.unmount_all()?;
+        rig.mount_disk()?;
+        rig.sh(&format!("cp {file} whole; truncate -s 0 {file}"))?;
+        rig.start()?;
+        for name in ["old", "new"] {
+            rig.csi.publish(name, &rig.target(name), kind.shared(), false)?;
+            check_mark(kind, &rig.target(name))?;
+        }
+        rig.sh(&format!("cmp {file} whole"))?;
+    }
+    ensure!(rig.csi.list(0, "")?.0 == ["new", "old"]);
+    rig.status()?.expect(0, "1 volume in the earlier pool")?;
+
+    rig.csi.unpublish("old", &rig.target("old"))?;
+    rig.csi.delete("old")?;
+    ensure!(rig.csi.list(0, "")?.0 == ["new"]);
+    rig.sh("rmdir disk/pool/live; rm -r disk/pool")?;
+    rig.status()?.expect(0, "1 volume").map(drop)
+}
+
+fn a_pool_that_cannot_preallocate_has_no_room_and_one_in_memory_is_refused(
+    rig: &mut Rig,
+) -> Result<()> {
+    // Without extents, ext4 has no fallocate.
+    rig.sh("mkdir plain memory; truncate -s 100M disk/plain.img; mkfs.ext4 -q -O ^extent,^64bit disk/plain.img
+            mount -o loop disk/plain.img plain; mount -t tmpfs none memory")?;
+    rig.pool = "plain/pool";
+    rig.start()?;
+    ensure!(room_for(rig, Kind::Ext4)? == 0 && room_for(rig, Kind::Directory)? > 0);
+    refused(Code::ResourceExhausted, rig.csi.create(Kind::Ext4.order("v")))?;
+    rig.status()?.expect(3, "cannot set space aside")?;
+    rig.await_log("cannot set space aside")?;
+
+    rig.pool = "memory/pool";
+    rig.start()?;
+    refused(Code::Unavailable, rig.csi.create(Kind::Directory.order("v")))?;
+    rig.status()?.expect(3, "tmpfs")?;
+    rig.sh("test ! -e memory/pool").map(drop)
+}
+
+fn a_node_without_mkfs_has_room_for_raw_block_alone(rig: &mut Rig) -> Result<()> {
+    rig.start_with("TemporaryFileSystem=/usr/sbin\nEnvironment=PATH=/usr/sbin")?;
+    for kind in [Kind::Ext4, Kind::Xfs] {
+        ensure!(room_for(rig, kind)? == 0);
+        refused(Code::ResourceExhausted, rig.csi.create(kind.order("v")))?;
+    }
+    ensure!(room_for(rig, Kind::Block)? > 0);
+    Ok(())
+}
