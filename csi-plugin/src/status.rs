@@ -81,8 +81,13 @@ pub async fn report(settings: &Settings, own: &OwnKubeconfig) -> anyhow::Result<
             Some(pvs.volumes())
         }
         Err(error @ api::Error::NoCredential(_)) => {
-            report.summary +=
-                &format!(" Claims are not provisioned, as {error}; `csi-plugin setup` makes it.");
+            let problem =
+                format!("claims are not provisioned, as {error}; `csi-plugin setup` makes it");
+            // Another provisioner makes its volumes over the CSI socket, which needs no credential.
+            let is_anothers =
+                |id| matches!(pools.find(id), Ok(Some(volume)) if volume.record.pv_uid.is_none());
+            let has_another = !ids.is_empty() && ids.iter().all(is_anothers);
+            if has_another { &mut report.warnings } else { &mut report.attention }.push(problem);
             None
         }
         Err(error) => {

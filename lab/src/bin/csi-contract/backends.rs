@@ -6,6 +6,7 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use proto::csi::volume_capability::access_mode::Mode;
+use relight_lab::wait;
 use tonic::Code;
 
 use crate::client::{Kind, MIB, at_least, refused};
@@ -199,7 +200,7 @@ fn it_grows_in_use_and_at_rest(rig: &mut Rig, kind: Kind) -> Result<()> {
     rig.csi.unpublish("v", &target)?;
     ensure!(rig.csi.grow("v", at_least(larger(2)))? == larger(2));
     ensure!(rig.csi.grow("v", at_least(larger(1)))? == larger(2), "it shrank");
-    ensure!(rig.loops()?.is_empty());
+    await_no_loop(rig)?;
     rig.csi.publish("v", &target, kind.shared(), true)?;
     ensure!(size_at(kind, &target)? > larger(1));
 
@@ -237,13 +238,21 @@ fn a_volume_in_use_is_not_deleted(rig: &mut Rig, kind: Kind) -> Result<()> {
     Ok(())
 }
 
+/// A loop device goes with its last user, which for a moment can be udev.
+fn await_no_loop(rig: &Rig) -> Result<()> {
+    wait::until("the loop device has gone", || {
+        ensure!(rig.loops()?.is_empty());
+        Ok(())
+    })
+}
+
 fn publishing_makes_nothing_that_is_missing(rig: &mut Rig, kind: Kind) -> Result<()> {
     let target = rig.in_use(kind, "v")?;
     rig.csi.unpublish("v", &target)?;
     let content = format!("disk/pool/live/v/{}", if kind.is_image() { "image" } else { "data" });
     let fails_and_leaves = |expected: &str| {
         ensure!(rig.csi.publish("v", &target, kind.shared(), false).is_err() && !target.exists());
-        ensure!(rig.loops()?.is_empty());
+        await_no_loop(rig)?;
         rig.sh(expected)
     };
     rig.sh(&format!("mv {content} disk/away"))?;
