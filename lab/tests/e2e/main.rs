@@ -28,8 +28,32 @@ mod units;
 
 use std::process::ExitCode;
 
+use crate::runner::Overlap;
+
+/// The long tests keep a processor busy in folders of their own, while the others mostly wait.
+/// None of the others may cut the power or stop the kubelet, the runtime or the API server.
+const OVERLAPS: [Overlap; 2] = [
+    Overlap { long: "orphan_reaper::random_trees", meanwhile: &["units::a_hung_pool"] },
+    // These leave csi-plugin and the loop devices alone.
+    Overlap {
+        long: "csi_contract::holds_on_the_node",
+        meanwhile: &[
+            "kvm_device_plugin::a_container_starts",
+            "kvm_device_plugin::other_devices",
+            "kvm_device_plugin::health_follows",
+            "kvm_device_plugin::it_is_back_after_its_stream",
+            "orphan_reaper::orphans_that_the_kubelet_cannot_clear",
+            "plugin_watcher::beside_a_kubelet",
+            "plugin_watcher::removing_a_dead_socket",
+            "plugin_watcher::repairs_of_a_device",
+            "pod_recovery::a_typo_holds_deletions",
+            "pod_recovery::a_forced_pass",
+        ],
+    },
+];
+
 fn main() -> ExitCode {
-    runner::run([
+    let groups = [
         daemons::tests(),
         units::tests(),
         settings::tests(),
@@ -49,5 +73,6 @@ fn main() -> ExitCode {
         machine::tests(),
         real_nodes::tests(),
         lab_itself::tests(),
-    ])
+    ];
+    runner::run(groups, &OVERLAPS)
 }

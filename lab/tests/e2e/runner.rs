@@ -1,12 +1,15 @@
-//! Runs the tests one at a time, on a node that they share until one of them fails.
+//! Runs the tests in turn, on a node that they share until one of them fails.
 
 use std::process::ExitCode;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
+use std::thread::JoinHandle;
 
 use anyhow::{Result, bail};
 use libtest_mimic::{Arguments, Trial};
 use relight_lab::{Lab, Namespace, NodeKind, packages, verdict};
 
+#[derive(Clone, Copy)]
 pub struct Test {
     pub name: &'static str,
     pub body: Body,
@@ -45,9 +48,25 @@ macro_rules! tests {
 }
 pub(crate) use tests;
 
-pub fn run(groups: impl IntoIterator<Item = Vec<Test>>) -> ExitCode {
+/// A long test on the shared node, and the tests that take their turns on that node while it runs.
+/// Each is given by the start of its name.
+pub struct Overlap {
+    pub long: &'static str,
+    pub meanwhile: &'static [&'static str],
+}
+
+pub fn run(groups: impl IntoIterator<Item = Vec<Test>>, overlaps: &[Overlap]) -> ExitCode {
     let mut arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
     let mut tests: Vec<_> = groups.into_iter().flatten().collect();
+    tests.iter_mut().for_each(|test| test.name = test.name.trim_start_matches("e2e::"));
+    // Each long test comes right after the others of its overlap, to collect its result.
+    for start in overlaps.iter().flat_map(|it| it.meanwhile.iter().chain([&it.long])) {
+        let Some(at) = tests.iter().position(|test| test.name.starts_with(start)) else {
+            println!("an overlap names {start}, and there is no such test");
+            return ExitCode::FAILURE;
+        };
+        tests[at..].rotate_left(1);
+    }
     // The filter is a list of words, any of which picks a test.
     if let Some(words) = arguments.filter.take().filter(|words| !words.trim().is_empty()) {
         tests.retain(|test| words.split_whitespace().any(|word| test.name.contains(word)));
@@ -64,58 +83,100 @@ pub fn run(groups: impl IntoIterator<Item = Vec<Test>>) -> ExitCode {
         Body::OnNode(_) => 2,
         _ => 3,
     });
-    let shared = Arc::new(Mutex::new(None));
-    let trials = tests.into_iter().enumerate().map(|(number, Test { name, body })| {
-        let (shared, name) = (Arc::clone(&shared), name.trim_start_matches("e2e::"));
-        let is_due = !arguments.list && !arguments.is_filtered_out(&Trial::test(name, || Ok(())));
-        let started = match body {
-            Body::Beside(test) if is_due => Some(std::thread::spawn(test)),
+
+    let is_due = |test: &Test| {
+        !arguments.list && !arguments.is_filtered_out(&Trial::test(test.name, || Ok(())))
+    };
+    let shared = Arc::new(Mutex::new(Shared::default()));
+    let trials = tests.iter().map(|&test| {
+        let is_named = |start: &&str| test.name.starts_with(start);
+        let long = overlaps
+            .iter()
+            .find(|overlap| overlap.meanwhile.iter().any(is_named))
+            .and_then(|overlap| tests.iter().copied().find(|it| it.name.starts_with(overlap.long)))
+            .filter(is_due);
+        let beside = match test.body {
+            Body::Beside(body) if is_due(&test) => Some(std::thread::spawn(body)),
             _ => None,
         };
-        Trial::test(name, move || {
+        let shared = Arc::clone(&shared);
+        Trial::test(test.name, move || {
             let shared = &mut shared.lock().unwrap_or_else(PoisonError::into_inner);
-            verdict::of(|| match started {
-                Some(thread) => thread.join().unwrap_or_else(|_| bail!("it panicked")),
-                None => attempt(shared, number, name, body),
-            })
+            verdict::of(|| beside.map_or_else(|| shared.attempt(test, long), join))
         })
     });
     libtest_mimic::run(&arguments, trials.collect()).exit_code()
 }
 
-fn attempt(shared: &mut Option<Lab>, number: usize, name: &str, body: Body) -> Result<()> {
-    let last = shared.take();
-    let (lab, test) = match body {
-        Body::OnNode(test) => (shared_node(last, NodeKind::chosen(), name)?, test),
-        Body::OnMachine(test) => (shared_node(last, NodeKind::Machine, name)?, test),
-        Body::LastOnMachine(test) => {
-            let lab = shared_node(last, NodeKind::Machine, name)?;
-            test(&lab).or_else(|error| with_evidence(&lab, name, error))?;
-            *shared = Some(lab);
-            return Ok(());
-        }
-        Body::OnStockNode(test) => {
-            drop(last);
-            return on_own_node(&Lab::up(NodeKind::Namespace)?, name, test);
-        }
-        Body::OnStockNodeWithContainerd1(test) => {
-            drop(last);
-            return on_own_node(&Lab::up_with_containerd_1()?, name, test);
-        }
-        Body::Alone(test) | Body::Beside(test) => {
-            drop(last);
-            return test();
-        }
-    };
-    let result = Namespace::create(&lab, &format!("test-{number}"))
-        .and_then(|namespace| test(&namespace).and_then(|()| namespace.clear()));
-    result.or_else(|error| with_evidence(&lab, name, error))?;
-    *shared = Some(lab);
-    Ok(())
+#[derive(Default)]
+struct Shared {
+    lab: Option<Arc<Lab>>,
+    /// The long test of an overlap, while it runs on that lab.
+    long: Option<JoinHandle<Result<()>>>,
+}
+
+impl Shared {
+    /// Runs `test`, and first starts `long` if that does not run yet. The node is kept only after a success.
+    fn attempt(&mut self, test: Test, long: Option<Test>) -> Result<()> {
+        let (last, Test { name, body }) = (self.lab.take(), test);
+        self.lab = match body {
+            // Its turn has come, and it is already running.
+            Body::OnNode(_) if long.is_none() && self.long.is_some() => {
+                self.long.take().map_or(Ok(()), join)?;
+                last
+            }
+            Body::OnNode(body) => {
+                let lab = shared_node(last, NodeKind::chosen(), name)?;
+                if let Some(Test { name, body: Body::OnNode(body) }) = long {
+                    let lab = Arc::clone(&lab);
+                    self.long.get_or_insert_with(|| {
+                        std::thread::spawn(move || in_namespace(&lab, name, body))
+                    });
+                }
+                // The node cannot go from under the long test, which starts again on the next.
+                in_namespace(&lab, name, body).inspect_err(|_| drop(self.long.take().map(join)))?;
+                Some(lab)
+            }
+            Body::OnMachine(body) => {
+                let lab = shared_node(last, NodeKind::Machine, name)?;
+                in_namespace(&lab, name, body)?;
+                Some(lab)
+            }
+            Body::LastOnMachine(body) => {
+                let lab = shared_node(last, NodeKind::Machine, name)?;
+                body(&lab).or_else(|error| with_evidence(&lab, name, error))?;
+                Some(lab)
+            }
+            Body::OnStockNode(body) => {
+                drop(last);
+                return on_own_node(&Lab::up(NodeKind::Namespace)?, name, body);
+            }
+            Body::OnStockNodeWithContainerd1(body) => {
+                drop(last);
+                return on_own_node(&Lab::up_with_containerd_1()?, name, body);
+            }
+            Body::Alone(body) | Body::Beside(body) => {
+                drop(last);
+                return body();
+            }
+        };
+        Ok(())
+    }
+}
+
+fn join(thread: JoinHandle<Result<()>>) -> Result<()> {
+    thread.join().unwrap_or_else(|_| bail!("it panicked"))
+}
+
+fn in_namespace(lab: &Lab, name: &str, test: WithNode) -> Result<()> {
+    static NEXT: AtomicUsize = AtomicUsize::new(0);
+    Namespace::create(lab, &format!("test-{}", NEXT.fetch_add(1, Ordering::Relaxed)))
+        .and_then(|namespace| test(&namespace).and_then(|()| namespace.clear()))
+        .or_else(|error| with_evidence(lab, name, error))
 }
 
 /// The last test's node if it is of this kind, or else a new one with Relight installed.
-fn shared_node(last: Option<Lab>, kind: NodeKind, name: &str) -> Result<Lab> {
+fn shared_node(last: Option<Arc<Lab>>, kind: NodeKind, name: &str) -> Result<Arc<Lab>> {
     if let Some(lab) = last.filter(|lab| lab.kind == kind) {
         return Ok(lab);
     }
@@ -125,7 +186,7 @@ fn shared_node(last: Option<Lab>, kind: NodeKind, name: &str) -> Result<Lab> {
         NodeKind::Namespace => lab.install(),
     };
     installed.or_else(|error| with_evidence(&lab, name, error))?;
-    Ok(lab)
+    Ok(Arc::new(lab))
 }
 
 fn on_own_node(lab: &Lab, name: &str, test: WithNode) -> Result<()> {

@@ -7,7 +7,7 @@ use relight_lab::{DAEMONS, Lab, Namespace, wait};
 crate::runner::tests! {
     OnNode: each_is_valid_and_exposed_no_more_than_its_limit,
         the_watchdog_spares_an_idle_daemon_and_restarts_a_frozen_one,
-        a_hung_pool_is_reported_and_a_forgotten_one_is_named,
+        a_hung_pool_is_reported_and_an_earlier_one_is_named,
         daemons_that_hang_or_crash_hold_the_kubelet_back_for_5_s_at_most,
         a_daemon_that_is_slow_to_load_is_waited_for_and_not_killed;
 }
@@ -76,7 +76,7 @@ fn the_watchdog_spares_an_idle_daemon_and_restarts_a_frozen_one(
     lab.sh(&format!("{NO_DROP_INS}; systemctl restart {all}")).map(drop)
 }
 
-fn a_hung_pool_is_reported_and_a_forgotten_one_is_named(namespace: &Namespace<'_>) -> Result<()> {
+fn a_hung_pool_is_reported_and_an_earlier_one_is_named(namespace: &Namespace<'_>) -> Result<()> {
     const MKFS: &str = "/usr/sbin/mkfs.ext4 /usr/sbin/mkfs.xfs";
     let lab = namespace.lab;
     // Not a frozen filesystem, which would outlive a test that is interrupted.
