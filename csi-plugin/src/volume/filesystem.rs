@@ -27,7 +27,7 @@ const RECHECK_AFTER: Duration = Duration::from_secs(60 * 60);
 
 /// From e2fsck's exit code.
 const REPAIRED: i32 = 1 | 2;
-const ERRORS_LEFT: i32 = 4;
+const COULD_NOT_RUN: i32 = 8;
 
 pub fn mount(
     volume: &Volume,
@@ -57,25 +57,30 @@ pub fn mount(
             Some((cause, age)) if age < RECHECK_AFTER.min(boot::uptime().unwrap_or_default()) => {
                 return Err(needs_repair(volume, filesystem, &cause));
             }
-            _ => check_ext4(volume, device.path())?,
+            _ => check_ext4(volume, device.path(), || mount(&["ro".into()]).is_ok())?,
         },
         _ => check_xfs(device.path())?,
     };
-    let cause = match damage.map_or_else(|| Ok(mount(options)), Err) {
-        Ok(Ok(mount)) => {
-            missing_is_fine(fs_err::remove_file(note_file(volume))).ok();
-            return Ok(mount);
-        }
-        Ok(Err(Error::Io(error))) if may_be_damage(&error) => {
-            if !options.is_empty() && mount(&[]).is_ok() {
-                let name = filesystem.name();
-                return Err(Error::Invalid(format!("{name} does not accept these mount options")));
+    let cause = match damage {
+        Some(cause) => cause,
+        None => match mount(options) {
+            Ok(mount) => {
+                missing_is_fine(fs_err::remove_file(note_file(volume))).ok();
+                return Ok(mount);
             }
-            let errno = error::errno(&error).map_or_else(String::new, |errno| errno.to_string());
-            format!("the kernel refuses it with \"{errno}\", and `journalctl -k` says why")
-        }
-        Ok(Err(error)) => return Err(error),
-        Err(cause) => cause,
+            Err(Error::Io(error)) if may_be_damage(&error) => {
+                if !options.is_empty() && mount(&[]).is_ok() {
+                    let name = filesystem.name();
+                    return Err(Error::Invalid(format!(
+                        "{name} does not accept these mount options"
+                    )));
+                }
+                let errno =
+                    error::errno(&error).map_or_else(String::new, |errno| errno.to_string());
+                format!("the kernel refuses it with \"{errno}\", and `journalctl -k` says why")
+            }
+            Err(error) => return Err(error),
+        },
     };
     if let Err(error) = note_damage(volume, &cause) {
         tracing::debug!("cannot note the damage of {}: {error}", volume.id);
@@ -106,8 +111,12 @@ fn may_be_damage(error: &io::Error) -> bool {
     matches!(error::errno(error), Some(Errno::UCLEAN | Errno::BADMSG | Errno::INVAL | Errno::IO))
 }
 
-/// Returns the damage that is left.
-fn check_ext4(volume: &Volume, device: &Path) -> Result<Option<String>> {
+/// Returns the damage that is left. `replay` has the kernel replay the journal, and tells if it did.
+fn check_ext4(
+    volume: &Volume,
+    device: &Path,
+    replay: impl FnOnce() -> bool,
+) -> Result<Option<String>> {
     let (Some(e2fsck), Some(e2undo)) = (image::program("e2fsck"), image::program("e2undo")) else {
         tracing::warn!("volume {} is mounted without a check; install e2fsprogs", volume.id);
         return Ok(None);
@@ -128,8 +137,9 @@ fn check_ext4(volume: &Volume, device: &Path) -> Result<Option<String>> {
         discard_undo_file()?;
     }
 
-    // Read-only first. It reads the whole filesystem only if that is marked as having errors.
-    let (code, said) = run(Command::new(&e2fsck).arg("-n"), device)?;
+    // This reads the whole filesystem only if that is marked as having errors.
+    let look = || run(Command::new(&e2fsck).arg("-n"), device);
+    let (mut code, mut said) = look()?;
     if said.contains("unsupported feature") {
         tracing::warn!("volume {} is mounted without a check; upgrade e2fsprogs", volume.id);
         return Ok(None);
@@ -138,19 +148,27 @@ fn check_ext4(volume: &Volume, device: &Path) -> Result<Option<String>> {
     if said.contains("trying backup blocks") {
         return Ok(Some("its superblock or its group descriptors are damaged".into()));
     }
-    // `-p` changes what it can before it meets what it cannot. A mere replay needs no room for undoing.
-    let is_suspect = code != 0 || said.contains("check forced");
-    let mut repair = Command::new(&e2fsck);
-    repair.arg("-p");
-    if is_suspect {
-        repair.args(["-f", "-z"]).arg(&undo_file);
+    // e2fsck would drop a damaged transaction and all after it, where the kernel keeps the journal.
+    if said.contains("skipping journal recovery") {
+        if !replay() {
+            // The mount fails in the same way, and says why.
+            return Ok(None);
+        }
+        // The mark of errors may have been in the journal.
+        (code, said) = look()?;
     }
-    let (code, said) = run(&mut repair, device)?;
+    let is_sound = code == 0;
+    if is_sound && !said.contains("check forced") {
+        return Ok(None);
+    }
+
+    // `-p` changes what it can before it meets what it cannot, so it may have to be undone.
+    let (code, said) = run(Command::new(&e2fsck).args(["-p", "-f", "-z"]).arg(&undo_file), device)?;
     // e2fsck counts it as safe to drop a damaged journal, with the synced writes that it held.
-    let is_whole =
-        code & !REPAIRED == 0 && !(is_suspect && said.contains("journal has been deleted"));
-    if is_suspect
-        && !is_whole
+    let is_repaired = code & !REPAIRED == 0 && !said.contains("journal has been deleted");
+    let has_undo_file = undo_file.try_exists()?;
+    if !is_repaired
+        && has_undo_file
         && let (1.., why) = undo()?
     {
         tracing::warn!(
@@ -162,14 +180,18 @@ fn check_ext4(volume: &Volume, device: &Path) -> Result<Option<String>> {
     discard_undo_file()?;
 
     let findings = findings(&said, device);
-    if !is_whole && (is_suspect || code & ERRORS_LEFT != 0) {
-        return Ok(Some(format!("e2fsck says: {findings}")));
-    } else if !is_whole {
-        // That proves no damage, so the kernel decides.
-        tracing::warn!("e2fsck could not check volume {}: {findings}", volume.id);
-    } else if is_suspect {
+    if is_repaired {
         let message = format!("repaired the filesystem of {}: {findings}", volume.id);
         logging::change("repair", "e2fsck", &volume.id, message);
+    } else if is_sound {
+        tracing::warn!("volume {} is sound, but stays marked for a check: {findings}", volume.id);
+    } else if said.contains("No space left") || (code == COULD_NOT_RUN && !has_undo_file) {
+        return Err(Error::NoRoom(format!(
+            "its ext4 filesystem needs a repair, and e2fsck cannot write {}; make room in the pool",
+            undo_file.display()
+        )));
+    } else {
+        return Ok(Some(format!("e2fsck says: {findings}")));
     }
     Ok(None)
 }
@@ -189,9 +211,7 @@ fn run(command: &mut Command, device: &Path) -> io::Result<(i32, String)> {
 fn findings(said: &str, device: &Path) -> String {
     let device = device.display().to_string();
     let is_noise = |line: &&str| {
-        ["e2undo", "this can be undone", "recovering journal", "check forced"]
-            .iter()
-            .any(|words| line.contains(words))
+        ["e2undo", "this can be undone", "check forced"].iter().any(|words| line.contains(words))
     };
     let lines = said.lines().filter(|line| !is_noise(line));
     let words = lines.flat_map(str::split_whitespace).filter(|word| !word.starts_with(&device));
@@ -250,4 +270,96 @@ fn noted_damage(volume: &Volume) -> Option<(String, Duration)> {
     let written = SystemTime::UNIX_EPOCH + Duration::from_secs(note.ctime().try_into().ok()?);
     let cause = small_file::read(&note_file(volume), 4 << 10).ok()?;
     Some((text::decode(&cause), written.elapsed().unwrap_or(Duration::MAX)))
+}
+
+#[cfg(test)]
+mod tests {
+    use tempfile::TempDir;
+
+    use super::*;
+    use crate::pool::VolumeId;
+    use crate::pool::tests::fixture;
+
+    /// Puts `newer` in the journal, as the content of `file`.
+    const UNREPLAYED: &str = r#"printf 'newer%4091s' >block
+        printf "jo -c\njw -b $(debugfs -R 'bmap file 0' image) block\njc\n" | debugfs -w -f - image"#;
+
+    /// An image that holds `file` and `other`, after these commands to debugfs.
+    fn ext4(commands: &str) -> (TempDir, Volume) {
+        let (folder, pool) = fixture();
+        let volume = pool.get(&VolumeId::for_name("pvc-image")).unwrap();
+        sh(&volume, "truncate -s 16M image; mkfs.ext4 -q -b 4096 image; printf older >block");
+        let commands = format!(r"write block file\nwrite block other\n{commands}\n");
+        sh(&volume, &format!("printf '{commands}' | debugfs -w -f - image"));
+        (folder, volume)
+    }
+
+    fn sh(volume: &Volume, script: &str) -> String {
+        let mut shell = Command::new("sh");
+        shell.args(["-ec", script]).env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin");
+        let output = shell.current_dir(volume.folder.path()).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        text::decode(&output.stdout)
+    }
+
+    /// e2fsck replays the journal in the kernel's place.
+    fn check(volume: &Volume) -> Result<Option<String>> {
+        check_ext4(volume, &volume.folder.image(), || {
+            sh(volume, "e2fsck -p -E journal_only image");
+            true
+        })
+    }
+
+    #[test]
+    fn a_repair_is_undone_also_if_only_the_journal_knew_of_the_errors() {
+        let (_folder, volume) = ext4(r"sif file links_count 2\nunlink other");
+        sh(&volume, UNREPLAYED);
+        // The error code in the journal's superblock.
+        let place = "$(($(debugfs -R 'bmap <8> 0' image) * 4096 + 35))";
+        sh(&volume, &format!("printf 5 | dd of=image bs=1 seek={place} conv=notrunc"));
+        assert!(check(&volume).unwrap().is_some());
+        assert!(sh(&volume, "debugfs -R 'stat file' image").contains("Links: 2"));
+    }
+
+    /// An undoing that a crash cut short would leave old blocks beside an empty journal.
+    #[test]
+    fn the_replay_of_the_journal_is_never_undone() {
+        let (_folder, volume) = ext4(r"unlink other\nssv state 2");
+        sh(&volume, UNREPLAYED);
+        assert!(check(&volume).unwrap().is_some());
+        assert_eq!(sh(&volume, "debugfs -R 'cat file' image"), "newer");
+    }
+
+    #[test]
+    fn a_journal_that_the_kernel_refuses_is_not_dropped() {
+        let (_folder, volume) = ext4("");
+        sh(&volume, UNREPLAYED);
+        let place = "$(($(debugfs -R 'bmap <8> 1' image) * 4096 + 2000))";
+        sh(&volume, &format!("printf x | dd of=image bs=1 seek={place} conv=notrunc"));
+        let before = sh(&volume, "cksum image");
+        check_ext4(&volume, &volume.folder.image(), || false).unwrap();
+        assert_eq!(sh(&volume, "cksum image"), before);
+    }
+
+    #[test]
+    fn an_undo_file_that_cannot_be_written_is_no_damage_and_stops_no_sound_filesystem() {
+        for (commands, is_sound) in [("", true), ("sif file links_count 2", false)] {
+            let (_folder, volume) = ext4(&format!(r"{commands}\nssv state 2"));
+            sh(&volume, "ln -s nowhere/file e2fsck.undo");
+            match check(&volume) {
+                Ok(damage) => assert!(is_sound && damage.is_none(), "{damage:?}"),
+                Err(error) => assert!(!is_sound && error.to_string().contains("room"), "{error}"),
+            }
+            assert_eq!(check(&volume).unwrap(), None);
+        }
+    }
+
+    #[test]
+    fn an_undo_file_from_a_crash_does_not_take_back_what_was_written_since() {
+        let (_folder, volume) = ext4(r"sif file links_count 2\nssv state 2");
+        sh(&volume, "e2fsck -p -z e2fsck.undo image || test -s e2fsck.undo");
+        sh(&volume, "debugfs -w -R 'write block since' image");
+        assert_eq!(check(&volume).unwrap(), None);
+        assert_eq!(sh(&volume, "debugfs -R 'cat since' image"), "older");
+    }
 }

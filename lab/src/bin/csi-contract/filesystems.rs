@@ -16,6 +16,7 @@ use crate::{Once, named};
 pub const TESTS: &[Once] = named![
     ext4_errors_that_cost_nothing_are_repaired_before_the_mount,
     ext4_errors_that_may_cost_data_are_left_for_a_person,
+    ext4_errors_in_the_journal_are_repaired_or_left_for_a_person,
     xfs_errors_that_may_cost_data_are_left_for_a_person,
     a_filesystem_that_shut_down_is_reported_until_it_is_mounted_anew,
     no_writer_has_the_device_open_while_it_is_mounted,
@@ -86,6 +87,24 @@ fn ext4_errors_that_may_cost_data_are_left_for_a_person(rig: &mut Rig) -> Result
     let nameless = debugfs(r"sif /file links_count 2\nunlink /other\nssv state 2\n");
     let journal = zero("$(debugfs -R 'bmap <8> 0' whole)", "1");
     check_left_for_a_person(rig, Kind::Ext4, &[zero("0", "1"), zero("1", "1"), journal, nameless])
+}
+
+fn ext4_errors_in_the_journal_are_repaired_or_left_for_a_person(rig: &mut Rig) -> Result<()> {
+    let (kind, target) = (Kind::Ext4, rig.in_use(Kind::Ext4, "v")?);
+    let transaction = debugfs(r"jo -c\njw -b 4000 /dev/zero\njc\n");
+    let scribble = |block: u32, byte: u32| {
+        let place = format!("$(($(debugfs -R 'bmap <8> {block}' {IMAGE}) * 4096 + {byte}))");
+        format!("printf x | dd of={IMAGE} bs=1 seek={place} conv=notrunc,fsync")
+    };
+    // Only the error code in the journal's superblock tells of this one.
+    rig.csi.unpublish("v", &target)?;
+    rig.sh(&debugfs(r"sif /file links_count 2\n"))?;
+    rig.sh(&format!("{}; {}", debugfs(r"jo\njw -b 4000 /dev/zero\njc\n"), scribble(0, 35)))?;
+    rig.csi.publish("v", &target, kind.shared(), false)?;
+    ensure!(fs_err::metadata(kind.file(&target))?.nlink() == 1, "it was not repaired");
+
+    rig.csi.unpublish("v", &target)?;
+    check_left_for_a_person(rig, kind, &[format!("{transaction}; {}", scribble(1, 2000))])
 }
 
 fn xfs_errors_that_may_cost_data_are_left_for_a_person(rig: &mut Rig) -> Result<()> {
