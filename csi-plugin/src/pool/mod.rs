@@ -174,9 +174,11 @@ impl Pool {
     }
 
     pub fn get(&self, id: &VolumeId) -> Result<Volume> {
-        self.find(id)?.ok_or_else(|| {
-            Error::NotFound(format!("there is no volume {id} in {}", self.path().display()))
-        })
+        if let Some(volume) = self.find(id)? {
+            return Ok(volume);
+        }
+        self.check_others_are_available()?;
+        Err(Error::NotFound(format!("there is no volume {id} in {}", self.path().display())))
     }
 }
 

@@ -45,10 +45,15 @@ impl Pools {
                 return Self { main: Some(main), earlier: vec![Err(format!("{error:#}"))] };
             }
         };
-        known.pools.extend(main.iter().map(|main| (identity::key(location), main.id)));
+        if let Ok(main) = &main {
+            known.pools.insert(identity::key(location), main.id);
+        }
         let mut earlier = Vec::new();
         for place in earlier_places(location, &known) {
             if main.as_ref().is_ok_and(|main| retire_if_moved(&place, main, &mut known)) {
+                continue;
+            }
+            if main.is_err() && is_original(&place, location, &known) {
                 continue;
             }
             match open(&place, false) {
@@ -79,7 +84,9 @@ impl Pools {
         let earlier = match identity::known_pools(location) {
             Ok(known) => earlier_places(location, &known)
                 .iter()
+                .filter(|place| main_id.is_some() || !is_original(place, location, &known))
                 .filter(|place| {
+                    // A pool that was moved stays listed at its old place until the daemon starts.
                     known.pools.get(&identity::key(place)) != main_id.as_ref()
                         || place.path.exists()
                 })
@@ -191,6 +198,12 @@ impl Pool {
 fn earlier_places(location: &Location, known: &KnownPools) -> Vec<Location> {
     let others = known.pools.keys().filter(|path| **path != identity::key(location));
     others.map(|path| Location { path: path.into(), ..location.clone() }).collect()
+}
+
+/// Whether `main` is a copy of the pool at `place`. The volumes that were copied are out of date
+/// there, and without `main` they cannot be told from those that were left out.
+fn is_original(place: &Location, main: &Location, known: &KnownPools) -> bool {
+    known.pools.get(&identity::key(place)) == known.pools.get(&identity::key(main))
 }
 
 fn inspect_earlier(place: &Location) -> Result<Pool> {

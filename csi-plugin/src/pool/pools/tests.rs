@@ -56,6 +56,7 @@ fn a_pool_that_is_unavailable_stops_no_other_and_is_not_forgotten() {
         assert!(pools.problems().concat().contains("mount its disk"));
         assert!(pool.check_others_are_available().is_err() && !gone.path.exists());
         assert!(matches!(pools.find(&VolumeId::for_name("c")), Err(Error::NoPool(_))));
+        assert!(matches!(pool.get(&VolumeId::for_name("c")), Err(Error::NoPool(_))));
         fs::rename(&away, &gone.path).unwrap();
         assert_eq!(pools.reopen(&new).ids().unwrap().len(), 2);
     }
@@ -121,6 +122,19 @@ fn what_a_copy_left_out_is_served_from_the_old_place() {
     copy(&old, &new);
     fs::remove_dir(new.path.join("live/a")).unwrap();
     assert_eq!(open(&new).holding(&id).unwrap().path(), old.path);
+}
+
+#[test]
+fn the_original_of_a_copy_does_not_stand_in_for_it() {
+    let (_folder, old) = scratch();
+    let (id, new) = (with_volume(&old, "a"), beside(&old, "new"));
+    copy(&old, &new);
+    with_volume(&old, "left-out");
+    drop(open(&new));
+    fs::rename(&new.path, beside(&old, "away").path).unwrap();
+    for pools in [Pools::inspect(&new), open(&new)] {
+        assert!(matches!(pools.holding(&id), Err(Error::NoPool(_))));
+    }
 }
 
 #[test]
