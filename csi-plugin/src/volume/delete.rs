@@ -3,6 +3,7 @@
 use std::fs::Permissions;
 use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use common::{durable, logging, safe_mode, tree};
@@ -107,24 +108,33 @@ fn clear_leftovers_unless(hold: Option<&str>, pool: &Pool, id: &VolumeId) -> Res
 }
 
 pub fn check_unused(volume: &Volume) -> Result<()> {
-    let id = &volume.id;
     check_unmounted(volume, &Mounts::read()?)?;
     // A mount in another namespace shows only as a device that will not go.
     if matches!(volume.record.backend, Backend::Image { .. })
         && volume.folder.image().try_exists()?
     {
         publish::release_devices(volume)?;
-        let deadline = Instant::now() + RELEASE_PATIENCE;
-        while let Some(path) = image::devices(volume)?.pop().map(|device| device.path().to_owned())
-        {
-            if Instant::now() > deadline {
-                return Err(Error::Blocked(format!(
-                    "volume {id} is in use: something has {} open",
-                    path.display()
-                )));
-            }
-            std::thread::sleep(Duration::from_millis(20));
+        let device = || Ok(image::devices(volume)?.pop().map(|device| device.path().to_owned()));
+        check_detached(&volume.id, RELEASE_PATIENCE, device)?;
+    }
+    Ok(())
+}
+
+/// `device` finds a device that the image is still attached to.
+fn check_detached(
+    id: &VolumeId,
+    patience: Duration,
+    mut device: impl FnMut() -> io::Result<Option<PathBuf>>,
+) -> Result<()> {
+    let deadline = Instant::now() + patience;
+    while let Some(path) = device()? {
+        if Instant::now() > deadline {
+            return Err(Error::Blocked(format!(
+                "volume {id} is in use: something has {} open",
+                path.display()
+            )));
         }
+        std::thread::sleep(Duration::from_millis(20));
     }
     Ok(())
 }
@@ -195,6 +205,16 @@ mod tests {
         );
         assert!(check_unmounted(&volume, &table("/", data.join("sub"))).is_err());
         assert!(check_unmounted(&volume, &table("/pool/live/other/data", "/pod".into())).is_ok());
+    }
+
+    #[test]
+    fn a_volume_whose_device_stays_open_is_in_use() {
+        let check = |patience| {
+            let mut looks = std::iter::repeat_n(PathBuf::from("/dev/loop7"), 3);
+            check_detached(&VolumeId::for_name("v"), patience, || Ok(looks.next()))
+        };
+        assert!(check(Duration::ZERO).unwrap_err().to_string().contains("has /dev/loop7 open"));
+        check(Duration::from_secs(60)).unwrap();
     }
 
     #[test]
