@@ -5,6 +5,8 @@ use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
+use tokio::sync::watch;
+
 use crate::error::Result;
 use crate::failures::Failures;
 use crate::pool::{Location, Pool, Pools, VolumeId};
@@ -20,6 +22,7 @@ struct Shared {
     location: Location,
     pools: Mutex<Pools>,
     failures: Failures,
+    sees_cluster: watch::Sender<bool>,
     turns: Mutex<HashMap<VolumeId, Weak<Turn>>>,
     /// When each operation that is under way began.
     starts: Mutex<Vec<Weak<Instant>>>,
@@ -33,6 +36,7 @@ impl Driver {
             failures: Failures::of(&location),
             location,
             pools: Mutex::default(),
+            sees_cluster: watch::Sender::new(false),
             turns: Mutex::default(),
             starts: Mutex::default(),
         }))
@@ -94,6 +98,33 @@ impl Driver {
             work(&shared.pools())
         });
         task.await.map_err(io::Error::other)?
+    }
+
+    /// Whether the provisioner's watches work.
+    pub fn set_sees_cluster(&self, sees: bool) {
+        self.0.sees_cluster.send_if_modified(|old| std::mem::replace(old, sees) != sees);
+    }
+
+    /// For a volume that a pod has just been given. If the cluster stays out of sight for `patience`,
+    /// the PV may have a claim that the record does not know, and a restore of etcd may take that
+    /// back. So this counts as a change, which leaves the PV behind until it is seen bound again.
+    pub async fn count_unseen_use(&self, id: VolumeId, patience: Duration) {
+        let mut sees = self.0.sees_cluster.subscribe();
+        if tokio::time::timeout(patience, sees.wait_for(|sees| *sees)).await.is_ok() {
+            return;
+        }
+        let counted = self.change(&id, move |pool, id| match pool.find(id)? {
+            // Asked again in the volume's turn, so that the provisioner's next look comes after this.
+            Some(mut volume) if volume.record.pv_uid.is_some() && !*sees.borrow() => {
+                volume.record.history.revision = volume.record.revision().saturating_add(1);
+                volume.record.history.released = false;
+                Ok(volume.folder.save(&volume.record)?)
+            }
+            _ => Ok(()),
+        });
+        if let Err(error) = counted.await {
+            tracing::warn!("cannot record that a pod has used {id}: {error}");
+        }
     }
 
     /// Whether an operation has been under way for longer than `limit`.

@@ -1,6 +1,7 @@
 //! The Node service. There is no staging: each target is a mount of its own.
 
 use std::path::Path;
+use std::time::Duration;
 
 use proto::csi::node_server::Node;
 use proto::csi::node_service_capability::{Rpc, Type, rpc};
@@ -14,6 +15,9 @@ use crate::error::Error;
 use crate::failures::Call;
 use crate::pool::{Pools, VolumeId};
 use crate::volume::{health, mounts, publish};
+
+/// At a boot, the provisioner's watches reach the API server up to 10 s after the kubelet does.
+const WATCH_PATIENCE: Duration = Duration::from_secs(15);
 
 #[tonic::async_trait]
 impl Node for Driver {
@@ -43,6 +47,8 @@ impl Node for Driver {
         })
         .await
         .map_err(|error| refusal(error, &target))?;
+        let driver = self.clone();
+        tokio::spawn(async move { driver.count_unseen_use(turn, WATCH_PATIENCE).await });
         Ok(Response::new(NodePublishVolumeResponse {}))
     }
 

@@ -127,6 +127,9 @@ pub async fn run(
         let is_whole = claims.objects().is_some()
             && volumes.objects().is_some()
             && classes.objects().is_some();
+        if is_whole {
+            driver.set_sees_cluster(true);
+        }
         if watched.is_some() || !is_whole {
             schedule.outdate();
         }
@@ -138,6 +141,7 @@ pub async fn run(
                 lasting.set([problem.clone()]);
             }
             note.send_if_modified(|old| std::mem::replace(old, problem.clone()) != problem);
+            driver.set_sees_cluster(false);
             // The cluster that comes back may have been restored from a backup.
             schedule.forget_finished();
             adopted.clear();
@@ -190,7 +194,8 @@ const WORKING: &str = "provisioning";
 const MAY_NOT_WATCH: &str = "the credential may not watch this node's CSIStorageCapacity objects, \
                              so they can outlive the node; run `csi-plugin setup` again";
 
-fn explain(error: &api::Error) -> String {
+/// Why claims are not provisioned, with the way out.
+pub fn explain(error: &api::Error) -> String {
     match error {
         api::Error::NoCredential(_) => format!("not provisioning: {error}; run `csi-plugin setup`"),
         api::Error::Refused { code: 401, .. } => {

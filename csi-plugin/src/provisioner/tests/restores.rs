@@ -1,5 +1,7 @@
 //! Old cluster state never deletes newer data, and new cluster state still does.
 
+use std::time::Duration;
+
 use super::*;
 use crate::provisioner::binding::REVISION;
 
@@ -178,6 +180,37 @@ async fn a_record_in_format_1_with_a_later_claim_is_safe_from_the_first() {
     change_claim.unwrap();
     cluster.release("first");
     cluster.assert_kept(OLDER).await;
+}
+
+#[tokio::test]
+async fn a_pod_that_came_while_the_daemon_had_no_api_access_protects_the_volume() {
+    for is_release_recorded in [false, true] {
+        let cluster = Cluster::with_volume().await;
+        if is_release_recorded {
+            cluster.terminate("first");
+            cluster.reconcile().await.unwrap();
+        }
+        cluster.release("first");
+        let backup = cluster.backup();
+        cluster.bind("second", "2");
+        cluster.driver.count_unseen_use(id(), Duration::ZERO).await;
+
+        cluster.restore(&backup);
+        cluster.assert_kept(OLDER).await;
+    }
+}
+
+#[tokio::test]
+async fn a_pod_holds_nothing_up_once_the_daemon_has_seen_the_cluster_again() {
+    let cluster = Cluster::with_volume().await;
+    cluster.driver.count_unseen_use(id(), Duration::ZERO).await;
+    cluster.reconcile().await.unwrap();
+    // As at a boot, where the kubelet is the first to reach the API server.
+    tokio::join!(cluster.driver.count_unseen_use(id(), Duration::from_secs(60)), async {
+        cluster.driver.set_sees_cluster(true);
+    });
+    cluster.release("first");
+    cluster.assert_deleted().await;
 }
 
 #[tokio::test]
