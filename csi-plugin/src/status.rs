@@ -7,12 +7,12 @@ use serde::Serialize;
 
 use crate::cli::{OwnKubeconfig, Settings};
 use crate::failures::Failures;
-use crate::housekeeping;
 use crate::names::DRIVER;
 use crate::pool::{Backend, Location, Pools, Stage, VolumeId};
 use crate::provisioner::findings::NodePvs;
 use crate::volume::mounts::Mounts;
 use crate::volume::{create, health, kubelet_record};
+use crate::{housekeeping, provisioner};
 
 /// Null means unknown.
 #[derive(Debug, Default, Serialize)]
@@ -59,7 +59,7 @@ pub async fn report(settings: &Settings, own: &OwnKubeconfig) -> anyhow::Result<
     let location = settings.location();
     let mut report = Report::default();
     let (pools, mounts) = (Pools::inspect(&location), Mounts::read()?);
-    report.attention = pools.problems();
+    report.attention.extend(pools.problems());
     report.attention.extend(registration::refusal(&settings.kubelet, DRIVER).await);
     let ids = pools.ids()?;
     report.summary = summary(&pools, &location)?;
@@ -91,9 +91,8 @@ pub async fn report(settings: &Settings, own: &OwnKubeconfig) -> anyhow::Result<
             None
         }
         Err(error) => {
-            report
-                .attention
-                .push(format!("claims are not provisioned, and PVs cannot be checked: {error}"));
+            let why = provisioner::explain(&error);
+            report.attention.push(format!("PVs cannot be checked, and the daemon is {why}"));
             None
         }
     };

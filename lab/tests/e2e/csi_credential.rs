@@ -140,5 +140,6 @@ fn a_revoked_credential_stays_revoked(Namespace { lab, .. }: &Namespace<'_>) -> 
         read("new")?.expect(0, "").and(read("old")?.expect(1, "logged in"))
     })?;
     lab.try_sh("csi-plugin status --kubeconfig /run/absent")?.expect(3, "`csi-plugin setup`")?;
-    lab.try_sh("csi-plugin status --kubeconfig /run/old")?.expect(3, "revoked").map(drop)
+    let status = lab.try_sh("csi-plugin status --kubeconfig /run/old")?;
+    status.expect(3, "revoked; if that lasts, run `csi-plugin setup`").map(drop)
 }
