@@ -67,6 +67,7 @@ impl Executor<'_> {
             }
             Ok(())
         });
+        // Dropping `confirm` calls the removal off.
         let last_look = async move {
             if is_ready.await.is_ok() {
                 self.check_still_wanted(pv).await?;

@@ -112,7 +112,7 @@ impl fmt::Display for Task {
             Self::Reclaim(pv) | Self::Keep(pv, _) | Self::Unpin(pv) => {
                 write!(f, "delete the PV {}", pv.name())
             }
-            Self::Adopt(pv) => write!(f, "accept the PV {}", pv.name()),
+            Self::Adopt(pv) => write!(f, "record the PV {}", pv.name()),
             Self::Withdraw(name) => write!(f, "delete the CSIStorageCapacity {name}"),
             Self::Settle(id, _) => write!(f, "tell whether {id} is wanted"),
             Self::Advertise { class, .. } => write!(f, "state the capacity for class {class}"),
