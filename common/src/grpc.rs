@@ -102,7 +102,7 @@ impl Listener {
     }
 }
 
-/// Answers calls, and returns only with the reason why it no longer can.
+/// Answers calls on a non-blocking `listener`, and returns only with the reason why it no longer can.
 pub async fn answer(listener: UnixListener, routes: Routes) -> anyhow::Error {
     let served = async {
         let incoming = UnixListenerStream::new(tokio::net::UnixListener::from_std(listener)?);

@@ -106,7 +106,9 @@ fn container(name: &str, sandbox: &str, state: ContainerState) -> Container {
 }
 
 async fn serve(path: PathBuf, routes: Routes) -> PathBuf {
-    tokio::spawn(common::grpc::answer(UnixListener::bind(&path).unwrap(), routes));
+    let listener = UnixListener::bind(&path).unwrap();
+    listener.set_nonblocking(true).unwrap();
+    tokio::spawn(common::grpc::answer(listener, routes));
     path
 }
 
