@@ -30,7 +30,9 @@ pub async fn remove(sandboxes: Sandboxes, shutdown: Shutdown) -> anyhow::Result<
     let mut client = runtime::client(&sandboxes.endpoint);
     let began = Instant::now();
     let grace_left = || shutdown.grace.saturating_sub(began.elapsed());
-    // While one container stops, the kubelet may start another again in the same sandbox.
+    // While one container stops, the kubelet may start another again in the same sandbox. So there
+    // is one more round even after the grace period is used up.
+    let mut is_last_round = false;
     loop {
         let (sidecars, main): (Vec<_>, Vec<_>) =
             sandboxes.running_containers().await?.into_iter().partition(|container| {
@@ -39,9 +41,10 @@ pub async fn remove(sandboxes: Sandboxes, shutdown: Shutdown) -> anyhow::Result<
         for group in [&main, &sidecars] {
             try_join_all(group.iter().map(|it| stop(client.clone(), it, grace_left))).await?;
         }
-        if main.is_empty() && sidecars.is_empty() || grace_left().is_zero() {
+        if main.is_empty() && sidecars.is_empty() || is_last_round {
             break;
         }
+        is_last_round = grace_left().is_zero();
     }
     for id in &sandboxes.ids {
         let call = client.stop_pod_sandbox(StopPodSandboxRequest { pod_sandbox_id: id.clone() });

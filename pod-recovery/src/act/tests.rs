@@ -19,6 +19,8 @@ use crate::testing::{ApiServer, pod};
 /// It ignores filters, and notes each call that changes anything.
 #[derive(Default)]
 struct Runtime {
+    /// What a container should get to stop in, in seconds.
+    grace: i64,
     containers: Mutex<Vec<Container>>,
     calls: Mutex<Vec<String>>,
 }
@@ -69,7 +71,7 @@ impl RuntimeService for Runtime {
         call: Request<StopContainerRequest>,
     ) -> Result<Response<StopContainerResponse>> {
         let StopContainerRequest { container_id, timeout } = call.into_inner();
-        assert!((500..=600).contains(&timeout), "the grace period was {timeout} s");
+        assert!((self.grace - 100..=self.grace).contains(&timeout), "it got {timeout} s");
         for container in self.containers.lock().unwrap().iter_mut() {
             if container.id == container_id {
                 container.set_state(ContainerState::ContainerExited);
@@ -124,7 +126,8 @@ async fn only_the_pods_own_sandboxes_go_and_only_after_each_container_has_stoppe
         container("db-again", "live", ContainerState::ContainerCreated),
         container("bystander", "namesake", ContainerState::ContainerRunning),
     ];
-    let runtime = Arc::new(Runtime { containers: containers.into(), ..Runtime::default() });
+    let runtime =
+        Arc::new(Runtime { grace: 600, containers: containers.into(), ..Runtime::default() });
     let folder = tempfile::tempdir().unwrap();
     let cri = Routes::new(RuntimeServiceServer::from_arc(runtime.clone()));
     let endpoints = [
@@ -149,6 +152,25 @@ async fn only_the_pods_own_sandboxes_go_and_only_after_each_container_has_stoppe
         "remove sandbox live",
         "remove sandbox collected",
     ];
+    assert_eq!(*runtime.calls.lock().unwrap(), expected);
+}
+
+#[tokio::test]
+async fn a_container_that_starts_again_while_another_uses_up_the_grace_period_is_still_signalled() {
+    let containers = vec![
+        container("proxy", "live", ContainerState::ContainerRunning),
+        container("db-again", "live", ContainerState::ContainerCreated),
+    ];
+    let runtime =
+        Arc::new(Runtime { grace: 2, containers: containers.into(), ..Runtime::default() });
+    let folder = tempfile::tempdir().unwrap();
+    let cri = Routes::new(RuntimeServiceServer::from_arc(runtime.clone()));
+    let endpoint = serve(folder.path().join("cri.sock"), cri).await;
+
+    let shutdown = Shutdown { grace: Duration::ZERO, sidecars: vec![] };
+    sandbox::remove(Sandboxes { endpoint, ids: vec!["live".into()] }, shutdown).await.unwrap();
+
+    let expected = ["stop proxy", "stop db-again", "stop sandbox live", "remove sandbox live"];
     assert_eq!(*runtime.calls.lock().unwrap(), expected);
 }
 
