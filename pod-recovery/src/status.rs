@@ -31,8 +31,15 @@ pub async fn report(settings: &Settings) -> anyhow::Result<Report<Finding>> {
     let (rules, boot) = (Rules::load(settings, false)?, Boot::now()?);
     let mut report = Report { warnings: rules.warnings.clone(), ..Report::default() };
     if !settings.api.kubeconfig.try_exists()? {
-        report.summary =
-            format!("Nothing to recover: {} does not exist.", settings.api.kubeconfig.display());
+        let kubeconfig = settings.api.kubeconfig.display();
+        report.summary = format!("No pods are watched: {kubeconfig} does not exist.");
+        // A kubelet has a credential before it serves, so this is no node that has yet to join.
+        if settings.kubelet.is_running()? {
+            report.attention.push(format!(
+                "a kubelet runs, and {kubeconfig} does not exist; \
+                 set RELIGHT_KUBECONFIG in relight.env to the kubelet's kubeconfig"
+            ));
+        }
         return Ok(report);
     }
     let (name, credential) = (settings.node.resolve()?, Credential::new(&settings.api.kubeconfig));
