@@ -71,6 +71,7 @@ fn start_mute_runtime(root: &Path) {
 
 fn block_quarantines(root: &Path) {
     put(root, "quarantine", "in the way");
+    put(root, "relight-quarantine", "in the way");
     put(root, "kubelet/relight-quarantine", "in the way");
 }
 
@@ -193,6 +194,16 @@ fn a_volumes_folder_without_a_record_goes_at_boot_if_it_holds_nothing() {
     assert_eq!(code, 0, "{said}");
     assert_eq!(left(), ["data", "file", "link", "odd", "valid"]);
     assert!(volumes.join("valid/mount").exists());
+}
+
+#[test]
+fn what_the_chosen_quarantine_cannot_take_survives_a_wipe_of_the_kubelets_root() {
+    let node = node();
+    let root = node.path();
+    put(root, "quarantine", "in the way");
+    assert_eq!(reaper(root, "run --once").0, 0);
+    fs::remove_dir_all(root.join("kubelet")).unwrap();
+    assert_eq!(quarantined(root).len(), SET_ASIDE.len());
 }
 
 #[test]

@@ -22,14 +22,17 @@ use rustix::fs::{AtFlags, CWD, RenameFlags, StatxFlags};
 pub use self::record::Record;
 use crate::cli::Settings;
 
+/// The name of the places that serve when the chosen one cannot.
+const SPARE: &str = "relight-quarantine";
 const DATA: &str = "data";
 const RECORD: &str = "record.json";
 const LOCK_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Debug)]
 pub struct Quarantine {
-    /// The chosen folder, and the one beside `pods/`.
-    places: [PathBuf; 2],
+    /// The chosen folder, the one beside the kubelet's root, and the one in it. That comes last, as
+    /// `kubeadm reset` empties the root.
+    places: [PathBuf; 3],
     pods: PathBuf,
     /// By ID.
     sizes: HashMap<String, u64>,
@@ -43,9 +46,14 @@ pub struct Item {
 
 impl Quarantine {
     pub fn new(settings: &Settings) -> Self {
-        let beside_pods = settings.kubelet.root().join("relight-quarantine");
+        let root = settings.kubelet.root();
+        let real_root = root.canonicalize().unwrap_or_else(|_| root.into());
         Self {
-            places: [settings.quarantine.clone(), beside_pods],
+            places: [
+                settings.quarantine.clone(),
+                real_root.with_file_name(SPARE),
+                root.join(SPARE),
+            ],
             pods: settings.kubelet.pods(),
             sizes: HashMap::new(),
         }
