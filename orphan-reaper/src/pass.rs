@@ -14,7 +14,7 @@ use common::api::Credential;
 use crate::ages::Ages;
 use crate::cli::Settings;
 use crate::decide::cni::{Fault, Owners};
-use crate::decide::pods::{ORPHAN, Orphan, Standing};
+use crate::decide::pods::{ORPHAN, Orphan, Standing, stuck_without_record};
 use crate::decide::{self, remaining, safe_mode};
 use crate::disk::{self, Stamp};
 use crate::look::cni::CniFile;
@@ -271,14 +271,18 @@ impl<H: AsyncFnMut(Finding)> Pass<'_, H> {
             if !(is_due && !self.safe_mode || standing == Standing::Orphan && is_busy) {
                 self.torn_files_of_pod(opened, uid).await;
             }
-            if left.is_none() && self.scope != Scope::Status {
+            let is_overdue = self.witnesses.is_overdue(uid);
+            let wanted = is_due || is_overdue || self.scope == Scope::Status;
+            if left.is_none() && !wanted {
                 continue;
             }
 
-            let wanted = is_due || self.scope == Scope::Status;
             let contents =
                 if wanted { folder::survey(kubelet, opened, uid) } else { Default::default() };
             let verdict = match (standing, left.flatten()) {
+                _ if is_overdue && let Some(stuck) = stuck_without_record(&contents.volumes) => {
+                    Verdict::Report(stuck)
+                }
                 (Standing::Kept(why), _) => Verdict::Keep(why.into()),
                 (Standing::Unknown, _) => Verdict::Keep("a witness has not answered".into()),
                 (Standing::Orphan, Some(left)) => Verdict::Wait(left, ORPHAN.into()),

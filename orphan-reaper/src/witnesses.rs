@@ -84,6 +84,11 @@ impl Witnesses {
         pods::standing(uid, self.sandboxes(), self.cluster.as_ref())
     }
 
+    pub fn is_overdue(&self, uid: &OsStr) -> bool {
+        let listed = self.cluster.as_ref().and_then(|cluster| cluster.pods.get(uid.to_str()?));
+        listed.is_some_and(|pod| pod.overdue)
+    }
+
     pub fn volumes_in_use(&self) -> &[String] {
         self.cluster.as_ref().map_or(&[], |cluster| &cluster.volumes_in_use)
     }

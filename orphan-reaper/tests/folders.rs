@@ -2,12 +2,14 @@
 #![cfg(test)]
 
 use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::os::unix::net::UnixListener;
 use std::path::Path;
 use std::process::Command;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 const KEY: &str = "-----BEGIN RSA PRIVATE KEY-----\nMAMCAQE=\n-----END RSA PRIVATE KEY-----\n";
@@ -67,6 +69,27 @@ fn node() -> TempDir {
 fn start_mute_runtime(root: &Path) {
     let mute = UnixListener::bind(root.join("cri.sock")).unwrap();
     std::thread::spawn(move || mute.incoming().for_each(drop));
+}
+
+/// An API server whose Node is this machine, and has `pods`.
+fn start_api_server(root: &Path, pods: Vec<Value>) {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let server = format!("http://{}", listener.local_addr().unwrap());
+    let kubeconfig = json!({
+        "clusters": [{"name": "c", "cluster": {"server": server}}],
+        "contexts": [{"name": "c", "context": {"cluster": "c"}}],
+        "current-context": "c",
+    });
+    put(root, "kubelet.conf", &kubeconfig.to_string());
+    let boot = common::boot::Boot::now().unwrap().id;
+    // It passes both for the Node and for the list.
+    let answer = json!({"metadata": {}, "status": {"nodeInfo": {"bootID": boot}}, "items": pods});
+    std::thread::spawn(move || {
+        for mut stream in listener.incoming().flatten() {
+            BufReader::new(&stream).lines().find(|line| line.as_ref().unwrap().is_empty());
+            write!(stream, "HTTP/1.1 200 -\r\nConnection: close\r\n\r\n{answer}").unwrap();
+        }
+    });
 }
 
 fn block_quarantines(root: &Path) {
@@ -194,6 +217,41 @@ fn a_volumes_folder_without_a_record_goes_at_boot_if_it_holds_nothing() {
     assert_eq!(code, 0, "{said}");
     assert_eq!(left(), ["data", "file", "link", "odd", "valid"]);
     assert!(volumes.join("valid/mount").exists());
+}
+
+#[test]
+fn a_pod_that_is_stuck_terminating_without_a_volume_record_is_reported() {
+    let node = TempDir::new().unwrap();
+    let root = node.path();
+    fs::create_dir_all(root.join("kubelet/pod-resources")).unwrap();
+    let _kubelet = UnixListener::bind(root.join("kubelet/pod-resources/kubelet.sock")).unwrap();
+    let (csi, empty_dir) = ("kubernetes.io~csi/v/mount", "kubernetes.io~empty-dir/v");
+    let pods = [
+        ("no-record", csi, 2001, 30, "Failed"),
+        ("no-folder", "", 2001, 30, "Succeeded"),
+        ("in-time", csi, 2125, 30, "Failed"),
+        ("still-running", csi, 2001, 30, "Running"),
+        ("held-by-a-finalizer", "", 2001, 0, "Failed"),
+        ("being-emptied", empty_dir, 2001, 30, "Failed"),
+        ("with-record", csi, 2001, 30, "Failed"),
+    ];
+    let pods = pods.map(|(uid, volume, year, grace, phase)| {
+        fs::create_dir_all(root.join(format!("kubelet/pods/{uid}/volumes/{volume}"))).unwrap();
+        let metadata = json!({
+            "namespace": "shop", "name": uid, "uid": uid,
+            "deletionTimestamp": format!("{year}-01-01T00:00:00Z"), "deletionGracePeriodSeconds": grace,
+        });
+        json!({"metadata": metadata, "status": {"phase": phase}})
+    });
+    let record = "kubelet/pods/with-record/volumes/kubernetes.io~csi/v/vol_data.json";
+    put(root, record, r#"{"driverName":"d"}"#);
+    start_api_server(root, pods.into());
+
+    let status: Value = serde_json::from_str(&reaper(root, "status -o json").1).unwrap();
+    let items = status["items"].as_array().unwrap().iter();
+    let stuck = items.filter(|item| item["reason"].as_str().unwrap().contains("Terminating"));
+    assert_eq!(Vec::from_iter(stuck.map(|it| &it["pod"])), ["shop/no-folder", "shop/no-record"]);
+    assert!(status["attention"].to_string().contains("restart the kubelet"), "{status}");
 }
 
 #[test]

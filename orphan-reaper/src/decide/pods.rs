@@ -57,6 +57,19 @@ pub fn is_the_kubelets(
     }
 }
 
+/// For a pod whose deletion is overdue. The kubelet may have removed the folder of the very volume
+/// that it is stuck on, so it is enough that no other volume is left to explain the wait.
+pub fn stuck_without_record(volumes: &[Volume]) -> Option<Problem> {
+    let lacks_record = |it: &Volume| it.plugin == "kubernetes.io/csi" && it.record.is_none();
+    volumes.iter().all(lacks_record).then(|| {
+        Problem::new(
+            "this pod is stuck Terminating, and has no vol_data.json, without which the kubelet \
+             cannot release a CSI volume",
+            "unmount whatever is still mounted in its folder, and restart the kubelet",
+        )
+    })
+}
+
 /// A CSI volume as the Node's `volumesInUse` has it.
 pub fn name_in_use(volume: &Volume) -> Option<String> {
     let record = volume.record.as_ref()?;
@@ -224,7 +237,7 @@ mod tests {
     }
 
     fn cluster(uid: &str) -> Cluster {
-        let pod = Known { name: "ns/pod".into(), running: true };
+        let pod = Known { name: "ns/pod".into(), running: true, overdue: false };
         Cluster { pods: [(uid.into(), pod)].into(), ..Cluster::default() }
     }
 

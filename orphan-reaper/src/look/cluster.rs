@@ -1,6 +1,7 @@
 //! The second witness: the API server. Only the few fields that we need are parsed.
 
 use std::collections::HashMap;
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use common::api::pods::{self, Among};
@@ -10,6 +11,9 @@ use kube::Client;
 use kube::core::Request;
 use kube::core::params::GetParams;
 use serde::Deserialize;
+
+/// For the kubelet to release a pod's volumes and report that, once the pod's grace period is over.
+const TEARDOWN: Duration = Duration::from_secs(15);
 
 #[derive(Debug, Default)]
 pub struct Cluster {
@@ -24,6 +28,8 @@ pub struct Known {
     /// `NAMESPACE/NAME`.
     pub name: String,
     pub running: bool,
+    /// It was deleted and has stopped, and the kubelet should have let go of it by now.
+    pub overdue: bool,
 }
 
 #[derive(Default, Deserialize)]
@@ -34,12 +40,24 @@ struct Object {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 struct Metadata {
     name: String,
     namespace: String,
     uid: String,
     annotations: Annotations,
+    /// When the grace period ends.
+    deletion_timestamp: Option<String>,
+    /// The kubelet sets it to 0 when it has finished. Only a finalizer keeps the pod after that.
+    deletion_grace_period_seconds: Option<i64>,
+}
+
+impl Metadata {
+    fn is_kubelet_late(&self) -> bool {
+        let end = self.deletion_timestamp.as_ref().and_then(|it| humantime::parse_rfc3339(it).ok());
+        self.deletion_grace_period_seconds != Some(0)
+            && end.is_some_and(|end| end.elapsed().is_ok_and(|since| since > TEARDOWN))
+    }
 }
 
 #[derive(Default, Deserialize)]
@@ -89,9 +107,11 @@ pub async fn ask(credential: &Credential, name: &str) -> anyhow::Result<Cluster>
 async fn by_folder(client: &Client, node: &str) -> anyhow::Result<HashMap<String, Known>> {
     let mut known = HashMap::new();
     for Object { metadata, status } in pods::list(client, Among::Node(node), |_| true).await? {
+        let running = status.phase == "Running";
+        let overdue = !running && metadata.is_kubelet_late();
         for folder in [metadata.uid].into_iter().chain(metadata.annotations.mirror) {
             let name = format!("{}/{}", metadata.namespace, metadata.name);
-            known.insert(folder, Known { name, running: status.phase == "Running" });
+            known.insert(folder, Known { name, running, overdue });
         }
     }
     Ok(known)
