@@ -21,10 +21,11 @@ pub fn reason() -> Option<String> {
     (!reasons.is_empty()).then(|| reasons.join("; "))
 }
 
-/// Turns safe mode on for the rest of this process, and stops the process once `is_mended`.
+/// Turns safe mode on for the rest of this process, and stops the process once `files_have_changed`.
 ///
-/// systemd then starts a new one, which reads the files again.
-pub fn enter(why: String, is_mended: impl Fn() -> bool + Send + 'static) {
+/// systemd then starts a new one, which reads the files again. The signal must be SIGTERM, as
+/// kvm-device-plugin takes SIGINT for a stop and gives up its devices.
+pub fn enter(why: String, files_have_changed: impl Fn() -> bool + Send + 'static) {
     let mut problem = Lasting::default();
     problem.set([describe(&why)]);
     REASONS.lock().unwrap_or_else(PoisonError::into_inner).push(why);
@@ -32,7 +33,7 @@ pub fn enter(why: String, is_mended: impl Fn() -> bool + Send + 'static) {
     // A thread, as the files may lie on a disk that hangs.
     let watch = move || {
         let _counted_in_the_metrics = problem;
-        while !is_mended() {
+        while !files_have_changed() {
             std::thread::sleep(LOOK_EVERY);
         }
         tracing::info!("restarting, since the settings have changed");

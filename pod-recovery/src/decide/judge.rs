@@ -20,7 +20,7 @@ pub fn judge<'a>(
     let earlier = ledger.in_place.get(&pod.uid);
     let was_in_vain = earlier.is_some_and(in_place::has_not_helped);
     let method = choose(rule, is_gated, pod, was_in_vain);
-    // Only a deletion can add to a restart that has failed, or to the one that a boot rule is owed.
+    // A restart in place is not repeated if it has failed, and a boot rule gets only one.
     let has_had_its_turn = |phase| phase == Phase::Failed || rule.when == When::Boot;
     if method == Method::InPlace && earlier.is_some_and(|it| has_had_its_turn(it.phase)) {
         return None;

@@ -44,7 +44,7 @@ pub struct Case<'a> {
     pub rule: &'a str,
     pub when: When,
     pub method: Method,
-    /// The pod has been dead for a while, and so loses nothing.
+    /// The pod was rejected or is Unknown, so it serves nobody and loses nothing.
     pub lifeless: bool,
     pub verdict: Verdict,
     pub why: String,
