@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use clap::Parser;
 use proto::cri::runtime_service_server::{RuntimeService, RuntimeServiceServer};
 use proto::cri::*;
 use serde_json::json;
@@ -12,8 +13,14 @@ use tonic::service::Routes;
 use tonic::{Request, Response, Result, Status};
 
 use super::sandbox;
-use crate::look::pod::Shutdown;
+use crate::cli::Cli;
+use crate::decide::{self, Clock};
+use crate::ledger::{Ledger, Phase};
+use crate::look::obstacles::Obstacles;
+use crate::look::pod::{Pod, Shutdown};
 use crate::look::runtime::Sandboxes;
+use crate::pass::{Memory, Recovery};
+use crate::rules::Rules;
 use crate::testing::{ApiServer, pod};
 
 /// It ignores filters, and notes each call that changes anything.
@@ -192,4 +199,68 @@ async fn a_ready_pod_is_evicted_and_another_is_deleted_only_if_it_has_not_change
     let (line, body) = server.requests.recv().unwrap();
     assert!(line.contains("/pods/a/eviction") && line.contains("dryRun=All"), "{line}");
     assert_eq!(body["deleteOptions"]["dryRun"], json!(["All"]));
+}
+
+struct Node {
+    kubelet_runs: bool,
+    /// The status code of an eviction.
+    eviction: u16,
+    dry_run: bool,
+}
+
+/// Nothing on it holds a restart back.
+const WILLING: Node = Node { kubelet_runs: true, eviction: 201, dry_run: false };
+
+impl Node {
+    /// Whether a boot pass asks for the pod's deletion or stops its sandbox.
+    async fn touches(self, pod: &Pod) -> bool {
+        let server = ApiServer::with(vec![
+            ("/api/v1/nodes/n", json!({"status": {"nodeInfo": {"bootID": "b"}}})),
+            ("/api/v1/namespaces/openstack/pods/ours/eviction", json!({"code": self.eviction})),
+        ]);
+        let (root, runtime) = (server.folder.path(), Arc::new(Runtime::default()));
+        let cri = Routes::new(RuntimeServiceServer::from_arc(runtime.clone()));
+        serve(root.join("runtime-endpoint"), cri).await;
+        let flags = ["kubelet-root", "run-dir", "runtime-endpoint"]
+            .map(|flag| format!("--{flag}={}/{flag}", root.display()));
+        let settings =
+            Cli::parse_from(["pod-recovery", "run", &flags[0], &flags[1], &flags[2]]).settings;
+        let kubelet = settings.kubelet.pod_resources_socket();
+        for folder in [&settings.run_dir, kubelet.parent().unwrap()] {
+            std::fs::create_dir_all(folder).unwrap();
+        }
+        let _kubelet = self.kubelet_runs.then(|| UnixListener::bind(kubelet).unwrap());
+        let mut recovery = Recovery {
+            settings: &settings,
+            rules: &Rules::parse(&[], &[], settings.grace).unwrap(),
+            node: "n",
+            credential: &server.credential,
+            obstacles: Obstacles::new(&server.credential, &settings.kubelet, "n", "b"),
+            dry_run: self.dry_run,
+            ledger: Ledger::default(),
+            memory: Memory::default(),
+        };
+        decide::begin_pass(&mut recovery.ledger, &[pod], [].into(), Duration::ZERO);
+        let clock = Clock { now: Duration::ZERO, watched: Duration::MAX };
+        recovery.step(&[pod], clock).await.unwrap();
+        while recovery.ledger.in_place.values().any(|it| it.phase == Phase::Stopping) {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+            recovery.step(&[pod], clock).await.unwrap();
+        }
+        let is_deleted = server.requests.try_iter().any(|(line, _)| line.starts_with("DELETE"));
+        is_deleted || !runtime.calls.lock().unwrap().is_empty()
+    }
+}
+
+#[tokio::test]
+async fn a_stopped_kubelet_a_disruption_budget_and_a_dry_run_each_keep_a_pod_as_it_is() {
+    let ready = pod("ours", &[]);
+    assert!(WILLING.touches(&ready).await);
+    assert!(!Node { kubelet_runs: false, ..WILLING }.touches(&ready).await);
+    assert!(!Node { eviction: 429, ..WILLING }.touches(&ready).await);
+    assert!(!Node { dry_run: true, ..WILLING }.touches(&ready).await);
+
+    let rejected = pod("ours", &[("/status", json!({"phase": "Failed", "reason": "NodePorts"}))]);
+    assert!(WILLING.touches(&rejected).await);
+    assert!(!Node { dry_run: true, ..WILLING }.touches(&rejected).await);
 }
