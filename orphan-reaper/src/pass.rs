@@ -109,6 +109,7 @@ impl<'a> Inspector<'a> {
         }
         let mut pass = Pass {
             settings,
+            node: &self.node,
             scope,
             safe_mode: self.safe_mode,
             witnesses: &witnesses,
@@ -135,6 +136,7 @@ impl<'a> Inspector<'a> {
 
 struct Pass<'a, H> {
     settings: &'a Settings,
+    node: &'a str,
     scope: Scope,
     safe_mode: bool,
     witnesses: &'a Witnesses,
@@ -262,13 +264,15 @@ impl<H: AsyncFnMut(Finding)> Pass<'_, H> {
         let in_use = self.unaccounted_volumes(opened, folders);
         for uid in folders {
             tokio::task::consume_budget().await;
-            let (path, standing) = (pods.join(uid), self.witnesses.standing(uid));
+            let (path, standing) = (pods.join(uid), self.standing(uid));
             let age = (standing == Standing::Orphan).then(|| self.age(&path, None)).flatten();
             let left = age.map(|age| remaining(self.settings.grace, age));
             let is_due = left == Some(None);
-            // An orphan's torn files go with the rest of it.
+            // An orphan's torn files go with the rest of it: now, or later if pods are running.
+            let goes_now = is_due && !self.safe_mode;
             let is_busy = matches!(self.activity, Activity::Busy(_));
-            if !(is_due && !self.safe_mode || standing == Standing::Orphan && is_busy) {
+            let goes_later = standing == Standing::Orphan && is_busy;
+            if !goes_now && !goes_later {
                 self.torn_files_of_pod(opened, uid).await;
             }
             let is_overdue = self.witnesses.is_overdue(uid);
@@ -312,6 +316,15 @@ impl<H: AsyncFnMut(Finding)> Pass<'_, H> {
             }
         }
         in_use.iter().filter(|name| left.contains(name)).cloned().collect()
+    }
+
+    fn standing(&mut self, uid: &OsStr) -> Standing {
+        match self.witnesses.standing(uid) {
+            Standing::Orphan => {
+                decide::pods::orphan_unless_static(self.name(uid).as_deref(), self.node)
+            }
+            other => other,
+        }
     }
 
     fn name(&mut self, uid: &OsStr) -> Option<String> {

@@ -9,6 +9,7 @@ use std::os::unix::net::UnixListener;
 use std::path::Path;
 use std::process::Command;
 
+use common::boot::Boot;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -71,8 +72,8 @@ fn start_mute_runtime(root: &Path) {
     std::thread::spawn(move || mute.incoming().for_each(drop));
 }
 
-/// An API server whose Node is this machine, and has `pods`.
-fn start_api_server(root: &Path, pods: Vec<Value>) {
+/// An API server whose Node reports `boot`, and has `pods`.
+fn start_api_server(root: &Path, boot: &str, pods: Vec<Value>) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let server = format!("http://{}", listener.local_addr().unwrap());
     let kubeconfig = json!({
@@ -81,7 +82,6 @@ fn start_api_server(root: &Path, pods: Vec<Value>) {
         "current-context": "c",
     });
     put(root, "kubelet.conf", &kubeconfig.to_string());
-    let boot = common::boot::Boot::now().unwrap().id;
     // It passes both for the Node and for the list.
     let answer = json!({"metadata": {}, "status": {"nodeInfo": {"bootID": boot}}, "items": pods});
     std::thread::spawn(move || {
@@ -245,13 +245,26 @@ fn a_pod_that_is_stuck_terminating_without_a_volume_record_is_reported() {
     });
     let record = "kubelet/pods/with-record/volumes/kubernetes.io~csi/v/vol_data.json";
     put(root, record, r#"{"driverName":"d"}"#);
-    start_api_server(root, pods.into());
+    start_api_server(root, &Boot::now().unwrap().id, pods.into());
 
     let status: Value = serde_json::from_str(&reaper(root, "status -o json").1).unwrap();
     let items = status["items"].as_array().unwrap().iter();
     let stuck = items.filter(|item| item["reason"].as_str().unwrap().contains("Terminating"));
     assert_eq!(Vec::from_iter(stuck.map(|it| &it["pod"])), ["shop/no-folder", "shop/no-record"]);
     assert!(status["attention"].to_string().contains("restart the kubelet"), "{status}");
+}
+
+#[test]
+fn a_mirror_vouches_for_its_static_pod_and_another_machines_node_is_no_witness() {
+    for (boot, verdict) in [(Boot::now().unwrap().id, "kept"), ("other".into(), "unknown")] {
+        let root = TempDir::new().unwrap();
+        fs::create_dir_all(root.path().join("kubelet/pods/static-1")).unwrap();
+        let annotations = json!({"kubernetes.io/config.mirror": "static-1"});
+        let mirror = json!({"metadata": {"uid": "mirror-1", "annotations": annotations}});
+        start_api_server(root.path(), &boot, vec![mirror]);
+        let status: Value = serde_json::from_str(&reaper(root.path(), "status -o json").1).unwrap();
+        assert_eq!(status["items"][0]["verdict"], verdict);
+    }
 }
 
 #[test]

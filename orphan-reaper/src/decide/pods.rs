@@ -40,6 +40,17 @@ pub fn may_be_static(uid: &str) -> bool {
     !uid.contains('-')
 }
 
+/// A manifest may set a static pod's UID itself. The kubelet ends such a pod's name with the node's,
+/// and keeps its log folder for as long as it has the pod.
+pub fn orphan_unless_static(name_in_logs: Option<&str>, node: &str) -> Standing {
+    let stem = name_in_logs.and_then(|name| name.strip_suffix(node));
+    if stem.is_some_and(|stem| stem.ends_with('-')) {
+        Standing::Kept("its log folder is named like a static pod's")
+    } else {
+        Standing::Orphan
+    }
+}
+
 /// Whether `runtime` is the one that the kubelet uses. Any other knows no pod at all.
 pub fn is_the_kubelets(
     runtime: &Sandboxes,
@@ -253,6 +264,13 @@ mod tests {
         for uid in ["running-1", "listed-1", "5a71c0de"] {
             assert!(!is_orphan(uid, Some(&runtime), Some(&cluster)), "{uid}");
         }
+    }
+
+    #[test]
+    fn a_static_pod_with_a_uid_of_its_own_is_no_orphan_while_it_has_a_log_folder() {
+        let is_orphan = |name| orphan_unless_static(name, "edge") == Standing::Orphan;
+        assert!(!is_orphan(Some("kube-system/etcd-edge")));
+        assert!(is_orphan(Some("shop/ledge")) && is_orphan(None));
     }
 
     #[test]
