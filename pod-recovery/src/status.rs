@@ -16,6 +16,7 @@ use crate::findings::{Finding, Findings, Progress};
 use crate::ledger::Ledger;
 use crate::look;
 use crate::look::cluster::Cluster;
+use crate::look::runtime::Sandboxes;
 use crate::rules::Rules;
 
 impl Row for Finding {
@@ -41,6 +42,13 @@ pub async fn report(settings: &Settings) -> anyhow::Result<Report<Finding>> {
             ));
         }
         return Ok(report);
+    }
+    // No pod has this UID, so it only tries the runtime.
+    if let Err(error) = Sandboxes::of("", &settings.runtime.candidates()).await {
+        report.attention.push(format!(
+            "no pod can be restarted in place, as the runtime cannot be asked ({error:#}); \
+             start it, or check --runtime-endpoint"
+        ));
     }
     let (name, credential) = (settings.node.resolve()?, Credential::new(&settings.api.kubeconfig));
     let mut ledger = Ledger::load(&settings.run_dir, &boot)?;
