@@ -16,6 +16,7 @@ use crate::findings::{Finding, Findings, Progress};
 use crate::ledger::Ledger;
 use crate::look;
 use crate::look::cluster::Cluster;
+use crate::look::runtime::Sandboxes;
 use crate::rules::Rules;
 
 impl Row for Finding {
@@ -31,9 +32,23 @@ pub async fn report(settings: &Settings) -> anyhow::Result<Report<Finding>> {
     let (rules, boot) = (Rules::load(settings, false)?, Boot::now()?);
     let mut report = Report { warnings: rules.warnings.clone(), ..Report::default() };
     if !settings.api.kubeconfig.try_exists()? {
-        report.summary =
-            format!("Nothing to recover: {} does not exist.", settings.api.kubeconfig.display());
+        let kubeconfig = settings.api.kubeconfig.display();
+        report.summary = format!("No pods are watched: {kubeconfig} does not exist.");
+        // A kubelet has a credential before it serves, so this is no node that has yet to join.
+        if settings.kubelet.is_running()? {
+            report.attention.push(format!(
+                "a kubelet runs, and {kubeconfig} does not exist; \
+                 set RELIGHT_KUBECONFIG in relight.env to the kubelet's kubeconfig"
+            ));
+        }
         return Ok(report);
+    }
+    // No pod has this UID, so it only tries the runtime.
+    if let Err(error) = Sandboxes::of("", &settings.runtime.candidates()).await {
+        report.attention.push(format!(
+            "no pod can be restarted in place, as the runtime cannot be asked ({error:#}); \
+             start it, or check --runtime-endpoint"
+        ));
     }
     let (name, credential) = (settings.node.resolve()?, Credential::new(&settings.api.kubeconfig));
     let mut ledger = Ledger::load(&settings.run_dir, &boot)?;

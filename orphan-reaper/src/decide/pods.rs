@@ -40,6 +40,17 @@ pub fn may_be_static(uid: &str) -> bool {
     !uid.contains('-')
 }
 
+/// A manifest may set a static pod's UID itself. The kubelet ends such a pod's name with the node's,
+/// and keeps its log folder for as long as it has the pod.
+pub fn orphan_unless_static(name_in_logs: Option<&str>, node: &str) -> Standing {
+    let stem = name_in_logs.and_then(|name| name.strip_suffix(node));
+    if stem.is_some_and(|stem| stem.ends_with('-')) {
+        Standing::Kept("its log folder is named like a static pod's")
+    } else {
+        Standing::Orphan
+    }
+}
+
 /// Whether `runtime` is the one that the kubelet uses. Any other knows no pod at all.
 pub fn is_the_kubelets(
     runtime: &Sandboxes,
@@ -55,6 +66,19 @@ pub fn is_the_kubelets(
         (None, Some(folders)) => folders.iter().filter_map(|uid| uid.to_str()).any(knows),
         (None, None) => !runtime.ids.is_empty(),
     }
+}
+
+/// For a pod whose deletion is overdue. The kubelet may have removed the folder of the very volume
+/// that it is stuck on, so it is enough that no other volume is left to explain the wait.
+pub fn stuck_without_record(volumes: &[Volume]) -> Option<Problem> {
+    let lacks_record = |it: &Volume| it.plugin == "kubernetes.io/csi" && it.record.is_none();
+    volumes.iter().all(lacks_record).then(|| {
+        Problem::new(
+            "this pod is stuck Terminating, and has no vol_data.json, without which the kubelet \
+             cannot release a CSI volume",
+            "unmount whatever is still mounted in its folder, and restart the kubelet",
+        )
+    })
 }
 
 /// A CSI volume as the Node's `volumesInUse` has it.
@@ -224,7 +248,7 @@ mod tests {
     }
 
     fn cluster(uid: &str) -> Cluster {
-        let pod = Known { name: "ns/pod".into(), running: true };
+        let pod = Known { name: "ns/pod".into(), running: true, overdue: false };
         Cluster { pods: [(uid.into(), pod)].into(), ..Cluster::default() }
     }
 
@@ -240,6 +264,13 @@ mod tests {
         for uid in ["running-1", "listed-1", "5a71c0de"] {
             assert!(!is_orphan(uid, Some(&runtime), Some(&cluster)), "{uid}");
         }
+    }
+
+    #[test]
+    fn a_static_pod_with_a_uid_of_its_own_is_no_orphan_while_it_has_a_log_folder() {
+        let is_orphan = |name| orphan_unless_static(name, "edge") == Standing::Orphan;
+        assert!(!is_orphan(Some("kube-system/etcd-edge")));
+        assert!(is_orphan(Some("shop/ledge")) && is_orphan(None));
     }
 
     #[test]
