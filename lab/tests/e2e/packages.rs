@@ -5,7 +5,7 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use relight_lab::manifests::{KVM, asking_for, claim, mounting, pod, with};
 use relight_lab::packages::{self, PACKAGING};
-use relight_lab::{DAEMONS, Lab, Namespace, SCRIPT, command, damage, wait};
+use relight_lab::{DAEMONS, Namespace, SCRIPT, command, damage, wait};
 use serde_json::json;
 
 crate::runner::tests! {
