@@ -32,7 +32,8 @@ check-source:
 
 reference: PROFILE = dev
 reference: build
-	"$(BUILT)/relight-generate" reference $(addprefix $(BUILT)/,$(DAEMONS)) >docs/reference.md
+	"$(BUILT)/relight-generate" reference >docs/reference.md
+	"$(BUILT)/relight-generate" troubleshooting >docs/troubleshooting.md
 
 # On a fresh host the lab's machine and Relight take minutes each to build, so this makes the given targets beside it.
 # That build (`$$!`) is only a head start. If it fails, whatever needs the machine tries again and fails.

@@ -1,35 +1,31 @@
-//! What two or more of Relight's daemons share, one module a subject.
+//! The code that Relight's programs share, grouped by subject.
+//!
+//! Each module uses only those above it in this list, and a test checks that:
+//!
+//! - [`text`]: escaping, decoding and formatting text.
+//! - [`time`]: the boot's ID and uptime, and pauses between retries.
+//! - [`problem`]: the one type that says what is wrong, or what was repaired.
+//! - [`systemd`]: readiness, the watchdog, stop signals, and the state of a unit.
+//! - [`disk`]: writes that survive a power cut, locks, mounts, and safe walks of a tree.
+//! - [`report`]: where problems and repairs go: the journal, metrics, `status` and the history.
+//! - [`settings`]: flags, variables and settings files, and safe mode.
+//! - [`grpc`]: gRPC over unix sockets.
+//! - [`kubelet`]: the kubelet's folders, and registering a plugin with it.
+//! - [`program`]: everything between `main` and a program's own code.
+//! - `api`: the API server, and each daemon's condition and events on the Node.
 
 #[cfg(feature = "api")]
 pub mod api;
-pub mod backoff;
-pub mod boot;
-pub mod durable;
-pub mod expected_mounts;
-pub mod flags;
-pub mod folder_watch;
+pub mod disk;
 pub mod grpc;
-pub mod interface;
 pub mod kubelet;
-mod kubelet_root;
-pub mod lock;
-pub mod logging;
-pub mod metrics;
-pub mod mountinfo;
-pub mod pace;
-pub mod plugin_info;
+pub mod legacy;
+pub mod problem;
 pub mod program;
-pub mod registration;
 pub mod report;
-pub mod runtime;
-pub mod safe_mode;
-pub mod service;
 pub mod settings;
-pub mod small_file;
-pub mod socket;
-pub mod stored;
+pub mod systemd;
 #[cfg(any(test, feature = "testing"))]
 pub mod testing;
 pub mod text;
-pub mod tree;
-mod unit_state;
+pub mod time;

@@ -1,6 +1,7 @@
 //! Text for people, made from words that others chose.
 
 use std::error::Error;
+use std::fmt::Display;
 
 /// Escapes control characters, so that a name cannot forge a log line or steer a terminal.
 pub fn printable(text: &str) -> String {
@@ -26,12 +27,24 @@ fn steers(character: char) -> bool {
     character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
-/// At most a line's worth of text that may be of any length.
+/// At most a line's worth of a text that may be of any length.
 pub fn brief(text: &str) -> String {
-    match text.char_indices().nth(256).and_then(|(end, _)| text.get(..end)) {
+    shorten(text, 256)
+}
+
+/// The first `most` characters of `text`, followed by dots if it has more.
+pub fn shorten(text: &str, most: usize) -> String {
+    match text.char_indices().nth(most).and_then(|(end, _)| text.get(..end)) {
         Some(start) => format!("{start}..."),
         None => text.into(),
     }
+}
+
+/// A name or a path as one word of a shell command, quoted if it needs that.
+pub fn shell_word(word: impl Display) -> String {
+    let word = word.to_string();
+    let quoted = shlex::Quoter::new().allow_nul(true).quote(&word);
+    quoted.map(String::from).unwrap_or_default()
 }
 
 /// An error and its causes on one line, without those that the line already quotes.
@@ -55,15 +68,8 @@ pub fn count(number: usize, noun: &str) -> String {
 ///
 /// It is lossy, so that a comment may be in any encoding.
 pub fn decode(content: &[u8]) -> String {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
-    };
-    let text = match content {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        _ => String::from_utf8_lossy(content).into_owned(),
-    };
-    text.replace("\r\n", "\n").replace('\r', "\n").replace('\u{feff}', "")
+    let (text, ..) = encoding_rs::UTF_8.decode(content);
+    text.replace("\r\n", "\n").replace('\r', "\n")
 }
 
 /// A number of bytes in Kubernetes' units, rounded down to one decimal.
@@ -100,6 +106,11 @@ mod tests {
         let json = printable_json(&serde_json::to_string(name).unwrap());
         assert_eq!(json, r#""é\u007f\u009b\u202e\n""#);
         assert_eq!(serde_json::from_str::<String>(&json).unwrap(), name);
+    }
+
+    #[test]
+    fn a_word_is_quoted_for_the_shell_only_if_it_needs_that() {
+        assert_eq!(["/a/b-1.img", "a b;$(c)"].map(shell_word), ["/a/b-1.img", "'a b;$(c)'"]);
     }
 
     #[test]

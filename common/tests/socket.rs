@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Barrier;
 
 use nix::sys::socket::{self as raw, AddressFamily, SockFlag, SockType, UnixAddr};
-use relight_common::socket::{self, Error, State};
+use relight_common::grpc::socket::{self, Error, State};
 use tempfile::TempDir;
 
 fn scratch() -> (TempDir, PathBuf) {

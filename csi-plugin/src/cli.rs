@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 
-use common::flags::{self, NodeName};
 use common::kubelet::Kubelet;
-use common::program::UsageError;
 use common::report::Output;
+use common::settings::UsageError;
+use common::settings::flags::{self, NodeName};
 
 use crate::names::DRIVER;
 use crate::pool::{Location, Reserve};

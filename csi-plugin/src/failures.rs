@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use common::boot::{self, Boot};
-use common::durable::{self, missing_is_fine};
-use common::stored::Format;
+use common::disk::durable::{self, missing_is_fine};
+use common::disk::stored::Format;
 use common::text;
+use common::time::{self, Boot};
 use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
@@ -79,7 +79,7 @@ impl Failures {
 
     /// The failures that a pod still waits on.
     pub fn current(&self) -> Vec<Failure> {
-        self.current_at(boot::uptime().unwrap_or_default())
+        self.current_at(time::uptime().unwrap_or_default())
     }
 
     /// Notes how a call ended, and logs a failure that is new.
@@ -93,7 +93,7 @@ impl Failures {
                 call,
                 target: target.into(),
                 error: error.to_string(),
-                uptime_seconds: boot::uptime().unwrap_or_default().as_secs(),
+                uptime_seconds: time::uptime().unwrap_or_default().as_secs(),
             };
             if !same.iter().any(|old| old.error == failure.error) {
                 tracing::warn!("{volume}: {}", text::printable(&failure.describe()));
@@ -149,7 +149,7 @@ mod tests {
             fail();
             failures.note(Call::Mount, &id, "/another/target", &Ok(()));
             assert_eq!(failures.current().len(), 1);
-            assert_eq!(failures.current_at(boot::uptime().unwrap() + FORGET_AFTER), []);
+            assert_eq!(failures.current_at(time::uptime().unwrap() + FORGET_AFTER), []);
             failures.note(Call::Mount, &id, target, &Ok(()));
             assert_eq!(failures.current(), []);
             fail();

@@ -5,8 +5,9 @@ use std::collections::{HashMap, HashSet};
 use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
-use common::logging::Lasting;
-use common::{metrics, service, text};
+use common::legacy::logging::Lasting;
+use common::legacy::metrics;
+use common::{systemd, text};
 use tokio::sync::watch;
 
 use crate::driver::Driver;
@@ -53,7 +54,7 @@ pub async fn run(
                 (error.to_string(), POOL_RETRY)
             }
         };
-        service::status(&format!("{line}; {}", *provisioning.borrow_and_update()));
+        common::legacy::status(&format!("{line}; {}", *provisioning.borrow_and_update()));
         let _ = tokio::time::timeout(pause, provisioning.changed()).await;
     }
 }
@@ -66,7 +67,7 @@ pub async fn notice_stalls(driver: &Driver) -> Infallible {
     loop {
         tokio::time::sleep(PATIENCE / 2).await;
         let problem = driver.is_stalled(PATIENCE).then_some(STALLED);
-        problem.into_iter().for_each(service::status);
+        problem.into_iter().for_each(common::legacy::status);
         lasting.set(problem.map(String::from));
     }
 }

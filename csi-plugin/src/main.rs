@@ -1,42 +1,5 @@
-//! Node-local volumes with real size limits and no sidecars.
-//!
-//! From the bottom up: [`kernel`] wraps system calls, [`pool`] is the stored format, [`volume`] has
-//! the operations, and [`driver`] runs them one at a time for each volume. Two callers sit on top:
-//! the kubelet, through [`csi`], and the [`provisioner`], which follows the API server.
+//! The `csi-plugin` executable. Its code is in the library of the same name.
 
-mod cli;
-mod csi;
-mod driver;
-mod error;
-mod failures;
-mod housekeeping;
-mod kernel;
-mod names;
-mod pool;
-mod provisioner;
-mod quantity;
-mod recover;
-mod run;
-mod setup;
-mod status;
-mod volume;
-
-use std::process::ExitCode;
-
-use crate::cli::{Cli, Verb};
-
-fn main() -> ExitCode {
-    // The shared file's kubeconfig is the kubelet's, which may not provision.
-    common::program::main(&["RELIGHT_KUBECONFIG"], async |Cli { settings, verb }| {
-        // `setup` can be run on any machine.
-        if !matches!(verb, Verb::Setup(_)) {
-            settings.kubelet.check_access()?;
-        }
-        match verb {
-            Verb::Run(run) => run::run(&settings, &run).await,
-            Verb::Status { own, output } => status::report(&settings, &own).await?.print(output),
-            Verb::Setup(setup) => setup::setup(&settings.node_name()?, &setup).await,
-            Verb::Recover { volume } => recover::print(&settings, &volume),
-        }
-    })
+fn main() -> std::process::ExitCode {
+    common::program::main::<csi_plugin::Cli>()
 }

@@ -1,8 +1,8 @@
 //! `recover`: the manifests that put a volume back in the cluster.
 
 use anyhow::Context;
-use common::program::Outcome;
-use common::{report, text};
+use common::report::{self, Outcome};
+use common::text;
 use serde_json::json;
 
 use crate::cli::Settings;

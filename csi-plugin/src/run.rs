@@ -6,10 +6,11 @@ use std::path::Path;
 use std::time::Duration;
 
 use common::api::Credential;
-use common::program::Outcome;
-use common::registration::{Plugin, Sockets};
-use common::service::{self, Stop};
-use common::{grpc, safe_mode};
+use common::grpc;
+use common::kubelet::registration::{Plugin, Sockets};
+use common::legacy::safe_mode;
+use common::report::Outcome;
+use common::systemd::{self, Stop};
 use proto::csi::GetPluginInfoRequest;
 use proto::csi::identity_client::IdentityClient;
 use tokio::sync::watch;
@@ -21,7 +22,7 @@ use crate::{csi, housekeeping, provisioner};
 
 pub async fn run(settings: &Settings, run: &Run) -> anyhow::Result<Outcome> {
     Stop::listen()?.or(work(settings, run)).await.transpose()?;
-    let credential = Credential::new(&run.own.kubeconfig);
+    let credential = Credential::new(common::legacy::reporter(), &run.own.kubeconfig);
     provisioner::capacity::withdraw_all(&credential, &settings.node_name()?).await;
     Ok(Outcome::Fine)
 }
@@ -39,18 +40,18 @@ async fn work(settings: &Settings, run: &Run) -> anyhow::Result<Infallible> {
         .clone()
         .unwrap_or_else(|| settings.kubelet.plugin_folder(DRIVER).join("csi.sock"));
     let plugin = Plugin { kind: "CSIPlugin", name: DRIVER, version: "1.0.0", endpoint: &endpoint };
-    let sockets = Sockets::bind(&settings.kubelet, plugin).await?;
+    let sockets = Sockets::bind(common::legacy::reporter(), &settings.kubelet, plugin).await?;
     // Neither the pool nor the API server is needed for this, and either may be long in coming.
-    service::ready();
+    systemd::ready();
     tracing::info!("serving {DRIVER} on {}", endpoint.display());
 
-    let credential = Credential::new(&run.own.kubeconfig);
+    let credential = Credential::new(common::legacy::reporter(), &run.own.kubeconfig);
     let (note, notes) = watch::channel(String::from("provisioning is starting"));
     let with_pv = RefCell::default();
     tokio::select! {
         error = sockets.serve(csi::routes(&driver)) => Err(error),
         never = provisioner::run(&driver, &credential, &note, &with_pv) => match never {},
-        never = service::alive_while(async || answers(&endpoint).await) => match never {},
+        never = systemd::alive_while(async || answers(&endpoint).await) => match never {},
         never = housekeeping::run(&driver, notes, &with_pv) => match never {},
         never = housekeeping::watch_directories(&driver) => match never {},
         never = housekeeping::notice_stalls(&driver) => match never {},

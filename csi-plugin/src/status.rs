@@ -1,8 +1,10 @@
 //! `status`: the pool's volumes. The API server is asked only for their PVs.
 
 use common::api::{self, Credential};
-use common::report::{Report, Row};
-use common::{registration, text};
+use common::kubelet::registration;
+use common::legacy::Report;
+use common::report::Row;
+use common::text;
 use serde::Serialize;
 
 use crate::cli::{OwnKubeconfig, Settings};
@@ -73,8 +75,11 @@ pub async fn report(settings: &Settings, own: &OwnKubeconfig) -> anyhow::Result<
         if is_chosen { &mut report.warnings } else { &mut report.attention }.push(obstacle);
     }
 
-    let with_pv = match NodePvs::list(&Credential::new(&own.kubeconfig), &settings.node_name()?)
-        .await
+    let with_pv = match NodePvs::list(
+        &Credential::new(common::legacy::reporter(), &own.kubeconfig),
+        &settings.node_name()?,
+    )
+    .await
     {
         Ok(pvs) => {
             report.attention.extend(pvs.problems(|id| pools.find(id)));

@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use common::flags;
 use common::kubelet::Kubelet;
 use common::report::Output;
+use common::settings::flags;
 
 use crate::device::{Device, Kind};
 

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use anyhow::{Context, bail, ensure};
-use common::durable::{self, missing_is_fine};
+use common::disk::durable::{self, missing_is_fine};
 use nix::errno::Errno;
 use nix::sys::stat::{Mode, SFlag, mknod};
 

@@ -149,7 +149,7 @@ async fn answer(
         std::future::pending().await
     };
     tokio::select! {
-        () = grpc::answer_connection(connection, routes, calls_end.notified()) => end(&copy),
+        () = grpc::answer_connection(common::legacy::reporter().clone(), connection, routes, calls_end.notified()) => end(&copy),
         () = keep_stream => {}
     }
 }

@@ -3,10 +3,11 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
-use common::folder_watch::FolderWatch;
-use common::logging::{self, Lasting};
-use common::metrics;
-use common::{durable, service};
+use common::disk::durable;
+use common::disk::folder_watch::FolderWatch;
+use common::legacy::logging::{self, Lasting};
+use common::legacy::metrics;
+use common::systemd;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
@@ -72,7 +73,7 @@ impl Monitor {
 
     pub async fn follow(&mut self) -> Infallible {
         loop {
-            service::idle(self.watch.changed(RESCAN)).await;
+            systemd::idle(self.watch.changed(RESCAN)).await;
             tokio::time::sleep(DEBOUNCE).await;
             let problems = self.look();
             self.report(problems);
@@ -114,7 +115,7 @@ impl Monitor {
     fn report(&mut self, problems: Vec<String>) {
         let offered: Vec<_> =
             self.devices.iter().map(|watched| watched.resource.as_str()).collect();
-        service::status(&if problems.is_empty() {
+        common::legacy::status(&if problems.is_empty() {
             format!("offering {}", offered.join(", "))
         } else {
             problems.join("; ")

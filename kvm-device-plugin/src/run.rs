@@ -4,9 +4,9 @@ use std::convert::Infallible;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use common::program::Outcome;
-use common::registration::{self, RegistrationState, Sockets};
-use common::service::{self, Stop};
+use common::kubelet::registration::{self, RegistrationState, Sockets};
+use common::report::Outcome;
+use common::systemd::{self, Stop};
 use futures::future::select_all;
 use tokio::signal::unix::SignalKind;
 use tokio::sync::watch;
@@ -30,7 +30,7 @@ pub async fn run(settings: &Settings) -> anyhow::Result<Outcome> {
     match Stop::listen()?.or_signal(&mut work).await {
         Ok(Err(error)) => return Err(error),
         // The unit is stopped with SIGINT, so after any SIGTERM systemd starts the next process.
-        Err(signal) if signal == SignalKind::terminate() && service::under_unit() => {
+        Err(signal) if signal == SignalKind::terminate() && systemd::under_unit() => {
             // Dropping it would remove the sockets, which the next process takes over.
             std::mem::forget(work);
             restarting.send_replace(true);
@@ -69,7 +69,7 @@ async fn work(settings: &Settings, restarting: &watch::Sender<bool>) -> anyhow::
 
     // No call is answered before this, so the kubelet's first list is the truth.
     monitor.settle().await;
-    service::ready();
+    systemd::ready();
     tokio::select! {
         (result, ..) = select_all(servers) => result,
         never = monitor.follow() => match never {},
@@ -86,7 +86,7 @@ fn identity<'a>(name: &'a str, endpoint: &'a Path) -> registration::Plugin<'a> {
 
 async fn bind(settings: &Settings, kind: Kind) -> anyhow::Result<Sockets> {
     let (name, endpoint) = (settings.resource(kind), endpoint(settings, kind));
-    Sockets::bind(&settings.kubelet, identity(&name, &endpoint)).await
+    Sockets::bind(common::legacy::reporter(), &settings.kubelet, identity(&name, &endpoint)).await
 }
 
 /// Takes over the last process's registration, if the kubelet has the very devices that we would list.
@@ -103,8 +103,13 @@ async fn resume(
         return Ok(None);
     }
     tracing::info!("took over the registration of {name} from the last process");
-    let sockets =
-        Sockets::resume(identity(&name, &endpoint), service, registration, stream.kubelet())?;
+    let sockets = Sockets::resume(
+        common::legacy::reporter(),
+        identity(&name, &endpoint),
+        service,
+        registration,
+        stream.kubelet(),
+    )?;
     Ok(Some((sockets, stream)))
 }
 

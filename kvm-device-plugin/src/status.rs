@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use common::kubelet::Kubelet;
-use common::report::{Report, Row};
-use common::{grpc, registration};
+use common::grpc;
+use common::kubelet::{Kubelet, registration};
+use common::legacy::Report;
+use common::report::Row;
 use proto::pod_resources::pod_resources_lister_client::PodResourcesListerClient;
 use proto::pod_resources::{
     AllocatableResourcesRequest, ContainerDevices, ListPodResourcesRequest, PodResources,

@@ -8,8 +8,8 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
-use common::durable::missing_is_fine;
-use common::tree;
+use common::disk::durable::missing_is_fine;
+use common::disk::tree;
 use rustix::fs::{FileType, Mode, OFlags};
 use rustix::io::Errno;
 

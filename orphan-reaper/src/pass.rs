@@ -81,9 +81,9 @@ impl<'a> Inspector<'a> {
         Ok(Self {
             settings,
             node: settings.node.resolve()?,
-            credential: Credential::new(&settings.api.kubeconfig),
+            credential: Credential::new(common::legacy::reporter(), &settings.api.kubeconfig),
             ages: Ages::default(),
-            safe_mode: common::safe_mode::reason().is_some(),
+            safe_mode: common::legacy::safe_mode::reason().is_some(),
             before_runtime: HashSet::new(),
         })
     }

@@ -6,13 +6,14 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::ensure;
-use common::backoff::Backoff;
-use common::flags::RunFlags;
-use common::folder_watch::FolderWatch;
-use common::logging::Lasting;
-use common::program::Outcome;
-use common::service::{self, Stop};
-use common::{metrics, text};
+use common::disk::folder_watch::FolderWatch;
+use common::legacy::logging::Lasting;
+use common::legacy::metrics;
+use common::report::Outcome;
+use common::settings::flags::RunFlags;
+use common::systemd::{self, Stop};
+use common::text;
+use common::time::Backoff;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::act;
@@ -120,7 +121,7 @@ impl Reaper<'_> {
         if let Ok(tally) = timeout(EARLY_LIMIT, self.pass(Scope::Early)).await {
             self.tell(&tally);
         }
-        service::ready();
+        systemd::ready();
 
         let (mut watch, mut backoff) = (FolderWatch::default(), Backoff::up_to(RESCAN));
         loop {
@@ -138,8 +139,8 @@ impl Reaper<'_> {
             }
             self.hands.quarantine.measure().await;
             let next = Instant::now() + pause;
-            service::idle(watch.changed(pause)).await;
-            service::idle(sleep_until(next.min(Instant::now() + DEBOUNCE))).await;
+            systemd::idle(watch.changed(pause)).await;
+            systemd::idle(sleep_until(next.min(Instant::now() + DEBOUNCE))).await;
         }
     }
 
@@ -148,7 +149,7 @@ impl Reaper<'_> {
             .set_with_waits(tally.notes().chain(tally.failures.lines()), tally.missing_witness());
         let left = tally.attention.count() + tally.failures.count();
         let witness = tally.witness.as_ref().map(|why| format!("; {why}")).unwrap_or_default();
-        service::status(&format!(
+        common::legacy::status(&format!(
             "{} cleared; {} left{witness}",
             text::count(self.hands.cleared, "leftover"),
             text::count(left, "problem")
@@ -168,7 +169,7 @@ impl Reaper<'_> {
 
 impl Hands {
     async fn handle(&mut self, Finding { kind, path, verdict, pod }: Finding, tally: &mut Tally) {
-        service::alive();
+        systemd::alive();
         let mut plan = match verdict {
             Verdict::Keep(_) => return,
             Verdict::Wait(left, _) => return tally.wait(left),

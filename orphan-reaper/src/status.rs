@@ -1,7 +1,7 @@
 //! `status`: each pod's folder and each leftover, and what `run` would do with it.
 
-use common::program::Outcome;
-use common::report::{Output, Report, Row};
+use common::legacy::Report;
+use common::report::{Outcome, Output, Row};
 use common::text;
 use serde::Serialize;
 
@@ -55,8 +55,16 @@ pub struct Status {
 }
 
 impl Status {
-    pub fn print(self, output: Output) -> anyhow::Result<Outcome> {
-        self.report.print_with(output, serde_json::json!({"quarantine": self.quarantine}))
+    pub fn print(
+        self,
+        context: &common::program::Context,
+        output: Output,
+    ) -> anyhow::Result<Outcome> {
+        context.print_status_with(
+            self.report.new_style(),
+            output,
+            serde_json::json!({"quarantine": self.quarantine}),
+        )
     }
 }
 

@@ -9,7 +9,7 @@ use std::os::unix::net::UnixListener;
 use std::path::Path;
 use std::process::Command;
 
-use common::boot::Boot;
+use common::time::Boot;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 

@@ -1,12 +1,12 @@
-//! A daemon's man page.
+//! Writes a program's man page.
 
 use std::io::{self, Write};
 
-use clap::builder::PossibleValuesParser;
-use clap::{Arg, ArgAction, Command, ValueHint};
+use clap::Command;
 use clap_mangen::Man;
 use clap_mangen::roff::{Roff, bold, line_break, roman};
-use common::interface::{Flag, Verb};
+
+use crate::interface::{about, default, help, usage, variable};
 
 const EXIT_CODES: [(&str, &str); 4] = [
     ("0", "Done, and nothing needs attention."),
@@ -15,34 +15,10 @@ const EXIT_CODES: [(&str, &str); 4] = [
     ("3", "It did its job, and something needs a person."),
 ];
 
-/// The command line again, as the generators want it.
-pub fn command(verb: &Verb) -> Command {
-    Command::new(verb.name.clone())
-        .about(verb.about.clone())
-        .visible_aliases(verb.aliases.clone())
-        .disable_help_subcommand(true)
-        .args(verb.flags.iter().map(argument))
-        .subcommands(verb.verbs.iter().map(command))
-}
-
-fn argument(flag: &Flag) -> Arg {
-    let id = flag.long.clone().or_else(|| flag.value.clone()).unwrap_or_default();
-    let mut argument = Arg::new(id).short(flag.short).global(flag.global).help(flag.help.clone());
-    if let Some(long) = &flag.long {
-        argument = argument.long(long.clone());
-    }
-    let Some(value) = &flag.value else { return argument.action(ArgAction::SetTrue) };
-    if !flag.choices.is_empty() {
-        argument = argument.value_parser(PossibleValuesParser::new(flag.choices.clone()));
-    }
-    let hint = if value == "PATH" { ValueHint::AnyPath } else { ValueHint::Other };
-    argument.value_name(value.clone()).value_hint(hint).default_values(flag.default.clone())
-}
-
 /// One page for all the verbs, where clap_mangen alone would make one for each.
-pub fn page(daemon: &Verb) -> io::Result<Vec<u8>> {
-    let (name, version) = (&daemon.name, env!("CARGO_PKG_VERSION"));
-    let man = Man::new(command(daemon))
+pub fn page(program: &Command) -> io::Result<Vec<u8>> {
+    let (name, version) = (program.get_name(), env!("CARGO_PKG_VERSION"));
+    let man = Man::new(program.clone().disable_help_subcommand(true))
         .section("1")
         .source(format!("Relight {version}"))
         .manual("Relight");
@@ -52,8 +28,8 @@ pub fn page(daemon: &Verb) -> io::Result<Vec<u8>> {
     man.render_synopsis_section(&mut page)?;
 
     let mut roff = Roff::new();
-    add_flags(roff.control("SH", ["OPTIONS"]), daemon);
-    add_verbs(roff.control("SH", ["VERBS"]), name, daemon);
+    add_flags(roff.control("SH", ["OPTIONS"]), program);
+    add_verbs(roff.control("SH", ["VERBS"]), name, program);
     roff.control("SH", ["EXIT STATUS"]);
     for (code, meaning) in EXIT_CODES {
         roff.control("TP", []).text([bold(code)]).text([roman(meaning)]);
@@ -63,29 +39,29 @@ pub fn page(daemon: &Verb) -> io::Result<Vec<u8>> {
          The manual is in /usr/share/doc/relight-{name}/."
     ))]);
     roff.control("SH", ["EXAMPLES"]).control("nf", []);
-    for line in daemon.examples.iter().flat_map(|examples| examples.lines().skip(1)) {
+    let examples = program.get_after_help().map(ToString::to_string).unwrap_or_default();
+    for line in examples.lines().skip(1) {
         roff.text([roman(line.trim())]);
     }
     page.write_all(roff.control("fi", []).render().as_bytes())?;
     Ok(page)
 }
 
-fn add_verbs(roff: &mut Roff, path: &str, parent: &Verb) {
-    for verb in &parent.verbs {
-        let path = format!("{path} {}", verb.name);
-        let title =
-            [path.clone()].into_iter().chain(verb.aliases.clone()).collect::<Vec<_>>().join(", ");
-        add_flags(roff.control("SS", [title.as_str()]).text([roman(&verb.about)]), verb);
+fn add_verbs(roff: &mut Roff, path: &str, parent: &Command) {
+    for verb in parent.get_subcommands() {
+        let path = format!("{path} {}", verb.get_name());
+        let title = [path.as_str()].into_iter().chain(verb.get_all_aliases()).collect::<Vec<_>>();
+        add_flags(roff.control("SS", [title.join(", ").as_str()]).text([roman(about(verb))]), verb);
         add_verbs(roff, &path, verb);
     }
 }
 
-fn add_flags(roff: &mut Roff, verb: &Verb) {
-    for flag in &verb.flags {
-        let default = flag.default.iter().map(|value| format!("Default: {value}. "));
-        let facts: String =
-            default.chain(flag.variable.iter().map(|name| format!("Variable: {name}."))).collect();
-        roff.control("TP", []).text([bold(crate::reference::usage(flag))]);
-        roff.text([roman(&flag.help), line_break(), roman(facts.trim())]);
+fn add_flags(roff: &mut Roff, verb: &Command) {
+    for flag in verb.get_arguments() {
+        let default = default(flag).map(|value| format!("Default: {value}. "));
+        let variable = variable(flag).map(|name| format!("Variable: {name}."));
+        let facts: String = default.into_iter().chain(variable).collect();
+        roff.control("TP", []).text([bold(usage(flag))]);
+        roff.text([roman(help(flag)), line_break(), roman(facts.trim())]);
     }
 }

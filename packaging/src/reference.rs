@@ -1,52 +1,47 @@
-//! `docs/reference.md`.
+//! Writes `docs/reference.md`, which lists every verb and flag.
 
-use common::interface::{Flag, Verb};
+use clap::Command;
 
-pub fn page(daemons: &[Verb]) -> String {
+use crate::Program;
+use crate::interface::{about, default, help, takes_value, usage, variable};
+
+pub fn page(programs: &[Program]) -> String {
     let mut page = String::from(
         "# Reference\n\n\
-         Every verb, flag and variable. `make reference` writes this page from the executables, and a test\n\
-         fails if it differs from them. [Settings and output](settings.md) says how they combine.\n",
+         Every verb, flag and variable. `make reference` writes this page from the source, and a test\n\
+         fails if the two differ. [Settings and output](settings.md) says how they combine.\n",
     );
-    for daemon in daemons {
-        page += &format!("\n## {}\n\n{}.\n", daemon.name, daemon.about);
-        add_flags(&mut page, daemon);
-        add_verbs(&mut page, &daemon.name, daemon);
+    for Program { command, .. } in programs {
+        page += &format!("\n## {}\n\n{}.\n", command.get_name(), about(command));
+        add_flags(&mut page, command);
+        add_verbs(&mut page, command.get_name(), command);
     }
     page
 }
 
-/// Such as `-o, --output FORMAT`.
-pub fn usage(flag: &Flag) -> String {
-    let short = flag.short.map(|short| format!("-{short},"));
-    let long = flag.long.as_ref().map(|long| format!("--{long}"));
-    [short, long, flag.value.clone()].into_iter().flatten().collect::<Vec<_>>().join(" ")
-}
-
-fn add_verbs(page: &mut String, path: &str, parent: &Verb) {
-    for verb in &parent.verbs {
-        let path = format!("{path} {}", verb.name);
-        let aliases: String = verb.aliases.iter().map(|alias| format!(", `{alias}`")).collect();
-        *page += &format!("\n### `{path}`{aliases}\n\n{}.\n", verb.about);
+fn add_verbs(page: &mut String, path: &str, parent: &Command) {
+    for verb in parent.get_subcommands() {
+        let path = format!("{path} {}", verb.get_name());
+        let aliases: String = verb.get_all_aliases().map(|alias| format!(", `{alias}`")).collect();
+        *page += &format!("\n### `{path}`{aliases}\n\n{}.\n", about(verb));
         add_flags(page, verb);
         add_verbs(page, &path, verb);
     }
 }
 
-fn add_flags(page: &mut String, verb: &Verb) {
-    if !verb.flags.is_empty() {
+fn add_flags(page: &mut String, verb: &Command) {
+    if verb.get_arguments().next().is_some() {
         *page += "\n| Flag | Variable | Default | Meaning |\n|---|---|---|---|\n";
     }
-    let code =
-        |text: &Option<String>| text.as_ref().map(|text| format!("`{text}`")).unwrap_or_default();
-    for flag in &verb.flags {
-        let choices = if flag.choices.is_empty() {
-            String::new()
-        } else {
-            format!(": {}", flag.choices.join(", "))
-        };
-        let (variable, default) = (code(&flag.variable), code(&flag.default));
-        *page +=
-            &format!("| `{}` | {variable} | {default} | {}{choices} |\n", usage(flag), flag.help);
+    let code = |text: Option<String>| text.map(|text| format!("`{text}`")).unwrap_or_default();
+    for flag in verb.get_arguments() {
+        let mut meaning = help(flag);
+        let choices = flag.get_possible_values();
+        if takes_value(flag) && !choices.is_empty() {
+            let names: Vec<_> = choices.iter().map(|choice| choice.get_name()).collect();
+            meaning += &format!(": {}", names.join(", "));
+        }
+        let (variable, default) = (code(variable(flag)), code(default(flag)));
+        *page += &format!("| `{}` | {variable} | {default} | {meaning} |\n", usage(flag));
     }
 }

@@ -9,9 +9,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use common::durable::{self, missing_is_fine};
-use common::lock::Lock;
-use common::socket;
+use common::disk::durable::{self, missing_is_fine};
+use common::disk::lock::Lock;
+use common::grpc::socket;
 use rustix::fs::{CWD, RenameFlags};
 use rustix::io::Errno;
 

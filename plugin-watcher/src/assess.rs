@@ -3,8 +3,8 @@
 use std::cmp::Reverse;
 use std::collections::HashMap;
 
-use common::plugin_info::{Info, Silence};
-use common::registration;
+use common::kubelet::plugin_info::{Info, Silence};
+use common::kubelet::registration;
 use common::text::brief;
 use serde::Serialize;
 
@@ -228,7 +228,7 @@ fn compare(info: &Info, accepted: &Accepted, sight: &Sight) -> Finding {
         _ if let Some(refusal) = &info.refusal => Finding::wrong(
             State::Refused,
             format!("the kubelet says: {refusal}"),
-            registration::WAY_OUT,
+            common::legacy::WAY_OUT,
         ),
         Accepted::Csi(_) => match &sight.account.drivers {
             Some(Ok(Some(names))) if names.contains(&info.name) => {

@@ -196,7 +196,7 @@ pub fn correct(finding: Finding, repairs: Repairs) -> Finding {
 
 #[cfg(test)]
 mod tests {
-    use common::plugin_info::Info;
+    use common::kubelet::plugin_info::Info;
 
     use super::*;
     use crate::look::Unknown;

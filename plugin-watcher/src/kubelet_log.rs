@@ -9,8 +9,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use common::kubelet::Kubelet;
-use common::plugin_info;
+use common::kubelet::{Kubelet, plugin_info};
 
 use crate::walk::Found;
 

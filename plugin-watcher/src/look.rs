@@ -5,9 +5,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use common::api::{self, Credential};
+use common::grpc;
+use common::grpc::socket;
 use common::kubelet::Kubelet;
-use common::plugin_info::{self, Info, Silence};
-use common::{grpc, socket};
+use common::kubelet::plugin_info::{self, Info, Silence};
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::api::storage::v1::CSINode;
@@ -84,7 +85,7 @@ impl<'a> Observer<'a> {
         Self {
             patience,
             settings,
-            credential: Credential::new(&settings.api.kubeconfig),
+            credential: Credential::new(common::legacy::reporter(), &settings.api.kubeconfig),
             answers: HashMap::new(),
             account: None,
         }

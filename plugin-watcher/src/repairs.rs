@@ -3,8 +3,8 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use common::durable;
-use common::stored::Format;
+use common::disk::durable;
+use common::disk::stored::Format;
 use serde::{Deserialize, Serialize};
 
 use crate::walk::Identity;

@@ -1,7 +1,7 @@
 //! Which plugins a kubelet accepts.
 
-use common::flags::is_dns_name;
-use common::plugin_info::Info;
+use common::kubelet::plugin_info::Info;
+use common::settings::flags::is_dns_name;
 use common::text::brief;
 
 /// The only versions that 1.13 allowed in the deprecated folder.

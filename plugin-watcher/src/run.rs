@@ -5,11 +5,13 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::bail;
-use common::folder_watch::FolderWatch;
-use common::logging::{self, Lasting};
-use common::program::Outcome;
-use common::service::{self, Stop};
-use common::{durable, metrics, socket};
+use common::disk::durable;
+use common::disk::folder_watch::FolderWatch;
+use common::grpc::socket;
+use common::legacy::logging::{self, Lasting};
+use common::legacy::metrics;
+use common::report::Outcome;
+use common::systemd::{self, Stop};
 use tokio::time::Instant;
 
 use crate::assess::{Finding, State, assess, is_superseded};
@@ -86,7 +88,7 @@ impl Watcher<'_> {
                 Err(error) => Pass { problems: vec![format!("{error:#}")], ..Pass::default() },
                 Ok(pass) => pass,
             };
-            service::ready();
+            systemd::ready();
             let outcome =
                 Outcome::attention_if(!pass.problems.is_empty() || !pass.unknown.is_empty());
             lasting.set_with_waits(
@@ -97,7 +99,7 @@ impl Watcher<'_> {
                 return Ok(outcome);
             }
             let idle = pass.idle.unwrap_or(RESCAN);
-            service::idle(self.watch.changed(pass.pending.unwrap_or(idle).min(idle))).await;
+            systemd::idle(self.watch.changed(pass.pending.unwrap_or(idle).min(idle))).await;
             tokio::time::sleep(DEBOUNCE).await;
         }
     }
@@ -114,7 +116,7 @@ impl Watcher<'_> {
         let running = look::kubelet_identity(kubelet)?;
         let sight = if running.is_some() || self.options.flags.once {
             // The kubelet has started, so there is nothing to hold it back for.
-            service::ready();
+            systemd::ready();
             self.observer.look(sockets, running).await
         } else {
             // This is the pass that the kubelet waits for, so it asks nobody anything.
@@ -176,7 +178,7 @@ impl Watcher<'_> {
         }
         self.tracks = Some(tracks);
         metrics::pass_succeeded();
-        service::status(&status::summary(&states, running.is_some()));
+        common::legacy::status(&status::summary(&states, running.is_some()));
         Ok(pass)
     }
 

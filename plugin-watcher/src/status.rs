@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
-use common::report::{Report, Row};
-use common::text::{self, brief};
+use common::legacy::Report;
+use common::report::Row;
+use common::text;
+use common::text::brief;
 use serde::Serialize;
 
 use crate::assess::{State, assess};

@@ -7,11 +7,11 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use common::durable::missing_is_fine;
-use common::folder_watch::FolderWatch;
+use common::disk::durable::missing_is_fine;
+use common::disk::folder_watch::FolderWatch;
+use common::disk::mountinfo;
+use common::grpc::socket::{self, State};
 use common::kubelet::Kubelet;
-use common::mountinfo;
-use common::socket::{self, State};
 use serde::{Deserialize, Serialize};
 
 use crate::act;

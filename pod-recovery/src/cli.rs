@@ -3,10 +3,9 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use common::flags::{self, KubeletCredential, NodeName, RunFlags};
 use common::kubelet::Kubelet;
 use common::report::Output;
-use common::runtime::RuntimeEndpoint;
+use common::settings::flags::{self, KubeletCredential, NodeName, RunFlags, RuntimeEndpoint};
 
 const EXAMPLES: &str = "\
 Examples:

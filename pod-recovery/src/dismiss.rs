@@ -5,9 +5,11 @@
 
 use std::path::{Path, PathBuf};
 
-use common::boot::Boot;
-use common::program::{Outcome, UsageError};
-use common::{durable, report, text};
+use common::disk::durable;
+use common::report::{self, Outcome};
+use common::settings::UsageError;
+use common::text;
+use common::time::Boot;
 
 use crate::ledger::{Fate, Ledger};
 

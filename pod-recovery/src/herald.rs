@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use common::api::Credential;
-use common::logging::Lasting;
-use common::service;
+use common::legacy::logging::Lasting;
+use common::systemd;
 
 use crate::act;
 use crate::decide::Clock;
@@ -68,7 +68,7 @@ impl Herald {
             if self.next_event > clock.now {
                 return Some(self.next_event.saturating_sub(clock.now));
             }
-            service::alive();
+            systemd::alive();
             match act::announce(credential, node, (&finding.pod, &finding.uid), kind, &message)
                 .await
             {

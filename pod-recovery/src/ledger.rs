@@ -8,9 +8,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Context;
-use common::boot::Boot;
-use common::durable::missing_is_fine;
-use common::stored::Format;
+use common::disk::durable::missing_is_fine;
+use common::disk::stored::Format;
+use common::time::Boot;
 use serde::{Deserialize, Serialize};
 
 use crate::look::pod::{Owner, Pod, PodName};

@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::bail;
 use common::api::{self, Credential, Mirror};
-use common::boot::Boot;
-use common::lock::Lock;
-use common::logging::Lasting;
-use common::pace::Pace;
-use common::program::Outcome;
-use common::service::{self, Stop};
-use common::{durable, metrics};
+use common::disk::durable;
+use common::disk::lock::Lock;
+use common::legacy::logging::Lasting;
+use common::legacy::metrics;
+use common::report::Outcome;
+use common::systemd::{self, Stop};
+use common::time::{Boot, Pace};
 use k8s_openapi::api::core::v1::Node;
 use kube::runtime::watcher;
 use tokio::time::{timeout, timeout_at};
@@ -40,7 +40,8 @@ pub async fn run(settings: &Settings, Run { flags, boot_pass }: Run) -> anyhow::
     }
     let node = settings.node.resolve()?;
     let _lock = if flags.dry_run { None } else { Some(only_copy(&settings.run_dir)?) };
-    let (boot, credential) = (Boot::now()?, Credential::new(&settings.api.kubeconfig));
+    let (boot, credential) =
+        (Boot::now()?, Credential::new(common::legacy::reporter(), &settings.api.kubeconfig));
     let mut recovery = Recovery {
         settings,
         rules: &rules,
@@ -52,7 +53,7 @@ pub async fn run(settings: &Settings, Run { flags, boot_pass }: Run) -> anyhow::
         memory: Memory::default(),
     };
     recovery.start(boot_pass, boot.uptime)?;
-    service::ready();
+    systemd::ready();
 
     let work = async {
         let mut outage = Outage { once: flags.once, ..Outage::default() };
@@ -91,7 +92,7 @@ async fn await_node(
     let mut nodes = Mirror::new(credential, config, |_: &Node| true);
     loop {
         // Also with no change, since a wait that lasts becomes a problem.
-        let change = service::idle(timeout(LONGEST_PAUSE, nodes.changed())).await.unwrap_or(Ok(()));
+        let change = systemd::idle(timeout(LONGEST_PAUSE, nodes.changed())).await.unwrap_or(Ok(()));
         if let Err(error) = change {
             outage.bear(error)?;
             continue;
@@ -122,9 +123,9 @@ async fn follow_pods(mut recovery: Recovery<'_>, outage: &mut Outage) -> anyhow:
     loop {
         // A step that is due does not wait for the pace.
         let due = tokio::time::Instant::now() + pause;
-        let mut change = service::idle(timeout_at(due, mirror.changed())).await.ok();
+        let mut change = systemd::idle(timeout_at(due, mirror.changed())).await.ok();
         while let Some(Ok(())) = change {
-            change = service::idle(timeout_at(due.min(pace.next()), mirror.changed())).await.ok();
+            change = systemd::idle(timeout_at(due.min(pace.next()), mirror.changed())).await.ok();
         }
         if let Some(Err(error)) = change {
             outage.bear(error)?;
@@ -190,12 +191,12 @@ impl Outage {
 
     /// For what is normal at the start of a boot.
     fn wait(&mut self, reason: &str) {
-        service::status(&format!("waiting: {reason}"));
+        common::legacy::status(&format!("waiting: {reason}"));
         self.lasting.set_with_waits([], [format!("waiting: {reason}")]);
     }
 
     fn tell(&mut self, problem: &str) {
-        service::status(&format!("waiting: {problem}"));
+        common::legacy::status(&format!("waiting: {problem}"));
         self.lasting.set([format!("waiting: {problem}")]);
     }
 }

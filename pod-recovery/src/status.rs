@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use anyhow::Context;
 use common::api::Credential;
-use common::boot::Boot;
-use common::lock::Lock;
-use common::report::{Report, Row};
+use common::disk::lock::Lock;
+use common::legacy::Report;
+use common::report::Row;
+use common::time::Boot;
 
 use crate::cli::Settings;
 use crate::decide::{self, Clock, in_place, verify};
@@ -50,7 +51,10 @@ pub async fn report(settings: &Settings) -> anyhow::Result<Report<Finding>> {
              start it, or check --runtime-endpoint"
         ));
     }
-    let (name, credential) = (settings.node.resolve()?, Credential::new(&settings.api.kubeconfig));
+    let (name, credential) = (
+        settings.node.resolve()?,
+        Credential::new(common::legacy::reporter(), &settings.api.kubeconfig),
+    );
     let mut ledger = Ledger::load(&settings.run_dir, &boot)?;
     dismiss::apply(&settings.run_dir, &mut ledger);
     let look = async {

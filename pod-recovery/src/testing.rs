@@ -62,7 +62,7 @@ impl ApiServer {
                 write!(stream, "HTTP/1.1 {code} -\r\nConnection: close\r\n\r\n{answer}").unwrap();
             }
         });
-        Self { credential: Credential::new(path), folder, requests }
+        Self { credential: Credential::new(common::legacy::reporter(), path), folder, requests }
     }
 }
 

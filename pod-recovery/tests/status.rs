@@ -17,7 +17,7 @@ fn attention(kubeconfig: &str) -> String {
         .args(["status", "--output=json", "--kubeconfig", kubeconfig, "--node-name=node"])
         .args(["--kubelet-root=.", "--runtime-endpoint=cri.sock", "--conf-dir=.", "--run-dir=."])
         .current_dir(root)
-        .envs([("RELIGHT_CONFIG_DIR", root), ("RELIGHT_LAST_GOOD_DIR", root)])
+        .envs([("RELIGHT_CONFIG_DIR", root), ("RELIGHT_STATE_DIR", root)])
         .output()
         .unwrap();
     serde_json::from_slice::<Value>(&output.stdout).unwrap()["attention"].to_string()

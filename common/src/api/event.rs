@@ -20,6 +20,8 @@ pub struct Event<'a> {
     pub kind: &'a str,
     pub reason: &'a str,
     pub message: &'a str,
+    /// When it happened, for an event that is sent late. The same words at another time are another event.
+    pub first_seen: Option<Timestamp>,
 }
 
 impl Event<'_> {
@@ -27,10 +29,9 @@ impl Event<'_> {
     /// nodes add no copies.
     pub async fn write(self, credential: &Credential) -> Result<bool, Error> {
         let mut hasher = DefaultHasher::new();
-        (self.reason, self.message).hash(&mut hasher);
-        let name =
-            format!("{}.{:016x}", self.object.uid.as_deref().unwrap_or("relight"), hasher.finish());
-        let now = Some(Time(Timestamp::now()));
+        (&self.object.uid, self.reason, self.message, self.first_seen).hash(&mut hasher);
+        let name = format!("{}.{:016x}", self.component, hasher.finish());
+        let time = Some(Time(self.first_seen.unwrap_or_else(Timestamp::now)));
         let event = core::Event {
             metadata: ObjectMeta { name: Some(name), ..ObjectMeta::default() },
             involved_object: self.object.clone(),
@@ -42,8 +43,8 @@ impl Event<'_> {
                 host: Some(self.node.into()),
             }),
             count: Some(1),
-            first_timestamp: now.clone(),
-            last_timestamp: now,
+            first_timestamp: time.clone(),
+            last_timestamp: time,
             ..core::Event::default()
         };
         let events = Api::namespaced(

@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 
 use super::{Credential, Error};
-use crate::backoff::Backoff;
+use crate::time::Backoff;
 
 /// A page is held whole while it is sifted, so this bounds the memory that a list takes.
 const PAGE_SIZE: u32 = 250;
@@ -164,7 +164,7 @@ mod tests {
     #[tokio::test]
     async fn only_a_whole_list_on_a_working_watch_is_shown() {
         let folder = tempfile::tempdir().unwrap();
-        let credential = Credential::new(folder.path().join("absent"));
+        let credential = Credential::new(&Default::default(), folder.path().join("absent"));
         let mut mirror =
             Mirror::new(&credential, Default::default(), |pod: &Pod| pod.name_any() != "other");
 
@@ -217,7 +217,7 @@ mod tests {
             })
         });
 
-        let credential = Credential::new(kubeconfig.path());
+        let credential = Credential::new(&Default::default(), kubeconfig.path());
         let mut mirror = Mirror::new(&credential, Default::default(), |_: &Pod| true);
         for _ in 0..3 {
             mirror.changed().await.unwrap();

@@ -3,8 +3,9 @@
 use std::io;
 use std::path::Path;
 
-use crate::durable::missing_is_fine;
-use crate::{small_file, text};
+use crate::disk::durable::missing_is_fine;
+use crate::disk::small_file;
+use crate::text;
 
 const SIZE_LIMIT: u64 = 64 << 10;
 
@@ -60,9 +61,6 @@ fn parse_value(text: &str) -> Result<&str, &'static str> {
             };
         }
     }
-    if text.trim_start().starts_with(['“', '”', '‘', '’']) {
-        return Err("the value has typographic quotes; use \" or none");
-    }
     let comment = [" #", "\t#"].iter().filter_map(|mark| text.find(mark)).min();
     Ok(comment.and_then(|start| text.get(..start)).unwrap_or(text).trim())
 }
@@ -100,17 +98,8 @@ mod tests {
 
     #[test]
     fn a_line_that_could_be_misread_is_refused_by_number() {
-        let lines: [&[u8]; 9] = [
-            b"\0\0",
-            b"# cut sh\0\0",
-            b"A",
-            b"=1",
-            b"A B=1",
-            b"A=\"x",
-            b"A='x'y",
-            b"A=caf\xe9",
-            "A=“x”".as_bytes(),
-        ];
+        let lines: [&[u8]; 8] =
+            [b"\0\0", b"# cut sh\0\0", b"A", b"=1", b"A B=1", b"A=\"x", b"A='x'y", b"A=caf\xe9"];
         for line in lines {
             let file = [b"# fine\r\n", line].concat();
             let file = text::decode(&file);

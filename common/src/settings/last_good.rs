@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::durable::{self, missing_is_fine};
-use crate::{program, service, stored};
+use crate::disk::durable::{self, missing_is_fine};
+use crate::disk::{self, stored};
+use crate::systemd;
 
 /// Each file's text, by its path.
 pub type Files = BTreeMap<String, String>;
@@ -20,24 +21,21 @@ struct Stored {
 }
 
 /// This program's copy of one `kind` of files. It is empty if there is none that can be read.
-pub fn load(kind: &str) -> Files {
-    read(&path(kind)).unwrap_or_default()
+pub fn load(program: &str, kind: &str) -> Files {
+    read(&path(program, kind)).unwrap_or_default()
 }
 
 /// Replaces that copy. A run by hand, which may try out other files, leaves it alone.
-pub fn save(kind: &str, files: &Files) {
-    if service::under_unit()
-        && let Err(error) = write(&path(kind), files)
+pub fn save(program: &str, kind: &str, files: &Files) {
+    if systemd::under_unit()
+        && let Err(error) = write(&path(program, kind), files)
     {
         tracing::warn!("cannot keep a copy of the {kind} to fall back on: {error}");
     }
 }
 
-/// Not in `/var/lib/relight`, which may be the mount of a data disk that is late or dead.
-fn path(kind: &str) -> PathBuf {
-    let chosen = std::env::var_os("RELIGHT_LAST_GOOD_DIR").filter(|folder| !folder.is_empty());
-    let folder = chosen.map_or_else(|| "/var/lib/relight-settings".into(), PathBuf::from);
-    folder.join(format!("{}.{kind}.json", program::name().unwrap_or_default()))
+fn path(program: &str, kind: &str) -> PathBuf {
+    disk::state_folder().join(format!("{program}.{kind}.json"))
 }
 
 fn read(path: &Path) -> io::Result<Files> {

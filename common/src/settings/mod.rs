@@ -4,7 +4,9 @@
 //! values become the flags' defaults, so clap applies that order, and `--help` shows what holds.
 
 mod file;
+pub mod flags;
 pub mod last_good;
+mod safe_mode;
 mod values;
 
 use std::collections::BTreeMap;
@@ -14,11 +16,17 @@ use std::path::PathBuf;
 use clap::{Arg, ArgMatches, Command};
 
 use self::last_good::Files;
+pub use self::safe_mode::SafeMode;
 use self::values::Reader;
 pub(crate) use self::values::{Source, Values};
 
 /// As a flag's `env`: it is an order for one command, which no variable or file may give.
 pub const NO_VARIABLE: &str = "-";
+
+/// A mistake in the configuration. It ends the program with exit code 2.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct UsageError(pub String);
 
 /// The folder with the settings files.
 pub fn folder() -> PathBuf {
@@ -26,7 +34,7 @@ pub fn folder() -> PathBuf {
     chosen.map_or_else(|| "/etc/relight".into(), PathBuf::from)
 }
 
-/// Parses `arguments` for `command`, on top of the environment and the settings files.
+/// Parses `arguments`, on top of the environment and the settings files. `command` comes from [`with_variables`].
 ///
 /// A mistake in a file is no error here: it is in the [`Values`], for the caller to weigh.
 pub(crate) fn load(
@@ -36,7 +44,6 @@ pub(crate) fn load(
     private: &[&str],
     arguments: impl IntoIterator<Item = OsString>,
 ) -> Result<(ArgMatches, Values), clap::Error> {
-    let command = with_variables(command);
     let reader =
         Reader { program: command.get_name(), flags: flags_by_variable(&command), private };
     let values = reader.read(sources, last_good);

@@ -12,6 +12,8 @@ struct Cli {
     device: Vec<String>,
     #[arg(long, default_value_t = 1)]
     grace: u32,
+    #[arg(long, value_name = "PATH")]
+    pool: Option<PathBuf>,
     #[command(subcommand)]
     verb: Verb,
 }
@@ -28,12 +30,18 @@ enum Verb {
 struct Node {
     folder: tempfile::TempDir,
     last_good: Files,
+    rejected: Files,
     private: &'static [&'static str],
 }
 
 impl Node {
     fn new() -> Self {
-        Self { folder: tempfile::tempdir().unwrap(), last_good: Files::new(), private: &[] }
+        Self {
+            folder: tempfile::tempdir().unwrap(),
+            last_good: Files::new(),
+            rejected: Files::new(),
+            private: &[],
+        }
     }
 
     fn with(&mut self, shared: &str, own: &str) -> &mut Self {
@@ -43,10 +51,16 @@ impl Node {
     }
 
     fn parse(&mut self, line: &str) -> Result<(Cli, Values), clap::Error> {
-        let sources = Source::read_both(self.folder.path(), "demo");
+        let mut sources = Source::read_both(self.folder.path(), "demo");
+        sources.iter_mut().for_each(|source| source.reject_if_among(&self.rejected, "too many"));
         let arguments = line.split(' ').map(OsString::from);
-        let (matches, values) =
-            load(Cli::command(), &sources, &self.last_good, self.private, arguments)?;
+        let (matches, values) = load(
+            with_variables(Cli::command()),
+            &sources,
+            &self.last_good,
+            self.private,
+            arguments,
+        )?;
         self.last_good = values.last_good.clone();
         Ok((Cli::from_arg_matches(&matches)?, values))
     }
@@ -150,4 +164,25 @@ fn a_file_that_was_removed_or_always_empty_gives_the_defaults() {
 fn help_is_shown_despite_a_broken_file() {
     let error = Node::new().with("", "nonsense").parse("demo --help").unwrap_err();
     assert_eq!(error.kind(), ErrorKind::DisplayHelp);
+}
+
+#[test]
+fn a_path_in_a_file_must_be_absolute() {
+    for value in ["data", "“/data”", "~/data"] {
+        let (cli, mistakes) = Node::new().with("", &format!("RELIGHT_POOL={value}")).start();
+        assert!(cli.pool.is_none() && mistakes.contains("must start with /"), "{mistakes}");
+    }
+    assert_eq!(Node::new().with("", "RELIGHT_POOL='/a b'").start().0.pool, Some("/a b".into()));
+}
+
+#[test]
+fn a_file_that_the_daemon_could_not_run_on_gives_way_until_it_is_edited() {
+    let mut node = Node::new();
+    node.with("", "RELIGHT_SLOTS=2").start();
+    let own = node.folder.path().join("demo.env").display().to_string();
+    node.rejected = [(own, "RELIGHT_SLOTS=9".into())].into();
+    let (cli, mistakes) = node.with("", "RELIGHT_SLOTS=9").start();
+    assert!(cli.slots == 2 && mistakes.ends_with("demo.env: too many"), "{mistakes}");
+    let (cli, mistakes) = node.with("", "RELIGHT_SLOTS=3").start();
+    assert_eq!((cli.slots, mistakes.as_str()), (3, ""));
 }

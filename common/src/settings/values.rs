@@ -27,12 +27,14 @@ const NOT_SHARED: [(&str, &str); 4] = [
 ];
 
 /// A settings file as it is on the disk.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub struct Source {
     path: PathBuf,
     is_shared: bool,
     /// `None` if there is no such file. The error says why it cannot be read.
     text: Result<Option<String>, String>,
+    /// Why the daemon could not run on this text, if it has tried.
+    rejection: Option<String>,
 }
 
 impl Source {
@@ -44,11 +46,19 @@ impl Source {
 
     fn read(path: PathBuf, is_shared: bool) -> Self {
         let text = file::read(&path).map_err(|error| text::causes(&error));
-        Self { path, is_shared, text }
+        Self { path, is_shared, text, rejection: None }
     }
 
     pub fn has_changed(&self) -> bool {
-        Self::read(self.path.clone(), self.is_shared) != *self
+        Self::read(self.path.clone(), self.is_shared).text != self.text
+    }
+
+    /// Makes the whole file count as a mistake, if `rejected` has it as it is now.
+    pub fn reject_if_among(&mut self, rejected: &Files, why: &str) {
+        let text = rejected.get(&self.path.display().to_string());
+        if text.is_some() && self.text == Ok(text.cloned()) {
+            self.rejection = Some(format!("{}: {why}", self.path.display()));
+        }
     }
 }
 
@@ -59,6 +69,22 @@ pub struct Values {
     pub warnings: Vec<String>,
     /// The files that had no mistake, and the earlier copy of each that had.
     pub last_good: Files,
+}
+
+impl Values {
+    pub fn texts(&self) -> BTreeMap<String, String> {
+        self.by_key.iter().map(|(key, value)| (key.clone(), value.text.clone())).collect()
+    }
+
+    /// The first few mistakes, if there are any. A file of another kind has one on every line.
+    pub fn summarize_mistakes(&self) -> Option<String> {
+        let (first, rest) = self.mistakes.split_at(self.mistakes.len().min(3));
+        match (first.len(), rest.len()) {
+            (0, _) => None,
+            (_, 0) => Some(first.join("; ")),
+            (_, more) => Some(format!("{}; and {more} more", first.join("; "))),
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -84,13 +110,17 @@ impl Reader<'_> {
         for source in sources {
             let path = source.path.display().to_string();
             let earlier = last_good.get(&path);
-            let current = source.text.as_ref().ok().and_then(Option::as_ref);
             let mistakes = self.mistakes(source, earlier);
-            let good = if mistakes.is_empty() { current } else { earlier };
-            if let Some(text) = good.or(current) {
+            let current = source.text.as_ref().ok().and_then(Option::as_ref);
+            let (to_apply, to_keep) = match earlier {
+                _ if mistakes.is_empty() => (current, current),
+                None if source.rejection.is_none() => (current, None),
+                _ => (earlier, earlier),
+            };
+            if let Some(text) = to_apply {
                 self.apply(source, text, &mut values);
             }
-            values.last_good.extend(good.map(|text| (path, text.clone())));
+            values.last_good.extend(to_keep.map(|text| (path, text.clone())));
             values.mistakes.extend(mistakes);
         }
         values
@@ -98,6 +128,7 @@ impl Reader<'_> {
 
     fn mistakes(&self, source: &Source, earlier: Option<&String>) -> Vec<String> {
         match &source.text {
+            _ if source.rejection.is_some() => source.rejection.iter().cloned().collect(),
             Err(why) => vec![format!("cannot read the settings: {why}")],
             Ok(None) => Vec::new(),
             Ok(Some(text)) if text.is_empty() && earlier.is_some_and(|it| !it.is_empty()) => {
@@ -174,6 +205,11 @@ impl Reader<'_> {
 
 /// Tries `value` on the flag's own parser, while we still know which line it came from.
 fn check(flag: &Arg, value: &str) -> Result<(), String> {
+    // A relative path would mean one place to the unit, and another to a command run by hand.
+    let is_path = flag.get_value_names().is_some_and(|names| names == ["PATH"]);
+    if is_path && !value.starts_with('/') && !value.contains("://") {
+        return Err(format!("the path {value} must start with /"));
+    }
     let alone = Arg::new("value")
         .long(flag.get_long().unwrap_or("value").to_owned())
         .action(ArgAction::Set)

@@ -8,8 +8,10 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
-use common::durable::{self, missing_is_fine};
-use common::{expected_mounts, logging, small_file, text};
+use common::disk::durable::{self, missing_is_fine};
+use common::disk::{expected_mounts, small_file};
+use common::legacy::logging;
+use common::text;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;

@@ -22,10 +22,10 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
-use common::durable::{self, missing_is_fine};
-use common::lock::Lock;
-use common::mountinfo;
-use common::pace::Pace;
+use common::disk::durable::{self, missing_is_fine};
+use common::disk::lock::Lock;
+use common::disk::mountinfo;
+use common::time::Pace;
 use uuid::Uuid;
 
 pub use self::id::VolumeId;

@@ -4,8 +4,8 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use common::durable::{self, missing_is_fine};
-use common::small_file;
+use common::disk::durable::{self, missing_is_fine};
+use common::disk::small_file;
 
 use super::identity::{self, KnownPools};
 use super::{Location, Pool, Stage, Volume, VolumeId};

@@ -3,7 +3,7 @@
 use std::io;
 use std::path::Path;
 
-use common::stored::Format;
+use common::disk::stored::Format;
 use serde::{Deserialize, Serialize};
 
 /// Of all the pool's JSON files.

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::str::FromStr;
 use std::sync::{MutexGuard, PoisonError};
 
-use common::mountinfo::{self, Mount};
+use common::disk::mountinfo::{self, Mount};
 use common::text;
 
 use super::{Pool, Stage};

@@ -24,9 +24,9 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use common::api::{self, Credential, Mirror};
-use common::logging::Lasting;
-use common::pace::Pace;
-use common::safe_mode;
+use common::legacy::logging::Lasting;
+use common::legacy::safe_mode;
+use common::time::Pace;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;

@@ -3,8 +3,8 @@
 use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
 
-use common::backoff::Backoff;
-use common::logging::Lasting;
+use common::legacy::logging::Lasting;
+use common::time::Backoff;
 use tokio::time::Instant;
 
 use super::capacity::Published;

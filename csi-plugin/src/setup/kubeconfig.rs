@@ -5,8 +5,8 @@ use std::path::Path;
 use anyhow::ensure;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use common::durable::{self, missing_is_fine};
-use common::small_file;
+use common::disk::durable::{self, missing_is_fine};
+use common::disk::small_file;
 use serde_json::json;
 
 fn user(node: &str) -> String {

@@ -6,8 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use common::api::{self, Credential};
-use common::program::Outcome;
-use common::report;
+use common::report::{self, Outcome};
 use k8s_openapi::api::core::v1::{Node, Secret};
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams};
 use kube::runtime::wait::await_condition;
@@ -31,7 +30,7 @@ pub async fn setup(node: &str, options: &Setup) -> anyhow::Result<Outcome> {
         return Ok(Outcome::Fine);
     }
     kubeconfig::check_replaceable(&options.node_kubeconfig, node)?;
-    let admin = Credential::new(&options.kubeconfig);
+    let admin = Credential::new(common::legacy::reporter(), &options.kubeconfig);
     let client = admin
         .client()
         .await

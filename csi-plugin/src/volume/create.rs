@@ -1,7 +1,7 @@
 //! Making a volume.
 
-use common::durable;
-use common::logging;
+use common::disk::durable;
+use common::legacy::logging;
 
 use super::wish::{Means, Plan, SizeRange, Wish};
 use super::{delete, image, quota};

@@ -6,7 +6,8 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use common::{durable, logging, safe_mode, tree};
+use common::disk::{durable, tree};
+use common::legacy::{logging, safe_mode};
 
 use super::mounts::Mounts;
 use super::{image, publish};
@@ -196,7 +197,7 @@ mod tests {
         let volume = plain(&pool);
         let data = volume.folder.data().canonicalize().unwrap();
         let table = |root: &str, point| {
-            let mut mount = common::mountinfo::read().unwrap().remove(0);
+            let mut mount = common::disk::mountinfo::read().unwrap().remove(0);
             (mount.root, mount.point) = (root.into(), point);
             Mounts::new(vec![mount], &[])
         };

@@ -9,9 +9,11 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, SystemTime};
 
-use common::durable::{self, missing_is_fine};
-use common::lock::Lock;
-use common::{boot, logging, small_file, text};
+use common::disk::durable::{self, missing_is_fine};
+use common::disk::lock::Lock;
+use common::disk::small_file;
+use common::legacy::logging;
+use common::{text, time};
 use fs_err::File;
 use rustix::io::Errno;
 
@@ -54,7 +56,7 @@ pub fn mount(
     })?;
     let damage = match filesystem {
         Filesystem::Ext4 => match noted_damage(volume) {
-            Some((cause, age)) if age < RECHECK_AFTER.min(boot::uptime().unwrap_or_default()) => {
+            Some((cause, age)) if age < RECHECK_AFTER.min(time::uptime().unwrap_or_default()) => {
                 return Err(needs_repair(volume, filesystem, &cause));
             }
             _ => check_ext4(volume, device.path(), || mount(&["ro".into()]).is_ok())?,

@@ -1,6 +1,6 @@
 //! Growing a volume, in use or not. The record changes last, so a retry does whatever is left.
 
-use common::logging;
+use common::legacy::logging;
 
 use super::wish::SizeRange;
 use super::{image, quota};

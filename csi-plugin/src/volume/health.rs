@@ -5,8 +5,9 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 
-use common::mountinfo::Mount;
-use common::{text, tree};
+use common::disk::mountinfo::Mount;
+use common::disk::tree;
+use common::text;
 use rustix::fs::{AtFlags, StatVfs, StatVfsMountFlags};
 use rustix::io::Errno;
 

@@ -58,7 +58,7 @@ pub fn format(path: &Path, filesystem: Filesystem) -> Result<()> {
             "-E",
             "nodiscard,lazy_itable_init=0,lazy_journal_init=0",
         ],
-        Filesystem::None => return Ok(common::durable::sync(path)?),
+        Filesystem::None => return Ok(common::disk::durable::sync(path)?),
     };
     let name = filesystem.name();
     let program =

@@ -6,7 +6,8 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use common::{durable, logging, small_file};
+use common::disk::{durable, small_file};
+use common::legacy::logging;
 use serde_json::{Value, json};
 
 use super::mounts::Mounts;

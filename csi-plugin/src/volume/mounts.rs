@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::io;
 use std::path::{Component, Path, PathBuf};
 
-use common::durable::{self, missing_is_fine};
-use common::mountinfo::{self, Mount};
+use common::disk::durable::{self, missing_is_fine};
+use common::disk::mountinfo::{self, Mount};
 
 use crate::error::{Error, Result};
 use crate::kernel::loop_device;

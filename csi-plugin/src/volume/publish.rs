@@ -4,8 +4,9 @@ use std::io;
 use std::os::fd::AsFd;
 use std::path::Path;
 
-use common::durable::missing_is_fine;
-use common::{logging, text};
+use common::disk::durable::missing_is_fine;
+use common::legacy::logging;
+use common::text;
 use rustix::fs::Gid;
 use rustix::mount::MountAttrFlags;
 

@@ -4,7 +4,8 @@ use std::io;
 use std::os::fd::AsFd;
 use std::path::Path;
 
-use common::{logging, tree};
+use common::disk::tree;
+use common::legacy::logging;
 use rustix::fs::{self, AtFlags, FileType, OFlags};
 use rustix::io::Errno;
 

@@ -24,10 +24,10 @@ enum Verb {
         #[arg(long, env = "STOCK", value_parser = clap::builder::FalseyValueParser::new())]
         stock: bool,
         /// How long the node has after a fault. The default outlasts every grace period.
-        #[arg(long, env = "PATIENCE", default_value = "12m", value_parser = common::flags::duration)]
+        #[arg(long, env = "PATIENCE", default_value = "12m", value_parser = common::settings::flags::duration)]
         patience: Duration,
         /// How long it is left alone after the last round, which is then judged once more.
-        #[arg(long, env = "REST", default_value = "11m", value_parser = common::flags::duration)]
+        #[arg(long, env = "REST", default_value = "11m", value_parser = common::settings::flags::duration)]
         rest: Duration,
     },
     /// Shows that each check can fail.

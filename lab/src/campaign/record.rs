@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use common::durable::{self, missing_is_fine};
+use common::disk::durable::{self, missing_is_fine};
 use serde::{Deserialize, Serialize};
 
 use super::node::Outcome;

@@ -15,7 +15,7 @@ crate::runner::tests! {
 fn new_campaign(kind: NodeKind, rounds: u64, only: Option<Fault>) -> Result<Campaign> {
     let folder =
         Lab::stage()?.with_file_name("lab-failures").join(format!("campaign-{}", kind.name()));
-    common::durable::missing_is_fine(fs_err::remove_dir_all(&folder))?;
+    common::disk::durable::missing_is_fine(fs_err::remove_dir_all(&folder))?;
     let (patience, rest) = (Duration::from_secs(720), Duration::ZERO);
     Ok(Campaign { kind, seed: 1, rounds, has_relight: true, only, patience, rest, folder })
 }

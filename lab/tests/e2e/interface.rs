@@ -32,14 +32,12 @@ fn check_snapshot(path: &str, found: &str, how_to_update: &str) -> Result<()> {
 }
 
 fn the_reference_matches_the_executables() -> Result<()> {
-    let stage = Lab::stage()?;
-    let mut generate = Command::new(stage.with_file_name("debug/relight-generate"));
-    generate.arg("reference").args(DAEMONS.map(|daemon| stage.join("usr/bin").join(daemon)));
-    check_snapshot(
-        "../docs/reference.md",
-        &command::run(&mut generate, b"")?,
-        "run `make reference`",
-    )
+    let generator = Lab::stage()?.with_file_name("debug/relight-generate");
+    for page in ["reference", "troubleshooting"] {
+        let generated = command::run(Command::new(&generator).arg(page), b"")?;
+        check_snapshot(&format!("../docs/{page}.md"), &generated, "run `make reference`")?;
+    }
+    Ok(())
 }
 
 fn fields(path: &str, value: &Value, found: &mut BTreeSet<String>) {

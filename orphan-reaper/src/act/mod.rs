@@ -11,9 +11,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::time::Duration;
 
-use common::durable::{self, missing_is_fine};
-use common::lock::Lock;
-use common::{logging, tree};
+use common::disk::durable::{self, missing_is_fine};
+use common::disk::lock::Lock;
+use common::disk::tree;
+use common::legacy::logging;
 use rustix::fs::{AtFlags, unlinkat};
 
 use crate::disk;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use common::api::pods::{self, Among};
 use common::api::{self, Credential};
-use common::boot::Boot;
+use common::time::Boot;
 use kube::Client;
 use kube::core::Request;
 use kube::core::params::GetParams;

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 
-use common::small_file;
+use common::disk::small_file;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 

@@ -9,9 +9,9 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use common::durable::{self, missing_is_fine};
+use common::disk::durable::{self, missing_is_fine};
+use common::disk::small_file;
 use common::kubelet::Kubelet;
-use common::small_file;
 use rustix::fs::FileType;
 
 use super::state::File;

@@ -7,8 +7,8 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
+use common::disk::tree;
 use common::kubelet::Kubelet;
-use common::tree;
 use rustix::fs::FileType;
 use rustix::io::Errno;
 use serde::Serialize;

@@ -8,7 +8,7 @@ use std::ffi::{OsStr, OsString};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use common::mountinfo::{self, Mount};
+use common::disk::mountinfo::{self, Mount};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 #[derive(Debug, Default)]

@@ -5,8 +5,10 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use common::boot::Boot;
-use common::{durable, grpc, mountinfo, socket, text};
+use common::disk::{durable, mountinfo};
+use common::grpc::socket;
+use common::time::Boot;
+use common::{grpc, text};
 use proto::cri::runtime_service_client::RuntimeServiceClient;
 use proto::cri::{ListPodSandboxRequest, PodSandboxState, VersionRequest};
 

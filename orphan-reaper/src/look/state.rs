@@ -5,8 +5,8 @@ use std::io::ErrorKind;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 
+use common::disk::tree;
 use common::kubelet::Kubelet;
-use common::tree;
 
 use super::folder::{CSI, MOUNT_POINT, RECORD};
 use super::{Kind, Unreadable, formats};

@@ -14,9 +14,10 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
-use common::durable::{self, missing_is_fine};
-use common::lock::Lock;
-use common::{expected_mounts, metrics, tree};
+use common::disk::durable::{self, missing_is_fine};
+use common::disk::lock::Lock;
+use common::disk::{expected_mounts, tree};
+use common::legacy::metrics;
 use rustix::fs::{AtFlags, CWD, RenameFlags, StatxFlags};
 
 pub use self::record::Record;

@@ -6,7 +6,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use common::stored::Format;
+use common::disk::stored::Format;
 use serde::{Deserialize, Serialize};
 
 const FORMAT: Format = Format { version: 1, size_limit: 1 << 20 };

@@ -4,9 +4,10 @@ use std::io;
 use std::path::PathBuf;
 
 use anyhow::{Context, anyhow, bail, ensure};
-use common::program::Outcome;
-use common::report::{self, Report, Row};
-use common::{text, tree};
+use common::disk::tree;
+use common::legacy::Report;
+use common::report::{self, Outcome, Row};
+use common::text;
 use serde::Serialize;
 
 use super::{Item, Quarantine};

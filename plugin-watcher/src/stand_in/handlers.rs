@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use common::plugin_info::Info;
-use common::{grpc, socket};
+use common::grpc;
+use common::grpc::socket;
+use common::kubelet::plugin_info::Info;
 use proto::device_plugin::Empty;
 use proto::device_plugin::device_plugin_client::DevicePluginClient;
 use proto::{csi, csi_v0};

@@ -10,12 +10,12 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{bail, ensure};
-use common::durable;
-use common::folder_watch::FolderWatch;
+use common::disk::durable;
+use common::disk::folder_watch::FolderWatch;
 use common::kubelet::Kubelet;
-use common::logging::Lasting;
-use common::program::Outcome;
-use common::service::Stop;
+use common::legacy::logging::Lasting;
+use common::report::Outcome;
+use common::systemd::Stop;
 use futures::StreamExt;
 use futures::future::{AbortHandle, abortable};
 use futures::stream::FuturesUnordered;

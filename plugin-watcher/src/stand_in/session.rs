@@ -5,10 +5,11 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use common::backoff::Backoff;
-use common::plugin_info::{self, Info, Silence};
-use common::program::Outcome;
-use common::{grpc, socket};
+use common::grpc;
+use common::grpc::socket;
+use common::kubelet::plugin_info::{self, Info, Silence};
+use common::report::Outcome;
+use common::time::Backoff;
 use proto::registration::RegistrationStatus;
 use proto::registration::registration_client::RegistrationClient;
 use tokio::time::Instant;

@@ -65,7 +65,7 @@ pub async fn announce(
         uid: Some(uid.into()),
         ..ObjectReference::default()
     };
-    Event { component: "pod-recovery", node, object, kind, reason, message }
+    Event { component: "pod-recovery", node, object, kind, reason, message, first_seen: None }
         .write(credential)
         .await
         .map(drop)

@@ -117,7 +117,7 @@ fn container(name: &str, sandbox: &str, state: ContainerState) -> Container {
 async fn serve(path: PathBuf, routes: Routes) -> PathBuf {
     let listener = UnixListener::bind(&path).unwrap();
     listener.set_nonblocking(true).unwrap();
-    tokio::spawn(common::grpc::answer(listener, routes));
+    tokio::spawn(common::grpc::answer(common::legacy::reporter().clone(), listener, routes));
     path
 }
 

@@ -32,7 +32,7 @@ pub fn forbids(method: Method, pod: &Pod, allowed: &Allowed) -> Option<&'static 
     }
 }
 
-/// Why a deletion has to wait, given [`common::safe_mode::reason`]. A restart in place keeps the
+/// Why a deletion has to wait, given [`common::legacy::safe_mode::reason`]. A restart in place keeps the
 /// pod, and so goes ahead.
 pub fn held_by_safe_mode(case: &Case<'_>, safe_mode: Option<&str>) -> Option<String> {
     let mistake = safe_mode.filter(|_| case.method == Method::Delete)?;

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use common::api::pods::{self, Among};
 use common::api::{self, Credential};
-use common::service;
+use common::systemd;
 use k8s_openapi::api::core::v1::{Endpoints, Node};
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams};
 use kube::{Api, Client};
@@ -43,7 +43,7 @@ impl Cluster {
         let Ok(client) = credential.client().await else { return };
         self.has_other_nodes = self.has_other_nodes || sees_other_nodes(&client, node).await;
         for (namespace, owner) in owners {
-            service::alive();
+            systemd::alive();
             let is_own = |pod: &Pod| pod.belongs_to(&owner.uid);
             match pods::list(&client, Among::Namespace(namespace), is_own).await {
                 Ok(found) => _ = self.pods.insert(owner.uid.clone(), found),

@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use common::api::{self, Credential};
-use common::kubelet::Kubelet;
-use common::{metrics, plugin_info, socket};
+use common::grpc::socket;
+use common::kubelet::{Kubelet, plugin_info};
+use common::legacy::metrics;
 use k8s_openapi::api::core::v1::{Node, PersistentVolume, PersistentVolumeClaim, Taint};
 use k8s_openapi::api::storage::v1::CSINode;
 use kube::Api;

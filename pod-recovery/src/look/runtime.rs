@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
-use common::{grpc, socket};
+use common::grpc;
+use common::grpc::socket;
 use proto::cri::runtime_service_client::RuntimeServiceClient;
 use proto::cri::{
     Container, ContainerFilter, ContainerState, ListContainersRequest, ListPodSandboxRequest,

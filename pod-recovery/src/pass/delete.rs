@@ -2,7 +2,7 @@
 
 use std::io;
 
-use common::logging;
+use common::legacy::logging;
 
 use super::Recovery;
 use crate::act;

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::io;
 use std::time::Duration;
 
-use common::backoff::Backoff;
-use common::logging;
+use common::legacy::logging;
+use common::time::Backoff;
 use tokio::task::JoinHandle;
 
 use super::Recovery;

@@ -9,8 +9,8 @@ use std::io;
 use std::time::Duration;
 
 use common::api::Credential;
-use common::backoff::Backoff;
-use common::{safe_mode, service};
+use common::legacy::safe_mode;
+use common::time::Backoff;
 
 use crate::cli::Settings;
 use crate::decide::{self, Case, Clock, Verdict, verify};
@@ -114,7 +114,7 @@ impl Recovery<'_> {
             && (self.dry_run || !self.ledger.held.values().any(is_fresh));
         pauses.extend([unwritten, news, self.end_pass(&cases, is_quiet, clock)]);
         self.save()?;
-        service::status(&findings.summary());
+        common::legacy::status(&findings.summary());
         Ok(Standing { findings, is_quiet, pause: pauses.into_iter().flatten().min() })
     }
 

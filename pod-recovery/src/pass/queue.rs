@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 use std::io;
 use std::time::Duration;
 
-use common::backoff::Backoff;
-use common::{api, safe_mode, text};
+use common::legacy::safe_mode;
+use common::time::Backoff;
+use common::{api, text};
 
 use super::Recovery;
 use crate::decide::{Case, Clock, guards, in_place};

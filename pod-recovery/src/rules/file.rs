@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::time::Duration;
 
-use common::program::UsageError;
+use common::settings::UsageError;
 use serde::Deserialize;
 use toml::Spanned;
 
@@ -68,7 +68,7 @@ impl TryFrom<String> for Period {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        let period = common::flags::duration(&text);
+        let period = common::settings::flags::duration(&text);
         period.map(Self).map_err(|_| format!("{text:?} is no duration, such as \"30s\" or \"5m\""))
     }
 }

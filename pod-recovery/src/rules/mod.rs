@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use common::program::UsageError;
+use common::settings::UsageError;
 use serde::{Deserialize, Serialize};
 
 use crate::look::pod::Pod;
@@ -147,7 +147,7 @@ impl State {
 
 /// Kubernetes' "DNS label".
 fn is_namespace(name: &str) -> bool {
-    name.len() <= 63 && !name.contains('.') && common::flags::is_dns_name(name)
+    name.len() <= 63 && !name.contains('.') && common::settings::flags::is_dns_name(name)
 }
 
 #[cfg(test)]

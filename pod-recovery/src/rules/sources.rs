@@ -4,10 +4,12 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use common::durable::missing_is_fine;
-use common::program::UsageError;
+use common::disk::durable::missing_is_fine;
+use common::disk::small_file;
+use common::legacy::safe_mode;
 use common::settings::last_good::{self, Files};
-use common::{safe_mode, service, settings, small_file, text};
+use common::settings::{self, UsageError};
+use common::{systemd, text};
 
 use super::Rules;
 use crate::cli::Settings;
@@ -32,12 +34,13 @@ impl Rules {
         let rules_dir =
             settings.rules_dir.clone().unwrap_or_else(|| settings::folder().join("pod-recovery.d"));
         let conf_dir = settings.conf_dir.clone();
-        let (sources, earlier) = (Sources::read(&rules_dir, &conf_dir), last_good::load(KIND));
-        let is_daemon = is_daemon && service::under_unit();
+        let (sources, earlier) =
+            (Sources::read(&rules_dir, &conf_dir), last_good::load("pod-recovery", KIND));
+        let is_daemon = is_daemon && systemd::under_unit();
         match sources.check(&earlier, settings.grace) {
             Ok(rules) => {
                 if is_daemon {
-                    last_good::save(KIND, &sources.files);
+                    last_good::save("pod-recovery", KIND, &sources.files);
                 }
                 Ok(rules)
             }

@@ -54,7 +54,12 @@ impl Cluster {
             reserve: Some("0%".parse().unwrap()),
         };
         let (driver, credential) = (Driver::new("here".into(), location), at("kubeconfig"));
-        Self { folder, driver, credential: Credential::new(credential), store }
+        Self {
+            folder,
+            driver,
+            credential: Credential::new(common::legacy::reporter(), credential),
+            store,
+        }
     }
 
     pub fn store(&self) -> MutexGuard<'_, Store> {

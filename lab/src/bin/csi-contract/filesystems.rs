@@ -68,7 +68,7 @@ fn check_left_for_a_person(rig: &Rig, kind: Kind, harms: &[String]) -> Result<()
     let command = advice.split('`').find(|part| part.starts_with("flock")).context("no command")?;
     rig.await_log(command)?;
     let repair_under_way =
-        common::lock::Lock::acquire(&rig.folder.join(IMAGE), Default::default())?;
+        common::disk::lock::Lock::acquire(&rig.folder.join(IMAGE), Default::default())?;
     let refusal = rig.csi.publish("v", &target, kind.shared(), false);
     ensure!(refusal.is_err_and(|status| status.message().contains("waits for its repair")));
     drop(repair_under_way);

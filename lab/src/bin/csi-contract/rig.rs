@@ -101,7 +101,7 @@ impl Rig {
             ("RELIGHT_NODE_NAME", "here".into()),
             ("RELIGHT_LOG_LEVEL", "trace".into()),
             ("RELIGHT_CONFIG_DIR", path(&self.folder)),
-            ("RELIGHT_LAST_GOOD_DIR", path(&self.folder.join("last-good"))),
+            ("RELIGHT_STATE_DIR", path(&self.folder.join("last-good"))),
             ("RELIGHT_KUBECONFIG", path(&self.folder.join("none"))),
             ("RELIGHT_POOL", path(&self.pool())),
             ("RELIGHT_KUBELET_ROOT", path(&self.folder.join("kubelet"))),
@@ -179,7 +179,7 @@ impl Rig {
             sh(&format!("losetup -d {device}"))?;
         }
         let disk = self.folder.join("disk");
-        if common::mountinfo::read()?.iter().any(|mount| mount.point == disk) {
+        if common::disk::mountinfo::read()?.iter().any(|mount| mount.point == disk) {
             wait::until("the disk is free", || self.sh("umount disk"))?;
         }
         Ok(())
@@ -187,7 +187,7 @@ impl Rig {
 
     /// The mount points in the rig's folder, other than the disk's.
     pub fn mounts(&self) -> Result<Vec<PathBuf>> {
-        let points = common::mountinfo::read()?.into_iter().map(|mount| mount.point);
+        let points = common::disk::mountinfo::read()?.into_iter().map(|mount| mount.point);
         Ok(points
             .filter(|point| point.starts_with(&self.folder) && *point != self.folder.join("disk"))
             .collect())

@@ -35,7 +35,7 @@ fn main() -> Result<()> {
         kills +=
             trial(seed, live).with_context(|| format!("seed {seed}; the files are in {ROOT}"))?;
         while let Some(mount) =
-            common::mountinfo::read()?.iter().rfind(|it| it.point.starts_with(ROOT))
+            common::disk::mountinfo::read()?.iter().rfind(|it| it.point.starts_with(ROOT))
         {
             unmount(&mount.point, UnmountFlags::DETACH)?;
         }

@@ -157,11 +157,11 @@ fn tmpfs(point: &Path) -> Result<()> {
 }
 
 fn write(path: &Path, content: &str) -> Result<()> {
-    fs_err::create_dir_all(common::durable::parent(path))?;
+    fs_err::create_dir_all(common::disk::durable::parent(path))?;
     Ok(fs_err::write(path, content)?)
 }
 
 fn link(target: &Path, path: &Path) -> Result<()> {
-    fs_err::create_dir_all(common::durable::parent(path))?;
+    fs_err::create_dir_all(common::disk::durable::parent(path))?;
     Ok(fs_err::os::unix::fs::symlink(target, path)?)
 }

@@ -1,0 +1,218 @@
+//! Shows a daemon's problems and repairs on its Node, so that `kubectl` can see them.
+//!
+//! As with node-problem-detector, each daemon keeps one condition, which is False while all is well.
+//! Each repair becomes an event. Repairs are read from the history on disk, so those made before the
+//! API server was up, or in an earlier boot, are sent too.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::{Node, NodeCondition, ObjectReference};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::jiff::Timestamp;
+use kube::Api;
+use kube::api::{Patch, PatchParams};
+use tokio::time::{Instant, sleep, timeout_at};
+
+use super::{Credential, Error, Event, request};
+use crate::problem::{CommonCode, Problem};
+use crate::program::Context;
+use crate::report::Reporter;
+use crate::report::history::History;
+use crate::text;
+use crate::time::{Backoff, Boot};
+
+/// node-problem-detector's default, and the kubelet's for a Node that does not change.
+const HEARTBEAT: Duration = Duration::from_secs(5 * 60);
+/// Changes that come within this time of each other are written together.
+const SETTLE_TIME: Duration = Duration::from_secs(2);
+const LONGEST_RETRY: Duration = Duration::from_secs(30);
+const MOST_CHARACTERS: usize = 2000;
+
+/// Keeps the daemon's condition and events on the Node `node` up to date, in a background task.
+///
+/// It does nothing in a process that is not the long-running daemon.
+pub fn report_on_node(context: &Context, credential: &Credential, node: &str) {
+    let Some(history) = context.reporter.history().filter(|_| context.is_service) else { return };
+    let writer = NodeWriter {
+        reporter: context.reporter.clone(),
+        credential: credential.clone(),
+        node: node.into(),
+        history: history.path().into(),
+        boot_id: Boot::now().unwrap_or_default().id,
+    };
+    tokio::spawn(writer.run());
+}
+
+/// The type of a daemon's condition: `pod-recovery` has `RelightPodRecoveryProblem`.
+pub fn condition_type(daemon: &str) -> String {
+    format!("Relight{}Problem", heck::AsUpperCamelCase(daemon))
+}
+
+struct NodeWriter {
+    reporter: Reporter,
+    credential: Credential,
+    node: String,
+    history: PathBuf,
+    boot_id: String,
+}
+
+impl NodeWriter {
+    async fn run(self) {
+        let mut changes = self.reporter.subscribe();
+        let mut refusal = self.reporter.open_problems();
+        let mut backoff = Backoff::up_to(LONGEST_RETRY);
+        let (mut written, mut heartbeat) = (None, Instant::now());
+        loop {
+            sleep(SETTLE_TIME).await;
+            let has_passed = changes.borrow_and_update().has_passed;
+            let history = History::read(&self.history).unwrap_or_default();
+            let repairs = history.summary_of(&self.boot_id);
+            let wanted = condition(self.reporter.program(), &self.reporter.problems(), repairs);
+            if Instant::now() >= heartbeat {
+                (written, heartbeat) = (None, Instant::now() + HEARTBEAT);
+            }
+            // Before its first pass, a daemon does not know that all is well.
+            let is_known = has_passed || wanted.status == "True";
+            let write = async {
+                if is_known && written.as_ref() != Some(&wanted) {
+                    self.write_condition(wanted.clone()).await?;
+                    (written, heartbeat) = (Some(wanted), Instant::now() + HEARTBEAT);
+                }
+                self.send_events(&history).await
+            };
+            match write.await {
+                Ok(()) => {
+                    refusal.clear();
+                    backoff.reset();
+                    let _ = timeout_at(heartbeat, changes.changed()).await;
+                }
+                Err(error) => {
+                    // The daemon's own requests meet the other errors too, and it reports those.
+                    refusal.set((error.code() == Some(403)).then(|| self.refusal(&error)));
+                    sleep(backoff.pause()).await;
+                }
+            }
+        }
+    }
+
+    async fn write_condition(&self, mut condition: NodeCondition) -> Result<(), Error> {
+        let nodes = Api::<Node>::all(self.credential.client().await?);
+        let node = request(nodes.get(&self.node)).await?;
+        let mut conditions = node.status.and_then(|it| it.conditions).into_iter().flatten();
+        let same =
+            conditions.find(|it| it.type_ == condition.type_ && it.status == condition.status);
+        let now = Some(Time(Timestamp::now()));
+        condition.last_transition_time =
+            same.and_then(|it| it.last_transition_time).or(now.clone());
+        condition.last_heartbeat_time = now;
+        // A strategic patch merges conditions by their type, so the others stay as they are.
+        let patch =
+            Patch::Strategic(serde_json::json!({ "status": { "conditions": [condition] } }));
+        request(nodes.patch_status(&self.node, &PatchParams::default(), &patch)).await.map(drop)
+    }
+
+    async fn send_events(&self, history: &History) -> Result<(), Error> {
+        // `kubectl describe node` finds a Node's events by its name in the place of the UID.
+        let node = &ObjectReference {
+            kind: Some("Node".into()),
+            name: Some(self.node.clone()),
+            uid: Some(self.node.clone()),
+            ..ObjectReference::default()
+        };
+        let mut last_sent = None;
+        for repair in history.repairs.iter().filter(|repair| repair.number > history.last_sent) {
+            let event = Event {
+                component: self.reporter.program(),
+                node: &self.node,
+                object: node,
+                kind: "Normal",
+                reason: &repair.problem.code,
+                message: &text::printable(&repair.problem.to_string()),
+                first_seen: repair.time.parse().ok(),
+            };
+            match event.write(&self.credential).await {
+                // An event that the API server finds invalid would hold up all the later ones.
+                Err(error) if error.code() != Some(422) => return Err(error),
+                _ => last_sent = Some(repair.number),
+            }
+        }
+        if let Some(number) = last_sent {
+            mark_sent(&self.history, number).await;
+        }
+        Ok(())
+    }
+
+    fn refusal(&self, error: &Error) -> Problem {
+        let daemon = self.reporter.program();
+        Problem::warning(
+            CommonCode::NodeReportRefused,
+            &self.node,
+            format!("kubectl does not show the problems and repairs of {daemon} ({error})."),
+            "Check RELIGHT_NODE_NAME. For csi-plugin, run `csi-plugin setup` again.",
+        )
+        .expected_at_boot()
+    }
+}
+
+/// If this fails, the events are sent again later, and the API server drops them as duplicates.
+async fn mark_sent(history: &Path, number: u64) {
+    let history = history.to_owned();
+    let mark = move || History::update(&history, |history| history.last_sent = number);
+    if let Ok(Err(error)) = tokio::task::spawn_blocking(mark).await {
+        tracing::debug!("cannot record which repairs have been sent: {error}");
+    }
+}
+
+/// The condition of a daemon with these problems and this summary of repairs, without its times.
+fn condition(daemon: &str, problems: &[Problem], repairs: Option<String>) -> NodeCondition {
+    // If the condition can be written at all, the API server is no longer unreachable.
+    let mut errors = problems.iter().filter(|problem| {
+        problem.needs_attention() && !problem.is(CommonCode::ApiServerUnreachable)
+    });
+    let first = errors.next();
+    let mut message = first.map_or_else(
+        || format!("{daemon} has no problem."),
+        |problem| text::shorten(&text::printable(&problem.to_string()), MOST_CHARACTERS),
+    );
+    // Each part has a line of its own, so that a command at the end of the first can be copied.
+    if let more @ 1.. = errors.count() {
+        let more = text::count(more, "more problem");
+        message += &format!("\n`{daemon} status` on the node shows {more}.");
+    }
+    message += &format!("\nRepaired in this boot: {}.", repairs.as_deref().unwrap_or("nothing"));
+    NodeCondition {
+        type_: condition_type(daemon),
+        status: if first.is_some() { "True" } else { "False" }.into(),
+        reason: Some(first.map_or("NoProblem", |problem| &problem.code).into()),
+        message: Some(message),
+        ..NodeCondition::default()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_condition_is_true_with_the_code_of_the_first_error() {
+        let error =
+            |code| Problem::error(code, "a", "It is wrong.", "Mend it.").with_command("mend");
+        let mut problems = vec![
+            Problem::warning(CommonCode::IgnoredSetting, "a", "", ""),
+            error(CommonCode::ApiServerUnreachable),
+        ];
+        let well = condition("pod-recovery", &problems, None);
+        assert_eq!((&*well.type_, &*well.status), ("RelightPodRecoveryProblem", "False"));
+
+        problems.extend([CommonCode::DryRun, CommonCode::NodeNotFound].map(error));
+        let unwell = condition("demo", &problems, Some("2 DeadSocket".into()));
+        assert_eq!((&*unwell.status, unwell.reason.as_deref()), ("True", Some("DryRun")));
+        assert_eq!(
+            unwell.message.unwrap(),
+            "It is wrong. Mend it. Run: mend\n\
+             `demo status` on the node shows 1 more problem.\n\
+             Repaired in this boot: 2 DeadSocket."
+        );
+    }
+}

@@ -1,0 +1,109 @@
+//! Waking up when a folder changes.
+//!
+//! It tells only that something happened. The caller then looks at everything again, so neither a
+//! queue overflow nor the order of events matters.
+
+use std::io;
+use std::path::Path;
+use std::time::Duration;
+
+use futures::{FutureExt, StreamExt};
+use inotify::{EventStream, Inotify, WatchMask};
+use rustix::io::Errno;
+
+use crate::problem::{CommonCode, Problem};
+
+/// How often to look while inotify cannot be had.
+const POLL: Duration = Duration::from_secs(1);
+
+#[derive(Debug, Default)]
+pub struct FolderWatch {
+    inotify: Option<EventStream<Vec<u8>>>,
+    /// Why a folder could not be watched, since the last wake-up.
+    failure: Option<Problem>,
+}
+
+impl FolderWatch {
+    /// Watches `folder`, or the nearest folder above it that exists.
+    ///
+    /// Call this before each look, and not after it: then no change falls between the two.
+    pub fn add(&mut self, folder: &Path) {
+        if let Err(error) = self.try_add(folder) {
+            let remedy = match Errno::from_io_error(&error) {
+                Some(Errno::NOSPC) => "Raise the sysctl fs.inotify.max_user_watches.",
+                Some(Errno::MFILE) => "Raise the sysctl fs.inotify.max_user_instances.",
+                _ => "Check that the folder can be read.",
+            };
+            let folder = folder.display();
+            let message =
+                format!("{folder} cannot be watched ({error}), so it is read every second.");
+            let problem = Problem::warning(CommonCode::FolderWatchFailed, folder, message, remedy);
+            self.failure.get_or_insert(problem);
+        }
+    }
+
+    pub fn failure(&self) -> Option<Problem> {
+        self.failure.clone()
+    }
+
+    /// Waits for a change, or for `rescan` at most. It is safe to cancel.
+    pub async fn changed(&mut self, rescan: Duration) {
+        let limit = if self.failure.is_some() { rescan.min(POLL) } else { rescan };
+        let event = async {
+            let Some(events) = &mut self.inotify else { return std::future::pending().await };
+            if let Some(Ok(_)) = events.next().await {
+                // One look covers them all.
+                while let Some(Some(Ok(_))) = events.next().now_or_never() {}
+            } else {
+                self.inotify = None;
+            }
+        };
+        let _ = tokio::time::timeout(limit, event).await;
+        self.failure = None;
+    }
+
+    fn try_add(&mut self, folder: &Path) -> io::Result<()> {
+        let inotify = match &mut self.inotify {
+            Some(inotify) => inotify,
+            none => none.insert(Inotify::init()?.into_event_stream(vec![0; 4096])?),
+        };
+        let events = WatchMask::CREATE
+            | WatchMask::DELETE
+            | WatchMask::MOVE
+            | WatchMask::ATTRIB
+            | WatchMask::MOVE_SELF;
+        // From the top down, or the folder could appear between our missing it and watching its parent.
+        let missing = folder.ancestors().take_while(|above| !above.is_dir()).count();
+        for above in folder.ancestors().take(missing + 1).collect::<Vec<_>>().into_iter().rev() {
+            match inotify.watches().add(above, events | WatchMask::ONLYDIR) {
+                Err(error)
+                    if matches!(
+                        error.kind(),
+                        io::ErrorKind::NotFound | io::ErrorKind::NotADirectory
+                    ) => {}
+                result => drop(result?),
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_folder_that_does_not_exist_yet_is_followed_down() {
+        let scratch = tempfile::tempdir().unwrap();
+        let mut watch = FolderWatch::default();
+        for step in ["a", "a/b", "a/b/entry"] {
+            watch.add(&scratch.path().join("a/b"));
+            assert!(watch.changed(Duration::MAX).now_or_never().is_none());
+            std::fs::create_dir(scratch.path().join(step)).unwrap();
+            tokio::time::timeout(Duration::from_secs(60), watch.changed(Duration::MAX))
+                .await
+                .unwrap();
+        }
+        assert_eq!(watch.failure(), None);
+    }
+}

@@ -1,0 +1,89 @@
+//! The JSON files that we keep for ourselves. Each states the version of its format.
+
+use std::io;
+use std::path::Path;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::disk::{durable, small_file};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Format {
+    pub version: u32,
+    pub size_limit: u64,
+}
+
+#[derive(Deserialize)]
+struct Version {
+    format: u32,
+}
+
+#[derive(Serialize)]
+struct Versioned<T> {
+    format: u32,
+    #[serde(flatten)]
+    content: T,
+}
+
+impl Format {
+    /// A fault in the content is of kind `InvalidData`, and leaves it to the caller to name the file.
+    pub fn read<T: DeserializeOwned>(self, path: &Path) -> io::Result<T> {
+        self.read_since(self.version, path)
+    }
+
+    /// [`Self::read`], for a `T` that also reads every version from `oldest` on.
+    pub fn read_since<T: DeserializeOwned>(self, oldest: u32, path: &Path) -> io::Result<T> {
+        let invalid = |why: String| io::Error::new(io::ErrorKind::InvalidData, why);
+        let content = small_file::read(path, self.size_limit)?;
+        // A person may have mended the file, in any editor.
+        let (json, _, is_malformed) = encoding_rs::UTF_8.decode(&content);
+        if is_malformed {
+            return Err(invalid("it has bytes that are not text".into()));
+        }
+        // First, since it says what the rest means.
+        let Version { format } =
+            serde_json::from_str(&json).map_err(|error| invalid(error.to_string()))?;
+        if !(oldest..=self.version).contains(&format) {
+            return Err(invalid(format!(
+                "it has format {format}, and this release reads {}; upgrade the package",
+                self.version
+            )));
+        }
+        serde_json::from_str(&json).map_err(|error| invalid(error.to_string()))
+    }
+
+    /// Refuses what [`Self::read`] would, and then leaves the old file as it is.
+    pub fn write(self, path: &Path, content: &impl Serialize) -> io::Result<()> {
+        let mut json = serde_json::to_vec_pretty(&Versioned { format: self.version, content })?;
+        json.push(b'\n');
+        if json.len() as u64 > self.size_limit {
+            let (path, limit) = (path.display(), self.size_limit >> 10);
+            let message = format!("{path} would be larger than the limit of {limit} KiB");
+            return Err(io::Error::new(io::ErrorKind::FileTooLarge, message));
+        }
+        durable::write(path, &json)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const FORMAT: Format = Format { version: 1, size_limit: 64 << 10 };
+
+    #[derive(Debug, PartialEq, Serialize, Deserialize)]
+    struct Note {
+        text: String,
+    }
+
+    #[test]
+    fn nothing_is_written_that_could_not_be_read() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let note = |length| Note { text: "a".repeat(length) };
+        let frame = "{\n  \"format\": 1,\n  \"text\": \"\"\n}\n".len();
+        FORMAT.write(file.path(), &note((64 << 10) - frame)).unwrap();
+        assert!(FORMAT.write(file.path(), &note((64 << 10) - frame + 1)).is_err());
+        assert!(FORMAT.read::<Note>(file.path()).unwrap() == note((64 << 10) - frame));
+    }
+}

@@ -1,0 +1,109 @@
+//! Asking a plugin what it is. Its answer is outside input.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use proto::registration::InfoRequest;
+use proto::registration::registration_client::RegistrationClient;
+use tonic::Code;
+
+use crate::{grpc, text};
+
+/// The kubelet's own limit.
+const GET_INFO_TIMEOUT: Duration = Duration::from_secs(1);
+/// A real answer has a few hundred bytes.
+const SIZE_LIMIT: usize = 8 << 10;
+/// Our own plugins answer with this header while the kubelet refuses them. The kubelet tells its
+/// reason only to the plugin, and this is how `status` learns it.
+pub(crate) const REFUSAL_HEADER: &str = "relight-refusal-bin";
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Info {
+    pub kind: String,
+    pub name: String,
+    pub versions: Vec<String>,
+    /// The registration socket itself, if the plugin named none.
+    pub endpoint: PathBuf,
+    /// Why the kubelet last refused it. Only Relight's own plugins tell.
+    pub refusal: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Silence {
+    /// It speaks gRPC, and has no registration service.
+    NotAPlugin,
+    Garbled(String),
+    NoAnswer(String),
+}
+
+impl std::fmt::Display for Silence {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::NotAPlugin => write!(f, "it has no registration service"),
+            Self::Garbled(how) => write!(f, "its answer to GetInfo is unusable ({how})"),
+            Self::NoAnswer(how) => write!(f, "GetInfo failed ({how})"),
+        }
+    }
+}
+
+/// The kubelet's message about a refused registration, without its preamble and of bounded length.
+pub fn refusal_reason(message: &str) -> String {
+    let message = message.trim_start_matches("RegisterPlugin error -- ");
+    format!("{:.500}", message.trim_start_matches("plugin registration failed with err: "))
+}
+
+pub async fn ask(socket: &Path) -> Result<Info, Silence> {
+    let mut client =
+        RegistrationClient::new(grpc::channel(socket)).max_decoding_message_size(SIZE_LIMIT);
+    let answer = tokio::time::timeout(GET_INFO_TIMEOUT, client.get_info(InfoRequest {})).await;
+    match answer.map_err(|_| Silence::NoAnswer(format!("no answer in {GET_INFO_TIMEOUT:?}")))? {
+        Ok(answer) => {
+            let refusal =
+                answer.metadata().get_bin(REFUSAL_HEADER).and_then(|it| it.to_bytes().ok());
+            let refusal = refusal.map(|reason| refusal_reason(&String::from_utf8_lossy(&reason)));
+            let info = answer.into_inner();
+            let endpoint =
+                if info.endpoint.is_empty() { socket.into() } else { info.endpoint.into() };
+            Ok(Info {
+                kind: info.r#type,
+                name: info.name,
+                versions: info.supported_versions,
+                endpoint,
+                refusal,
+            })
+        }
+        Err(status) => Err(match (status.code(), text::brief(status.message())) {
+            (Code::Unimplemented, _) => Silence::NotAPlugin,
+            (Code::OutOfRange, _) => {
+                Silence::Garbled(format!("it is larger than {} KiB", SIZE_LIMIT >> 10))
+            }
+            (Code::Internal, message) if message.contains("decode") => Silence::Garbled(message),
+            (code, message) => Silence::NoAnswer(format!("{code:?}: {message}")),
+        }),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::kubelet::Kubelet;
+    use crate::kubelet::registration::{Plugin, Sockets};
+
+    #[tokio::test]
+    async fn an_answer_may_have_8_kib() {
+        for (length, fits) in [(7 << 10, true), (8 << 10, false)] {
+            let root = tempfile::tempdir().unwrap();
+            let (kubelet, version) = (Kubelet::at(root.path()), "1".repeat(length));
+            let endpoint = &root.path().join("a.sock");
+            let plugin = Plugin { kind: "CSIPlugin", name: "a", version: &version, endpoint };
+            let sockets = Sockets::bind(&Default::default(), &kubelet, plugin).await.unwrap();
+            let socket = kubelet.registration_socket("a");
+            let answer = tokio::select! {
+                error = sockets.serve(Default::default()) => panic!("{error}"),
+                answer = ask(&socket) => answer.map(|info| info.versions),
+            };
+            let refusal = Silence::Garbled("it is larger than 8 KiB".into());
+            assert!(answer == if fits { Ok(vec![version]) } else { Err(refusal) }, "{length}");
+        }
+    }
+}

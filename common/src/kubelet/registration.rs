@@ -1,0 +1,338 @@
+//! The plugin's side of registration with the kubelet.
+//!
+//! The kubelet does not retry a registration that fails half way, as a CSI driver's does whenever
+//! the API server starts after the kubelet. So the plugin has to offer itself again.
+
+use std::os::unix::net::UnixListener;
+use std::path::Path;
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use nix::errno::Errno;
+use nix::unistd::Pid;
+use proto::registration::registration_server::{Registration, RegistrationServer};
+use proto::registration::{
+    InfoRequest, PluginInfo, RegistrationStatus, RegistrationStatusResponse,
+};
+use tokio::sync::watch;
+use tonic::metadata::MetadataValue;
+use tonic::service::Routes;
+use tonic::transport::server::UdsConnectInfo;
+use tonic::{Request, Response, Result};
+
+use super::Kubelet;
+use super::plugin_info::{self, REFUSAL_HEADER};
+use crate::grpc::{self, Listener};
+use crate::problem::{CommonCode, Problem};
+use crate::report::{OpenProblems, Reporter};
+use crate::settings::UsageError;
+use crate::time::Backoff;
+
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+/// A registration that has lasted this long has ended the trouble before it.
+const STEADY: Duration = Duration::from_secs(30);
+
+/// The problem of our plugin `name`, which the kubelet does not have. `why` continues "the kubelet ...".
+pub fn not_registered(name: &str, why: &str) -> Problem {
+    Problem::error(
+        CommonCode::PluginNotRegistered,
+        name,
+        format!("Pods cannot use {name}, because the kubelet {why}."),
+        "The plugin offers itself again every 10 s at most. Mend the cause, unless it passes by itself.",
+    )
+    .expected_at_boot()
+}
+
+/// What the kubelet thinks of the plugin, as far as the plugin can tell.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum RegistrationState {
+    Waiting,
+    Registered {
+        kubelet: Option<Pid>,
+    },
+    /// `why` continues "the kubelet ...".
+    Lost {
+        kubelet: Option<Pid>,
+        why: String,
+    },
+}
+
+/// A plugin as it introduces itself.
+#[derive(Clone, Copy, Debug)]
+pub struct Plugin<'a> {
+    /// `CSIPlugin` or `DevicePlugin`.
+    pub kind: &'a str,
+    pub name: &'a str,
+    pub version: &'a str,
+    pub endpoint: &'a Path,
+}
+
+impl Plugin<'_> {
+    fn info(&self) -> Result<PluginInfo, UsageError> {
+        let endpoint = self.endpoint.to_str().ok_or_else(|| {
+            let path = self.endpoint.display();
+            UsageError(format!("the kubelet needs a socket path in UTF-8, which {path} is not"))
+        })?;
+        Ok(PluginInfo {
+            r#type: self.kind.into(),
+            name: self.name.into(),
+            endpoint: endpoint.into(),
+            supported_versions: vec![self.version.into()],
+        })
+    }
+}
+
+/// A plugin's two sockets.
+#[derive(Debug)]
+pub struct Sockets {
+    reporter: Reporter,
+    info: PluginInfo,
+    service: Listener,
+    registration: Listener,
+    state: watch::Sender<RegistrationState>,
+}
+
+impl Sockets {
+    pub async fn bind(
+        reporter: &Reporter,
+        kubelet: &Kubelet,
+        plugin: Plugin<'_>,
+    ) -> anyhow::Result<Self> {
+        let info = plugin.info()?;
+        // In this order: the kubelet calls the service as soon as it sees the registration socket.
+        let service = Listener::bind(reporter, plugin.endpoint).await?;
+        let registration =
+            Listener::bind(reporter, &kubelet.registration_socket(plugin.name)).await?;
+        Ok(Self {
+            reporter: reporter.clone(),
+            info,
+            service,
+            registration,
+            state: watch::Sender::new(RegistrationState::Waiting),
+        })
+    }
+
+    /// Goes on with the sockets of an earlier process, which `kubelet` still has registered.
+    pub fn resume(
+        reporter: &Reporter,
+        plugin: Plugin<'_>,
+        service: Listener,
+        registration: Listener,
+        kubelet: Option<Pid>,
+    ) -> anyhow::Result<Self> {
+        let state = watch::Sender::new(RegistrationState::Registered { kubelet });
+        Ok(Self { reporter: reporter.clone(), info: plugin.info()?, service, registration, state })
+    }
+
+    pub fn state(&self) -> watch::Sender<RegistrationState> {
+        self.state.clone()
+    }
+
+    /// Serves both sockets, and returns only with the reason why it no longer can.
+    pub async fn serve(self, routes: Routes) -> anyhow::Error {
+        let reporter = self.reporter.clone();
+        let answer =
+            async |listener| grpc::answer(reporter.clone(), listener, routes.clone()).await;
+        self.serve_with(answer, |_| {}).await
+    }
+
+    /// Like [`Self::serve`], for a plugin that answers on its service's socket by itself.
+    /// `on_registration_socket` sees each one that is made.
+    pub async fn serve_with(
+        self,
+        answer: impl AsyncFnMut(UnixListener) -> anyhow::Error,
+        on_registration_socket: impl Fn(&UnixListener),
+    ) -> anyhow::Error {
+        let mut retry = Retry {
+            name: self.info.name.clone(),
+            state: self.state.clone(),
+            backoff: Backoff::up_to(LONGEST_PAUSE),
+            problem: self.reporter.open_problems(),
+        };
+        let registrar = Registrar {
+            reporter: self.reporter.clone(),
+            info: self.info,
+            state: self.state,
+            refusal: Mutex::default(),
+        };
+        let registrar = Routes::new(RegistrationServer::new(registrar));
+        let register = async |listener| {
+            on_registration_socket(&listener);
+            grpc::answer(self.reporter.clone(), listener, registrar.clone()).await
+        };
+        tokio::select! {
+            error = self.registration.serve(register, async || retry.due().await) => error,
+            error = self.service.serve(answer, std::future::pending) => error,
+        }
+    }
+}
+
+/// Decides when to make the registration socket anew, which the kubelet takes for a new plugin.
+struct Retry {
+    name: String,
+    state: watch::Sender<RegistrationState>,
+    backoff: Backoff,
+    problem: OpenProblems,
+}
+
+impl Retry {
+    async fn due(&mut self) {
+        let mut changes = self.state.subscribe();
+        loop {
+            let state = changes.borrow_and_update().clone();
+            let pause = match &state {
+                RegistrationState::Waiting => Duration::MAX,
+                RegistrationState::Registered { .. } => STEADY,
+                // The next kubelet finds the socket by itself, and a new one would make it drop the
+                // plugin for a second, just as it admits its pods.
+                RegistrationState::Lost { kubelet, .. } if has_gone(*kubelet) => Duration::MAX,
+                RegistrationState::Lost { why, .. } => {
+                    self.problem.set([not_registered(&self.name, why)]);
+                    self.backoff.pause()
+                }
+            };
+            if tokio::time::timeout(pause, changes.changed()).await.is_ok() {
+                continue;
+            }
+            if let RegistrationState::Lost { kubelet, .. } = state {
+                if !has_gone(kubelet) {
+                    self.state.send_replace(RegistrationState::Waiting);
+                    return;
+                }
+            } else {
+                self.backoff.reset();
+                self.problem.clear();
+                // `self` holds a sender, so this cannot fail.
+                let _ = changes.changed().await;
+            }
+        }
+    }
+}
+
+fn has_gone(kubelet: Option<Pid>) -> bool {
+    kubelet.is_some_and(|pid| nix::sys::signal::kill(pid, None) == Err(Errno::ESRCH))
+}
+
+/// For `status`: why the kubelet refuses our plugin `name`, if that runs and is refused.
+pub async fn refusal(kubelet: &Kubelet, name: &str) -> Option<Problem> {
+    let socket = kubelet.registration_socket(name);
+    let answer = match plugin_info::ask(&socket).await {
+        Ok(info) => info,
+        // A plugin that is refused makes its socket anew, and may have done so this instant.
+        Err(_) => plugin_info::ask(&socket).await.ok()?,
+    };
+    Some(not_registered(name, &format!("refused it ({})", answer.refusal?)))
+}
+
+struct Registrar {
+    reporter: Reporter,
+    info: PluginInfo,
+    state: watch::Sender<RegistrationState>,
+    /// The kubelet that refused the plugin and its reason, until one registers it.
+    refusal: Mutex<Option<(Option<Pid>, String)>>,
+}
+
+#[tonic::async_trait]
+impl Registration for Registrar {
+    /// It changes nothing, since others than the kubelet ask too.
+    async fn get_info(&self, _: Request<InfoRequest>) -> Result<Response<PluginInfo>> {
+        let mut response = Response::new(self.info.clone());
+        let refusal = self.refusal.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((_, reason)) = refusal.as_ref().filter(|(kubelet, _)| !has_gone(*kubelet)) {
+            let reason = MetadataValue::from_bytes(reason.as_bytes());
+            response.metadata_mut().insert_bin(REFUSAL_HEADER, reason);
+        }
+        Ok(response)
+    }
+
+    async fn notify_registration_status(
+        &self,
+        request: Request<RegistrationStatus>,
+    ) -> Result<Response<RegistrationStatusResponse>> {
+        let peer =
+            request.extensions().get::<UdsConnectInfo>().and_then(|peer| peer.peer_cred?.pid());
+        // Zero is a process in another PID namespace.
+        let kubelet = peer.filter(|pid| *pid > 0).map(Pid::from_raw);
+        let verdict = request.into_inner();
+        let reason = plugin_info::refusal_reason(&verdict.error);
+        *self.refusal.lock().unwrap_or_else(PoisonError::into_inner) =
+            (!verdict.plugin_registered).then(|| (kubelet, reason.clone()));
+        self.state.send_replace(if verdict.plugin_registered {
+            let name = &self.info.name;
+            self.reporter.changed(
+                "register",
+                "kubelet-asked",
+                name,
+                format!("the kubelet registered {name}"),
+            );
+            RegistrationState::Registered { kubelet }
+        } else {
+            RegistrationState::Lost { kubelet, why: format!("refused it ({reason})") }
+        });
+        Ok(Response::new(RegistrationStatusResponse {}))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::time::Instant;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn refusals_back_off_and_a_kubelet_that_has_gone_gets_no_new_socket() {
+        let state = watch::Sender::new(RegistrationState::Waiting);
+        let mut retry = Retry {
+            name: String::new(),
+            state: state.clone(),
+            backoff: Backoff::up_to(LONGEST_PAUSE),
+            problem: Reporter::default().open_problems(),
+        };
+        let mut pause_after = async |kubelet| {
+            state.send_replace(RegistrationState::Lost {
+                kubelet: Some(kubelet),
+                why: String::new(),
+            });
+            let started = Instant::now();
+            tokio::time::timeout(STEADY, retry.due()).await.ok().map(|()| started.elapsed())
+        };
+        let mut pauses = Vec::new();
+        for _ in 0..8 {
+            pauses.push(pause_after(Pid::this()).await.unwrap());
+        }
+        assert!(pauses[0] < Duration::from_secs(1) && pauses[7] >= LONGEST_PAUSE / 2, "{pauses:?}");
+        assert_eq!(pause_after(Pid::from_raw(i32::MAX)).await, None);
+    }
+
+    #[tokio::test]
+    async fn the_kubelets_reason_is_told_until_it_registers_the_plugin() {
+        use proto::registration::registration_client::RegistrationClient;
+
+        let root = tempfile::tempdir().unwrap();
+        let (kubelet, endpoint) = (Kubelet::at(root.path()), &root.path().join("a.sock"));
+        let plugin = Plugin { kind: "CSIPlugin", name: "a", version: "1.0.0", endpoint };
+        let sockets = Sockets::bind(&Reporter::default(), &kubelet, plugin).await.unwrap();
+        let socket = kubelet.registration_socket("a");
+        let notify = async |plugin_registered, error: &str| {
+            let status = RegistrationStatus { plugin_registered, error: error.into() };
+            let mut client = RegistrationClient::new(grpc::channel(&socket));
+            client.notify_registration_status(status).await.unwrap();
+        };
+        let check = async {
+            assert_eq!(refusal(&kubelet, "a").await, None);
+            let made = || socket.metadata().and_then(|socket| socket.modified()).ok();
+            let first = made();
+            notify(false, "RegisterPlugin error -- topology collision").await;
+            while made() == first {
+                tokio::time::sleep(Duration::from_millis(10)).await;
+            }
+            assert!(refusal(&kubelet, "a").await.unwrap().message.contains("(topology collision)"));
+            notify(true, "").await;
+            assert_eq!(refusal(&kubelet, "a").await, None);
+        };
+        tokio::select! {
+            error = sockets.serve(Routes::default()) => panic!("{error}"),
+            () = check => {}
+        }
+    }
+}

@@ -1,0 +1,45 @@
+//! What `main` hands to a daemon.
+
+use crate::problem::Problem;
+use crate::report::{Outcome, Output, Report, Reporter, Row};
+use crate::settings::SafeMode;
+
+/// Clones share the reporter and safe mode. The default is for tests.
+#[derive(Clone, Debug, Default)]
+pub struct Context {
+    pub reporter: Reporter,
+    pub safe_mode: SafeMode,
+    /// Whether this process is the long-running daemon, and not a single pass or a trial by hand.
+    pub is_service: bool,
+    /// For `status`: the problems that any daemon can have, and those that the running one reports.
+    pub(super) shared_problems: Vec<Problem>,
+}
+
+impl Context {
+    /// Prints the result of `status`. The shared problems come first, as they often cause the others.
+    pub fn print_status<R: Row>(
+        &self,
+        report: Report<R>,
+        output: Output,
+    ) -> anyhow::Result<Outcome> {
+        self.print_status_with(report, output, ())
+    }
+
+    /// Like [`Self::print_status`], for a daemon whose JSON also has the fields of `more`.
+    pub fn print_status_with<R: Row>(
+        &self,
+        mut report: Report<R>,
+        output: Output,
+        more: impl serde::Serialize,
+    ) -> anyhow::Result<Outcome> {
+        let mut problems: Vec<Problem> = Vec::new();
+        for shared in &self.shared_problems {
+            let is_same = |it: &Problem| (&it.code, &it.object) == (&shared.code, &shared.object);
+            if !report.problems.iter().any(is_same) && !problems.contains(shared) {
+                problems.push(shared.clone());
+            }
+        }
+        report.problems.splice(..0, problems);
+        report.print_with(output, more)
+    }
+}

@@ -1,0 +1,52 @@
+//! Settings that parse, and that the daemon then cannot run on, such as a path too long for a socket.
+//!
+//! The daemon notes them in `/run` and exits. When systemd starts it again, it treats those files as
+//! having a mistake, and so comes up on the last ones that worked.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::run_record::RUN_FOLDER;
+use crate::disk::durable;
+use crate::disk::stored::Format;
+use crate::grpc::socket;
+use crate::settings::last_good::Files;
+use crate::settings::{Source, UsageError};
+
+const FORMAT: Format = Format { version: 1, size_limit: 1 << 20 };
+
+#[derive(Debug, Deserialize, Serialize)]
+pub struct Rejected {
+    /// The files that had changed since the daemon last ran.
+    files: Files,
+    why: String,
+}
+
+fn path(program: &str) -> PathBuf {
+    Path::new(RUN_FOLDER).join(format!("{program}.rejected.json"))
+}
+
+impl Rejected {
+    /// The files to blame for `error`, if it is a fault of the settings and some of them are new.
+    pub fn after(error: &anyhow::Error, current: &Files, last_good: &Files) -> Option<Self> {
+        let is_setting = error.is::<UsageError>()
+            || matches!(error.downcast_ref(), Some(socket::Error::TooLong(_)));
+        let mut files = current.clone();
+        files.retain(|path, text| last_good.get(path) != Some(text));
+        (is_setting && !files.is_empty()).then(|| Self { files, why: format!("{error:#}") })
+    }
+
+    pub fn save(&self, program: &str) -> io::Result<()> {
+        durable::create_folder(Path::new(RUN_FOLDER), 0o755)?;
+        FORMAT.write(&path(program), self)
+    }
+
+    /// Marks those of `sources` that have not been edited since they were rejected.
+    pub fn mark(program: &str, sources: &mut [Source]) {
+        if let Ok(Self { files, why }) = FORMAT.read(&path(program)) {
+            sources.iter_mut().for_each(|source| source.reject_if_among(&files, &why));
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! Life under systemd: readiness, the status line, the watchdog and the signals to stop.
+//!
+//! Outside systemd the notifications do nothing.
+
+mod unit;
+
+use std::io;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{LazyLock, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use sd_notify::NotifyState;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
+pub use self::unit::Unit;
+use crate::text;
+
+/// The longest that a daemon holds back the units that are ordered after it.
+const START_LIMIT: Duration = Duration::from_secs(4);
+
+static IS_READY: AtomicBool = AtomicBool::new(false);
+
+/// Whether this is the main process of a systemd unit, and not a child of one, such as a shell's.
+pub fn under_unit() -> bool {
+    std::env::var("SYSTEMD_EXEC_PID").is_ok_and(|pid| pid == std::process::id().to_string())
+}
+
+/// Lets the units that are ordered after this one start.
+pub fn ready() {
+    if !IS_READY.swap(true, Ordering::Relaxed) {
+        notify(NotifyState::Ready);
+    }
+}
+
+/// Calls [`ready`] after [`START_LIMIT`], if the daemon has not, from a thread that no hang can stop.
+///
+/// systemd's own start time-out would kill the daemon, which on a busy node may be merely slow.
+/// If it does hang, the watchdog restarts it later.
+pub(crate) fn limit_start() -> io::Result<()> {
+    let release = || {
+        std::thread::sleep(START_LIMIT);
+        if !IS_READY.load(Ordering::Relaxed) {
+            set_status("still starting; the boot goes on meanwhile");
+            ready();
+        }
+    };
+    std::thread::Builder::new().spawn(release).map(drop)
+}
+
+/// Sets the line that `systemctl status` shows.
+pub(crate) fn set_status(line: &str) {
+    // A line break would begin a new instruction to systemd.
+    notify(NotifyState::Status(&text::printable(line)));
+}
+
+/// How often to feed the watchdog, if the unit has one.
+static FEEDING: LazyLock<Option<Duration>> =
+    LazyLock::new(|| sd_notify::watchdog_enabled().map(|limit| limit / 4));
+
+/// Tells the watchdog that the work has moved on. Call it from the work itself, never from a timer.
+pub fn alive() {
+    static LAST: Mutex<Option<Instant>> = Mutex::new(None);
+    let mut last = LAST.lock().unwrap_or_else(PoisonError::into_inner);
+    if FEEDING.is_some_and(|every| last.is_none_or(|last| last.elapsed() > every / 2)) {
+        *last = Some(Instant::now());
+        notify(NotifyState::Watchdog);
+    }
+}
+
+/// Awaits the next thing to do, however long that takes, and feeds the watchdog meanwhile.
+pub async fn idle<T>(wait: impl Future<Output = T>) -> T {
+    let mut wait = std::pin::pin!(wait);
+    let Some(every) = *FEEDING else { return wait.await };
+    loop {
+        alive();
+        if let Ok(woken) = tokio::time::timeout(every, &mut wait).await {
+            return woken;
+        }
+    }
+}
+
+/// Feeds the watchdog for as long as `probe` succeeds. It is for a server, whose work is to answer.
+pub async fn alive_while(probe: impl AsyncFn() -> bool) -> std::convert::Infallible {
+    let Some(every) = *FEEDING else { return std::future::pending().await };
+    loop {
+        tokio::time::sleep(every).await;
+        if probe().await {
+            alive();
+        }
+    }
+}
+
+fn notify(state: NotifyState<'_>) {
+    if let Err(error) = sd_notify::notify(&[state]) {
+        tracing::warn!("cannot notify systemd: {error}");
+    }
+}
+
+/// SIGTERM and SIGINT.
+#[derive(Debug)]
+pub struct Stop {
+    terminate: Signal,
+    interrupt: Signal,
+}
+
+impl Stop {
+    /// Call this before making anything that a clean stop should remove.
+    pub fn listen() -> io::Result<Self> {
+        Ok(Self {
+            terminate: signal(SignalKind::terminate())?,
+            interrupt: signal(SignalKind::interrupt())?,
+        })
+    }
+
+    /// Runs `work` until it ends, or else until a signal comes, which gives `None`.
+    pub async fn or<T>(self, work: impl Future<Output = T>) -> Option<T> {
+        self.or_signal(work).await.ok()
+    }
+
+    /// Like [`Self::or`], and says which signal came.
+    pub async fn or_signal<T>(mut self, work: impl Future<Output = T>) -> Result<T, SignalKind> {
+        let signal = tokio::select! {
+            result = work => return Ok(result),
+            _ = self.terminate.recv() => SignalKind::terminate(),
+            _ = self.interrupt.recv() => SignalKind::interrupt(),
+        };
+        tracing::debug!("stopping on a signal");
+        Err(signal)
+    }
+}

@@ -1,0 +1,25 @@
+//! This boot, as the kernel knows it.
+
+use std::time::Duration;
+
+use nix::time::{ClockId, clock_gettime};
+
+#[derive(Clone, Debug, Default)]
+pub struct Boot {
+    /// What the kubelet reports as the Node's `bootID`.
+    pub id: String,
+    pub uptime: Duration,
+}
+
+impl Boot {
+    pub fn now() -> anyhow::Result<Self> {
+        Ok(Self {
+            id: fs_err::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().into(),
+            uptime: uptime()?,
+        })
+    }
+}
+
+pub fn uptime() -> nix::Result<Duration> {
+    clock_gettime(ClockId::CLOCK_BOOTTIME).map(Duration::from)
+}

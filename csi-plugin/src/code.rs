@@ -1,0 +1,9 @@
+//! The problems that csi-plugin can report, and the repairs that it can make.
+
+use strum::{EnumMessage, IntoStaticStr, VariantArray};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, EnumMessage, IntoStaticStr, VariantArray)]
+pub enum Code {
+    /// To be replaced.
+    Placeholder,
+}

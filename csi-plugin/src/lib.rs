@@ -1,0 +1,52 @@
+//! Node-local volumes with real size limits and no sidecars.
+//!
+//! From the bottom up: [`kernel`] wraps system calls, [`pool`] is the stored format, [`volume`] has
+//! the operations, and [`driver`] runs them one at a time for each volume. Two callers sit on top:
+//! the kubelet, through [`csi`], and the [`provisioner`], which follows the API server.
+
+mod cli;
+mod code;
+mod csi;
+mod driver;
+mod error;
+mod failures;
+mod housekeeping;
+mod kernel;
+mod names;
+mod pool;
+mod provisioner;
+mod quantity;
+mod recover;
+mod run;
+mod setup;
+mod status;
+mod volume;
+
+use common::program::{Context, Daemon};
+use common::report::Outcome;
+
+pub use crate::cli::Cli;
+use crate::cli::Verb;
+
+impl Daemon for Cli {
+    type Code = code::Code;
+
+    /// The shared file's kubeconfig is the kubelet's, which may not provision volumes.
+    const PRIVATE_VARIABLES: &[&str] = &["RELIGHT_KUBECONFIG"];
+
+    async fn execute(self, context: &Context) -> anyhow::Result<Outcome> {
+        let Self { settings, verb } = self;
+        // `setup` can be run on any machine.
+        if !matches!(verb, Verb::Setup(_)) {
+            settings.kubelet.check_access()?;
+        }
+        match verb {
+            Verb::Run(run) => run::run(&settings, &run).await,
+            Verb::Status { own, output } => {
+                context.print_status(status::report(&settings, &own).await?.new_style(), output)
+            }
+            Verb::Setup(setup) => setup::setup(&settings.node_name()?, &setup).await,
+            Verb::Recover { volume } => recover::print(&settings, &volume),
+        }
+    }
+}

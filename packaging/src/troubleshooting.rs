@@ -1,0 +1,22 @@
+//! Writes `docs/troubleshooting.md`: a hand-written start, and then every problem's code.
+
+use common::problem::{Code, CommonCode};
+
+use crate::Program;
+
+pub fn page(programs: &[Program]) -> String {
+    let mut page = String::from(include_str!("../troubleshooting-start.md"));
+    add_codes(&mut page, "Any daemon", &CommonCode::catalog());
+    for program in programs {
+        add_codes(&mut page, program.command.get_name(), &program.codes);
+    }
+    page
+}
+
+fn add_codes(page: &mut String, title: &str, codes: &[(&str, &str)]) {
+    *page += &format!("\n### {title}\n\n| Code | What it means, and what to do |\n|---|---|\n");
+    for (name, description) in codes {
+        let description = description.split_whitespace().collect::<Vec<_>>().join(" ");
+        *page += &format!("| `{name}` | {} |\n", description.replace('|', "\\|"));
+    }
+}
