@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use common::legacy::logging::Lasting;
 use common::legacy::metrics;
-use common::{systemd, text};
+use common::text;
 use tokio::sync::watch;
 
 use crate::driver::Driver;

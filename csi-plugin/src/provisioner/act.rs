@@ -189,6 +189,7 @@ impl Executor<'_> {
             kind,
             reason,
             message,
+            first_seen: None,
         };
         event.write(self.credential).await
     }
