@@ -31,6 +31,15 @@ pub struct Metadata {
     pub labels: BTreeMap<String, String>,
     pub annotations: Annotations,
     pub owner_references: Vec<OwnerReference>,
+    pub managed_fields: Vec<ManagedFields>,
+}
+
+/// When one client last changed the pod, by the API server's clock.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct ManagedFields {
+    pub subresource: String,
+    pub time: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -120,6 +129,8 @@ pub struct Condition {
     #[serde(rename = "type")]
     pub kind: String,
     pub status: String,
+    #[serde(rename = "lastTransitionTime")]
+    pub last_transition_time: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
