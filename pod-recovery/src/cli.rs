@@ -1,4 +1,4 @@
-//! The command line.
+//! The command line, from which the settings, the man page and the reference are made.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -11,6 +11,9 @@ const EXAMPLES: &str = "\
 Examples:
   # What was done in this boot, and what remains
   pod-recovery status
+
+  # When the node booted, and whether it had lost power
+  pod-recovery boots
 
   # What it would restart after a boot
   pod-recovery run --once --dry-run --boot-pass";
@@ -46,7 +49,7 @@ pub struct Settings {
     #[arg(long, global = true, value_name = "DURATION", default_value = "250ms")]
     #[arg(value_parser = flags::duration)]
     pub pace: Duration,
-    /// The cluster has other nodes, so a deleted pod's replacement may be out of sight
+    /// The cluster has other nodes, so a deleted pod's replacement may run on one of those
     #[arg(long, global = true)]
     pub other_nodes: bool,
     /// The folder with rules and gates [default: pod-recovery.d beside the settings files]
@@ -68,6 +71,8 @@ pub enum Verb {
     Run(Run),
     /// Show what was done in this boot, and what remains
     Status(Output),
+    /// Show the node's recent boots, and whether each followed a clean shutdown
+    Boots(Output),
     /// Stop waiting for a deleted pod's replacement, as when its owner has been deleted
     Dismiss {
         /// The pod, as `status` names it
@@ -84,7 +89,7 @@ pub enum Verb {
         #[arg(long)]
         boot_pass: bool,
     },
-    /// Succeed and do nothing, for the same callers
+    /// Succeed and do nothing, for callers of the k8s-pod-recovery script
     #[command(visible_alias = "reset")]
     Stop,
 }

@@ -1,7 +1,7 @@
-//! `dismiss`: an operator's word that a deleted pod needs no replacement.
+//! `dismiss`: the operator says that a deleted pod needs no replacement.
 //!
-//! The kubelet's credential cannot see that an owner was deleted or scaled down. The daemon is the
-//! ledger's only writer, so the word is left beside it, as a file named by the pod's UID.
+//! The kubelet's credential cannot see that an owner was deleted or scaled down. Only the daemon writes
+//! the ledger, so this command leaves a marker file beside it, named after the pod's UID.
 
 use std::path::{Path, PathBuf};
 
@@ -11,12 +11,12 @@ use common::settings::UsageError;
 use common::text;
 use common::time::Boot;
 
-use crate::ledger::{Fate, Ledger};
+use crate::ledger::{DeletionState, Ledger, store};
 
 pub fn dismiss(run_dir: &Path, pod: &str) -> anyhow::Result<Outcome> {
-    let ledger = Ledger::load(run_dir, &Boot::now()?)?;
+    let deletions = store::read_ledger(run_dir, &Boot::now()?)?.unwrap_or_default().deletions;
     let awaited =
-        ledger.actions.iter().filter(|(_, it)| it.is_awaited() && it.pod.to_string() == pod);
+        deletions.iter().filter(|(_, it)| it.awaits_replacement() && it.pod.to_string() == pod);
     let markers: Vec<_> = awaited.map(|(uid, _)| marker(run_dir, uid)).collect();
     if markers.is_empty() {
         let problem =
@@ -30,9 +30,9 @@ pub fn dismiss(run_dir: &Path, pod: &str) -> anyhow::Result<Outcome> {
 
 /// Stops waiting for the replacements that have been dismissed.
 pub fn apply(run_dir: &Path, ledger: &mut Ledger) {
-    for (uid, action) in &mut ledger.actions {
-        if action.is_awaited() && marker(run_dir, uid).exists() {
-            action.result = Fate::Unwanted;
+    for (uid, deletion) in &mut ledger.deletions {
+        if deletion.awaits_replacement() && marker(run_dir, uid).exists() {
+            deletion.state = DeletionState::Unwanted;
         }
     }
 }

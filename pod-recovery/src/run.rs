@@ -1,4 +1,4 @@
-//! The daemon, and `run --once`: wait for the Node, then follow its pods.
+//! The daemon, and `run --once`: waits for the Node, and then follows its pods.
 
 use std::io::ErrorKind;
 use std::path::Path;
@@ -6,70 +6,87 @@ use std::time::{Duration, Instant};
 
 use anyhow::bail;
 use common::api::{self, Credential, Mirror};
-use common::disk::durable;
 use common::disk::lock::Lock;
-use common::legacy::logging::Lasting;
-use common::legacy::metrics;
-use common::report::Outcome;
+use common::disk::{self, durable};
+use common::problem::Problem;
+use common::program::Context;
+use common::report::{OpenProblems, Outcome};
 use common::systemd::{self, Stop};
-use common::time::{Boot, Pace};
+use common::time::{self, Boot, Pace};
 use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::jiff::Timestamp;
 use kube::runtime::watcher;
 use tokio::time::{timeout, timeout_at};
 
+use crate::boots::history::History;
+use crate::boots::recorder::{self, BootRecorder};
 use crate::cli::{Run, Settings};
-use crate::decide::Clock;
-use crate::ledger::Ledger;
-use crate::look::obstacles::Obstacles;
+use crate::decide::boot_pass;
+use crate::decide::clock::Clock;
+use crate::ledger::store::Store;
+use crate::look::holds::ThisNode;
 use crate::look::{self, pod::Pod};
-use crate::pass::{Memory, Recovery};
-use crate::rules::Rules;
+use crate::reconcile::{Reconciler, StepResult};
+use crate::report::problems;
+use crate::report::rows::PodState;
+use crate::rules;
 
-/// How long `--once` bears with an API server that says no. One that is starting does, briefly.
-const REFUSAL_PATIENCE: Duration = Duration::from_secs(10);
-/// A step asks nothing of the API server unless something is due.
+/// How long `--once` retries when the API server refuses it. One that is starting does so briefly.
+const REFUSAL_TIMEOUT: Duration = Duration::from_secs(10);
+/// A step is taken at least this often. It sends no request unless something is due.
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
-pub async fn run(settings: &Settings, Run { flags, boot_pass }: Run) -> anyhow::Result<Outcome> {
-    let stop = Stop::listen()?;
-    let rules = Rules::load(settings, !flags.once)?;
-    Lasting::default().set(rules.warnings.iter().cloned());
+pub async fn run(context: &Context, settings: &Settings, run: Run) -> anyhow::Result<Outcome> {
+    let (flags, reporter, stop) = (run.flags, &context.reporter, Stop::listen()?);
+    let rules = rules::sources::load(context, settings)?;
+    let mut ignored_settings = reporter.open_problems();
+    ignored_settings.set(rules.warnings.iter().cloned());
     if flags.once && !settings.api.kubeconfig.try_exists()? {
         tracing::info!("nothing to recover: {} does not exist", settings.api.kubeconfig.display());
         return Ok(Outcome::Fine);
     }
-    let node = settings.node.resolve()?;
-    let _lock = if flags.dry_run { None } else { Some(only_copy(&settings.run_dir)?) };
-    let (boot, credential) =
-        (Boot::now()?, Credential::new(common::legacy::reporter(), &settings.api.kubeconfig));
-    let mut recovery = Recovery {
-        settings,
-        rules: &rules,
-        node: &node,
-        credential: &credential,
-        obstacles: Obstacles::new(&credential, &settings.kubelet, &node, &boot.id),
-        dry_run: flags.dry_run,
-        ledger: Ledger::load(&settings.run_dir, &boot)?,
-        memory: Memory::default(),
-    };
-    recovery.start(boot_pass, boot.uptime)?;
+    let (name, boot) = (&settings.node.resolve()?, Boot::now()?);
+    let _lock = if flags.dry_run { None } else { Some(lock(&settings.run_dir)?) };
+    let credential = &Credential::new(reporter, &settings.api.kubeconfig);
+    let node =
+        ThisNode { name, boot_id: &boot.id, credential, kubelet: &settings.kubelet, reporter };
+
+    let state_folder = disk::state_folder();
+    let history = History::read(&state_folder).unwrap_or_default();
+    let mut store = Store::open(&settings.run_dir, &state_folder, &boot, history.last_boot_id())?;
+    store.is_read_only = flags.dry_run;
+    let mut reconciler = Reconciler::new(store, node, settings, &rules, &context.safe_mode);
+    if run.boot_pass {
+        reconciler.force_boot_pass(boot.uptime);
+    }
+    // The ledger is saved first. Once this boot is in the history, only the ledger says that a pass is due.
+    reconciler.store.save()?;
+    let mut boots = (context.is_service || !flags.dry_run).then(|| {
+        BootRecorder::start(&state_folder, reporter, &boot, Timestamp::now(), context.is_service)
+    });
+    api::report_on_node(context, credential, name);
     systemd::ready();
 
+    let problem = reporter.open_problems();
+    let mut watcher = Watcher { node, settings, once: flags.once, problem, refused_since: None };
     let work = async {
-        let mut outage = Outage { once: flags.once, ..Outage::default() };
-        await_node(&credential, &node, &boot.id, &mut outage).await?;
-        follow_pods(recovery, &mut outage).await
+        watcher.await_node().await?;
+        watcher.follow_pods(reconciler, boots.as_mut()).await
     };
-    match stop.or(work).await {
+    let result = stop.or(work).await;
+    if let Some(boots) = boots.filter(|_| context.is_service) {
+        boots.stop(recorder::is_shutting_down());
+    }
+    match result {
         Some(result) => result,
         None if flags.once => bail!("stopped before the pass was done"),
         None => Ok(Outcome::Fine),
     }
 }
 
-fn only_copy(folder: &Path) -> anyhow::Result<Lock> {
+fn lock(folder: &Path) -> anyhow::Result<Lock> {
     durable::create_folder(folder, 0o700)?;
-    // `status` takes it for a moment, to see whether we run.
+    // `status` takes the lock for a moment, to see whether the daemon runs.
     match Lock::acquire(folder, Duration::from_millis(200)) {
         Err(error) if error.kind() == ErrorKind::WouldBlock => {
             bail!(
@@ -81,122 +98,117 @@ fn only_copy(folder: &Path) -> anyhow::Result<Lock> {
     }
 }
 
-/// Waits until the Node carries this boot's ID, which also proves that its name is ours.
-async fn await_node(
-    credential: &Credential,
-    name: &str,
-    boot_id: &str,
-    outage: &mut Outage,
-) -> anyhow::Result<()> {
-    let config = watcher::Config::default().fields(&format!("metadata.name={name}"));
-    let mut nodes = Mirror::new(credential, config, |_: &Node| true);
-    loop {
-        // Also with no change, since a wait that lasts becomes a problem.
-        let change = systemd::idle(timeout(LONGEST_PAUSE, nodes.changed())).await.unwrap_or(Ok(()));
-        if let Err(error) = change {
-            outage.bear(error)?;
-            continue;
-        }
-        let Some(mut listed) = nodes.objects() else {
-            outage.wait("the API server has not listed the Node yet");
-            continue;
-        };
-        match listed.next() {
-            Some(node) if look::reports_boot(node, boot_id) => return Ok(()),
-            Some(_) => outage.wait(&format!("the Node {name} has not reported this boot yet")),
-            None if outage.once => bail!("there is no Node {name}; check --node-name"),
-            None => outage.tell(&format!(
-                "there is no Node {name}; if this machine has joined, check --node-name"
-            )),
-        }
-    }
-}
-
-/// Returns only for `--once`.
-async fn follow_pods(mut recovery: Recovery<'_>, outage: &mut Outage) -> anyhow::Result<Outcome> {
-    let config = watcher::Config::default()
-        .fields(&api::pods::on_node(recovery.node))
-        .page_size(api::pods::PAGE_SIZE);
-    let mut mirror = Mirror::new(recovery.credential, config, |_: &Pod| true);
-    let (mut pause, mut watching_since, mut has_summed_up) = (LONGEST_PAUSE, None, false);
-    let mut pace = Pace::default();
-    loop {
-        // A step that is due does not wait for the pace.
-        let due = tokio::time::Instant::now() + pause;
-        let mut change = systemd::idle(timeout_at(due, mirror.changed())).await.ok();
-        while let Some(Ok(())) = change {
-            change = systemd::idle(timeout_at(due.min(pace.next()), mirror.changed())).await.ok();
-        }
-        if let Some(Err(error)) = change {
-            outage.bear(error)?;
-        }
-        let Some(pods) = mirror.objects() else {
-            (pause, watching_since) = (LONGEST_PAUSE, None);
-            continue;
-        };
-        *outage = Outage { once: outage.once, ..Outage::default() };
-        let now = Boot::now()?.uptime;
-        let clock = Clock { now, watched: now.saturating_sub(*watching_since.get_or_insert(now)) };
-        let was_open = recovery.ledger.open_pass().is_some();
-        let pods: Vec<_> = pods.collect();
-        let standing = recovery.step(&pods, clock).await?;
-        pace.looked_at(pods.len());
-        metrics::pass_succeeded();
-        pause = standing.pause.unwrap_or(LONGEST_PAUSE).min(LONGEST_PAUSE);
-
-        let is_open = recovery.ledger.open_pass().is_some();
-        let is_over = standing.is_quiet && (outage.once || !is_open) || was_open && !is_open;
-        if is_over && !std::mem::replace(&mut has_summed_up, true) && !recovery.dry_run {
-            tracing::info!("{}", standing.findings.summary());
-        }
-        if is_over && outage.once {
-            return Ok(Outcome::attention_if(!standing.findings.attention().is_empty()));
-        }
-    }
-}
-
-/// Says why we wait, and ends `--once` when waiting cannot help.
-#[derive(Default)]
-struct Outage {
+struct Watcher<'a> {
+    node: ThisNode<'a>,
+    settings: &'a Settings,
     once: bool,
-    lasting: Lasting,
+    /// Why the pods cannot be seen at the moment.
+    problem: OpenProblems,
     refused_since: Option<Instant>,
 }
 
-impl Outage {
-    fn bear(&mut self, error: api::Error) -> anyhow::Result<()> {
-        match error {
-            api::Error::BadCredential { .. } if self.once => return Err(error.into()),
-            api::Error::Refused { code: 401 | 403, .. } => {
-                let problem = format!("{error}; check --node-name and --kubeconfig");
-                if self.once
-                    && self.refused_since.get_or_insert_with(Instant::now).elapsed()
-                        > REFUSAL_PATIENCE
-                {
-                    bail!(problem);
-                }
-                self.wait(&problem);
+impl Watcher<'_> {
+    /// Waits until the Node has this boot's ID, which also proves that the Node is this machine.
+    async fn await_node(&mut self) -> anyhow::Result<()> {
+        let ThisNode { name, boot_id, credential, .. } = self.node;
+        let config = watcher::Config::default().fields(&format!("metadata.name={name}"));
+        let mut nodes = Mirror::new(credential, config, |_: &Node| true);
+        loop {
+            // This also wakes up with no change, because a wait that lasts becomes a problem.
+            if let Ok(Err(error)) = systemd::idle(timeout(LONGEST_PAUSE, nodes.changed())).await {
+                self.handle(error)?;
+                continue;
             }
-            _ => {
-                self.refused_since = None;
-                if error.may_pass() {
-                    self.wait(&error.to_string())
-                } else {
-                    self.tell(&error.to_string())
+            match nodes.objects().map(|mut listed| listed.next()) {
+                Some(Some(node)) if look::reports_boot(node, boot_id) => return Ok(()),
+                Some(Some(_)) => self.report_wait(problems::boot_not_reported(name)),
+                Some(None) if self.once => bail!("there is no Node {name}; check --node-name"),
+                Some(None) => self.report_wait(api::node_not_found(name)),
+                None => {
+                    self.handle(api::Error::Unreachable("it has not listed the Node".into()))?
                 }
             }
         }
+    }
+
+    /// Returns only for `--once`.
+    async fn follow_pods(
+        &mut self,
+        mut reconciler: Reconciler<'_>,
+        mut boots: Option<&mut BootRecorder>,
+    ) -> anyhow::Result<Outcome> {
+        let ThisNode { name, credential, reporter, .. } = self.node;
+        let config = watcher::Config::default().fields(&api::pods::on_node(name));
+        let mut mirror =
+            Mirror::new(credential, config.page_size(api::pods::PAGE_SIZE), |_: &Pod| true);
+        let (mut pause, mut watching_since, mut has_logged_summary) = (LONGEST_PAUSE, None, false);
+        let mut pace = Pace::default();
+        loop {
+            // Changes are gathered for as long as the pace asks, but never beyond a step that is due.
+            let due = tokio::time::Instant::now() + pause;
+            let mut change = systemd::idle(timeout_at(due, mirror.changed())).await.ok();
+            while let Some(Ok(())) = change {
+                change =
+                    systemd::idle(timeout_at(due.min(pace.next()), mirror.changed())).await.ok();
+            }
+            if let Some(Err(error)) = change {
+                self.handle(error)?;
+            }
+            let Some(pods) = mirror.objects().map(Vec::from_iter) else {
+                (pause, watching_since) = (LONGEST_PAUSE, None);
+                continue;
+            };
+            self.problem.clear();
+            self.refused_since = None;
+            let now = time::uptime()?;
+            let clock =
+                Clock { now, watched: now.saturating_sub(*watching_since.get_or_insert(now)) };
+            let was_open = reconciler.store.ledger.open_pass().is_some();
+            let StepResult { overview, is_settled, pause: next_step } =
+                reconciler.step(&pods, clock).await?;
+            pace.looked_at(pods.len());
+            reporter.pass_succeeded();
+
+            let ledger = &reconciler.store.ledger;
+            let mut next_annotation = None;
+            if let Some(boots) = &mut boots {
+                let is_busy = overview.has(&[PodState::Pending, PodState::Restarting]);
+                let all_ready = boot_pass::all_ready(ledger, &pods).map(|ready| ready && !is_busy);
+                boots.update(all_ready, time::uptime()?, Timestamp::now());
+                next_annotation = boots.annotate(credential, name, now).await;
+            }
+            pause = next_step.into_iter().chain(next_annotation).fold(LONGEST_PAUSE, Duration::min);
+
+            let is_open = ledger.open_pass().is_some();
+            if is_settled && (self.once || !is_open) || was_open && !is_open {
+                if !std::mem::replace(&mut has_logged_summary, true)
+                    && !reconciler.store.is_read_only
+                {
+                    tracing::info!("{}", overview.summary());
+                }
+                if self.once {
+                    return Ok(Outcome::of(&Vec::from_iter(overview.problems())));
+                }
+            }
+        }
+    }
+
+    /// Reports an error of a watch. It ends `--once` if waiting cannot help.
+    fn handle(&mut self, error: api::Error) -> anyhow::Result<()> {
+        let is_refusal = matches!(error.code(), Some(401 | 403));
+        self.refused_since = is_refusal.then(|| self.refused_since.unwrap_or_else(Instant::now));
+        if self.once && self.refused_since.is_some_and(|since| since.elapsed() > REFUSAL_TIMEOUT) {
+            bail!("{error}; check --node-name and --kubeconfig");
+        }
+        if self.once && matches!(error, api::Error::BadCredential { .. }) {
+            return Err(error.into());
+        }
+        self.report_wait(problems::api_error(&error, self.settings));
         Ok(())
     }
 
-    /// For what is normal at the start of a boot.
-    fn wait(&mut self, reason: &str) {
-        common::legacy::status(&format!("waiting: {reason}"));
-        self.lasting.set_with_waits([], [format!("waiting: {reason}")]);
-    }
-
-    fn tell(&mut self, problem: &str) {
-        common::legacy::status(&format!("waiting: {problem}"));
-        self.lasting.set([format!("waiting: {problem}")]);
+    fn report_wait(&mut self, problem: Problem) {
+        self.node.reporter.set_status(&format!("waiting: {}", problem.message));
+        self.problem.set([problem]);
     }
 }

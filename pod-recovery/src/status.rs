@@ -3,96 +3,91 @@
 use std::io::ErrorKind;
 use std::time::Duration;
 
-use anyhow::Context;
-use common::api::Credential;
-use common::disk::lock::Lock;
-use common::legacy::Report;
-use common::report::Row;
+use common::api::{self, Credential};
+use common::disk::{self, lock::Lock};
+use common::problem::{CommonCode, Problem};
+use common::program::Context;
+use common::report::Report;
 use common::time::Boot;
 
+use crate::boots::history::History;
 use crate::cli::Settings;
-use crate::decide::{self, Clock, in_place, verify};
-use crate::dismiss;
-use crate::findings::{Finding, Findings, Progress};
-use crate::ledger::Ledger;
-use crate::look;
+use crate::decide::clock::Clock;
+use crate::decide::{boot_pass, deletions};
+use crate::ledger::store::Store;
 use crate::look::cluster::Cluster;
+use crate::look::pod::Pod;
 use crate::look::runtime::Sandboxes;
-use crate::rules::Rules;
+use crate::report::problems;
+use crate::report::rows::{Overview, PodRow, PodState};
+use crate::{dismiss, look, reconcile, rules};
 
-impl Row for Finding {
-    const HEADER: &[&str] = &["NAMESPACE", "POD", "RULE", "STATE", "REASON"];
-
-    fn cells(&self) -> Vec<String> {
-        let Self { pod, rule, state, reason, .. } = self;
-        [&pod.namespace, &pod.name, rule, &state.name(), reason].map(String::clone).into()
+pub async fn report(context: &Context, settings: &Settings) -> anyhow::Result<Report<PodRow>> {
+    let (rules, boot) = (rules::sources::load(context, settings)?, Boot::now()?);
+    let (kubeconfig, mut found) = (&settings.api.kubeconfig, rules.warnings.clone());
+    if !kubeconfig.try_exists()? {
+        found.push(problems::api_error(&api::Error::NoCredential(kubeconfig.clone()), settings));
+        let summary = format!("No pods are watched: {} does not exist.", kubeconfig.display());
+        return Ok(Report { summary, items: Vec::new(), problems: found });
     }
-}
-
-pub async fn report(settings: &Settings) -> anyhow::Result<Report<Finding>> {
-    let (rules, boot) = (Rules::load(settings, false)?, Boot::now()?);
-    let mut report = Report { warnings: rules.warnings.clone(), ..Report::default() };
-    if !settings.api.kubeconfig.try_exists()? {
-        let kubeconfig = settings.api.kubeconfig.display();
-        report.summary = format!("No pods are watched: {kubeconfig} does not exist.");
-        // A kubelet has a credential before it serves, so this is no node that has yet to join.
-        if settings.kubelet.is_running()? {
-            report.attention.push(format!(
-                "a kubelet runs, and {kubeconfig} does not exist; \
-                 set RELIGHT_KUBECONFIG in relight.env to the kubelet's kubeconfig"
-            ));
-        }
-        return Ok(report);
+    // No pod has an empty UID, so this only checks that the runtime answers.
+    let endpoints = settings.runtime.candidates();
+    if let Err(error) = Sandboxes::of("", &endpoints).await {
+        let socket = endpoints.first().cloned().unwrap_or_default();
+        found.push(Problem::runtime_unreachable(socket.display(), format!("{error:#}")));
     }
-    // No pod has this UID, so it only tries the runtime.
-    if let Err(error) = Sandboxes::of("", &settings.runtime.candidates()).await {
-        report.attention.push(format!(
-            "no pod can be restarted in place, as the runtime cannot be asked ({error:#}); \
-             start it, or check --runtime-endpoint"
-        ));
-    }
-    let (name, credential) = (
-        settings.node.resolve()?,
-        Credential::new(common::legacy::reporter(), &settings.api.kubeconfig),
-    );
-    let mut ledger = Ledger::load(&settings.run_dir, &boot)?;
+    let (name, credential) =
+        (settings.node.resolve()?, Credential::new(&context.reporter, kubeconfig));
+    let state_folder = disk::state_folder();
+    let history = History::read(&state_folder).unwrap_or_default();
+    let mut ledger =
+        Store::open(&settings.run_dir, &state_folder, &boot, history.last_boot_id())?.ledger;
     dismiss::apply(&settings.run_dir, &mut ledger);
-    let look = async {
-        let node = look::node(&credential, &name).await?;
-        anyhow::ensure!(look::reports_boot(&node, &boot.id), "it has not reported this boot");
-        Ok(look::pods_on(&credential, &name).await?)
-    };
-    let pods = look.await.with_context(|| {
-        format!("what remains is unknown; check the kubelet, --node-name and --kubeconfig: the Node {name}")
-    });
 
-    let findings = match pods {
+    let overview = match pods_of_this_boot(settings, &credential, &name, &boot).await {
         Ok(pods) => {
-            let pods: Vec<_> = pods.iter().collect();
-            let clock = Clock { now: boot.uptime, watched: Duration::MAX };
-            if ledger.boot_pass && ledger.pass.is_none() {
-                decide::begin_pass(&mut ledger, &pods, look::dead_containers(&pods), clock.now);
+            let (pods, clock) = (Vec::from_iter(&pods), Clock::at(boot.uptime));
+            if ledger.wants_boot_pass && ledger.pass.is_none() {
+                ledger.pass =
+                    Some(boot_pass::begin(&ledger, &pods, look::dead_containers(&pods), clock.now));
             }
             let mut cluster = Cluster::new(settings.other_nodes);
-            cluster.refresh(&credential, &name, &verify::out_of_sight(&ledger, &pods)).await;
-            verify::follow(&mut ledger, &pods, &cluster, settings.deadline, clock);
-            in_place::follow(&mut ledger, &pods, settings.deadline, clock);
-            let cases = decide::assess(&mut ledger, &rules, &pods, clock);
-            Findings::of(&ledger, &cases)
+            cluster
+                .refresh(&credential, &name, &deletions::owners_to_look_up(&ledger, &pods))
+                .await;
+            let (decisions, _) =
+                reconcile::evaluate(&mut ledger, &rules, &pods, &cluster, settings.deadline, clock);
+            Overview::new(&ledger, &decisions)
         }
-        Err(error) => {
-            report.attention.push(common::text::causes(error.as_ref()));
-            Findings::of(&ledger, &[])
+        Err(problem) => {
+            found.push(*problem);
+            Overview::new(&ledger, &[])
         }
     };
-    report.summary = findings.summary() + ".";
-    report.attention.extend(findings.attention());
-    report.warnings.extend(findings.warnings());
-    let has = |state| findings.pods.iter().any(|finding| finding.state == state);
     let is_running = Lock::acquire(&settings.run_dir, Duration::ZERO)
-        .is_err_and(|it| it.kind() == ErrorKind::WouldBlock);
-    if !is_running && (has(Progress::Pending) || has(Progress::Waiting)) {
-        report.attention.push("pods wait for pod-recovery, which is not running; start it".into());
+        .is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
+    if !is_running && overview.has(&[PodState::Pending, PodState::Waiting]) {
+        let message = "Pods wait for pod-recovery, which is not running.";
+        let problem =
+            Problem::error(CommonCode::UnitNotRunning, "pod-recovery", message, "Start it.");
+        found.push(problem.with_command("systemctl start pod-recovery"));
     }
-    Ok(Report { items: findings.pods, ..report })
+    found.extend(overview.problems());
+    Ok(Report { summary: overview.summary() + ".", items: overview.rows, problems: found })
+}
+
+async fn pods_of_this_boot(
+    settings: &Settings,
+    credential: &Credential,
+    name: &str,
+    boot: &Boot,
+) -> Result<Vec<Pod>, Box<Problem>> {
+    let problem = |error: api::Error| match error.code() {
+        Some(404) => Box::new(api::node_not_found(name)),
+        _ => Box::new(problems::api_error(&error, settings)),
+    };
+    if !look::reports_boot(&look::node(credential, name).await.map_err(problem)?, &boot.id) {
+        return Err(Box::new(problems::boot_not_reported(name)));
+    }
+    look::pods_on(credential, name).await.map_err(problem)
 }

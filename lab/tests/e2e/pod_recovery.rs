@@ -1,4 +1,4 @@
-//! pod-recovery.
+//! pod-recovery on a real node: its rules, its guards, and what it reports on the Node.
 
 use std::collections::BTreeMap;
 
@@ -17,7 +17,7 @@ crate::runner::tests! {
         a_deleted_pod_that_is_never_replaced_needs_attention,
         the_gate_holds_through_a_kill_and_an_outage_and_can_time_out,
         a_pod_that_waits_for_its_driver_is_only_reported,
-        on_a_cordoned_node_pods_stay_until_it_is_open_again,
+        on_a_cordoned_node_pods_stay_until_it_is_uncordoned,
         a_credential_that_is_missing_and_then_rotated_is_picked_up,
         a_forced_pass_keeps_to_a_disruption_budget,
         the_old_verbs_work_and_a_bad_rule_stops_everything;
@@ -67,7 +67,7 @@ fn deleting_rule(namespace: &Namespace<'_>, grace: &str) -> String {
     )
 }
 
-/// `pod`, which notes each start, `preStop` hook and SIGTERM in /probe/log, on an emptyDir.
+/// `pod`, which records each start, `preStop` hook and SIGTERM in /probe/log, on an emptyDir.
 fn keeping_a_log(pod: Value) -> Value {
     let script =
         "trap 'echo term >>/probe/log; exit' TERM; echo start >>/probe/log; sleep 9999 & wait";
@@ -76,6 +76,57 @@ fn keeping_a_log(pod: Value) -> Value {
     let pod = with(pod, "spec.containers.0.command", json!(["sh", "-c", script]));
     let pod = with(pod, "spec.containers.0.lifecycle", hook);
     with(pod, "spec.terminationGracePeriodSeconds", json!(30))
+}
+
+/// `pod`, with an `httpGet` hook on a named port. It records each request in /probe/log, on an emptyDir.
+fn with_http_hook(pod: Value) -> Value {
+    let script = "trap exit TERM; httpd -f -vv -p 8099 2>>/probe/log & wait";
+    let hook = json!({"preStop": {"httpGet": {"path": "/drain", "port": "web"}}});
+    let pod = ready_if(pod, "true", json!({"emptyDir": {}}));
+    let pod = with(pod, "spec.containers.0.command", json!(["sh", "-c", script]));
+    let pod = with(pod, "spec.containers.0.ports", json!([{"name": "web", "containerPort": 8099}]));
+    let pod = with(pod, "spec.containers.0.lifecycle", hook);
+    // The lab's node has no route to its pod network.
+    let pod = with(pod, "spec.hostNetwork", json!(true));
+    with(pod, "spec.terminationGracePeriodSeconds", json!(30))
+}
+
+/// Waits until the Node's annotation is about this boot and says that the pods are Ready, and returns it.
+fn await_last_boot(lab: &Lab) -> Result<Value> {
+    let boot_id = lab.sh("cat /proc/sys/kernel/random/boot_id")?;
+    wait::until("the Node has this boot's annotation", || {
+        let node = lab.get(&format!("node/{NODE}"))?;
+        let annotation = node["metadata"]["annotations"]["relight.dev/last-boot"].as_str();
+        let boot: Value = serde_json::from_str(annotation.context("it has none")?)?;
+        ensure!(boot["boot_id"] == *boot_id && boot["seconds_to_ready"].is_u64(), "{boot}");
+        Ok(boot)
+    })
+}
+
+/// Waits until pod-recovery's condition on the Node has this status and reason, and `words` in its message.
+fn await_condition(lab: &Lab, status: &str, reason: &str, words: &str) -> Result<()> {
+    wait::until(&format!("the Node's condition is {status} ({reason})"), || {
+        let node = lab.get(&format!("node/{NODE}"))?;
+        let mut conditions = node["status"]["conditions"].as_array().into_iter().flatten();
+        let ours = conditions.find(|it| it["type"] == "RelightPodRecoveryProblem");
+        let ours = ours.context("it has none")?;
+        let has_words = ours["message"].to_string().contains(words);
+        ensure!(ours["status"] == status && ours["reason"] == reason && has_words, "{ours}");
+        Ok(())
+    })
+}
+
+/// Begins a real shutdown, and ends the node once systemd has stopped pod-recovery.
+///
+/// A unit that never stops keeps systemd from the last steps, which a node in namespaces must not take.
+fn shut_down(lab: &Lab) -> Result<()> {
+    lab.sh(
+        "systemd-run -u last -p TimeoutStopSec=infinity -p 'ExecStop=sleep infinity' sleep infinity
+            systemctl start --no-block --job-mode=replace-irreversibly poweroff.target
+            until [ $(systemctl show pod-recovery -P ActiveState) = inactive ]; do sleep 0.1; done
+            sync -f /",
+    )?;
+    lab.cut()
 }
 
 fn add_rules(lab: &Lab, toml: &str) -> Result<()> {
@@ -125,18 +176,19 @@ fn labelled_pods_are_restarted_once_in_each_boot_unless_a_guard_spares_them(
     let shy =
         with(labelled(pod("shy")), "metadata.annotations", json!({"relight.dev/recover": "false"}));
     let annotations = shy["metadata"]["annotations"].clone();
+    let machine = json!({"apiVersion": "example.com/v1", "kind": "Machine", "name": "m", "uid": "m", "controller": true});
     let mirrored = with(labelled(pod("static")), "metadata.namespace", json!(namespace.name));
     lab.sh_with(&format!("cat >{STATIC}"), &mirrored.to_string())?;
     namespace.apply(&[
         workload("Deployment", &keeping_a_log(labelled(pod("web"))), 1),
-        workload("StatefulSet", &labelled(pod("db")), 1),
+        workload("StatefulSet", &with_http_hook(labelled(pod("db"))), 1),
         workload("Deployment", &pod("bystander"), 1),
         with(workload("Deployment", &shy, 1), "spec.template.metadata.annotations", annotations),
         job(labelled(pod("working")), "OnFailure", "sleep 9999"),
         job(labelled(pod("done")), "Never", "true"),
         labelled(pod("bare")),
-with(labelled(pod("vm")), "metadata.ownerReferences", json!([{"apiVersion": "example.com/v1", "kind": "Machine", "name": "m", "uid": "m", "controller": true}])),
-])?;
+        with(labelled(pod("vm")), "metadata.ownerReferences", json!([machine])),
+    ])?;
     let settled = || {
         for app in ["web", "db", "bystander", "shy", "working", "bare", "static", "vm"] {
             namespace.await_app(app)?;
@@ -162,6 +214,15 @@ with(labelled(pod("vm")), "metadata.ownerReferences", json!([{"apiVersion": "exa
         ensure!(log.starts_with("cut start hook term") && log.ends_with("start"), "{log}");
     }
     namespace.await_event("db-0", "from before the boot (restart-on-reboot)")?;
+    namespace.exec("db-0", "grep url:/drain /probe/log")?;
+
+    let boot = await_last_boot(lab)?;
+    let history: Value = serde_json::from_str(&lab.sh("pod-recovery boots -o json")?)?;
+    let last = history["items"].as_array().and_then(|items| items.last());
+    ensure!(boot["previous_shutdown"] == "unclean" && last == Some(&boot), "{boot} {history}");
+    await_condition(lab, "False", "NoProblem", "3 PodRestarted")?;
+    let repair = format!("Restarted {}/db-0 in place", namespace.name);
+    Namespace { lab, name: "default".into() }.await_event(NODE, &repair)?;
 
     lab.sh("systemctl stop pod-recovery; systemctl restart kubelet; pod-recovery run --once; pod-recovery restart --boot-pass; systemctl start pod-recovery")?;
     ensure!(restarted(&pods, &settled()?).is_empty(), "a restart repeated the pass");
@@ -264,6 +325,8 @@ fn rejected_pods_go_and_a_bare_one_only_if_a_rule_says_so(namespace: &Namespace<
     namespace.await_app("batch")?;
     await_state(lab, "web", "recovered", "NodeAffinity")?;
     ensure!(namespace.app("bare")?.len() == 1);
+    // Pairing a rejected pod with its replacement relies on this time, which comes from the API server.
+    lab.sh(r#"grep '"rejectedAt": "' /run/relight/pod-recovery/boot.json"#)?;
 
     add_rules(lab, "[rules.rejected]\nbare = true")?;
     lab.unmask_and_start("pod-recovery")?;
@@ -289,7 +352,7 @@ fn a_typo_holds_deletions_and_an_owner_whose_pods_keep_failing_is_given_up(
     ensure!(held.contains("test.toml:5"), "{held}");
     lab.try_sh("pod-recovery status")?.expect(2, "test.toml:5")?;
     let deletions = || {
-        let deletion = format!("deleted {}/hopeless", namespace.name);
+        let deletion = format!("Deleted {}/hopeless", namespace.name);
         anyhow::Ok(lab.journal("pod-recovery")?.matches(&deletion).count())
     };
     ensure!(deletions()? == 0);
@@ -300,9 +363,13 @@ fn a_typo_holds_deletions_and_an_owner_whose_pods_keep_failing_is_given_up(
     ensure!(namespace.app("hopeless")?.iter().any(|pod| pod["metadata"]["uid"] == last["uid"]));
 
     await_state(lab, "hopeless", "failed", "is not Ready")?;
+
+    // The kubelet's credential cannot see that the DaemonSet has gone, so the operator has to say so.
     namespace.kubectl("delete daemonset hopeless")?;
-    wait::until("the alarm has gone with the DaemonSet", || lab.sh("pod-recovery status"))?;
-    lab.sh(RESET).map(drop)
+    let missing = await_state(lab, "hopeless", "failed", "no replacement has come")?;
+    let name = missing["name"].as_str().context("no name")?;
+    lab.sh(&format!("pod-recovery dismiss {}/{name}; {RESET}", namespace.name))?;
+    await_condition(lab, "False", "NoProblem", "")
 }
 
 fn a_deleted_pod_that_is_never_replaced_needs_attention(namespace: &Namespace<'_>) -> Result<()> {
@@ -325,7 +392,9 @@ fn a_deleted_pod_that_is_never_replaced_needs_attention(namespace: &Namespace<'_
     let dismiss = format!("pod-recovery dismiss {}/{name}", namespace.name);
     lab.await_log("pod-recovery", &dismiss)?;
     lab.try_sh("pod-recovery status")?.expect(3, "no replacement has come")?;
-    lab.sh(&format!("{dismiss}; pod-recovery status; {RESET}")).map(drop)
+    await_condition(lab, "True", "ReplacementMissing", &dismiss)?;
+    lab.sh(&format!("{dismiss}; pod-recovery status; {RESET}"))?;
+    await_condition(lab, "False", "NoProblem", "PodDeleted")
 }
 
 fn the_gate_holds_through_a_kill_and_an_outage_and_can_time_out(
@@ -345,7 +414,7 @@ fn the_gate_holds_through_a_kill_and_an_outage_and_can_time_out(
     await_state(lab, "sriovdp", "restarting", "has not come up")?;
     lab.sh("systemctl kill -s KILL pod-recovery")?;
     lab.set_api(false)?;
-    lab.await_log("pod-recovery", "cannot reach the API server")?;
+    lab.await_log("pod-recovery", "The API server cannot be reached")?;
     lab.set_api(true)?;
     await_state(lab, "web", "waiting", "the gate sriov")?;
     ensure!(is_untouched(namespace, "web", &web)?, "it did not wait");
@@ -361,7 +430,7 @@ fn the_gate_holds_through_a_kill_and_an_outage_and_can_time_out(
     add_rules(lab, "[gates.sriov]\ntimeout = '2s'")?;
     lab.power_cycle()?;
     await_state(lab, "web", "recovered", "")?;
-    lab.try_sh("pod-recovery status")?.expect(3, "the gate sriov timed out")?;
+    lab.try_sh("pod-recovery status")?.expect(3, "GateTimedOut")?;
     lab.sh(open)?;
     wait::until("nothing needs attention", || lab.sh("pod-recovery status"))?;
     system.kubectl("delete daemonset sriovdp --cascade=foreground")?;
@@ -373,7 +442,7 @@ fn a_pod_that_waits_for_its_driver_is_only_reported(namespace: &Namespace<'_>) -
     let db = labelled(manifests::mounting(pod("db"), "data"));
     namespace.apply(&[manifests::claim("data", "16Mi"), workload("StatefulSet", &db, 1)])?;
     let uid = namespace.await_app("db")?;
-    lab.sh("echo RELIGHT_GRACE=2s >/etc/relight/pod-recovery.env; sync -f /")?;
+    lab.sh("echo RELIGHT_GRACE=2s >/etc/relight/pod-recovery.env; systemctl stop pod-recovery; sync -f /")?;
     lab.cut()?;
     lab.boot_without(&["csi-plugin"])?;
     await_state(lab, "db", "held", "waits for the CSI driver local.csi.relight.dev")?;
@@ -382,23 +451,26 @@ fn a_pod_that_waits_for_its_driver_is_only_reported(namespace: &Namespace<'_>) -
     lab.unmask_and_start("csi-plugin")?;
     await_state(lab, "db", "recovered", "")?;
     ensure!(namespace.await_app("db")? == uid);
+    ensure!(await_last_boot(lab)?["previous_shutdown"] == "unknown", "the daemon was stopped");
     lab.sh(RESET).map(drop)
 }
 
-fn on_a_cordoned_node_pods_stay_until_it_is_open_again(namespace: &Namespace<'_>) -> Result<()> {
+fn on_a_cordoned_node_pods_stay_until_it_is_uncordoned(namespace: &Namespace<'_>) -> Result<()> {
     let lab = namespace.lab;
     namespace.apply(&[workload("Deployment", &labelled(pod("web")), 1)])?;
     namespace.await_ready(1)?;
     lab.kubectl("cordon node1")?;
-    lab.power_cycle()?;
+    shut_down(lab)?;
+    lab.boot()?;
     lab.await_log("pod-recovery", "cordoned")?;
     let before = namespace.await_ready(1)?;
-    lab.try_sh("pod-recovery status")?.expect(3, "uncordon")?;
+    lab.try_sh("pod-recovery status")?.expect(3, "NodeUnschedulable")?;
     ensure!(!lab.journal("pod-recovery")?.contains("in place"), "it did not wait");
 
     lab.kubectl("uncordon node1")?;
     lab.await_log("pod-recovery", DONE)?;
     ensure!(restarted(&before, &namespace.await_ready(1)?) == ["web"]);
+    ensure!(await_last_boot(lab)?["previous_shutdown"] == "clean");
     Ok(())
 }
 
@@ -408,7 +480,7 @@ fn a_credential_that_is_missing_and_then_rotated_is_picked_up(
     let run =
         "pod-recovery run --kubeconfig /run/joining/kubelet.conf --run-dir /run/joining/state";
     lab.try_sh(&format!("{run} --once"))?.expect(0, "nothing to recover")?;
-    lab.sh(&format!("systemd-run --collect -p Type=notify -u joining {run}"))?;
+    lab.sh(&format!("systemd-run --collect -p Type=notify -u joining -E RELIGHT_STATE_DIR=/run/joining/state {run}"))?;
     lab.await_log("joining", "kubelet.conf does not exist")?;
 
     // As on a kubeadm node, the kubeconfig never changes: it names a link to the current certificate.
@@ -434,7 +506,7 @@ fn a_forced_pass_keeps_to_a_disruption_budget(namespace: &Namespace<'_>) -> Resu
     let before = namespace.await_ready(1)?;
 
     // A day of uptime, as when Relight is installed on a node that is at work.
-    let run = "unshare --time --boottime 86400 pod-recovery run --run-dir /run/forced";
+    let run = "env RELIGHT_STATE_DIR=/run/forced/state unshare --time --boottime 86400 pod-recovery run --run-dir /run/forced";
     lab.try_sh(&format!("{run} --once"))?.expect(0, "first started long after this boot")?;
     lab.try_sh(&format!("{run} --once --boot-pass --dry-run"))?.expect(0, "would restart")?;
     lab.sh(&format!("systemd-run --collect -u forced {run} --boot-pass"))?;

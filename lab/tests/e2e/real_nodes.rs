@@ -1,4 +1,4 @@
-//! Nodes that differ from the lab's, as real ones do.
+//! Nodes that differ from the lab's: a late join, other names and folders, and the default eviction limits.
 
 use anyhow::{Context, Result, ensure};
 use relight_lab::manifests::{KVM, OPEN_KVM, asking_for, claim, labelled, mounting, pod, workload};
@@ -10,7 +10,7 @@ crate::runner::tests! {
         a_full_pool_stays_clear_of_the_default_eviction_thresholds;
 }
 
-/// Gives each daemon work, cuts the power, and sees that each has done its part.
+/// Gives each daemon work, cuts the power, and checks that each has done that work.
 fn survives_a_cut(namespace: &Namespace<'_>, root: &str) -> Result<()> {
     let (lab, has_kvm) = (namespace.lab, namespace.lab.has_kvm);
     let vm = if has_kvm { asking_for(pod("vm"), KVM) } else { pod("vm") };
@@ -35,7 +35,9 @@ fn survives_a_cut(namespace: &Namespace<'_>, root: &str) -> Result<()> {
     lab.sh(&format!("orphan-reaper run --once --grace 0s; test ! -e {root}/pods/dead-1; test ! -e {root}/plugins_registry/dead"))?;
     lab.try_sh("orphan-reaper quarantine list")?.expect(0, "holds 2 items")?;
     for daemon in DAEMONS.iter().filter(|daemon| has_kvm || **daemon != "kvm-device-plugin") {
-        wait::until(&format!("{daemon} is content"), || lab.sh(&format!("{daemon} status")))?;
+        wait::until(&format!("{daemon} reports no problem"), || {
+            lab.sh(&format!("{daemon} status"))
+        })?;
     }
     lab.sh("orphan-reaper quarantine purge --all")?;
     namespace.clear()
@@ -99,7 +101,7 @@ fn a_full_pool_stays_clear_of_the_default_eviction_thresholds(
         .as_str()
         .context("no capacity")?
         .to_owned();
-    // Logs have taken a little since.
+    // Logs have used a little space since the capacity was reported.
     let mebibytes =
         lab.sh(&format!("numfmt --from auto --to-unit {} {room}", 1 << 20))?.parse::<u64>()? - 64;
     namespace.apply(&[claim("all", &format!("{mebibytes}Mi")), mounting(pod("db"), "all")])?;
@@ -120,7 +122,7 @@ fn a_full_pool_stays_clear_of_the_default_eviction_thresholds(
         lab.kubectl(&format!("wait node/{NODE} --for=condition=DiskPressure={is} --timeout=100s"))
     };
     pressure(false)?;
-    // It is the reserve that keeps the pressure off.
+    // Filling the reserve does cause pressure, which shows that the check above can fail.
     lab.sh("fallocate -l $(($(df --output=size -B1 / | tail -1) / 10)) /root/ballast")?;
     pressure(true).map(drop)
 }

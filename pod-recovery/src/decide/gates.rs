@@ -1,83 +1,77 @@
-//! A gate holds a rule's pods back until its own pods are up.
+//! A gate holds back a rule's restarts until the gate's own pods are Ready.
 
-use super::guards::forbids;
-use super::{Case, Clock, Verdict};
+use super::clock::Clock;
+use super::decision::{Decision, Verdict};
+use super::guards;
 use crate::ledger::{GateState, Ledger};
 use crate::look::pod::Pod;
 use crate::rules::{Allowed, Gate, Method, Rule, When};
 
-/// Whether `rule` waits for the gate on this node. The gate's pod may be gone for the moment.
-pub fn holds_back(ledger: &Ledger, gate: &Gate, rule: &Rule, pods: &[&Pod]) -> bool {
-    let has_closed = ledger.pass.as_ref().is_some_and(|pass| pass.gates.contains_key(&gate.name));
-    gate.before == rule.name && (has_closed || pods.iter().any(|pod| gate.selector.matches(pod)))
+/// Whether `rule` waits for `gate` on this node. The gate's pod may be absent while it is replaced.
+pub fn applies(ledger: &Ledger, gate: &Gate, rule: &Rule, pods: &[&Pod]) -> bool {
+    let was_needed = ledger.pass.as_ref().is_some_and(|pass| pass.gates.contains_key(&gate.name));
+    gate.before == rule.name && (was_needed || pods.iter().any(|pod| gate.selector.matches(pod)))
 }
 
+/// Returns the gate's new state, or `None` if nothing has needed it in this boot.
+///
+/// While the gate is closed, its rule's pods are made to wait, and its own are put first in `decisions`.
 pub fn apply<'a>(
-    ledger: &mut Ledger,
+    ledger: &Ledger,
     gate: &'a Gate,
     pods: &[&'a Pod],
     clock: Clock,
-    cases: &mut Vec<Case<'a>>,
-) {
-    let Some(pass) = &ledger.pass else { return };
+    decisions: &mut Vec<Decision<'a>>,
+) -> Option<GateState> {
+    let pass = ledger.pass.as_ref()?;
     let own: Vec<_> =
         pods.iter().filter(|pod| gate.selector.matches(pod) && !pod.finished).collect();
-    let mut alive = own.iter().filter(|pod| pod.is_alive()).peekable();
-    let is_up = alive.peek().is_some() && alive.all(|pod| ledger.is_up(pod));
-    let is_behind = |case: &Case<'_>| {
-        case.rule == gate.before
-            && case.verdict == Verdict::Restart
-            && !gate.selector.matches(case.pod)
-    };
+    let mut active = own.iter().filter(|pod| pod.is_active()).peekable();
+    let is_up = active.peek().is_some() && active.all(|pod| ledger.is_up(pod));
+    let is_behind_gate =
+        |it: &Decision<'_>| it.rule == gate.before && it.is_due() && !gate.selector.matches(it.pod);
 
-    let state = match pass.gates.get(&gate.name) {
-        None if pass.ended || own.is_empty() || !cases.iter().any(is_behind) => return,
-        _ if is_up => GateState::Open,
-        Some(GateState::TimedOut) if own.is_empty() => GateState::Open,
-        None => GateState::ClosedSince(clock.now),
-        Some(state) => *state,
-    };
-    let left = match state {
-        GateState::ClosedSince(since) => clock.left(gate.timeout, since),
-        GateState::Open | GateState::TimedOut => None,
-    };
-    if let Some(left) = left {
-        for case in cases.iter_mut().filter(|case| is_behind(case)) {
-            (case.verdict, case.why) =
-                (Verdict::Wait(left), format!("it waits for the gate {}", gate.name));
+    let closed_since = match pass.gates.get(&gate.name) {
+        None if pass.ended || own.is_empty() || !decisions.iter().any(is_behind_gate) => {
+            return None;
         }
-        let method =
-            |pod: &Pod| if pod.rejected.is_some() { Method::Delete } else { Method::InPlace };
-        let is_owed = |pod: &Pod| {
-            pass.first_list.contains(&pod.uid)
-                && !(pod.terminating || ledger.is_up(pod) || ledger.has_deleted(pod))
-                && !ledger.in_place.contains_key(&pod.uid)
-                && forbids(method(pod), pod, &Allowed::default()).is_none()
-        };
-        for pod in own.into_iter().filter(|pod| is_owed(pod)) {
-            let why = format!(
-                "it has not come up in this boot, and the rule {} waits for it",
-                gate.before
-            );
-            let lifeless = pod.rejected.is_some();
-            cases.retain(|case| case.pod.uid != pod.uid);
-            cases.insert(
-                0,
-                Case {
-                    pod,
-                    rule: &gate.name,
-                    when: When::Boot,
-                    method: method(pod),
-                    lifeless,
-                    verdict: Verdict::Restart,
-                    why,
-                },
-            );
-        }
+        _ if is_up => return Some(GateState::Open),
+        Some(GateState::TimedOut) if own.is_empty() => return Some(GateState::Open),
+        Some(state @ (GateState::Open | GateState::TimedOut)) => return Some(*state),
+        Some(GateState::ClosedSince(since)) => *since,
+        None => clock.now,
+    };
+    let Some(left) = clock.left(gate.timeout, closed_since) else {
+        return Some(GateState::TimedOut);
+    };
+    for decision in decisions.iter_mut().filter(|it| is_behind_gate(it)) {
+        decision.verdict = Verdict::Wait(left);
+        decision.why = format!("it waits for the gate {}", gate.name);
     }
-    let has_timed_out = matches!(state, GateState::ClosedSince(_)) && left.is_none();
-    if let Some(pass) = &mut ledger.pass {
-        pass.gates
-            .insert(gate.name.clone(), if has_timed_out { GateState::TimedOut } else { state });
+    let from_before_boot = own.into_iter().filter(|pod| pass.first_list.contains(&pod.uid));
+    for restart in from_before_boot.filter_map(|pod| restart_own_pod(ledger, gate, pod)) {
+        decisions.retain(|it| it.pod.uid != restart.pod.uid);
+        decisions.insert(0, restart);
     }
+    Some(GateState::ClosedSince(closed_since))
+}
+
+/// A gate's pod that has not come up is restarted once, if the guards allow that.
+fn restart_own_pod<'a>(ledger: &Ledger, gate: &'a Gate, pod: &'a Pod) -> Option<Decision<'a>> {
+    let is_down = pod.rejected.is_some();
+    let method = if is_down { Method::Delete } else { Method::InPlace };
+    let was_restarted = ledger.has_deleted(&pod.uid) || ledger.restarts.contains_key(&pod.uid);
+    let is_guarded = guards::forbids(method, pod, &Allowed::default()).is_some();
+    (!ledger.is_up(pod) && !was_restarted && !is_guarded).then(|| Decision {
+        pod,
+        rule: &gate.name,
+        when: When::Boot,
+        method,
+        is_down,
+        verdict: Verdict::Restart,
+        why: format!(
+            "it has not come up since the boot, and the rule {} waits for it",
+            gate.before
+        ),
+    })
 }

@@ -1,6 +1,8 @@
-//! What may be done to a pod. Each guard returns its reason, in words for the operator.
+//! The checks that protect a pod from a restart. Each gives its reason in words for the operator.
 
-use super::Case;
+use super::decision::Decision;
+use crate::hold::{Cause, Hold};
+use crate::ledger::Ledger;
 use crate::look::pod::Pod;
 use crate::rules::{Allowed, Method};
 
@@ -32,26 +34,34 @@ pub fn forbids(method: Method, pod: &Pod, allowed: &Allowed) -> Option<&'static 
     }
 }
 
-/// Why a deletion has to wait, given [`common::legacy::safe_mode::reason`]. A restart in place keeps the
-/// pod, and so goes ahead.
-pub fn held_by_safe_mode(case: &Case<'_>, safe_mode: Option<&str>) -> Option<String> {
-    let mistake = safe_mode.filter(|_| case.method == Method::Delete)?;
-    Some(format!("{}, but no pod is deleted until this is mended: {mistake}", case.why))
+/// Safe mode holds back every deletion. A restart in place keeps the pod, so it goes ahead.
+pub fn held_by_safe_mode(decision: &Decision<'_>, safe_mode: Option<&str>) -> Option<Hold> {
+    let mistake = safe_mode.filter(|_| decision.method == Method::Delete)?;
+    let why = format!("{}, but no pod is deleted until this is corrected: {mistake}", decision.why);
+    Some(Hold::new(Cause::SafeMode, why))
 }
 
-/// Why a restart in place has to wait, given what the runtime has of the pod. `has_started` is the
-/// API server's view.
+/// A restart in place waits while the runtime contradicts the API server, which says `has_started`.
 pub fn held_by_runtime(
-    case: &Case<'_>,
+    decision: &Decision<'_>,
     has_started: bool,
     sandboxes: &[String],
     running: &[String],
-) -> Option<&'static str> {
+) -> Option<Hold> {
     if has_started && sandboxes.is_empty() {
-        Some("the runtime does not know it; set --runtime-endpoint to the kubelet's runtime")
-    } else if case.lifeless && running.iter().any(|id| !case.pod.containers.contains(id)) {
-        Some("it has started, and the kubelet has not reported that yet; check the kubelet's log")
+        Some(Hold::new(Cause::Runtime, "the runtime does not know it"))
+    } else if decision.is_down && running.iter().any(|id| !decision.pod.containers.contains(id)) {
+        Some(Hold::new(Cause::Kubelet, "it has started, and the kubelet has not reported that yet"))
     } else {
         None
     }
+}
+
+/// Whether a Ready pod has to wait until another in its namespace is back from its restart.
+///
+/// A dry-run eviction reserves nothing in a disruption budget, so two pods in a row would both pass it.
+/// The kubelet's credential may not read which pods of the namespace a budget covers.
+pub fn waits_for_neighbour(ledger: &Ledger, pod: &Pod) -> bool {
+    let mut in_progress = ledger.restarts.values().filter(|it| it.is_in_progress());
+    pod.ready && in_progress.any(|it| it.was_ready && it.pod.namespace == pod.name.namespace)
 }

@@ -1,6 +1,7 @@
-//! What can be learnt beyond this node about a deleted pod's replacement.
+//! Looks beyond this node for the replacements of deleted pods.
 //!
-//! The kubelet's credential is refused most of it. What is refused or fails stays unknown.
+//! The API server refuses most of these requests to the kubelet's credential. A request that fails
+//! leaves its answer unknown.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -15,9 +16,9 @@ use super::pod::{Owner, Pod};
 
 #[derive(Debug, Default)]
 pub struct Cluster {
-    /// Known for certain, or stated with `--other-nodes`.
+    /// True only if another node has been seen, or `--other-nodes` is set.
     pub has_other_nodes: bool,
-    /// Some owners' pods on all nodes, by the owner's UID.
+    /// The pods on all nodes of each owner that could be looked up, by the owner's UID.
     pub pods: BTreeMap<String, Vec<Pod>>,
     /// The UIDs of owners that no longer exist.
     pub deleted_owners: BTreeSet<String>,

@@ -1,10 +1,9 @@
-//! Gathering facts. Nothing here changes anything.
+//! Gathers facts about the node and its pods. Nothing here changes anything.
 
 pub mod cluster;
-pub mod obstacles;
+pub mod holds;
 pub mod pod;
 pub mod runtime;
-mod wire;
 
 use std::collections::BTreeSet;
 
@@ -19,7 +18,7 @@ pub async fn node(credential: &Credential, name: &str) -> Result<Node, api::Erro
     api::request(Api::<Node>::all(credential.client().await?).get(name)).await
 }
 
-/// Whether the Node object is this machine's, and has been heard from since it booted.
+/// Whether the Node object is this machine's, and the kubelet has updated it since the boot.
 pub fn reports_boot(node: &Node, boot_id: &str) -> bool {
     let info = node.status.as_ref().and_then(|status| status.node_info.as_ref());
     info.is_some_and(|info| info.boot_id == boot_id)
@@ -29,9 +28,9 @@ pub async fn pods_on(credential: &Credential, node: &str) -> Result<Vec<Pod>, ap
     pods::list(&credential.client().await?, Among::Node(node), |_| true).await
 }
 
-/// The containers that `pods` call running, and that have no process: those of the last boot.
+/// The containers that `pods` show as running, but that have no process. They are the last boot's.
 ///
-/// Runtimes name a container's cgroup after its ID. A date could not tell, as the clock may be wrong.
+/// Runtimes name a container's cgroup after its ID. Start times are no use, as the clock may be wrong.
 pub fn dead_containers(pods: &[&Pod]) -> BTreeSet<String> {
     let mut dead: BTreeSet<_> =
         pods.iter().flat_map(|pod| pod.containers.iter().cloned()).collect();

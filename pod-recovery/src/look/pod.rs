@@ -1,18 +1,17 @@
-//! All that the decisions need of a pod.
+//! A pod, reduced to the facts that the decisions need.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
+use common::api::pod::{self as api, Toleration};
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::core::v1::Taint;
 use kube::api::ObjectMeta;
 use serde::{Deserialize, Serialize};
 
-use super::wire::{self, Toleration};
-
-/// The reasons for which a kubelet turns a pod away, beside `OutOf...`.
+/// The reasons for which a kubelet rejects a pod or shuts it down, besides `OutOf...`.
 const REJECTIONS: [&str; 9] = [
     "InvalidNodeInfo",
     "NodeAffinity",
@@ -26,55 +25,52 @@ const REJECTIONS: [&str; 9] = [
 ];
 
 /// Kubernetes' default for `terminationGracePeriodSeconds`.
-const USUAL_GRACE: i64 = 30;
+const DEFAULT_GRACE: i64 = 30;
 
 #[derive(Clone, Debug, Deserialize)]
-#[serde(from = "wire::Pod")]
+#[serde(from = "api::Pod")]
 pub struct Pod {
-    /// Only what a watch needs.
+    /// Only the fields that a watch needs.
     meta: ObjectMeta,
     pub uid: String,
     pub name: PodName,
     pub labels: BTreeMap<String, String>,
-    /// By the API server's clock, in a form that sorts. It is compared only with other pods'.
+    /// In RFC 3339, which sorts as text. It is compared only with the times of other pods.
     pub created: String,
     /// A container has started more than once, as after a reboot.
     pub has_restarts: bool,
-    /// Its controller.
+    /// The pod's controller.
     pub owner: Option<Owner>,
     pub mirror: bool,
     pub opted_out: bool,
     pub terminating: bool,
-    /// It ran to its end, well or badly.
+    /// The pod has succeeded or failed, other than by a rejection.
     pub finished: bool,
-    /// It ran to its end, and did well.
     pub succeeded: bool,
-    /// The kubelet's reason, if it turned the pod away or shut it down with the node.
+    /// The kubelet's reason, if it rejected the pod or shut it down with the node.
     pub rejected: Option<String>,
-    /// It has lost its containers, as in a reboot, and the kubelet has not started them again.
+    /// When that happened, if the pod still shows it. It has the same form as `created`.
+    pub rejected_at: Option<String>,
+    /// The pod has lost its containers, as in a reboot, and the kubelet has not started them again.
     pub unknown: bool,
-    /// As the API server has it, which may be from the last boot.
+    /// This is the API server's view, which may be from the last boot. So are `containers` and `ip`.
     pub ready: bool,
     pub has_unmet_condition: bool,
-    /// The IDs of its running containers.
+    /// The IDs of the running containers.
     pub containers: Vec<String>,
-    /// The drivers of its inline CSI volumes.
+    pub ip: String,
+    /// The drivers of the inline CSI volumes.
     pub drivers: Vec<String>,
     pub claims: Vec<String>,
-    /// The kubelet starts each of its containers again, however that ended.
+    /// The kubelet starts each container again, whatever its exit code.
     pub always_restarts: bool,
-    /// It asks for an extended resource or has a resource claim.
+    /// The pod asks for an extended resource or has a resource claim.
     pub has_devices: bool,
-    pub shutdown: Shutdown,
-    tolerations: Vec<Toleration>,
-}
-
-/// How a pod's containers are to be stopped.
-#[derive(Clone, Debug)]
-pub struct Shutdown {
+    /// How long the containers get to stop.
     pub grace: Duration,
-    /// The names of those that stop last.
+    /// The names of the containers that stop last.
     pub sidecars: Vec<String>,
+    tolerations: Vec<Toleration>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -96,9 +92,15 @@ impl fmt::Display for PodName {
     }
 }
 
+impl fmt::Display for Owner {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.kind, self.name)
+    }
+}
+
 impl Pod {
-    /// It runs, or is on its way to.
-    pub fn is_alive(&self) -> bool {
+    /// Whether the pod is meant to run.
+    pub fn is_active(&self) -> bool {
         !self.terminating && !self.finished && self.rejected.is_none()
     }
 
@@ -117,108 +119,111 @@ impl Pod {
     }
 }
 
-impl From<wire::Pod> for Pod {
-    fn from(wire::Pod { metadata, spec, status }: wire::Pod) -> Self {
-        let is_rejection =
-            status.reason.starts_with("OutOf") || REJECTIONS.contains(&&*status.reason);
-        // A container that stops cleanly at a shutdown makes even a pod that never ends Succeeded.
-        let was_cut_short = status.phase == "Failed"
-            || status.phase == "Succeeded" && spec.restart_policy == "Always";
-        let rejected = (is_rejection && was_cut_short).then_some(status.reason);
-        let ready = status.conditions.iter().any(|it| it.kind == "Ready" && it.status == "True");
-        let containers = || status.init_container_statuses.iter().chain(&status.container_statuses);
-        let is_unknown = |it: &wire::Container| {
-            it.state.terminated.as_ref().is_some_and(|end| end.reason == "Unknown")
-        };
-        // Only containerd gives that reason. CRI-O wipes its containers at a boot, or says "Error".
-        let has_lost_its_sandbox = matches!(&*status.phase, "Pending" | "Running")
-            && status
-                .conditions
-                .iter()
-                .any(|it| it.kind == "PodReadyToStartContainers" && it.status == "False")
-            && containers()
-                .any(|it| it.state.terminated.is_some() || it.last_state.terminated.is_some());
-        // While an init container runs, the others still show how the reboot ended them.
-        let is_dead = containers().all(|it| it.state.running.is_none())
-            && (has_lost_its_sandbox || containers().any(is_unknown));
-        let is_always = |policy: &str| policy == "Always";
-        let mut limits = spec
-            .init_containers
-            .iter()
-            .chain(&spec.containers)
-            .flat_map(|it| it.resources.limits.keys());
-        let sidecars = spec
-            .init_containers
-            .iter()
-            .filter(|it| it.restart_policy.as_deref().is_some_and(is_always));
-        let grace = spec.termination_grace_period_seconds.unwrap_or(USUAL_GRACE);
-        // These conditions are False when all is well.
-        let is_unmet = |it: &wire::Condition| {
-            it.status != "True"
-                && !matches!(&*it.kind, "DisruptionTarget" | "AllContainersRestarting")
-                && !it.kind.starts_with("PodResize")
-        };
-        let claim =
-            |volume: &wire::Volume| match (&volume.persistent_volume_claim, &volume.ephemeral) {
-                (Some(source), _) => Some(source.claim_name.clone()),
-                (_, ephemeral) => {
-                    ephemeral.as_ref().map(|_| format!("{}-{}", metadata.name, volume.name))
-                }
-            };
-        let controller = metadata.owner_references.into_iter().find(|owner| owner.controller);
+impl From<api::Pod> for Pod {
+    fn from(api::Pod { metadata, spec, status }: api::Pod) -> Self {
+        let rejected = is_rejected(&spec, &status).then(|| status.reason.clone());
+        let ready = condition(&status, "Ready").is_some_and(|it| it.status == "True");
+        let controller = metadata.owner_references.iter().find(|owner| owner.controller).cloned();
         let owner = controller.map(|it| Owner { kind: it.kind, name: it.name, uid: it.uid });
+        let recover = metadata.annotations.recover.as_deref();
+        let containers = spec.init_containers.iter().chain(&spec.containers);
+        let mut limits = containers.flat_map(|it| it.resources.limits.keys());
+        let sidecars = spec.init_containers.iter();
+        let sidecars = sidecars.filter(|it| it.restart_policy.as_deref() == Some("Always"));
+        let grace = spec.termination_grace_period_seconds.unwrap_or(DEFAULT_GRACE);
+        let inline_volumes = spec.volumes.iter().filter_map(|it| it.csi.as_ref());
         Self {
+            has_restarts: statuses(&status).any(|it| it.restart_count > 0),
+            mirror: metadata.annotations.mirror.is_some()
+                || owner.as_ref().is_some_and(|it| it.kind == "Node"),
+            owner,
+            opted_out: recover.is_some_and(|it| it.trim().eq_ignore_ascii_case("false")),
+            terminating: metadata.deletion_timestamp.is_some(),
+            finished: rejected.is_none() && matches!(&*status.phase, "Succeeded" | "Failed"),
+            succeeded: rejected.is_none() && status.phase == "Succeeded",
+            rejected_at: rejected.as_ref().and_then(|_| rejection_time(&metadata, &status)),
+            rejected,
+            unknown: !ready && (status.phase == "Unknown" || has_lost_its_containers(&status)),
+            ready,
+            has_unmet_condition: status.conditions.iter().any(is_unmet),
+            containers: statuses(&status)
+                .filter(|it| it.state.running.is_some())
+                .filter_map(|it| Some(it.id.split_once("://")?.1.to_owned()))
+                .collect(),
+            ip: status.pod_ip,
+            drivers: inline_volumes.map(|it| it.driver.clone()).collect(),
+            claims: spec.volumes.iter().filter_map(|it| claim_name(&metadata.name, it)).collect(),
+            always_restarts: always_restarts(&spec),
+            has_devices: !spec.resource_claims.is_empty() || limits.any(|name| name.contains('/')),
+            grace: Duration::from_secs(grace.try_into().unwrap_or_default()),
+            sidecars: sidecars.map(|it| it.name.clone()).collect(),
+            tolerations: spec.tolerations,
             meta: ObjectMeta {
                 uid: Some(metadata.uid.clone()),
                 resource_version: metadata.resource_version,
                 ..ObjectMeta::default()
             },
-            mirror: metadata.annotations.mirror.is_some()
-                || owner.as_ref().is_some_and(|it| it.kind == "Node"),
-            owner,
-            created: metadata.creation_timestamp.unwrap_or_default(),
-            has_restarts: containers().any(|container| container.restarts > 0),
-            opted_out: metadata
-                .annotations
-                .recover
-                .is_some_and(|it| it.trim().eq_ignore_ascii_case("false")),
-            terminating: metadata.deletion_timestamp.is_some(),
-            finished: rejected.is_none() && matches!(&*status.phase, "Succeeded" | "Failed"),
-            succeeded: rejected.is_none() && status.phase == "Succeeded",
-            rejected,
-            unknown: !ready && (status.phase == "Unknown" || is_dead),
-            ready,
-            has_unmet_condition: status.conditions.iter().any(is_unmet),
-            containers: containers()
-                .filter(|container| container.state.running.is_some())
-                .filter_map(|container| Some(container.id.split_once("://")?.1.to_owned()))
-                .collect(),
-            drivers: spec
-                .volumes
-                .iter()
-                .filter_map(|it| Some(it.csi.as_ref()?.driver.clone()))
-                .collect(),
-            claims: spec.volumes.iter().filter_map(claim).collect(),
-            always_restarts: is_always(&spec.restart_policy)
-                && spec
-                    .containers
-                    .iter()
-                    .all(|it| it.restart_policy.as_deref().is_none_or(is_always))
-                && spec
-                    .init_containers
-                    .iter()
-                    .all(|it| it.restart_policy.as_deref() != Some("Never")),
-            has_devices: !spec.resource_claims.is_empty() || limits.any(|name| name.contains('/')),
-            shutdown: Shutdown {
-                grace: Duration::from_secs(grace.try_into().unwrap_or_default()),
-                sidecars: sidecars.map(|it| it.name.clone()).collect(),
-            },
-            tolerations: spec.tolerations,
             uid: metadata.uid,
             name: PodName { namespace: metadata.namespace, name: metadata.name },
             labels: metadata.labels,
+            created: metadata.creation_timestamp.unwrap_or_default(),
         }
     }
+}
+
+fn statuses(status: &api::Status) -> impl Iterator<Item = &api::ContainerStatus> {
+    status.init_container_statuses.iter().chain(&status.container_statuses)
+}
+
+fn condition<'a>(status: &'a api::Status, kind: &str) -> Option<&'a api::Condition> {
+    status.conditions.iter().find(|it| it.kind == kind)
+}
+
+fn is_unmet(condition: &api::Condition) -> bool {
+    let is_normally_false = condition.kind.starts_with("PodResize")
+        || matches!(&*condition.kind, "DisruptionTarget" | "AllContainersRestarting");
+    condition.status != "True" && !is_normally_false
+}
+
+fn is_rejected(spec: &api::Spec, status: &api::Status) -> bool {
+    // If its containers exit cleanly at a shutdown, even a pod that should run for ever is Succeeded.
+    let was_interrupted =
+        status.phase == "Failed" || status.phase == "Succeeded" && spec.restart_policy == "Always";
+    was_interrupted && (status.reason.starts_with("OutOf") || REJECTIONS.contains(&&*status.reason))
+}
+
+fn rejection_time(metadata: &api::Metadata, status: &api::Status) -> Option<String> {
+    if matches!(&*status.reason, "Shutdown" | "Terminated") {
+        return condition(status, "Ready")?.last_transition_time.clone();
+    }
+    // A rejection writes a status without containers. If it has some, it has been written again since.
+    let writes = metadata.managed_fields.iter().filter(|it| it.subresource == "status");
+    writes.filter_map(|it| it.time.clone()).max().filter(|_| statuses(status).next().is_none())
+}
+
+fn has_lost_its_containers(status: &api::Status) -> bool {
+    // Only containerd gives this reason. CRI-O wipes its containers at a boot, or says "Error".
+    let has_unknown_reason = statuses(status)
+        .any(|it| it.state.terminated.as_ref().is_some_and(|end| end.reason == "Unknown"));
+    let has_run = statuses(status)
+        .any(|it| it.state.terminated.is_some() || it.last_state.terminated.is_some());
+    let has_no_sandbox = matches!(&*status.phase, "Pending" | "Running")
+        && condition(status, "PodReadyToStartContainers").is_some_and(|it| it.status == "False");
+    // While an init container runs, the others still show how the reboot ended them.
+    let is_running = statuses(status).any(|it| it.state.running.is_some());
+    !is_running && (has_unknown_reason || has_run && has_no_sandbox)
+}
+
+fn always_restarts(spec: &api::Spec) -> bool {
+    let has_policy = |it: &api::Container, policy| it.restart_policy.as_deref() == Some(policy);
+    spec.restart_policy == "Always"
+        && spec.containers.iter().all(|it| it.restart_policy.is_none() || has_policy(it, "Always"))
+        && !spec.init_containers.iter().any(|it| has_policy(it, "Never"))
+}
+
+fn claim_name(pod: &str, volume: &api::Volume) -> Option<String> {
+    let named = volume.persistent_volume_claim.as_ref().map(|it| it.claim_name.clone());
+    named.or_else(|| volume.ephemeral.as_ref().map(|_| format!("{pod}-{}", volume.name)))
 }
 
 impl kube::Resource for Pod {

@@ -1,4 +1,4 @@
-//! What the container runtime has of a pod.
+//! Asks the container runtime for a pod's sandboxes and containers.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -54,7 +54,7 @@ impl Sandboxes {
         }))
     }
 
-    /// Their containers, in any state.
+    /// The containers of these sandboxes, in any state.
     pub async fn containers(&self) -> anyhow::Result<Vec<Container>> {
         let (mut client, mut containers) = (client(&self.endpoint), Vec::new());
         for id in &self.ids {

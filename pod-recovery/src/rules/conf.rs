@@ -1,11 +1,13 @@
-//! The `.conf` files of the k8s-pod-recovery script.
+//! Reads the `.conf` files of StarlingX's k8s-pod-recovery script.
 
 use std::path::Path;
+
+use common::problem::{CommonCode, Problem};
 
 use super::is_namespace;
 
 /// The names on the `namespace=` lines. As in the script, nothing else in a file is an error.
-pub fn namespaces(path: &Path, text: &str, warnings: &mut Vec<String>) -> Vec<String> {
+pub fn namespaces(path: &Path, text: &str, warnings: &mut Vec<Problem>) -> Vec<String> {
     let mut names = Vec::new();
     for (number, line) in (1_u32..).zip(text.lines()) {
         let setting = line.split('#').next().and_then(|line| line.split_once('='));
@@ -17,10 +19,11 @@ pub fn namespaces(path: &Path, text: &str, warnings: &mut Vec<String>) -> Vec<St
             if is_namespace(name) {
                 names.push(name.to_owned());
             } else {
-                warnings.push(format!(
-                    "{}:{number}: ignoring {name:?}, which is no namespace's name",
-                    path.display()
-                ));
+                let place = format!("{}:{number}", path.display());
+                let message =
+                    format!("{place}: {name:?} is ignored, as it is not a namespace's name.");
+                let remedy = "Correct or remove it.";
+                warnings.push(Problem::warning(CommonCode::IgnoredSetting, place, message, remedy));
             }
         }
     }

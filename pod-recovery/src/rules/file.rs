@@ -1,14 +1,37 @@
-//! The TOML files. Each table adds a rule or a gate, or changes the keys that it gives.
+//! Parses the rules files. Each TOML table adds a rule or a gate, or changes some keys of an earlier one.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use common::settings::UsageError;
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::{Allowed, Gate, Method, Rule, Rules, Selector, State, When, is_namespace};
+use super::{Allowed, Gate, Method, Rule, Rules, Selector, State, When, conf, is_namespace};
+
+const DEFAULTS: &str = include_str!("../../defaults.toml");
+
+/// The built-in rules, as changed by the `.toml` and `.conf` files. Each file is a path and its text.
+pub fn parse(
+    tomls: &[(PathBuf, String)],
+    confs: &[(PathBuf, String)],
+    grace: Duration,
+) -> Result<Rules, UsageError> {
+    let mut tables = Tables::default();
+    tables.add(Path::new("defaults.toml"), DEFAULTS)?;
+    for (path, text) in tomls {
+        tables.add(path, text)?;
+    }
+    let mut rules = tables.validate(grace)?;
+    for (path, text) in confs {
+        let names = conf::namespaces(path, text, &mut rules.warnings);
+        if let Some(rule) = rules.rules.iter_mut().find(|rule| rule.name == "unknown") {
+            rule.selector.namespaces.extend(names);
+        }
+    }
+    Ok(rules)
+}
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -69,16 +92,19 @@ impl TryFrom<String> for Period {
 
     fn try_from(text: String) -> Result<Self, String> {
         let period = common::settings::flags::duration(&text);
-        period.map(Self).map_err(|_| format!("{text:?} is no duration, such as \"30s\" or \"5m\""))
+        period
+            .map(Self)
+            .map_err(|_| format!("{text:?} is not a duration, such as \"30s\" or \"5m\""))
     }
 }
 
 trait Keys: Default {
-    fn over(self, earlier: Self) -> Self;
+    /// Fills the keys that are not set here from an earlier table of the same name.
+    fn merge(self, earlier: Self) -> Self;
 }
 
 impl Keys for RuleKeys {
-    fn over(self, earlier: Self) -> Self {
+    fn merge(self, earlier: Self) -> Self {
         Self {
             enabled: self.enabled.or(earlier.enabled),
             namespaces: self.namespaces.or(earlier.namespaces),
@@ -95,7 +121,7 @@ impl Keys for RuleKeys {
 }
 
 impl Keys for GateKeys {
-    fn over(self, earlier: Self) -> Self {
+    fn merge(self, earlier: Self) -> Self {
         Self {
             enabled: self.enabled.or(earlier.enabled),
             before: self.before.or(earlier.before),
@@ -106,22 +132,22 @@ impl Keys for GateKeys {
     }
 }
 
-struct Draft<K> {
+struct Table<K> {
     name: String,
     /// `FILE:LINE` of the last table with this name.
     place: String,
     keys: K,
 }
 
-/// In the order in which they were first named.
+/// The rules and gates before they are validated, in the order in which they first appeared.
 #[derive(Default)]
-pub struct Drafts {
-    rules: Vec<Draft<RuleKeys>>,
-    gates: Vec<Draft<GateKeys>>,
+struct Tables {
+    rules: Vec<Table<RuleKeys>>,
+    gates: Vec<Table<GateKeys>>,
 }
 
-impl Drafts {
-    pub fn add(&mut self, path: &Path, text: &str) -> Result<(), UsageError> {
+impl Tables {
+    fn add(&mut self, path: &Path, text: &str) -> Result<(), UsageError> {
         let place = |offset: usize| {
             let line = 1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
             format!("{}:{line}", path.display())
@@ -135,14 +161,14 @@ impl Drafts {
         Ok(())
     }
 
-    pub fn finish(self, grace: Duration) -> Result<Rules, UsageError> {
-        let names: BTreeSet<_> = self.rules.iter().map(|draft| draft.name.clone()).collect();
+    fn validate(self, grace: Duration) -> Result<Rules, UsageError> {
+        let names: BTreeSet<_> = self.rules.iter().map(|table| table.name.clone()).collect();
         let mut rules = Rules { rules: Vec::new(), gates: Vec::new(), grace, warnings: Vec::new() };
-        for Draft { name, place, keys } in self.rules {
+        for Table { name, place, keys } in self.rules {
             let made = rule(name, keys, grace);
             rules.rules.extend(made.map_err(|problem| UsageError(format!("{place}: {problem}")))?);
         }
-        for Draft { name, place, keys } in self.gates {
+        for Table { name, place, keys } in self.gates {
             let made = gate(name, keys, &names);
             rules.gates.extend(made.map_err(|problem| UsageError(format!("{place}: {problem}")))?);
         }
@@ -151,19 +177,19 @@ impl Drafts {
 }
 
 fn merge<K: Keys>(
-    drafts: &mut Vec<Draft<K>>,
-    tables: BTreeMap<Spanned<String>, K>,
+    tables: &mut Vec<Table<K>>,
+    new: BTreeMap<Spanned<String>, K>,
     place: impl Fn(usize) -> String,
 ) {
-    let mut tables: Vec<_> = tables.into_iter().collect();
-    tables.sort_by_key(|(name, _)| name.span().start);
-    for (name, keys) in tables {
+    let mut new: Vec<_> = new.into_iter().collect();
+    new.sort_by_key(|(name, _)| name.span().start);
+    for (name, keys) in new {
         let (place, name) = (place(name.span().start), name.into_inner());
-        match drafts.iter_mut().find(|draft| draft.name == name) {
-            Some(draft) => {
-                *draft = Draft { name, place, keys: keys.over(std::mem::take(&mut draft.keys)) }
+        match tables.iter_mut().find(|table| table.name == name) {
+            Some(table) => {
+                *table = Table { name, place, keys: keys.merge(std::mem::take(&mut table.keys)) }
             }
-            None => drafts.push(Draft { name, place, keys }),
+            None => tables.push(Table { name, place, keys }),
         }
     }
 }
@@ -174,7 +200,7 @@ fn rule(name: String, keys: RuleKeys, grace: Duration) -> Result<Option<Rule>, S
             "there is no rule {name} to change, and a new one needs `namespaces` and `state`"
         ));
     };
-    let (usual_time, usual_grace) = match state {
+    let (default_when, default_grace) = match state {
         State::Any => (When::Boot, Duration::ZERO),
         State::NotReady => (When::Boot, grace),
         State::Unknown => (When::Always, grace),
@@ -184,8 +210,8 @@ fn rule(name: String, keys: RuleKeys, grace: Duration) -> Result<Option<Rule>, S
         name,
         selector: selector(namespaces, keys.labels),
         state,
-        when: keys.when.unwrap_or(usual_time),
-        grace: keys.grace.map_or(usual_grace, |period| period.0),
+        when: keys.when.unwrap_or(default_when),
+        grace: keys.grace.map_or(default_grace, |period| period.0),
         method: keys.action.unwrap_or(Method::InPlace),
         escalate: keys.escalate.map(|namespaces| selector(namespaces, None)),
         allowed: Allowed {
@@ -220,7 +246,7 @@ fn gate(name: String, keys: GateKeys, rules: &BTreeSet<String>) -> Result<Option
     match selector(namespaces, keys.labels) {
         _ if keys.enabled == Some(false) => Ok(None),
         _ if !rules.contains(&before) => {
-            Err(format!("`before` names {before:?}, which is no rule"))
+            Err(format!("`before` names {before:?}, which is not a rule"))
         }
         selector if selector.labels.is_empty() => Err("a gate needs `labels`".into()),
         selector => Ok(Some(Gate { name, before, selector, timeout: timeout.0 })),
@@ -231,5 +257,107 @@ fn selector(namespaces: Vec<Namespace>, labels: Option<BTreeMap<String, String>>
     Selector {
         namespaces: namespaces.into_iter().map(|name| name.0).collect(),
         labels: labels.unwrap_or_default(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use common::testing::{damaged, seeded};
+    use common::text;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const GRACE: Duration = Duration::from_secs(180);
+
+    fn parse(toml: &str, conf: &[u8]) -> Result<Rules, UsageError> {
+        super::parse(
+            &[("my.toml".into(), toml.into())],
+            &[("old.conf".into(), text::decode(conf))],
+            GRACE,
+        )
+    }
+
+    #[test]
+    fn a_file_can_add_change_and_disable_rules() {
+        let toml = "[rules.zebra]\nnamespaces = ['*']\nstate = 'not-ready'\n\
+                    [rules.unknown]\ngrace = '5s'\n[rules.libvirt]\nenabled = false\n\
+                    [rules.ant]\nnamespaces = ['a']\nstate = 'any'\n[gates.sriov]\nenabled = false";
+        let Rules { rules, gates, .. } = parse(toml, b"").unwrap();
+        let seen: Vec<_> = rules.iter().map(|rule| (&*rule.name, rule.grace.as_secs())).collect();
+        assert_eq!(
+            seen,
+            [("restart-on-reboot", 0), ("unknown", 5), ("rejected", 0), ("zebra", 180), ("ant", 0)]
+        );
+        assert!(rules[1].selector.namespaces.contains("openstack") && gates.is_empty());
+    }
+
+    #[test]
+    fn a_mistake_names_its_file_and_line() {
+        for (toml, words) in [
+            ("\n[rules.unknown", "my.toml:2:"),
+            ("[rules.unknown]\n\ngrase = '1s'", "my.toml:3: unknown field `grase`"),
+            ("[rules.unknown]\ngrace = 'soon'", "my.toml:2:"),
+            ("[rules.unknown]\nstate = 'Dead'", "my.toml:2:"),
+            ("[rules.unknown]\nnamespaces = ['a b']", "my.toml:2: \"a b\""),
+            ("\n[rules.unkown]\nenabled = false", "my.toml:2: there is no rule unkown"),
+            ("[rules.new]\nstate = 'any'", "my.toml:1: there is no rule new"),
+            ("[rules.restart-on-reboot]\nwhen = 'always'", "my.toml:1:"),
+            ("[rules.restart-on-reboot]\nlabels = {}", "every pod"),
+            ("[gates.sriov]\nbefore = 'nothing'", "my.toml:1:"),
+            ("[rule.x]", "my.toml:1:"),
+        ] {
+            let error = parse(toml, b"").unwrap_err().to_string();
+            assert!(error.contains(words), "{toml}: {error}");
+        }
+    }
+
+    #[test]
+    fn conf_files_may_have_comments_quotes_and_any_line_ends() {
+        let conf =
+            b"\xef\xbb\xbfnamespace=a\r\n\r\n# namespace=no caf\xe9\n  namespace = b c,d # not\n\
+                     namespace=\"e f\"\nother=g\nnamespace=\nnamespace=$(reboot) *";
+        let rules = parse("", conf).unwrap();
+        let names: Vec<_> = rules.rules[1].selector.namespaces.iter().collect();
+        assert_eq!(names, ["*", "a", "armada", "b", "c", "d", "e", "f", "monitor", "openstack"]);
+        assert!(rules.warnings.len() == 2 && rules.warnings[0].object == "old.conf:8");
+    }
+
+    #[test]
+    fn a_damaged_file_is_refused_or_gives_safe_rules() {
+        let whole =
+            b"[rules.a]\nnamespaces = ['*']\nstate = 'any'\nlabels = { a = 'b' }\ngrace = '90s'\n";
+        proptest!(seeded(), |(toml in damaged(whole))| {
+            match parse(&text::decode(&toml), b"") {
+                Ok(rules) => for rule in rules.rules.iter().filter(|rule| rule.state == State::Any) {
+                    let Selector { namespaces, labels } = &rule.selector;
+                    prop_assert_eq!(rule.when, When::Boot);
+                    prop_assert!(!(namespaces.contains("*") && labels.is_empty()));
+                },
+                Err(error) => prop_assert!(error.0.starts_with("my.toml:"), "{}", error),
+            }
+        });
+    }
+
+    #[test]
+    fn nesting_and_vast_numbers_are_mistakes_like_any_other() {
+        for toml in [
+            format!("a = {}", "[".repeat(60_000)),
+            format!("a = {}", "{a=".repeat(20_000)),
+            format!("[{}a]", "a.".repeat(30_000)),
+            "rules.unknown.grace = 1e999999999".into(),
+            "rules.unknown.grace = '18446744073709551615s 1000ms'".into(),
+        ] {
+            assert!(parse(&toml, b"").unwrap_err().0.starts_with("my.toml:1:"), "{toml:.40}");
+        }
+    }
+
+    #[test]
+    fn a_damaged_conf_file_adds_only_valid_names_and_loses_no_good_line() {
+        proptest!(seeded(), |(junk in damaged(b"namespace=a,b # c\nnamespace = \"d *\"\n"))| {
+            let rules = parse("", &[b"\n", &junk[..], b"\nnamespace=last"].concat()).unwrap();
+            let names = &rules.rules[1].selector.namespaces;
+            prop_assert!(names.contains("last") && names.iter().all(|name| name == "*" || is_namespace(name)));
+        });
     }
 }

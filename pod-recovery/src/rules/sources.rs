@@ -1,4 +1,4 @@
-//! Reading the rules files, and what to run on if they have a mistake.
+//! Reads the rules files from the disk, and chooses the rules to run on if the files have a mistake.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -6,16 +6,17 @@ use std::time::Duration;
 
 use common::disk::durable::missing_is_fine;
 use common::disk::small_file;
-use common::legacy::safe_mode;
+use common::problem::{CommonCode, Problem};
+use common::program::Context;
 use common::settings::last_good::{self, Files};
 use common::settings::{self, UsageError};
 use common::{systemd, text};
 
-use super::Rules;
+use super::{Rules, file};
 use crate::cli::Settings;
 
 const SIZE_LIMIT: u64 = 64 << 10;
-/// The name of their copy in [`last_good`].
+/// The name of the files' copy in [`last_good`].
 const KIND: &str = "rules";
 
 /// The `.toml` and `.conf` files as they are on the disk.
@@ -23,33 +24,27 @@ const KIND: &str = "rules";
 struct Sources {
     files: Files,
     unreadable: Vec<String>,
-    /// The script passed over a `.conf` file that it could not read, so that is only a warning.
+    /// StarlingX's script skipped a `.conf` file that it could not read, so that is only a warning.
     skipped: Vec<String>,
 }
 
-impl Rules {
-    /// A mistake is an error, except for the daemon under its unit. An unattended node still needs its pods, so
-    /// the daemon falls back on earlier rules, in safe mode.
-    pub fn load(settings: &Settings, is_daemon: bool) -> Result<Self, UsageError> {
-        let rules_dir =
-            settings.rules_dir.clone().unwrap_or_else(|| settings::folder().join("pod-recovery.d"));
-        let conf_dir = settings.conf_dir.clone();
-        let (sources, earlier) =
-            (Sources::read(&rules_dir, &conf_dir), last_good::load("pod-recovery", KIND));
-        let is_daemon = is_daemon && systemd::under_unit();
-        match sources.check(&earlier, settings.grace) {
-            Ok(rules) => {
-                if is_daemon {
-                    last_good::save("pod-recovery", KIND, &sources.files);
-                }
-                Ok(rules)
-            }
-            Err(UsageError(mistake)) if is_daemon => {
-                let rules = sources.fall_back(&earlier, settings.grace);
-                safe_mode::enter(mistake, move || Sources::read(&rules_dir, &conf_dir) != sources);
-                rules
-            }
-            Err(mistake) => Err(mistake),
+/// A mistake in the files is an error, except for the daemon under its unit. An unattended node still
+/// needs its pods, so that daemon falls back on earlier rules, in safe mode.
+pub fn load(context: &Context, settings: &Settings) -> Result<Rules, UsageError> {
+    let rules_dir =
+        settings.rules_dir.clone().unwrap_or_else(|| settings::folder().join("pod-recovery.d"));
+    let conf_dir = settings.conf_dir.clone();
+    let (sources, earlier) =
+        (Sources::read(&rules_dir, &conf_dir), last_good::load("pod-recovery", KIND));
+    let checked = sources.check(&earlier, settings.grace);
+    match checked {
+        _ if !(context.is_service && systemd::under_unit()) => checked,
+        Ok(_) => checked.inspect(|_| last_good::save("pod-recovery", KIND, &sources.files)),
+        Err(UsageError(mistake)) => {
+            let rules = sources.fall_back(&earlier, settings.grace);
+            let has_changed = move || Sources::read(&rules_dir, &conf_dir) != sources;
+            context.safe_mode.enter(&context.reporter, mistake, has_changed);
+            rules
         }
     }
 }
@@ -84,13 +79,14 @@ impl Sources {
             }
         }
         let mut rules = parse(&self.files, grace)?;
-        rules
-            .warnings
-            .extend(self.skipped.iter().map(|why| format!("ignoring an old file: {why}")));
+        rules.warnings.extend(self.skipped.iter().map(|why| {
+            let message = format!("A .conf file is ignored: {why}.");
+            Problem::warning(CommonCode::IgnoredSetting, "--conf-dir", message, "Fix or remove it.")
+        }));
         Ok(rules)
     }
 
-    /// The last rules that worked or, with none, the valid tables of the files as they are.
+    /// The last rules that worked. If there are none, it takes the valid tables of the present files.
     fn fall_back(&self, earlier: &Files, grace: Duration) -> Result<Rules, UsageError> {
         if let Some(rules) = parse(earlier, grace).ok().filter(|_| !earlier.is_empty()) {
             return Ok(rules);
@@ -105,11 +101,11 @@ impl Sources {
         all.sort_by_key(|(_, table)| table.trim_start().starts_with("[gates"));
         for table in all {
             valid.push(table);
-            if Rules::parse(&valid, &[], grace).is_err() {
+            if file::parse(&valid, &[], grace).is_err() {
                 valid.pop();
             }
         }
-        Rules::parse(&valid, &confs, grace)
+        file::parse(&valid, &confs, grace)
     }
 }
 
@@ -133,7 +129,7 @@ fn tables(toml: &str) -> Vec<String> {
 }
 
 fn parse(files: &Files, grace: Duration) -> Result<Rules, UsageError> {
-    Rules::parse(&with_extension(files, "toml"), &with_extension(files, "conf"), grace)
+    file::parse(&with_extension(files, "toml"), &with_extension(files, "conf"), grace)
 }
 
 fn with_extension(files: &Files, extension: &str) -> Vec<(PathBuf, String)> {
@@ -141,7 +137,7 @@ fn with_extension(files: &Files, extension: &str) -> Vec<(PathBuf, String)> {
     all.filter(|(path, _)| path.extension().is_some_and(|found| found == extension)).collect()
 }
 
-/// The files in `folder` with this extension, by name, other than an editor's dot files.
+/// The files in `folder` with this extension, sorted by name, without an editor's dot files.
 fn list(folder: &Path, extension: &str) -> io::Result<Vec<PathBuf>> {
     let mut files = Vec::new();
     for entry in missing_is_fine(fs_err::read_dir(folder))?.into_iter().flatten() {

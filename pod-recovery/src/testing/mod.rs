@@ -1,10 +1,13 @@
 //! For unit tests: a pod to vary, and an API server with fixed answers.
 
+pub mod runtime;
+
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::mpsc::{Receiver, channel};
 
 use common::api::Credential;
+use common::report::Reporter;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -15,7 +18,7 @@ pub fn pod(uid: &str, changes: &[(&str, Value)]) -> Pod {
     let mut pod = json!({
         "metadata": {
             "uid": uid, "name": uid, "creationTimestamp": "1", "namespace": "openstack", "deletionTimestamp": null,
-            "labels": {"restart-on-reboot": "true"}, "annotations": {}, "resourceVersion": "7",
+            "labels": {"restart-on-reboot": "true"}, "annotations": {}, "managedFields": [], "resourceVersion": "7",
             "ownerReferences": [{"kind": "ReplicaSet", "name": "web", "uid": "owner", "controller": true}],
         },
         "spec": {"restartPolicy": "Always", "containers": [], "initContainers": [], "resourceClaims": []},
@@ -30,10 +33,11 @@ pub fn pod(uid: &str, changes: &[(&str, Value)]) -> Pod {
     serde_json::from_value(pod).unwrap()
 }
 
-/// It answers a path that it has no object for with 403, as the kubelet's credential is answered.
+/// For a path that it has no object for, it answers 403, as a real one mostly does to the kubelet.
 pub struct ApiServer {
     pub credential: Credential,
     pub folder: TempDir,
+    pub port: u16,
     /// Each request's first line, and its body.
     pub requests: Receiver<(String, Value)>,
 }
@@ -41,9 +45,10 @@ pub struct ApiServer {
 impl ApiServer {
     pub fn with(objects: Vec<(&'static str, Value)>) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let port = listener.local_addr().unwrap().port();
         let folder = tempfile::tempdir().unwrap();
         let kubeconfig = json!({
-            "clusters": [{"name": "c", "cluster": {"server": format!("http://{}", listener.local_addr().unwrap())}}],
+            "clusters": [{"name": "c", "cluster": {"server": format!("http://127.0.0.1:{port}")}}],
             "contexts": [{"name": "c", "context": {"cluster": "c"}}],
             "current-context": "c",
         });
@@ -62,7 +67,7 @@ impl ApiServer {
                 write!(stream, "HTTP/1.1 {code} -\r\nConnection: close\r\n\r\n{answer}").unwrap();
             }
         });
-        Self { credential: Credential::new(common::legacy::reporter(), path), folder, requests }
+        Self { credential: Credential::new(&Reporter::default(), path), folder, port, requests }
     }
 }
 

@@ -1,0 +1,98 @@
+//! Tests of whole steps. Most of them use a simulated [`Node`], with no API server and no runtime.
+
+mod holds;
+mod pods;
+mod replacements;
+mod restarts;
+mod rules;
+
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use crate::decide::clock::Clock;
+use crate::decide::decision::{Decision, Verdict};
+use crate::decide::{boot_pass, owners};
+use crate::ledger::{Deletion, Ledger};
+use crate::look::cluster::Cluster;
+use crate::look::pod::Pod;
+use crate::reconcile;
+use crate::report::rows::{Overview, PodState};
+use crate::rules::{Rules, file};
+use crate::testing::pod;
+
+const GRACE: u64 = 180;
+const DELETING: &str = "rules.restart-on-reboot.action = 'delete'";
+const KIND: &str = "/metadata/ownerReferences/0/kind";
+
+struct Node {
+    rules: Rules,
+    ledger: Ledger,
+    pods: Vec<Pod>,
+    cluster: Cluster,
+}
+
+fn rejected(uid: &str) -> Pod {
+    pod(uid, &[("/status", json!({"phase": "Failed", "reason": "NodeAffinity"}))])
+}
+
+fn clock(seconds: u64) -> Clock {
+    Clock::at(Duration::from_secs(seconds))
+}
+
+impl Node {
+    /// Just after a boot, when the containers that `pods` show as running are dead.
+    fn new(toml: &str, pods: Vec<Pod>) -> Self {
+        let rules = file::parse(&[("a".into(), toml.into())], &[], Duration::from_secs(GRACE));
+        let mut ledger = Ledger { wants_boot_pass: true, ..Ledger::default() };
+        let dead = pods.iter().flat_map(|pod| pod.containers.clone()).collect();
+        ledger.pass = Some(boot_pass::begin(&ledger, &Vec::from_iter(&pods), dead, Duration::ZERO));
+        Self { rules: rules.unwrap(), ledger, pods, cluster: Cluster::new(true) }
+    }
+
+    /// As [`Self::new`], once those pods have started again.
+    fn started(toml: &str, pods: Vec<Pod>) -> Self {
+        let mut node = Self::new(toml, pods);
+        node.ledger.pass.as_mut().unwrap().dead_containers.clear();
+        node
+    }
+
+    fn step<T>(&mut self, clock: Clock, inspect: impl Fn(&Ledger, &[Decision<'_>]) -> T) -> T {
+        let Self { rules, ledger, pods, cluster } = self;
+        let (pods, deadline) = (Vec::from_iter(&*pods), Duration::from_secs(120));
+        let (decisions, _) = reconcile::evaluate(ledger, rules, &pods, cluster, deadline, clock);
+        inspect(ledger, &decisions)
+    }
+
+    fn decide<T>(&mut self, clock: Clock, part: impl Fn(&Decision<'_>) -> T) -> Vec<T> {
+        self.step(clock, |_, decisions| decisions.iter().map(&part).collect())
+    }
+
+    fn at(&mut self, clock: Clock) -> Vec<(String, Verdict)> {
+        self.decide(clock, |it| (it.pod.uid.clone(), it.verdict))
+    }
+
+    /// The states that `status` would show.
+    fn states(&mut self, seconds: u64) -> Vec<PodState> {
+        self.step(clock(seconds), Overview::new).rows.iter().map(|it| it.state).collect()
+    }
+
+    fn verdict(&mut self, seconds: u64) -> Option<Verdict> {
+        self.at(clock(seconds)).first().map(|(_, verdict)| *verdict)
+    }
+
+    /// Deletes the first pod, and has its owner make `next`.
+    fn replace(&mut self, next: Option<Pod>) {
+        let pods = Vec::from_iter(&self.pods);
+        self.ledger.owners.extend(owners::after_deletion(
+            &self.ledger,
+            pods[0],
+            &pods,
+            Duration::ZERO,
+        ));
+        let old = self.pods.remove(0);
+        let deletion = Deletion { confirmed: true, ..Deletion::new(&old, "", "", Duration::ZERO) };
+        self.ledger.deletions.insert(old.uid, deletion);
+        self.pods.extend(next);
+    }
+}
