@@ -62,7 +62,9 @@ pub async fn report(settings: &Settings, own: &OwnKubeconfig) -> anyhow::Result<
     let mut report = Report::default();
     let (pools, mounts) = (Pools::inspect(&location), Mounts::read()?);
     report.attention.extend(pools.problems());
-    report.attention.extend(registration::refusal(&settings.kubelet, DRIVER).await.map(|it| it.to_string()));
+    report
+        .attention
+        .extend(registration::refusal(&settings.kubelet, DRIVER).await.map(|it| it.to_string()));
     let ids = pools.ids()?;
     report.summary = summary(&pools, &location)?;
     if let Ok(pool) = pools.main()

@@ -58,7 +58,9 @@ impl Inheritance {
         for (name, socket) in fd_store::inherit() {
             if name.ends_with(STREAM) {
                 all.streams.insert(name, InheritedStream(socket.into()));
-            } else if let Some(listener) = Listener::adopt(socket.into()) {
+            } else if let Some(listener) =
+                Listener::adopt(common::legacy::reporter(), socket.into())
+            {
                 all.listeners.insert(name, listener);
             } else {
                 fd_store::forget(&name);

@@ -127,6 +127,6 @@ impl Monitor {
             healthy as u64,
         );
         metrics::pass_succeeded();
-        self.lasting.set(problems.into_iter().chain(self.watch.failure()));
+        self.lasting.set(problems.into_iter().chain(self.watch.failure().map(|it| it.to_string())));
     }
 }

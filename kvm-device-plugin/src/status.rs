@@ -75,7 +75,7 @@ pub async fn report(settings: &Settings) -> Report<Item> {
             account.as_ref().ok().map(|account| count(&account.allocatable, &resource));
         match (&health, registration::refusal(&settings.kubelet, &resource).await, allocatable) {
             (Err(error), ..) => report.attention.push(format!("{error:#}")),
-            (_, Some(refusal), _) => report.attention.push(refusal),
+            (_, Some(refusal), _) => report.attention.push(refusal.to_string()),
             (.., Some(count)) if count != usize::from(settings.slots) => report.attention.push(format!(
                 "the kubelet has {count} of {resource}, not {}; run `systemctl restart kvm-device-plugin`, and read its journal",
                 settings.slots

@@ -4,7 +4,6 @@ use std::cmp::Reverse;
 use std::collections::HashMap;
 
 use common::kubelet::plugin_info::{Info, Silence};
-use common::kubelet::registration;
 use common::text::brief;
 use serde::Serialize;
 

@@ -92,7 +92,7 @@ impl Watcher<'_> {
             let outcome =
                 Outcome::attention_if(!pass.problems.is_empty() || !pass.unknown.is_empty());
             lasting.set_with_waits(
-                pass.problems.into_iter().chain(self.watch.failure()),
+                pass.problems.into_iter().chain(self.watch.failure().map(|it| it.to_string())),
                 pass.unknown,
             );
             if self.options.flags.once && pass.pending.is_none() {

@@ -54,7 +54,7 @@ async fn follow(kubelet: &Kubelet, stage: &Stage) -> anyhow::Result<Outcome> {
         watch.add(durable::parent(&kubelet.pod_resources_socket()));
         let walk = walk::walk(kubelet, Some(&mut watch))?;
         check_no_kubelet(kubelet, &walk.sockets)?;
-        lasting.set(walk.errors.into_iter().chain(watch.failure()));
+        lasting.set(walk.errors.into_iter().chain(watch.failure().map(|it| it.to_string())));
 
         // Departures first, as in the kubelet, so that a successor is no duplicate.
         let present: HashMap<_, _> =
