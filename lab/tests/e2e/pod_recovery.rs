@@ -122,10 +122,11 @@ fn await_condition(lab: &Lab, status: &str, reason: &str, words: &str) -> Result
 fn shut_down(lab: &Lab) -> Result<()> {
     lab.sh(
         "systemd-run -u last -p TimeoutStopSec=infinity -p 'ExecStop=sleep infinity' sleep infinity
-            systemctl start --no-block --job-mode=replace-irreversibly poweroff.target
-            until [ $(systemctl show pod-recovery -P ActiveState) = inactive ]; do sleep 0.1; done
-            sync -f /",
+            sync -f /; systemctl start --no-block --job-mode=replace-irreversibly poweroff.target",
     )?;
+    wait::until("systemd has stopped pod-recovery", || {
+        lab.sh("test $(systemctl show pod-recovery -P ActiveState) = inactive")
+    })?;
     lab.cut()
 }
 

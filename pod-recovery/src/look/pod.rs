@@ -150,7 +150,7 @@ impl From<api::Pod> for Pod {
                 .filter(|it| it.state.running.is_some())
                 .filter_map(|it| Some(it.id.split_once("://")?.1.to_owned()))
                 .collect(),
-            ip: status.pod_ip,
+            ip: status.pod_ip.clone(),
             drivers: inline_volumes.map(|it| it.driver.clone()).collect(),
             claims: spec.volumes.iter().filter_map(|it| claim_name(&metadata.name, it)).collect(),
             always_restarts: always_restarts(&spec),
