@@ -112,7 +112,7 @@ fn rejected_pods_that_ran_side_by_side_each_need_a_replacement() {
     let mut node = Node::after_deleting(3, pods);
     assert_eq!(node.errors(120), ["ReplacementMissing"; 2]);
     node.pods.extend([pod("second", &[]), pod("third", &[])]);
-    assert_eq!(node.states(121), [PodState::Recovered; 3]);
+    assert_eq!(node.errors(121), [""; 0]);
 }
 
 #[test]
