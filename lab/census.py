@@ -1,5 +1,8 @@
 #!/usr/bin/python3
-"""Prints, as JSON, what is on the node now. It asks the kernel, the disk and the runtime, and no daemon of ours."""
+"""Prints the node's containers, mounts, sockets and files as JSON, for the crash test's checks.
+
+It asks the kernel, the disk and the runtime, and none of Relight's daemons.
+"""
 
 import errno
 import json
@@ -11,7 +14,7 @@ from pathlib import Path
 KUBELET = Path("/var/lib/kubelet")
 POOL = Path("/var/lib/relight/volumes")
 CNI = Path("/var/lib/cni")
-WANTED = Path("/etc/systemd/system/multi-user.target.wants")
+ENABLED_UNITS = Path("/etc/systemd/system/multi-user.target.wants")
 
 
 def rows(*command: str) -> list[list[str]]:
@@ -24,14 +27,14 @@ def names(folder: Path, pattern: str = "*") -> list[str]:
 
 
 def is_dead(path: Path) -> bool:
-    """A datagram connection to a stream socket never reaches its owner, and its error tells whether there is one."""
+    """Whether nobody listens on the socket. A listener never notices a datagram probe, but changes its error."""
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
         return path.is_socket() and probe.connect_ex(str(path)) == errno.ECONNREFUSED
 
 
 def stopped_daemons() -> list[str]:
-    """The enabled units that are meant to run all the time, and do not."""
-    lines = rows("systemctl", "show", "-p", "Id,Restart,ActiveState", *names(WANTED, "*.service"))
+    """The enabled units that have Restart=always and are not active."""
+    lines = rows("systemctl", "show", "-p", "Id,Restart,ActiveState", *names(ENABLED_UNITS, "*.service"))
     units = [dict(row[0].split("=") for row in group) for is_unit, group in groupby(lines, bool) if is_unit]
     return [unit["Id"] for unit in units if unit["Restart"] == "always" and unit["ActiveState"] != "active"]
 
@@ -39,7 +42,7 @@ def stopped_daemons() -> list[str]:
 def main() -> None:
     sockets = [*KUBELET.glob("plugins_registry/**/*"), *KUBELET.glob("device-plugins/*"), *KUBELET.glob("plugins/*/*")]
     images = {image.parent.name: image.stat() for image in POOL.glob("live/*/image")}
-    set_aside = Path("/var/lib/relight/quarantine").glob("*/data")
+    quarantined = Path("/var/lib/relight/quarantine").glob("*/data")
     census = {
         "tasks": [row[0] for row in rows("ctr", "-n", "k8s.io", "tasks", "list") if row[2] == "RUNNING"],
         "mounts": [line.split()[4] for line in Path("/proc/self/mountinfo").read_text().splitlines()],
@@ -48,7 +51,7 @@ def main() -> None:
         "leases": names(CNI / "networks/lab", "10.*"),
         "results": names(CNI / "results"),
         "pod_folders": names(KUBELET / "pods"),
-        "quarantined": [json.loads(item.with_name("record.json").read_text())["origin"] for item in set_aside],
+        "quarantined": [json.loads(item.with_name("record.json").read_text())["origin"] for item in quarantined],
         "stopped": stopped_daemons(),
         "pool": names(POOL, "*/*") + names(POOL, "live/*/*"),
         "images": {name: [stat.st_size, stat.st_blocks * 512] for name, stat in images.items()},

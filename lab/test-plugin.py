@@ -1,9 +1,10 @@
 #!/usr/bin/python3
-"""Another vendor's kubelet plugins, on another gRPC stack than ours, for the tests.
+"""Stands in for other vendors' kubelet plugins in the tests. It uses grpcio, a different gRPC stack from ours.
 
 Its argument is a file with a JSON list of plugins, each with `socket`, `type`, `name`, `versions`, and
-perhaps `endpoint` and a `quirk`. It prints "ready", and then "SOCKET-NAME EVENT" for each call.
-Messages are encoded here, so that they owe nothing to our own .proto files.
+optionally an `endpoint` and a `quirk`, which is a way to misbehave. It prints "ready", and then
+"SOCKET-NAME EVENT" for each call. It encodes messages by hand, so that a mistake in our own .proto
+files cannot go unnoticed.
 """
 
 import json
@@ -22,12 +23,12 @@ import grpc
 NEVER = threading.Event()
 
 
-def say(line: str) -> None:
+def print_line(line: str) -> None:
     os.write(1, f"{line}\n".encode())
 
 
 def field(number: int, content: str | bytes) -> bytes:
-    """A length-delimited protobuf field."""
+    """Encodes a length-delimited protobuf field."""
     data = content.encode() if isinstance(content, str) else content
     length, left = b"", len(data)
     while left >= 0x80:
@@ -40,14 +41,14 @@ class Plugin:
         self.spec, self.quirk = spec, spec.get("quirk")
         self.calls: list[str] = []
 
-    def note(self, event: str) -> bool:
+    def log_event(self, event: str) -> bool:
         """Prints the event, and returns whether it is the first of its kind."""
-        say(f"{Path(self.spec['socket']).name} {event}")
+        print_line(f"{Path(self.spec['socket']).name} {event}")
         self.calls.append(event)
         return self.calls.count(event) == 1
 
     def get_info(self, _request: bytes, _context: grpc.ServicerContext) -> bytes:
-        self.note("asked")
+        self.log_event("asked")
         if self.quirk == "garbage":
             return b"\xff" * 50
         if self.quirk == "huge":
@@ -59,12 +60,12 @@ class Plugin:
         return field(1, spec["type"]) + field(2, spec["name"]) + field(3, spec.get("endpoint", "")) + versions
 
     def notify(self, request: bytes, _context: grpc.ServicerContext) -> bytes:
-        self.note("registered" if request.startswith(b"\x08\x01") else "refused")
+        self.log_event("registered" if request.startswith(b"\x08\x01") else "refused")
         return b""
 
     def node_info(self, package: str) -> Callable[[bytes, grpc.ServicerContext], bytes]:
         def answer(_request: bytes, context: grpc.ServicerContext) -> bytes:
-            first = self.note(f"node-info-{package}")
+            first = self.log_event(f"node-info-{package}")
             if self.quirk == "fails" or (self.quirk == "fails-once" and first):
                 context.abort(grpc.StatusCode.INTERNAL, "not now")
             if self.quirk == "node-info-hangs":
@@ -79,14 +80,14 @@ class Plugin:
         return b""
 
     def list_and_watch(self, _request: bytes, context: grpc.ServicerContext) -> Iterator[bytes]:
-        first, ended = self.note("stream"), threading.Event()
+        first, ended = self.log_event("stream"), threading.Event()
         context.add_callback(ended.set)
         yield field(1, field(1, "one") + field(2, "Unhealthy" if self.quirk == "unhealthy" else "Healthy"))
         if not (self.quirk == "fails-once" and first):
             ended.wait()
 
     def serve(self) -> object:
-        """Returns what has to be kept alive."""
+        """Starts serving, and returns the socket or server. It closes when the caller drops it."""
         path = Path(self.spec["socket"])
         path.parent.mkdir(parents=True, exist_ok=True)
         if self.quirk in ("silent", "starting"):
@@ -119,7 +120,7 @@ class Plugin:
 
 def main() -> None:
     servers = [Plugin(spec).serve() for spec in json.loads(Path(sys.argv[1]).read_text())]
-    say(f"ready with {len(servers)}")
+    print_line(f"ready with {len(servers)}")
     signal.pause()
 
 

@@ -1,4 +1,4 @@
-//! Compiles the contracts with protox, so that building needs no `protoc`.
+//! Generates the gRPC code from the `.proto` files. It uses protox, so building needs no `protoc`.
 
 const CONTRACTS: [&str; 6] = [
     "cri.proto",

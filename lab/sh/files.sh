@@ -1,5 +1,6 @@
 # shellcheck shell=bash
-# Reaching the node's files: through the node while it is on, and through its disk while it is off.
+# Reads and writes the node's files: through a command on the node while it is on, and by mounting its disk while it is
+# off.
 
 put() { # FILE PATH
   local mode

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Starting, finding and ending the lab's processes.
+# Starts, finds and stops the lab's processes.
 
 say() { echo "lab: $*" >&2; }
 die() { say "$@"; exit 1; }
@@ -19,7 +19,7 @@ kubectl() { "${KUBECTL[@]}" "$@"; }
 
 pid_of() { cat "$LAB/$1.pid" 2>/dev/null; }
 
-# A recorded pid counts only while it still sits in this cluster's network namespace.
+# A pid can be reused, so a recorded one counts only while its process is in this cluster's network namespace.
 alive() { [ "/proc/$(pid_of "$1" || echo none)/ns/net" -ef "/run/netns/$NS" ]; }
 dead() { ! alive "$1"; }
 
@@ -38,7 +38,8 @@ stop() { # NAME
   rm -f "$LAB/$1.pid"
 }
 
-# The network namespace is the lab's own, so whatever is in it was started by the lab.
+# Kills the processes in the lab's network namespace, and succeeds if there were none. Only the lab starts processes
+# there.
 network_is_empty() {
   local pids
   mapfile -t pids < <(ip netns pids "$NS" 2>/dev/null)

@@ -1,4 +1,4 @@
-//! Running a command and keeping what it said.
+//! Runs commands and captures their output.
 
 use std::io::Write;
 use std::process::{Command, Stdio};
@@ -7,30 +7,31 @@ use anyhow::{Context, Result, ensure};
 
 #[derive(Debug)]
 pub struct Output {
-    /// `None` after a signal.
+    /// The exit code, or `None` if a signal ended the command.
     pub code: Option<i32>,
     pub stdout: String,
     pub stderr: String,
 }
 
 impl Output {
-    /// Fails unless the command ended with `code` and said `words` on either stream.
+    /// Fails unless the command exited with `code` and printed `words` on either stream.
     pub fn expect(self, code: i32, words: &str) -> Result<Self> {
-        let said = self.stdout.contains(words) || self.stderr.contains(words);
+        let has_words = self.stdout.contains(words) || self.stderr.contains(words);
         ensure!(
-            self.code == Some(code) && said,
+            self.code == Some(code) && has_words,
             "expected exit code {code} and {words:?}, and got {self:#?}"
         );
         Ok(self)
     }
 }
 
+/// Runs a command with `input` on its standard input. Any exit code is accepted.
 pub fn attempt(command: &mut Command, input: &[u8]) -> Result<Output> {
     let piped = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut child = piped.spawn().with_context(|| format!("cannot run {piped:?}"))?;
     let stdin = child.stdin.take();
     let output = std::thread::scope(|scope| {
-        // A command that stops reading early says why itself.
+        // A write error is ignored: if the command stopped reading, its own output says why.
         scope.spawn(|| stdin.map(|mut stdin| stdin.write_all(input)));
         child.wait_with_output()
     })?;
@@ -42,7 +43,7 @@ pub fn attempt(command: &mut Command, input: &[u8]) -> Result<Output> {
     })
 }
 
-/// The standard output of a command that has to succeed.
+/// Runs a command that must exit with 0, and returns its standard output.
 pub fn run(command: &mut Command, input: &[u8]) -> Result<String> {
     let output = attempt(command, input)?;
     let arguments: Vec<_> = command.get_args().collect();
@@ -56,7 +57,7 @@ pub fn run(command: &mut Command, input: &[u8]) -> Result<String> {
     Ok(output.stdout)
 }
 
-/// Runs `script` with `sh -e`, wherever this process is.
+/// Runs `script` with `sh -e` where this process runs, which may be the host or the node.
 pub fn sh(script: &str) -> Result<String> {
     run(Command::new("sh").args(["-ec", script]), b"")
 }

@@ -1,10 +1,10 @@
-//! Doing by hand, to a node that is off, what a badly timed cut does.
+//! Empties files on the disk of a node that is off, as a badly timed power cut would.
 
 use anyhow::{Result, ensure};
 
 use crate::Lab;
 
-/// Shell patterns, relative to the root of the node's disk.
+/// This and the next two are shell patterns, relative to the root of the node's disk.
 pub const CNI_RESULTS: &str = "var/lib/cni/results/*";
 pub const CNI_LEASES: &str = "var/lib/cni/networks/*/10.*";
 pub const CPU_MANAGER_STATE: &str = "var/lib/kubelet/cpu_manager_state";
@@ -18,6 +18,7 @@ pub fn empty(lab: &Lab, patterns: &[&str]) -> Result<Vec<String>> {
     Ok(emptied)
 }
 
+/// Returns the paths of the empty files that match.
 pub fn find_empty(lab: &Lab, patterns: &[&str]) -> Result<Vec<String>> {
     let found =
         lab.on_disk(&format!("find {} -type f -empty -printf '/%p\\n'", patterns.join(" ")))?;

@@ -1,4 +1,6 @@
-//! PostgreSQL as a StatefulSet, and a list of its committed rows that is kept off the node.
+//! Runs PostgreSQL as a StatefulSet, to check that a power cut loses no committed row.
+//!
+//! The IDs of the committed rows are kept in this process, which the cut does not reach.
 
 use std::collections::HashSet;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -15,24 +17,24 @@ pub const CLAIM: (&str, u64) = ("data-postgres-0", 256);
 const POD: &str = "postgres-0";
 const USER: u32 = 999;
 
-/// Its copies share one list.
+/// A running PostgreSQL server. Clones share one list of committed rows.
 #[derive(Clone)]
 pub struct Database<'a> {
     namespace: &'a Namespace<'a>,
     committed: Arc<Mutex<HashSet<String>>>,
-    /// Without it a commit does not wait for the disk, which shows that a loss is seen.
+    /// Whether a commit waits for the disk. Turning it off proves that lost rows are noticed.
     pub syncs: bool,
 }
 
 impl<'a> Database<'a> {
-    /// On a claim of Relight's default class.
+    /// Starts the server on a claim of Relight's default StorageClass.
     pub fn start(namespace: &'a Namespace<'a>) -> Result<Self> {
         let template = claim("data", &format!("{}Mi", CLAIM.1));
         let set = workload("StatefulSet", &server(), 1);
         Self::run(namespace, with(set, "spec.volumeClaimTemplates", json!([template])))
     }
 
-    /// On a folder of the node, which needs no driver.
+    /// Starts the server on a `hostPath`, for a node without Relight.
     pub fn on_host_path(namespace: &'a Namespace<'a>) -> Result<Self> {
         namespace.lab.sh(&format!("install -d -o {USER} /var/lib/postgres"))?;
         let volume = json!({"name": "data", "hostPath": {"path": "/var/lib/postgres"}});
@@ -51,37 +53,38 @@ impl<'a> Database<'a> {
         Ok(this)
     }
 
-    /// Waits for the server, which listens before it has replayed its log.
+    /// Runs `sql`. It retries, because the server listens before it has replayed its log.
     fn query(&self, sql: &str) -> Result<String> {
         wait::until("PostgreSQL answers", || {
             self.namespace.exec(POD, &format!("psql -qAtc '{sql}'"))
         })
     }
 
-    fn list(&self) -> MutexGuard<'_, HashSet<String>> {
+    fn committed_ids(&self) -> MutexGuard<'_, HashSet<String>> {
         self.committed.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn committed(&self) -> u64 {
-        self.list().len() as u64
+        self.committed_ids().len() as u64
     }
 
-    /// Does `act` while rows are being inserted, once `first` more have been committed.
+    /// Runs `act` while rows are being inserted, after `first` more have been committed.
     ///
-    /// psql prints a row's ID after its commit. The IDs are random, so that no later row can stand in for a lost one.
+    /// psql prints a row's ID after its commit. The IDs are random, so that a later row cannot
+    /// reuse the ID of a lost one.
     pub fn during<T>(&self, first: u64, act: impl FnOnce() -> Result<T>) -> Result<T> {
         let script = format!(
             r"printf '%s\n' 'set synchronous_commit = {};' 'insert into rows default values returning id \watch 0.02' | psql -qAt",
             self.syncs
         );
         let wanted = self.committed() + first;
-        let note = |line: &str| {
+        let record_id = |line: &str| {
             // A cut can end the output in the middle of an ID.
             if line.len() == 36 {
-                self.list().insert(line.into());
+                self.committed_ids().insert(line.into());
             }
         };
-        self.namespace.exec_during(POD, &script, note, || {
+        self.namespace.exec_during(POD, &script, record_id, || {
             wait::until("rows are being committed", || {
                 ensure!(self.committed() >= wanted, "{} of {wanted} are", self.committed());
                 Ok(())
@@ -90,15 +93,16 @@ impl<'a> Database<'a> {
         })
     }
 
-    /// How many committed rows are not there.
+    /// Counts the committed rows that are missing from the table.
     pub fn lost(&self) -> Result<u64> {
         let rows = self.query("select id from rows")?;
         let rows: HashSet<_> = rows.lines().collect();
-        Ok(self.list().iter().filter(|id| !rows.contains(id.as_str())).count() as u64)
+        Ok(self.committed_ids().iter().filter(|id| !rows.contains(id.as_str())).count() as u64)
     }
 }
 
-/// It does not put the modes of its data folder right, so a volume that changes them keeps it down.
+/// The server's pod. It does not correct the permissions of its data folder, so PostgreSQL refuses
+/// to start if a volume driver has changed them.
 fn server() -> Value {
     let container = json!({
         "name": "main",

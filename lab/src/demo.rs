@@ -1,4 +1,6 @@
-//! Relight's main job, end to end, on the machine. Whatever it prints, it has observed.
+//! The steps of `make demo`: cut the power, and boot the same disk without Relight and with it.
+//!
+//! Each claim that the demo prints is checked on the node first.
 
 use std::time::Instant;
 
@@ -11,18 +13,18 @@ use crate::manifests::{pod, workload};
 use crate::{DAEMONS, Lab, Namespace, wait};
 
 const WEB_PODS: usize = 4;
-/// Now and then the kernel happens to write the files out in time, and a cut does no damage.
-const MOST_CUTS: usize = 4;
+/// A cut does no damage if the kernel has just written the files out, so the demo may need several.
+const MAX_CUTS: usize = 4;
 
-/// Tells the story as it happens.
+/// Prints the demo's progress. It is silent when a test runs the demo.
 pub struct Narrator {
     started: Instant,
-    aloud: bool,
+    is_verbose: bool,
 }
 
 impl Narrator {
-    pub fn new(aloud: bool) -> Self {
-        Self { started: Instant::now(), aloud }
+    pub fn new(is_verbose: bool) -> Self {
+        Self { started: Instant::now(), is_verbose }
     }
 
     pub fn step(&self, title: &str) {
@@ -34,13 +36,13 @@ impl Narrator {
     }
 
     fn say(&self, line: &str) {
-        if self.aloud {
+        if self.is_verbose {
             println!("{line}");
         }
     }
 }
 
-/// Expects a node with Relight installed.
+/// Runs the demo on a node that has Relight installed.
 pub fn run(namespace: &Namespace<'_>, narrator: &Narrator) -> Result<()> {
     let lab = namespace.lab;
     narrator.step("Starting PostgreSQL, as a user other than root, on one of Relight's volumes");
@@ -56,7 +58,8 @@ pub fn run(namespace: &Namespace<'_>, narrator: &Narrator) -> Result<()> {
     narrator.show(
         "PostgreSQL waits here only because its volume's driver is one of Relight's daemons.",
     );
-    // The runtime frees an address by the sandbox's ID in its record, so it never frees these.
+    // The runtime finds an address to free by the sandbox ID in its file, so it never frees one
+    // whose file is empty.
     let leaked = reserved_addresses(lab, "-empty")?;
     ensure!(!leaked.is_empty(), "the node has freed its addresses by itself");
     narrator.show(&format!(
@@ -88,14 +91,14 @@ pub fn run(namespace: &Namespace<'_>, narrator: &Narrator) -> Result<()> {
     Ok(())
 }
 
-/// Leaves the node off.
+/// Cuts the power until a cut leaves an address's file empty. The node is off afterwards.
 fn cut_while_pods_start(
     namespace: &Namespace<'_>,
     database: &Database<'_>,
     narrator: &Narrator,
 ) -> Result<()> {
     let lab = namespace.lab;
-    for _ in 0..MOST_CUTS {
+    for _ in 0..MAX_CUTS {
         narrator.step(
             "Cutting the power while rows are being committed, just as new pods have started",
         );
@@ -114,7 +117,7 @@ fn cut_while_pods_start(
         wait::until("the pods are back", || namespace.ready_pods(WEB_PODS + 1))?;
         namespace.kubectl("delete deployment/web --cascade=foreground")?;
     }
-    anyhow::bail!("{MOST_CUTS} cuts have done no damage, so there is nothing to show")
+    anyhow::bail!("{MAX_CUTS} cuts have done no damage, so there is nothing to show")
 }
 
 fn await_web(namespace: &Namespace<'_>) -> Result<Vec<Value>> {
@@ -137,7 +140,7 @@ fn boot(namespace: &Namespace<'_>, masked: &[&str], narrator: &Narrator) -> Resu
     Ok(())
 }
 
-/// The addresses whose record passes `find`'s `test`.
+/// The reserved pod addresses whose file matches `test`, which is an expression for `find`.
 fn reserved_addresses(lab: &Lab, test: &str) -> Result<Vec<String>> {
     let found = lab.sh(&format!("find /{CNI_LEASES} {test} -printf '%f\\n'"))?;
     Ok(found.lines().map(String::from).collect())

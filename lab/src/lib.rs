@@ -1,6 +1,9 @@
-//! The harness that drives `lab/lab`, for the demo, the end-to-end tests and the benchmarks.
+//! The test harness. It drives the script `lab/lab` for the demo, the end-to-end tests, the crash
+//! test and the benchmarks.
 //!
-//! It judges by what kubectl and the node's own tools show, never by what a daemon says of itself.
+//! Start with [`Lab`], which is a running cluster, and [`Namespace`], which runs pods in it. The
+//! harness checks results with kubectl and the node's own tools, so that a daemon cannot pass a
+//! test by reporting success.
 #![allow(
     clippy::indexing_slicing,
     clippy::print_stdout,

@@ -1,13 +1,13 @@
-//! The objects that the demo and the tests run.
+//! Builds the Kubernetes manifests that the demo, the tests and the benchmarks apply.
 
 use serde_json::{Value, json};
 
 pub const RESTART_LABEL: &str = "restart-on-reboot";
 pub const KVM: &str = "devices.relight.dev/kvm";
-/// Succeeds in a pod that can use the device.
+/// A shell command that succeeds only in a pod that can open `/dev/kvm`.
 pub const OPEN_KVM: &str = "test -c /dev/kvm && exec 3<>/dev/kvm";
 
-/// `object` with `value` at the dotted `path`, in which a number is an index.
+/// Sets the field at `path`, such as `spec.containers.0.image`, and returns the object.
 pub fn with(mut object: Value, path: &str, value: Value) -> Value {
     *path.split('.').fold(&mut object, |inner, key| match key.parse::<usize>() {
         Ok(index) => &mut inner[index],
@@ -26,11 +26,12 @@ pub fn pod(name: &str) -> Value {
     })
 }
 
+/// Adds the label that asks pod-recovery to restart the pod after each boot.
 pub fn labelled(pod: Value) -> Value {
     with(pod, &format!("metadata.labels.{RESTART_LABEL}"), json!("true"))
 }
 
-/// `pod` with `claim` mounted on `/data`.
+/// Mounts `claim` on `/data`.
 pub fn mounting(pod: Value, claim: &str) -> Value {
     let pod = with(
         pod,
@@ -40,17 +41,18 @@ pub fn mounting(pod: Value, claim: &str) -> Value {
     with(pod, "spec.containers.0.volumeMounts", json!([{"name": "data", "mountPath": "/data"}]))
 }
 
-/// `pod` as a user other than root, with no capabilities.
+/// Runs the pod as a user other than root, with no capabilities.
 pub fn unprivileged(pod: Value) -> Value {
     let context = json!({"runAsUser": 1000, "runAsGroup": 1000, "allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]}});
     with(pod, "spec.containers.0.securityContext", context)
 }
 
+/// Requests one device of the extended resource `resource`.
 pub fn asking_for(pod: Value, resource: &str) -> Value {
     with(pod, "spec.containers.0.resources.limits", json!({resource: 1}))
 }
 
-/// `pod` with the node's programs and libraries under `/usr`, so that it can run `lab-probe`.
+/// Mounts the node's programs and libraries, so that the pod can run `lab-probe`.
 pub fn with_node_programs(pod: Value) -> Value {
     let folders =
         [("usr", "/usr", "/usr"), ("lib", "/usr/lib", "/lib"), ("lib64", "/usr/lib64", "/lib64")];
@@ -69,7 +71,7 @@ pub fn with_node_programs(pod: Value) -> Value {
     )
 }
 
-/// `pod`, for nodes with the label `lab/fit=yes` only.
+/// Adds the node selector `lab/fit=yes`. The kubelet rejects the pod if the Node lacks that label.
 pub fn choosy(pod: Value) -> Value {
     with(pod, "spec.nodeSelector", json!({"lab/fit": "yes"}))
 }
@@ -125,7 +127,7 @@ pub fn class(name: &str, parameters: Value) -> Value {
     })
 }
 
-/// The classes that [`claim_of_kind`] names.
+/// The StorageClasses that [`claim_of_kind`] refers to.
 pub fn classes() -> [Value; 3] {
     [
         class("xfs", json!({"backend": "image", "fsType": "xfs"})),
@@ -134,7 +136,7 @@ pub fn classes() -> [Value; 3] {
     ]
 }
 
-/// `kind` is `xfs`, `ext4`, `directory` or `block`.
+/// A claim for one `kind` of volume: `xfs`, `ext4`, `directory` or `block`.
 pub fn claim_of_kind(name: &str, kind: &str, mebibytes: u64) -> Value {
     let claim = claim(name, &format!("{mebibytes}Mi"));
     match kind {
@@ -143,7 +145,7 @@ pub fn claim_of_kind(name: &str, kind: &str, mebibytes: u64) -> Value {
     }
 }
 
-/// `pod` with a claim of that kind: on `/dev/data` if it is `block`, and else on `/data`.
+/// Attaches a claim from [`claim_of_kind`]: as `/dev/data` if it is `block`, or else on `/data`.
 pub fn using_kind(pod: Value, claim: &str, kind: &str) -> Value {
     let pod = mounting(pod, claim);
     if kind != "block" {

@@ -1,4 +1,6 @@
-//! The cluster and its one node.
+//! [`Lab`] controls a running one-node cluster: its power, its disk, a shell on it, and kubectl.
+//!
+//! Most methods run one command of the script `lab/lab`.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -23,7 +25,7 @@ pub enum NodeKind {
 }
 
 impl NodeKind {
-    /// The one that `LAB_NODE` names. The lab itself refuses a name that it does not know.
+    /// The kind that `LAB_NODE` selects. The script `lab/lab` rejects an unknown name.
     pub fn chosen() -> Self {
         let is_machine = std::env::var("LAB_NODE").is_ok_and(|name| name == Self::Machine.name());
         if is_machine { Self::Machine } else { Self::Namespace }
@@ -37,7 +39,8 @@ impl NodeKind {
     }
 }
 
-/// A running lab. Dropping it takes it down; if this process is killed, `lab session` does.
+/// A running cluster. Dropping it removes the cluster. If this process is killed, `lab session`
+/// removes it.
 #[derive(Debug)]
 pub struct Lab {
     pub kind: NodeKind,
@@ -45,7 +48,7 @@ pub struct Lab {
 }
 
 impl Lab {
-    /// A stock node.
+    /// Creates a cluster whose node does not have Relight.
     pub fn up(kind: NodeKind) -> Result<Self> {
         let mut up = Command::new(SCRIPT);
         if kind == NodeKind::Machine {
@@ -54,7 +57,7 @@ impl Lab {
         Self::start(kind, &mut up)
     }
 
-    /// A stock namespace node with containerd 1.x.
+    /// Like [`Self::up`], for a namespace node with containerd 1.x.
     pub fn up_with_containerd_1() -> Result<Self> {
         Self::start(NodeKind::Namespace, Command::new(SCRIPT).env("LAB_CONTAINERD", "1"))
     }
@@ -66,7 +69,7 @@ impl Lab {
         Ok(this)
     }
 
-    /// Where `make` has laid Relight out.
+    /// The folder into which `make stage` has installed Relight's files.
     pub fn stage() -> Result<PathBuf> {
         std::env::var_os("RELIGHT_LAB_STAGE")
             .map(PathBuf::from)
@@ -78,7 +81,7 @@ impl Lab {
         lab(&["install", &Self::stage()?.to_string_lossy()]).map(drop)
     }
 
-    /// Installs and starts Relight, as the README tells a user to.
+    /// Installs Relight and starts all its daemons.
     pub fn install(&self) -> Result<()> {
         self.put_relight()?;
         self.start_relight()
@@ -103,10 +106,12 @@ impl Lab {
         command::run(Command::new(SCRIPT).args(["run", "sh", "-ec", script]), input.as_bytes())
     }
 
+    /// Like [`Self::sh`], but any exit code is accepted.
     pub fn try_sh(&self, script: &str) -> Result<Output> {
         command::attempt(Command::new(SCRIPT).args(["run", "sh", "-ec", script]), b"")
     }
 
+    /// Copies `file` from the host to the path `to` on the node.
     pub fn put(&self, file: &Path, to: &str) -> Result<()> {
         lab(&["put", &file.to_string_lossy(), to]).map(drop)
     }
@@ -117,7 +122,7 @@ impl Lab {
         command::run(Command::new("bash").args(["-ec", script, SCRIPT, name, to]), b"").map(drop)
     }
 
-    /// Gives the runtime the image `lab/NAME:1`, and syncs it.
+    /// Imports the image `lab/NAME:1` into the runtime, and syncs the disk.
     pub fn import_image(&self, name: &str) -> Result<()> {
         self.put_image(name, "/run/image.tar")?;
         self.sh("ctr -n k8s.io images import /run/image.tar; rm /run/image.tar; sync -f /")
@@ -130,7 +135,7 @@ impl Lab {
     }
 
     pub fn kubectl_with(&self, arguments: &[&str], input: &[u8]) -> Result<String> {
-        // `kubectl delete` would wait for ever on a finalizer.
+        // Without the timeout, `kubectl delete` could wait for ever on a finalizer.
         command::run(
             Command::new("timeout")
                 .args(["--foreground", "300", SCRIPT, "kubectl"])
@@ -147,12 +152,14 @@ impl Lab {
         Ok(serde_json::from_value(self.get(what)?["items"].take())?)
     }
 
-    /// What `unit` has logged in this boot.
+    /// Returns what `unit` has logged in this boot.
     pub fn journal(&self, unit: &str) -> Result<String> {
         self.sh(&format!("journalctl --sync; journalctl -q -b $(tr -d - </proc/sys/kernel/random/boot_id) -o cat _SYSTEMD_UNIT={unit}.service"))
     }
 
-    /// What each daemon says whose `status` does not exit 0. Without KVM, its plugin is right to complain.
+    /// Returns the output of each daemon whose `status` does not exit 0.
+    ///
+    /// kvm-device-plugin is skipped on a node without KVM, where it is right to report a problem.
     pub fn alarms(&self) -> Result<Vec<String>> {
         let mut alarms = Vec::new();
         for daemon in
@@ -164,6 +171,7 @@ impl Lab {
         Ok(alarms)
     }
 
+    /// Waits until `unit` has logged `words` in this boot, and returns that line.
     pub fn await_log(&self, unit: &str, words: &str) -> Result<String> {
         wait::until(&format!("{unit} logs {words:?}"), || {
             let journal = self.journal(unit)?;
@@ -192,7 +200,7 @@ impl Lab {
         lab(&[&["boot"], units].concat()).map(drop)
     }
 
-    /// Lifts this boot's masks, and starts `units`.
+    /// Unmasks the units that were masked for this boot, and starts `units`.
     pub fn unmask_and_start(&self, units: &str) -> Result<()> {
         lab(&["unmask"])?;
         self.sh(&format!("systemctl start {units}")).map(drop)
@@ -203,12 +211,12 @@ impl Lab {
         lab(&[&["boot", "--clock", &format!("-{seconds}")], units].concat()).map(drop)
     }
 
-    /// Powers the machine on, and cuts the power again `delay` after systemd has come to `unit`.
+    /// Powers the machine on, and cuts the power `delay` after systemd has reached `unit`.
     pub fn cut_in_boot(&self, unit: &str, delay: Duration) -> Result<()> {
         lab(&["cut-in-boot", unit, &delay.as_secs_f64().to_string()]).map(drop)
     }
 
-    /// Takes every block that is free, as a log that runs away would.
+    /// Fills the node's disk completely, as a runaway log would.
     pub fn fill_disk(&self) -> Result<()> {
         let script = "file=/var/tmp/filler; : >>$file
             for step in 1G 64M 4M 256K 16K 4K; do
@@ -221,21 +229,23 @@ impl Lab {
         self.sh("rm /var/tmp/filler").map(drop)
     }
 
+    /// Starts or stops the API server.
     pub fn set_api(&self, up: bool) -> Result<()> {
         lab(&["api", if up { "start" } else { "stop" }]).map(drop)
     }
 
-    /// On the namespace node, copies etcd's folder.
+    /// Saves a copy of etcd's data. It works only on the namespace node.
     pub fn save_etcd(&self) -> Result<()> {
         lab(&["etcd", "save"]).map(drop)
     }
 
-    /// Puts that copy back, and starts the control plane on it.
+    /// Restores the copy that [`Self::save_etcd`] made, and restarts the control plane.
     pub fn restore_etcd(&self) -> Result<()> {
         lab(&["etcd", "restore"]).map(drop)
     }
 
-    /// On the namespace node, an administrator's kubeconfig with an X.509 v1 certificate.
+    /// Returns an administrator's kubeconfig with an X.509 v1 certificate. It works only on the
+    /// namespace node.
     pub fn v1_kubeconfig(&self) -> Result<String> {
         lab(&["v1-kubeconfig"])
     }
@@ -254,7 +264,7 @@ impl Lab {
         })
     }
 
-    /// Cuts the power once the node's own files are on its disk, and boots.
+    /// Syncs the node's root filesystem, cuts the power, and boots.
     pub fn power_cycle(&self) -> Result<()> {
         self.sh("sync -f /")?;
         self.cut()?;
@@ -297,7 +307,7 @@ impl Lab {
         lab(&["version"])
     }
 
-    /// For a test that cannot run without KVM.
+    /// Fails if the node has no KVM.
     pub fn require_kvm(&self) -> Result<()> {
         ensure!(
             self.has_kvm,
@@ -315,6 +325,7 @@ impl Drop for Lab {
     }
 }
 
+/// Runs `lab/lab` with `arguments`, and returns its output.
 pub(crate) fn lab(arguments: &[&str]) -> Result<String> {
     command::run(Command::new(SCRIPT).args(arguments), b"")
 }

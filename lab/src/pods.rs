@@ -1,4 +1,4 @@
-//! A namespace and the pods in it.
+//! [`Namespace`] applies manifests in one Kubernetes namespace, and runs and waits for its pods.
 
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
@@ -28,7 +28,7 @@ impl<'a> Namespace<'a> {
         self.submit("apply", objects)
     }
 
-    /// With half as many requests as [`Self::apply`].
+    /// Like [`Self::apply`] for new objects, with half as many requests.
     pub fn create_all(&self, objects: &[Value]) -> Result<()> {
         self.submit("create", objects)
     }
@@ -56,13 +56,13 @@ impl<'a> Namespace<'a> {
         self.lab.kubectl_with(&["-n", &self.name, "exec", pod, "--", "sh", "-ec", script], b"")
     }
 
-    /// Does `act` while `script` runs in the pod, and hands each line that it prints to `note`.
-    /// The script is ended after that.
+    /// Runs `act` while `script` runs in the pod, and then ends the script. Each line that the
+    /// script prints is passed to `on_line`.
     pub fn exec_during<T>(
         &self,
         pod: &str,
         script: &str,
-        note: impl Fn(&str) + Sync,
+        on_line: impl Fn(&str) + Sync,
         act: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
         let script = format!("({script}) &\ncat; kill 0");
@@ -72,7 +72,7 @@ impl<'a> Namespace<'a> {
         let mut kubectl = exec.spawn().context("cannot run kubectl")?;
         let output = BufReader::new(kubectl.stdout.take().context("kubectl has no output")?);
         std::thread::scope(|scope| {
-            scope.spawn(|| output.lines().map_while(Result::ok).for_each(|line| note(&line)));
+            scope.spawn(|| output.lines().map_while(Result::ok).for_each(|line| on_line(&line)));
             let result = act();
             kubectl.kill()?;
             kubectl.wait()?;
@@ -80,7 +80,7 @@ impl<'a> Namespace<'a> {
         })
     }
 
-    /// The pods, if there are `count` and each is Ready in this boot.
+    /// Returns the pods. It fails unless there are `count`, and each is Ready in this boot.
     pub fn ready_pods(&self, count: usize) -> Result<Vec<Value>> {
         let pods = self.list("pods")?;
         ensure!(pods.len() == count, "there are {} pods", pods.len());
@@ -88,7 +88,7 @@ impl<'a> Namespace<'a> {
         Ok(pods)
     }
 
-    /// The pods labelled `app=NAME`.
+    /// Returns the pods with the label `app=NAME`.
     pub fn app(&self, name: &str) -> Result<Vec<Value>> {
         self.list(&format!("pods -l app={name}"))
     }
@@ -102,6 +102,7 @@ impl<'a> Namespace<'a> {
         })
     }
 
+    /// Fails unless each of `pods` is Ready in this boot.
     pub fn check_ready(&self, pods: &[Value]) -> Result<()> {
         let tasks = self.lab.sh("ctr -n k8s.io tasks list")?;
         let running = tasks.lines().filter(|task| task.contains("RUNNING"));
@@ -113,13 +114,13 @@ impl<'a> Namespace<'a> {
         wait::until(&format!("{count} pods are Ready"), || self.ready_pods(count))
     }
 
-    /// Has the kubelet look at the pod's volumes now, and not in a minute or more.
+    /// Annotates the pod, so that the kubelet syncs its volumes now and not in a minute or more.
     pub fn nudge(&self, pod: &str) -> Result<()> {
         let stamp = fastrand::u64(..);
         self.kubectl(&format!("annotate --overwrite pod/{pod} lab/nudge={stamp}")).map(drop)
     }
 
-    /// Waits for an event on the object `name` that says `words`.
+    /// Waits for an event on the object `name` that contains `words`.
     pub fn await_event(&self, name: &str, words: &str) -> Result<()> {
         wait::until(&format!("{name} has an event with {words:?}"), || {
             let events =
@@ -142,7 +143,9 @@ impl<'a> Namespace<'a> {
     }
 }
 
-/// After a cut the API server still shows the old status, so the runtime's `tasks` have to agree.
+/// Fails unless the pod is Ready and its container is among the runtime's running `tasks`.
+///
+/// The status alone is not enough: after a cut, the API server still shows that of the last boot.
 pub(crate) fn check_ready(pod: &Value, tasks: &[impl AsRef<str>]) -> Result<()> {
     let name = &pod["metadata"]["name"];
     ensure!(pod["metadata"]["deletionTimestamp"].is_null(), "{name} is being deleted");

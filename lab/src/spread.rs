@@ -1,6 +1,6 @@
-//! How a benchmark's samples are shown.
+//! Formats a benchmark's samples as their median and range.
 
-/// "median (least to most)".
+/// Returns "median (least to most)".
 pub fn of(samples: impl IntoIterator<Item = f64>) -> String {
     let mut samples: Vec<_> = samples.into_iter().collect();
     samples.sort_by(f64::total_cmp);

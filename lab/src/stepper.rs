@@ -1,4 +1,6 @@
-//! Stops or kills a daemon just before its Nth change to the system, with no help from the daemon.
+//! Stops or kills a daemon just before its Nth system call that changes something.
+//!
+//! It uses ptrace, so the daemon needs no test hooks.
 
 use anyhow::{Result, anyhow};
 use nix::libc;
@@ -7,7 +9,8 @@ use nix::sys::signal::{Signal, killpg};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
 
-const CHANGES: &[libc::c_long] = &[
+/// The system calls that count as a change.
+const CHANGING_SYSCALLS: &[libc::c_long] = &[
     libc::SYS_mkdirat,
     libc::SYS_unlinkat,
     libc::SYS_renameat2,
@@ -32,19 +35,21 @@ const CHANGES: &[libc::c_long] = &[
     libc::SYS_unlink,
 ];
 
-/// Runs `call` while `daemon` is traced. At change number `step`, or after the call if it makes
-/// fewer, runs `last_rites` and kills the daemon. Returns whether the call was interrupted.
+/// Runs `call` while `daemon` is traced, and kills the daemon just before change number `step`.
+///
+/// If the call makes fewer changes, the daemon is killed after it. `before_kill` runs first in both
+/// cases. Returns whether the call was interrupted.
 pub fn kill_at(
     daemon: Pid,
     step: usize,
     call: impl FnOnce() + Send,
-    last_rites: &(dyn Fn() -> Result<()> + Sync),
+    before_kill: &(dyn Fn() -> Result<()> + Sync),
 ) -> Result<bool> {
     attach(daemon)?;
-    let end = std::sync::OnceLock::new();
+    let result = std::sync::OnceLock::new();
     let finish = |interrupted| {
-        end.get_or_init(|| {
-            last_rites()
+        result.get_or_init(|| {
+            before_kill()
                 .and(killpg(daemon, Signal::SIGKILL).map_err(Into::into))
                 .map(|()| interrupted)
         });
@@ -60,7 +65,7 @@ pub fn kill_at(
             }
         });
     });
-    end.into_inner().ok_or_else(|| anyhow!("the daemon was not killed"))?
+    result.into_inner().ok_or_else(|| anyhow!("the daemon was not killed"))?
 }
 
 /// Begins to trace `daemon`, which must lead a process group.
@@ -68,13 +73,14 @@ pub fn attach(daemon: Pid) -> Result<()> {
     let options = Options::PTRACE_O_TRACESYSGOOD | Options::PTRACE_O_TRACECLONE;
     for thread in fs_err::read_dir(format!("/proc/{daemon}/task"))? {
         let thread = Pid::from_raw(thread?.file_name().to_string_lossy().parse()?);
-        // It may have ended, or have been born traced.
+        // This fails for a thread that has ended, or that is already traced because its parent was.
         let _ = ptrace::seize(thread, options).and_then(|()| ptrace::interrupt(thread));
     }
     Ok(())
 }
 
-/// Lets `daemon` run to its end, and calls `before` with the number of each change while it waits.
+/// Traces `daemon` until it exits. Before each change the thread is paused, and `before` is called
+/// with the number of that change.
 pub fn follow(daemon: Pid, mut before: impl FnMut(usize)) {
     let mut changes = 0;
     // The daemon leads a process group, so this reaps nobody else's child.
@@ -107,5 +113,5 @@ fn is_about_to_change(thread: Pid) -> bool {
             .parse()
             .ok()
     };
-    entering && call().is_some_and(|number| CHANGES.contains(&number))
+    entering && call().is_some_and(|number| CHANGING_SYSCALLS.contains(&number))
 }

@@ -1,4 +1,4 @@
-//! Another vendor's plugins on the node: `lab/test-plugin.py`, under a unit.
+//! Runs `lab/test-plugin.py` on the node under systemd, to stand in for other vendors' plugins.
 
 use std::sync::atomic::{AtomicU32, Ordering};
 
@@ -11,7 +11,8 @@ use crate::{Lab, wait};
 const PROGRAM: &str = include_str!("../test-plugin.py");
 pub const REGISTRY: &str = "/var/lib/kubelet/plugins_registry";
 
-/// A plugin with the socket `id` in the kubelet's registry, which is also its endpoint.
+/// Describes a plugin whose socket is called `id` in the kubelet's registry. That socket is also
+/// its endpoint.
 pub fn plugin(id: &str, kind: &str, name: &str, versions: &[&str]) -> Value {
     json!({"socket": format!("{REGISTRY}/{id}"), "type": kind, "name": name, "versions": versions})
 }
@@ -24,11 +25,13 @@ pub fn device(id: &str) -> Value {
     plugin(id, "DevicePlugin", &format!("example.com/{id}"), &["v1beta1"])
 }
 
+/// Makes the plugin misbehave in the way that `lab/test-plugin.py` calls `quirk`.
 pub fn quirky(plugin: Value, quirk: &str) -> Value {
     with(plugin, "quirk", json!(quirk))
 }
 
-/// Installs `plugins` for good, as `unit`, which starts after the kubelet and logs to `/run/UNIT.log`.
+/// Installs `plugins` as `unit`, which starts after the kubelet in every boot and logs to
+/// `/run/UNIT.log`.
 pub fn enable(lab: &Lab, unit: &str, plugins: &[Value]) -> Result<()> {
     lab.sh_with("cat >/etc/test-plugin.py", PROGRAM)?;
     lab.sh_with(&format!("cat >/etc/{unit}.json"), &json!(plugins).to_string())?;
@@ -43,6 +46,7 @@ pub fn enable(lab: &Lab, unit: &str, plugins: &[Value]) -> Result<()> {
     lab.sh_with(&script, &file).map(drop)
 }
 
+/// Plugins that run in a transient unit, and so do not come back after a boot.
 pub struct Vendor<'a> {
     lab: &'a Lab,
     unit: String,
@@ -61,12 +65,12 @@ impl<'a> Vendor<'a> {
         Ok(Self { lab, unit })
     }
 
-    /// Every call so far, as "ID EVENT".
+    /// Returns one line for each call that the plugins have received, as "ID EVENT".
     pub fn log(&self) -> Result<String> {
         self.lab.journal(&self.unit)
     }
 
-    /// How often the plugin has seen `event`, which is "ID EVENT".
+    /// Counts the lines of [`Self::log`] that equal `event`.
     pub fn count(&self, event: &str) -> Result<usize> {
         Ok(self.log()?.lines().filter(|line| *line == event).count())
     }
@@ -78,12 +82,12 @@ impl<'a> Vendor<'a> {
         })
     }
 
-    /// Leaves the sockets behind, dead.
+    /// Stops the plugins, and leaves their dead sockets behind.
     pub fn kill(&self) -> Result<()> {
         self.lab.sh(&format!("systemctl stop {}", self.unit)).map(drop)
     }
 
-    /// Kills it and removes its sockets.
+    /// Stops the plugins, and removes their sockets.
     pub fn remove(self) -> Result<()> {
         self.kill()?;
         self.lab

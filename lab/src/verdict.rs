@@ -1,13 +1,14 @@
-//! How a test's result is reported. A test that cannot run here fails like any other.
+//! Reports a test's result and duration. A test that cannot run on this host fails like any other.
 
 use std::time::Instant;
 
 use libtest_mimic::Failed;
 
+/// Runs `test`, and converts its result for `libtest_mimic`.
 pub fn of(test: impl FnOnce() -> anyhow::Result<()>) -> Result<(), Failed> {
     let started = Instant::now();
     let result = test();
-    // The summary repeats it, but that can be half an hour away.
+    // Print the error now, because the final summary can be half an hour away.
     if let Err(error) = &result {
         println!("\n{error:#}");
     }

@@ -1,4 +1,4 @@
-//! Waiting for a condition, never for a time.
+//! Polls until a condition holds, so that tests need no fixed sleeps.
 
 use std::time::{Duration, Instant};
 
@@ -12,8 +12,9 @@ pub fn until<T>(what: &str, attempt: impl FnMut() -> Result<T>) -> Result<T> {
     within(PATIENCE, what, attempt)
 }
 
+/// Like [`until`], with the given `timeout`.
 pub fn within<T>(
-    patience: Duration,
+    timeout: Duration,
     what: &str,
     mut attempt: impl FnMut() -> Result<T>,
 ) -> Result<T> {
@@ -21,7 +22,7 @@ pub fn within<T>(
     loop {
         match attempt() {
             Ok(value) => return Ok(value),
-            Err(error) if started.elapsed() > patience => {
+            Err(error) if started.elapsed() > timeout => {
                 return Err(error).context(format!("gave up waiting until {what}"));
             }
             Err(_) => std::thread::sleep(

@@ -1,4 +1,7 @@
-//! A StatefulSet that writes and syncs, and an account of it that is kept off the node.
+//! Runs a StatefulSet that writes numbered records, to check that a power cut loses no synced
+//! write.
+//!
+//! The count of acknowledged records is kept in this process, which the cut does not reach.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -9,7 +12,7 @@ use serde_json::{Value, json};
 use crate::manifests::{claim_of_kind, classes, pod, with, workload};
 use crate::{Namespace, wait};
 
-/// Each volume, with its size in MiB, and the file that takes the records.
+/// Each volume's kind, its size in MiB, and the file that the records are written to.
 pub const VOLUMES: [(&str, u64, &str); 4] = [
     ("xfs", 300, "/xfs/log"),
     ("ext4", 64, "/ext4/log"),
@@ -19,28 +22,30 @@ pub const VOLUMES: [(&str, u64, &str); 4] = [
 const HOST_PATH: [(&str, u64, &str); 1] = [("host", 0, "/host/log")];
 const POD: &str = "db-0";
 
+/// How many records were acknowledged before one cut, and how many are missing after it.
 #[derive(Clone, Copy, Debug)]
 pub struct Round {
     pub acknowledged: u64,
     pub lost: u64,
 }
 
-/// Its copies keep one account.
+/// One writer for each volume, all in one pod. Clones share their counts.
 #[derive(Clone)]
 pub struct Writers<'a> {
     namespace: &'a Namespace<'a>,
     /// Each file, and how many of its records have been acknowledged in all.
     files: Arc<[(&'static str, AtomicU64)]>,
-    /// Without it a writer acknowledges what is only in the page cache, which shows that a loss is seen.
+    /// Whether a writer syncs before it acknowledges. Turning it off proves that lost writes are
+    /// noticed.
     pub syncs: bool,
-    /// Whether the writer on a plain folder works too.
+    /// Whether the writer on the `directory` volume or the `hostPath` runs too.
     pub uses_folder: bool,
-    /// Writes that failed on a volume whose space is its own.
+    /// The number of writes that have failed on an image.
     refused: Arc<AtomicU64>,
 }
 
 impl<'a> Writers<'a> {
-    /// On one of Relight's volumes of each kind.
+    /// Starts the writers on one Relight volume of each kind.
     pub fn start(namespace: &'a Namespace<'a>) -> Result<Self> {
         let mounts = ["xfs", "ext4", "directory"]
             .map(|name| json!({"name": name, "mountPath": format!("/{name}")}));
@@ -56,7 +61,7 @@ impl<'a> Writers<'a> {
         Self::run(namespace, with(set, "spec.volumeClaimTemplates", json!(templates)), &VOLUMES)
     }
 
-    /// On a folder of the node, which needs no driver.
+    /// Starts one writer on a `hostPath`, for a node without Relight.
     pub fn on_host_path(namespace: &'a Namespace<'a>) -> Result<Self> {
         let path = json!({"path": "/var/lib/db", "type": "DirectoryOrCreate"});
         let pod = with(pod("db"), "spec.volumes", json!([{"name": "host", "hostPath": path}]));
@@ -72,7 +77,7 @@ impl<'a> Writers<'a> {
     ) -> Result<Self> {
         namespace.apply(&[set])?;
         namespace.await_app("db")?;
-        // The node's own files are not on trial here.
+        // Only the volumes are being tested, so make the node's own files safe from the cut.
         namespace.lab.sh("sync -f /")?;
         let files = volumes.iter().map(|(.., file)| (*file, AtomicU64::new(0))).collect();
         Ok(Self { namespace, files, syncs: true, uses_folder: true, refused: Arc::default() })
@@ -86,9 +91,10 @@ impl<'a> Writers<'a> {
         self.counts().iter().sum()
     }
 
-    /// Does `act` while every file is being written to, once each has taken `first` more records.
+    /// Runs `act` while the files are being written to, after each has received `first` more
+    /// records.
     ///
-    /// Record N is its own number, at offset 16 N. A writer prints its total after each fsync.
+    /// Record N holds the number N, at offset 16 * N. A writer prints its total after each fsync.
     pub fn during<T>(&self, first: u64, act: impl FnOnce() -> Result<T>) -> Result<T> {
         let before = self.counts();
         let sync = if self.syncs { ",fsync" } else { "" };
@@ -106,7 +112,7 @@ impl<'a> Writers<'a> {
         self.namespace.exec_during(
             POD,
             &script,
-            |line| _ = self.note(line),
+            |line| _ = self.record_line(line),
             || {
                 wait::until("every writer is at work", || {
                     let now = self.counts();
@@ -124,22 +130,24 @@ impl<'a> Writers<'a> {
             .is_some_and(|(file, _)| matches!(*file, "/directory/log" | "/host/log"))
     }
 
-    /// How many writes have failed on an image, which not even a full pool excuses.
+    /// Counts the writes that have failed on an image. An image is preallocated, so none should
+    /// fail, even when the pool is full.
     pub fn refused(&self) -> u64 {
         self.refused.load(Ordering::SeqCst)
     }
 
-    fn note(&self, line: &str) -> Option<u64> {
+    /// Updates the counts from one line of the writers' output.
+    fn record_line(&self, line: &str) -> Option<u64> {
         if let Some(index) = line.strip_prefix("refused ") {
-            let counts = !self.is_folder(index.parse().ok()?);
-            return Some(self.refused.fetch_add(counts.into(), Ordering::SeqCst));
+            let is_image = !self.is_folder(index.parse().ok()?);
+            return Some(self.refused.fetch_add(is_image.into(), Ordering::SeqCst));
         }
         let (index, total) = line.split_once(' ')?;
         let (_, count) = self.files.get(index.parse::<usize>().ok()?)?;
         Some(count.fetch_max(total.parse().ok()?, Ordering::SeqCst))
     }
 
-    /// How many acknowledged records are not there.
+    /// Counts the acknowledged records that are missing or damaged.
     pub fn lost(&self) -> Result<u64> {
         let reads = self.files.iter().zip(self.counts()).map(|((file, _), count)| {
             format!("head -c {} {file} | tr '\\000' '?' || true; echo end", count * 16)

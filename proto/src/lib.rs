@@ -1,4 +1,4 @@
-//! The gRPC contracts that Relight speaks.
+//! The gRPC clients and servers that Relight uses, generated from the files in `proto/`.
 //!
 //! Packages, names and field numbers are upstream's. Calls and fields that we do not use are left
 //! out: protobuf skips an unknown field, and tonic answers an unknown call with `UNIMPLEMENTED`.

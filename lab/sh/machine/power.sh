@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Switching the machine on and off, and running commands on it over ssh.
+# Switches the machine on and off, and runs commands on it over ssh.
 
 SSH=(ssh -F /dev/null -S "$LAB/ssh" -o BatchMode=yes -o LogLevel=error)
 
@@ -7,7 +7,7 @@ node_is_on() { alive node; }
 
 run() {
   node_is_on || { say "the node is off"; return 1; }
-  # Through the one connection that 'boot' has opened. This process is outside the lab's network, and must not dial.
+  # Reuse the connection that 'boot' opened. This process is outside the lab's network, so it must never open a new one.
   "${SSH[@]}" -o ProxyCommand=false node "cd / && exec env -i PATH=/usr/sbin:/usr/bin HOME=/root ${*@Q}"
 }
 
@@ -20,7 +20,8 @@ switch_on() { # [--clock SECONDS] MASKED-UNIT...
   fi
   ! node_is_on || die "the node is already on"
   rm -rf "$LAB"/{node.log,ssh,uml}
-  # Each system call is a switch between two of the host's processes, which is several times faster on one processor.
+  # Pin the machine to one processor. Each of its system calls switches between two host processes, which is several
+  # times faster that way.
   processor=$(taskset -cp $$ | grep -o '[0-9]*$')
   # The kernel hands the arguments that it does not know to machine/usr/local/lib/lab-init.
   # It finds the top of its address space from its last environment variable, and panics if it has only PATH.
@@ -54,7 +55,7 @@ boot() { # [--clock SECONDS] MASKED-UNIT...
 # The machine's page cache is the kernel process's memory, and dies with it. What has reached the disk stays.
 cut_power() {
   stop node
-  # The rest are its helpers, and ssh and kubectl, which would wait long for an answer.
+  # Kill the kernel's helper processes too, and any ssh or kubectl, which would wait a long time for an answer.
   wait_for 30 network_is_empty
 }
 

@@ -1,9 +1,9 @@
 # shellcheck shell=bash
-# From power-on to systemd, and running commands under it.
+# Boots the namespace node, which is systemd in a new set of namespaces, and runs commands on it.
 
 node_is_on() { alive node; }
 
-# Until the node has pivoted, its root is this host's, and a command would run here.
+# Until the node has called pivot_root, its root is the host's, and a command would act on the host's files.
 has_pivoted() { alive node && [ -e "/proc/$(pid_of node)/root/.is-a-lab-node" ]; }
 
 run() {
@@ -19,7 +19,7 @@ boot() { # MASKED-UNIT...
   wait_for 60 run systemctl is-active basic.target || { tail "$LAB/power.log" >&2; return 1; }
 }
 
-# Each cgroup hierarchy as "MOUNTPOINT OPTIONS PARENT", where the node's cgroup goes under PARENT.
+# Prints each cgroup hierarchy as "MOUNTPOINT OPTIONS PARENT". The node's cgroup goes under PARENT.
 hierarchies() {
   local _ controllers path v2
   v2=$(findmnt -nfo TARGET -t cgroup2)
@@ -40,8 +40,8 @@ enter_namespaces() { # MASKED-UNIT...
     --fork --kill-child "$SELF" _cgroups "$@"
 }
 
-# Only PID 1 enters. Its parent would stay in the node's top cgroup, out of systemd's reach, and a
-# v2 cgroup that holds a process can pass no controller on to the kubelet's.
+# Moves the node's PID 1, and not its parent, into the node's cgroups. systemd could not move the parent out of the top
+# cgroup, and a v2 cgroup that holds a process cannot pass controllers on to the kubelet's.
 enter_cgroups() { # MASKED-UNIT...
   local mount options parent file controller
   while read -r mount options parent; do
@@ -89,7 +89,7 @@ mount_sys() { # ROOT
   while read -r mount options _; do
     mkdir -p "$1$mount"
     case $options in
-      # With the machine's own options: mounting v2 again would otherwise be a change to them.
+      # Use the host's options, because mounting v2 again with others would change them for the host too.
       v2) mount -t cgroup2 -o "$(findmnt -nfo FS-OPTIONS -t cgroup2)" cgroup2 "$1$mount" ;;
       name=*) mount -t cgroup -o "none,$options" cgroup "$1$mount" ;;
       *) mount -t cgroup -o "$options" cgroup "$1$mount" ;;
@@ -100,7 +100,7 @@ mount_sys() { # ROOT
 mount_proc() { # ROOT
   local name
   mount -t proc proc "$1/proc"
-  # systemd and the kubelet write these machine-wide settings: give them private copies, and a new boot ID.
+  # systemd and the kubelet write these host-wide settings: give them private copies, and a new boot ID.
   for name in fs/file-max fs/nr_open vm/overcommit_memory vm/panic_on_oom kernel/panic kernel/panic_on_oops \
     kernel/keys/root_maxkeys kernel/keys/root_maxbytes kernel/random/boot_id; do
     [ -e "/proc/sys/$name" ] || continue
@@ -109,10 +109,11 @@ mount_proc() { # ROOT
   done
 }
 
-init() { # MASKED-UNIT...: PID 1 of the node, up to the moment at which systemd takes over
+# Runs as the node's PID 1: mounts its filesystems, and then becomes systemd.
+init() { # MASKED-UNIT...
   local r=$LAB/root pid unit _
   umask 022
-  read -r pid _ </proc/self/stat # still the machine's /proc, so this is the outer pid
+  read -r pid _ </proc/self/stat # /proc is still the host's, so this is the pid that the host sees
   echo "$pid" >"$LAB/node.pid"
   mount -o loop "$LAB/disk.img" "$r"
   mount -t overlay usr -o "lowerdir=$TOOLS/containerd-$CONTAINERD/usr:$TOOLS/debian/usr:/usr,upperdir=$r/.usr/upper,workdir=$r/.usr/work" "$r/usr"

@@ -1,5 +1,6 @@
 # shellcheck shell=bash
-# The network, the certificates and the control plane, which keeps its power when the node is cut.
+# Sets up the namespace node's network, certificates and control plane. The control plane runs beside the node, so a
+# power cut does not reach it.
 
 NODE_IP=10.88.0.1
 
@@ -22,7 +23,7 @@ current-context: lab
 CONF
 }
 
-# As MicroK8s does: signing a request that has no extensions gives X.509 version 1.
+# Signing a request that has no extensions gives an X.509 version 1 certificate, like those of MicroK8s.
 print_v1_kubeconfig() {
   quietly openssl req -newkey rsa:2048 -nodes -subj /O=system:masters/CN=v1 -keyout "$LAB/v1.key" -out "$LAB/v1.csr"
   quietly openssl x509 -req -in "$LAB/v1.csr" -CA "$LAB/ca.crt" -CAkey "$LAB/ca.key" -days 30 -out "$LAB/v1.crt"
@@ -36,7 +37,7 @@ start_etcd() {
     --advertise-client-urls http://127.0.0.1:2379 --listen-peer-urls http://127.0.0.1:2380
 }
 
-# Paused, so that the copy is of one instant.
+# etcd is paused during the copy, so that the copy is consistent.
 save_etcd() {
   alive etcd || die "etcd is not running"
   rm -rf "$LAB/etcd.saved"
@@ -71,7 +72,8 @@ start_api() {
   alive scheduler || spawn scheduler "$BIN/kube-scheduler" "${common[@]}"
 }
 
-# Real ones end when they cannot renew their lease. Left running, these would back off for up to a minute.
+# Also stops the controller manager and the scheduler, which in a real cluster exit when they cannot renew their lease.
+# Left running, they would back off for up to a minute.
 stop_api() {
   stop api
   stop controllers

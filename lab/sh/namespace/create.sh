@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Making the namespace node. Its disk is an XFS image that holds everything but /usr's lower layers.
+# Creates the namespace node. Its disk is an XFS image that holds everything but /usr's lower layers.
 
 node_tools() {
   findmnt -nt cgroup2 >/dev/null ||
@@ -31,7 +31,7 @@ unpack_containerd_2() {
 create() {
   control_plane
   LAB=$LAB unshare --mount "$SELF" _make-disk
-  # The kubelet would try to pull an image that it does not find.
+  # Keep the kubelet masked until the image is imported, or it would try to pull it.
   boot kubelet
   wait_for 60 run systemctl is-active containerd
   print_image busybox | run ctr -n k8s.io images import - >/dev/null
@@ -60,7 +60,7 @@ make_disk() { # runs in a mount namespace of its own
   : >etc/resolv.conf
   cp "$LAB"/{admin.conf,kubelet.conf,ca.crt} etc/kubernetes/
   ln -s ../containerd.service ../kubelet.service etc/systemd/system/multi-user.target.wants/
-  # These would reach past the node, into the kernel or the console that it shares with this machine.
+  # Mask the units that would change the kernel or the console, which the node shares with the host.
   for unit in systemd-{sysctl,binfmt,modules-load,udevd,udev-trigger,timesyncd,random-seed,pstore,logind,firstboot,repart}.service \
     systemd-udevd-{control,kernel}.socket systemd-journald-audit.socket proc-sys-fs-binfmt_misc.automount \
     sys-kernel-{debug,tracing,config}.mount getty.target console-getty.service; do

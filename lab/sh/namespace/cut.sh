@@ -1,8 +1,10 @@
 # shellcheck shell=bash
-# Cutting the node's power. Each step acts only on what the lab itself made.
+# Cuts the namespace node's power. Each step must act only on what the lab itself created.
 
-# ext4 obeys the same request, and until the node has pivoted its root is this machine's. So a
-# folder is opened once, and is shut down only if that descriptor lies on one of the given devices.
+# Shuts a filesystem down, which discards its unsynced writes.
+#
+# The same request would shut down the host's own ext4 or XFS, and until the node has called pivot_root its root is the
+# host's. So the folder is opened once, and that descriptor is shut down only if it lies on one of the given devices.
 shut_down_filesystem() { # FOLDER LOOP-DEVICE...
   local folder=$1 device
   shift
@@ -17,18 +19,18 @@ shut_down_filesystem() { # FOLDER LOOP-DEVICE...
   } <"$folder"
 }
 
-# The loop devices that a real reboot would release: those whose file lies on the node's disk or on
+# Prints the loop devices that a real reboot would release: those whose file lies on the node's disk or on
 # a filesystem that only the node has mounted, and those stacked on these.
 node_loops() {
   {
     if has_pivoted; then awk '{print "node", $3}' "/proc/$(pid_of node)/mountinfo"; fi
-    awk '{print "machine", $3}' /proc/self/mountinfo
+    awk '{print "host", $3}' /proc/self/mountinfo
     losetup -nO MAJ:MIN -j "$LAB/disk.img" | awk '{print "node", $1}'
     losetup -nO NAME,MAJ:MIN,BACK-MAJ:MIN | awk '{print "loop", $0}'
     # A device whose filesystem has been shut down shows only its file's name.
     losetup -nO NAME,BACK-FILE | awk -v ours="/var/tmp/$NS." 'index($2, ours) == 1 {print "named", $1}'
   } | awk '$1 == "named" && !seen[$2]++ {print $2}
-    $1 == "node" {own[$2] = 1} $1 == "machine" {own[$2] = 0} $1 == "loop" {self[$2] = $3; back[$2] = $4}
+    $1 == "node" {own[$2] = 1} $1 == "host" {own[$2] = 0} $1 == "loop" {self[$2] = $3; back[$2] = $4}
     END {
       do {
         more = 0
@@ -37,8 +39,8 @@ node_loops() {
     }'
 }
 
-# A limit on discards outlives the attachment. Making the device anew (LOOP_CTL_REMOVE, LOOP_CTL_ADD)
-# clears it, and the kernel refuses that if anybody has taken the device meanwhile.
+# A loop device keeps its limit on discards after it is detached. Removing and adding it again (LOOP_CTL_REMOVE,
+# LOOP_CTL_ADD) clears the limit. The kernel refuses that if another process has taken the device meanwhile.
 renew_loop() { # DEVICE
   perl -e 'open C, "+<", "/dev/loop-control" and ioctl C, 0x4C81, 0 + $ARGV[0] and ioctl C, 0x4C80, 0 + $ARGV[0]; 1' \
     "${1#/dev/loop}"
@@ -53,9 +55,9 @@ freeze_node() {
   wait_for 30 grep -qx 'frozen 1' "$cgroup/cgroup.events"
 }
 
-release_loops() { # DEVICE...: with the node dead
+release_loops() { # DEVICE...: call it only after the node has stopped
   local loop
-  # Listed again, because those that detached by themselves may be somebody else's by now.
+  # List the devices again, because one that detached by itself may belong to another process by now.
   for loop in $(node_loops); do losetup -d "$loop" 2>/dev/null || true; done
   wait_for 30 disk_is_free || return
   for loop; do renew_loop "$loop"; done
@@ -65,11 +67,11 @@ cut_power() {
   local loops=() loop
   [ -e "$LAB/disk.img" ] || return 0
   if alive node; then
-    # Everything stops at one instant, so that no process lives to report the dead disk.
+    # Freeze all processes at once, so that none of them sees the disk fail.
     freeze_node
     mapfile -t loops < <(node_loops)
     shut_down_filesystem "/proc/$(pid_of node)/root" "$(disk_device)"
-    # Those in use only become due for release, which comes when their last user dies.
+    # A device that is in use is only marked here. The kernel releases it when its last user exits.
     for loop in "${loops[@]}"; do losetup -d "$loop" 2>/dev/null || true; done
   fi
   stop node
@@ -82,7 +84,7 @@ cut_after() { # COMMAND...
   local cgroup
   cgroup=$(node_cgroup)
   run "$@"
-  echo 1 >"$cgroup/cgroup.freeze" # at once: some operations last only milliseconds
+  echo 1 >"$cgroup/cgroup.freeze" # freeze first, because some operations last only milliseconds
   cut_power
 }
 

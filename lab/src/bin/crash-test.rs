@@ -1,4 +1,4 @@
-//! `make crash-test`: see docs/crash-test.md.
+//! The command line behind `make crash-test` and `make crash-controls`. See docs/crash-test.md.
 #![allow(clippy::print_stdout, reason = "this is no daemon")]
 
 use std::path::PathBuf;
@@ -11,22 +11,22 @@ use relight_lab::{Lab, NodeKind};
 
 #[derive(Parser)]
 enum Verb {
-    /// Plays the rounds that have no result yet.
+    /// Runs the rounds that have no result yet.
     Run {
         #[arg(long, env = "ROUNDS", default_value_t = 200)]
         rounds: u64,
         #[arg(long, env = "SEED", default_value_t = 1)]
         seed: u64,
-        /// Only the rounds with this fault.
+        /// Run only the rounds with this fault.
         #[arg(long, env = "FAULT")]
         only: Option<Fault>,
-        /// Without Relight.
+        /// Run on a node without Relight, as a baseline.
         #[arg(long, env = "STOCK", value_parser = clap::builder::FalseyValueParser::new())]
         stock: bool,
-        /// How long the node has after a fault. The default outlasts every grace period.
+        /// How long the node has to recover from a fault. The default outlasts every grace period.
         #[arg(long, env = "PATIENCE", default_value = "12m", value_parser = common::settings::flags::duration)]
         patience: Duration,
-        /// How long it is left alone after the last round, which is then judged once more.
+        /// How long the node is left alone after the last round, before it is checked once more.
         #[arg(long, env = "REST", default_value = "11m", value_parser = common::settings::flags::duration)]
         rest: Duration,
     },
@@ -35,7 +35,7 @@ enum Verb {
         #[arg(default_value = "")]
         only: String,
     },
-    /// Draws the recovery times in two files of results.
+    /// Plots the recovery times from two files of results.
     Plot {
         relight: PathBuf,
         stock: PathBuf,
@@ -57,8 +57,8 @@ fn main() -> Result<()> {
             let records =
                 Campaign { kind, seed, rounds, has_relight: !stock, only, patience, rest, folder }
                     .run()?;
-            let played_by = |node| record::read(&folder_of(node).join(record::FILE));
-            println!("\n{}", report::summary(&played_by("relight")?, &played_by("stock")?));
+            let records_of = |node| record::read(&folder_of(node).join(record::FILE));
+            println!("\n{}", report::summary(&records_of("relight")?, &records_of("stock")?));
             let failed = records.iter().filter(|record| !record.has_passed()).count();
             ensure!(stock || failed == 0, "{failed} rounds failed");
             Ok(())

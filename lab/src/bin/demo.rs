@@ -1,4 +1,4 @@
-//! `make demo`.
+//! The program behind `make demo`. It creates the cluster, and runs [`relight_lab::demo`] on it.
 
 use anyhow::{Context, Result};
 use relight_lab::demo::{self, Narrator};

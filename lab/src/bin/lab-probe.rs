@@ -1,4 +1,5 @@
-//! Small jobs on the node, or in a pod, for which there is no tool.
+//! A helper that tests run on the node or in a pod, for jobs that no standard tool does: start a
+//! KVM guest, ask the kubelet about devices, and break a process's connections.
 #![allow(clippy::indexing_slicing, clippy::print_stdout, reason = "this is no daemon")]
 
 use std::net::Shutdown;
@@ -25,7 +26,7 @@ fn main() -> Result<()> {
     }
 }
 
-/// Goes as far as it can towards running a guest, and prints each stage that it reaches.
+/// Creates a VM and, on x86-64, runs a tiny guest in it. It prints each stage that succeeds.
 fn guest() -> Result<()> {
     let vm = kvm_ioctls::Kvm::new().context("cannot open /dev/kvm")?.create_vm()?;
     println!("created a VM");
@@ -65,7 +66,7 @@ fn add_in_guest(vm: &kvm_ioctls::VmFd) -> Result<u8> {
     }
 }
 
-/// How many of `resource` the kubelet has.
+/// Asks the kubelet how many devices of `resource` are allocatable.
 fn allocatable(resource: &str) -> Result<usize> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let mut kubelet = PodResourcesListerClient::new(grpc::channel(
@@ -85,7 +86,7 @@ fn allocatable(resource: &str) -> Result<usize> {
     })
 }
 
-/// Prints the time at which the kubelet first has `resource`.
+/// Waits until `resource` is allocatable, and prints the time.
 fn await_allocatable(resource: &str) -> Result<()> {
     // The kubelet allows 100 calls a second.
     while !allocatable(resource).is_ok_and(|count| count > 0) {
@@ -95,7 +96,8 @@ fn await_allocatable(resource: &str) -> Result<()> {
     Ok(())
 }
 
-/// Ends the connections that a process has accepted on its socket `name`, and leaves both ends running.
+/// Shuts down the connections that a process has accepted on its socket `name`. The processes at
+/// both ends keep running.
 fn sever(pid: i32, name: &str) -> Result<()> {
     let process =
         pidfd_open(Pid::from_raw(pid).context("that is no process")?, PidfdFlags::empty())?;

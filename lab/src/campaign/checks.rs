@@ -1,57 +1,67 @@
-//! What is wrong with a scene, measured against what the load has asked for.
+//! The crash test's checks. They compare a snapshot of the node with what the workloads should
+//! have.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::scene::{Scene, app, name, text};
+use super::snapshot::{Snapshot, app, name, text};
 
 #[derive(Clone, Copy, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Check {
-    /// The round could be carried out and looked at.
+    /// The fault could be injected, and the node could be inspected.
     Round,
     /// Every pod that should run is Ready in this boot.
     Ready,
-    /// No pod without a controller has failed, which is for good.
+    /// No pod without a controller has failed. Nothing would replace it.
     Survival,
     /// The labelled pod has been restarted, and no rejected one is left.
     Restarts,
     /// No pod was deleted without cause.
     Deletions,
-    /// Each unit that is enabled runs, and no daemon has ended by itself.
+    /// Each enabled unit runs, and no daemon has exited unexpectedly.
     Daemons,
     /// The other vendor's plugins have registered in this boot.
     Plugins,
+    /// Each acknowledged write, row and API object is still there.
     Writes,
     /// Each pod's files are those of its image.
     Images,
-    /// Once all else is well, each daemon's `status` says so.
+    /// Once all other checks pass, each daemon's `status` exits 0.
     Alarms,
+    /// Each volume has the size that its claim requests.
     Growth,
     /// The pods, claims and PVs that were deleted have gone.
     Objects,
+    /// No mount is left over or duplicated.
     Mounts,
+    /// No loop device is left over or duplicated.
     Loops,
+    /// No plugin socket is dead.
     Sockets,
+    /// Each pod has its IP address reserved, and no other address is.
     Leases,
+    /// Each pod has its folder in the kubelet's root, and there is no other folder.
     PodFolders,
+    /// The pool holds only the claims' volumes, and each image has all its space allocated.
     Pool,
 }
 
+/// The checks that fail, each with the objects or reasons that it fails for.
 #[derive(Debug, Default, Deserialize, Serialize)]
 pub struct Findings(pub BTreeMap<Check, Vec<String>>);
 
 impl Findings {
-    /// Of a round that could not be carried out or looked at.
-    pub fn of_error(error: anyhow::Error) -> Self {
+    /// The findings of a round in which the harness itself met an error.
+    pub fn from_error(error: anyhow::Error) -> Self {
         Self([(Check::Round, vec![format!("{error:#}")])].into())
     }
 
-    pub fn add(&mut self, check: Check, wrongs: impl IntoIterator<Item = impl ToString>) {
-        for wrong in wrongs {
-            self.0.entry(check).or_default().push(wrong.to_string());
+    pub fn add(&mut self, check: Check, failures: impl IntoIterator<Item = impl ToString>) {
+        for failure in failures {
+            self.0.entry(check).or_default().push(failure.to_string());
         }
     }
 
@@ -60,63 +70,65 @@ impl Findings {
     }
 }
 
-pub struct Wanted<'a> {
+/// What should be on the node after a round.
+pub struct Expected<'a> {
     pub apps: Vec<&'a str>,
-    /// With their sizes in MiB.
+    /// The claims' names, with their sizes in MiB.
     pub claims: &'a BTreeMap<String, u64>,
-    /// The pods to be restarted, as they were before the boot, on a node that promises that.
+    /// The pods that should be restarted, as they were before the boot. `None` without Relight.
     pub restarts: Option<&'a [Value]>,
 }
 
-pub fn judge(scene: &Scene, wanted: &Wanted<'_>) -> Findings {
+pub fn check_all(snapshot: &Snapshot, expected: &Expected<'_>) -> Findings {
     let mut found = Findings::default();
     let (control_plane, others): (Vec<_>, Vec<_>) =
-        scene.all("Pod").partition(|pod| pod["metadata"]["namespace"] == "kube-system");
-    let unready = control_plane.iter().filter(|pod| !scene.is_ready(pod));
+        snapshot.all("Pod").partition(|pod| pod["metadata"]["namespace"] == "kube-system");
+    let unready = control_plane.iter().filter(|pod| !snapshot.is_ready(pod));
     found.add(Check::Ready, unready.map(|pod| name(pod)));
-    let (pods, strays): (Vec<_>, Vec<_>) =
-        others.into_iter().partition(|pod| wanted.apps.contains(&app(name(pod))));
-    found.add(Check::Objects, strays.into_iter().map(name));
-    found.add(Check::Daemons, &scene.node.stopped);
-    judge_pods(scene, wanted, &pods, &mut found);
-    let volumes = judge_volumes(scene, wanted, &mut found);
-    judge_leaks(scene, &pods, &control_plane, &volumes, &mut found);
+    let (pods, unexpected): (Vec<_>, Vec<_>) =
+        others.into_iter().partition(|pod| expected.apps.contains(&app(name(pod))));
+    found.add(Check::Objects, unexpected.into_iter().map(name));
+    found.add(Check::Daemons, &snapshot.node.stopped);
+    check_pods(snapshot, expected, &pods, &mut found);
+    let volumes = check_volumes(snapshot, expected, &mut found);
+    check_leaks(snapshot, &pods, &control_plane, &volumes, &mut found);
     found
 }
 
-fn judge_pods(scene: &Scene, wanted: &Wanted<'_>, pods: &[&Value], found: &mut Findings) {
+fn check_pods(snapshot: &Snapshot, expected: &Expected<'_>, pods: &[&Value], found: &mut Findings) {
     let has_failed = |pod: &Value| pod["status"]["phase"] == "Failed";
-    let unready = wanted
+    let unready = expected
         .apps
         .iter()
-        .filter(|wanted| !pods.iter().any(|pod| app(name(pod)) == **wanted && scene.is_ready(pod)));
+        .filter(|it| !pods.iter().any(|pod| app(name(pod)) == **it && snapshot.is_ready(pod)));
     found.add(Check::Ready, unready);
     let lost =
         pods.iter().filter(|pod| has_failed(pod) && pod["metadata"]["ownerReferences"].is_null());
     found.add(Check::Survival, lost.map(|pod| name(pod)));
-    let spare = pods.iter().filter(|pod| !has_failed(pod) && !scene.is_ready(pod));
-    found.add(Check::Objects, spare.map(|pod| name(pod)));
-    if let Some(due) = wanted.restarts {
+    let extra = pods.iter().filter(|pod| !has_failed(pod) && !snapshot.is_ready(pod));
+    found.add(Check::Objects, extra.map(|pod| name(pod)));
+    if let Some(to_restart) = expected.restarts {
         // The boot starts its container once, and the restart in place a second time.
         let starts = |pod: &Value| pod["status"]["containerStatuses"][0]["restartCount"].as_u64();
-        let is_owed = |pod: &Value| {
-            let before = due.iter().find(|it| it["metadata"]["uid"] == pod["metadata"]["uid"]);
+        let awaits_restart = |pod: &Value| {
+            let before =
+                to_restart.iter().find(|it| it["metadata"]["uid"] == pod["metadata"]["uid"]);
             before.is_some_and(|before| starts(pod) < starts(before).map(|count| count + 2))
         };
-        let left = pods.iter().filter(|pod| has_failed(pod) || is_owed(pod));
+        let left = pods.iter().filter(|pod| has_failed(pod) || awaits_restart(pod));
         found.add(Check::Restarts, left.map(|pod| name(pod)));
     }
 }
 
 /// Returns the volumes that ought to exist, with their sizes in bytes.
-fn judge_volumes<'a>(
-    scene: &'a Scene,
-    wanted: &Wanted<'_>,
+fn check_volumes<'a>(
+    snapshot: &'a Snapshot,
+    expected: &Expected<'_>,
     found: &mut Findings,
 ) -> BTreeMap<&'a str, u64> {
     let mut volumes = BTreeMap::new();
-    for claim in scene.all("PersistentVolumeClaim") {
-        let Some(mebibytes) = wanted.claims.get(name(claim)) else {
+    for claim in snapshot.all("PersistentVolumeClaim") {
+        let Some(mebibytes) = expected.claims.get(name(claim)) else {
             found.add(Check::Objects, [format!("the claim {}", name(claim))]);
             continue;
         };
@@ -126,16 +138,17 @@ fn judge_volumes<'a>(
             found.add(Check::Growth, [format!("{} has {has}", name(claim))]);
         }
     }
-    let pvs = scene.all("PersistentVolume").map(name);
+    let pvs = snapshot.all("PersistentVolume").map(name);
     found.add(Check::Objects, pvs.filter(|pv| !volumes.contains_key(pv)));
 
     let belongs = |entry: &str| match entry.split('/').collect::<Vec<_>>()[..] {
         ["live", id] | ["live", id, "volume.json" | "image" | "data"] => volumes.contains_key(id),
         _ => false,
     };
-    found.add(Check::Pool, scene.node.pool.iter().filter(|entry| !belongs(entry)));
-    for (id, (length, space)) in &scene.node.images {
-        // The filesystem's map of an image's blocks counts as its space too.
+    found.add(Check::Pool, snapshot.node.pool.iter().filter(|entry| !belongs(entry)));
+    for (id, (length, space)) in &snapshot.node.images {
+        // The space may exceed the length a little, as it includes the filesystem's map of the
+        // image's blocks.
         let fits = |size: &u64| length == size && (*size..size + (1 << 20)).contains(space);
         if volumes.get(id.as_str()).is_some_and(|size| !fits(size)) {
             found.add(Check::Pool, [format!("{id} is {length} bytes long, and takes {space}")]);
@@ -144,15 +157,16 @@ fn judge_volumes<'a>(
     volumes
 }
 
-fn judge_leaks(
-    scene: &Scene,
+fn check_leaks(
+    snapshot: &Snapshot,
     pods: &[&Value],
     static_pods: &[&Value],
     volumes: &BTreeMap<&str, u64>,
     found: &mut Findings,
 ) {
-    let node = &scene.node;
-    // A static pod's folder is named by its hash. The lab's use the host's network, and so have no address.
+    let node = &snapshot.node;
+    // A static pod's folder is named after its config hash. The lab's static pods use the host's
+    // network, so they have no address.
     let hashes =
         static_pods.iter().map(|pod| &pod["metadata"]["annotations"]["kubernetes.io/config.hash"]);
     let folders: Vec<_> = pods
@@ -161,13 +175,13 @@ fn judge_leaks(
         .chain(hashes)
         .filter_map(Value::as_str)
         .collect();
-    let of_a_pod = |path: &str| folders.iter().any(|folder| path.contains(folder));
-    let of_a_task = |path: &str| node.tasks.iter().any(|task| path.contains(task));
+    let belongs_to_pod = |path: &str| folders.iter().any(|folder| path.contains(folder));
+    let belongs_to_task = |path: &str| node.tasks.iter().any(|task| path.contains(task));
     let mut seen = BTreeSet::new();
 
     let mounts = node.mounts.iter().filter(|path| {
-        let is_stray = (path.starts_with("/var/lib/") && !of_a_pod(path))
-            || (path.starts_with("/run/containerd/") && !of_a_task(path));
+        let is_stray = (path.starts_with("/var/lib/") && !belongs_to_pod(path))
+            || (path.starts_with("/run/containerd/") && !belongs_to_task(path));
         is_stray || (path.starts_with("/var/lib/") && !seen.insert(*path))
     });
     found.add(Check::Mounts, mounts);
@@ -180,8 +194,9 @@ fn judge_leaks(
             !volumes.contains_key(rest.trim_end_matches("/image")) || !seen.insert(*file)
         }
         None if file.contains("/volumes/creating/") || file.contains("/volumes/deleting/") => true,
-        // The kubelet's lock on a block volume. The rest are the machine's.
-        None => file.contains("/volumeDevices/") && !of_a_pod(file),
+        // The kubelet keeps a loop device open on each block volume. Any other belongs to the lab
+        // or its host.
+        None => file.contains("/volumeDevices/") && !belongs_to_pod(file),
     });
     found.add(Check::Loops, loops);
 
@@ -191,11 +206,11 @@ fn judge_leaks(
             .any(|pod| pod["status"]["podIP"] == address && pod["status"]["phase"] != "Failed")
     };
     found.add(Check::Leases, node.leases.iter().filter(|address| !is_held(address)));
-    found.add(Check::Leases, node.results.iter().filter(|file| !of_a_task(file)));
-    found.add(Check::PodFolders, node.pod_folders.iter().filter(|uid| !of_a_pod(uid)));
+    found.add(Check::Leases, node.results.iter().filter(|file| !belongs_to_task(file)));
+    found.add(Check::PodFolders, node.pod_folders.iter().filter(|uid| !belongs_to_pod(uid)));
 
-    // Clearing too much is as wrong.
-    for pod in pods.iter().filter(|pod| scene.is_ready(pod)) {
+    // Removing what a live pod needs is a failure too.
+    for pod in pods.iter().filter(|pod| snapshot.is_ready(pod)) {
         let has = |all: &[String], value: &Value| all.iter().any(|one| value == one);
         if !has(&node.leases, &pod["status"]["podIP"]) {
             found.add(Check::Leases, [format!("{} has none", name(pod))]);
@@ -204,14 +219,19 @@ fn judge_leaks(
             found.add(Check::PodFolders, [format!("{} has none", name(pod))]);
         }
     }
-    let taken =
-        node.quarantined.iter().filter(|path| of_a_pod(path) && !path.ends_with("/vol_data.json"));
-    found.add(Check::PodFolders, taken.map(|path| format!("{path} is in quarantine")));
+    let wrongly_quarantined = node
+        .quarantined
+        .iter()
+        .filter(|path| belongs_to_pod(path) && !path.ends_with("/vol_data.json"));
+    found
+        .add(Check::PodFolders, wrongly_quarantined.map(|path| format!("{path} is in quarantine")));
 }
 
-/// The pods of `apps` whose deletion, as the API server has recorded it, had no cause.
+/// Returns the pods of `apps` that the audit log shows were wrongly deleted or evicted.
+///
+/// Only a pod that the kubelet rejected, and that has a controller, may be deleted.
 pub fn deleted_without_cause(audit: &[Value], apps: &[&str]) -> Vec<String> {
-    let (mut seen, mut wrongs) = (BTreeSet::new(), Vec::new());
+    let (mut seen, mut failures) = (BTreeSet::new(), Vec::new());
     for record in audit {
         let (target, status) = (&record["objectRef"], &record["responseObject"]["status"]);
         let pod = text(&target["name"]);
@@ -219,19 +239,20 @@ pub fn deleted_without_cause(audit: &[Value], apps: &[&str]) -> Vec<String> {
             && (record["verb"] == "delete" || target["subresource"] == "eviction")
             && !text(&record["requestURI"]).contains("dryRun=All")
             && record["responseStatus"]["code"].as_u64().is_some_and(|code| code < 300);
-        // The kubelet only finishes what another has begun.
-        let is_kubelets = text(&record["userAgent"]).starts_with("kubelet/");
+        // The kubelet only completes a deletion that another client has started.
+        let is_from_kubelet = text(&record["userAgent"]).starts_with("kubelet/");
         let uid = text(&record["responseObject"]["metadata"]["uid"]);
-        if !is_deletion || is_kubelets || !apps.contains(&app(pod)) || !seen.insert((pod, uid)) {
+        if !is_deletion || is_from_kubelet || !apps.contains(&app(pod)) || !seen.insert((pod, uid))
+        {
             continue;
         }
         let was_rejected = status["phase"] == "Failed" && status["reason"].is_string();
         if was_rejected && record["responseObject"]["metadata"]["ownerReferences"].is_array() {
             continue;
         }
-        wrongs.push(format!("{pod}, by {}", record["userAgent"]));
+        failures.push(format!("{pod}, by {}", record["userAgent"]));
     }
-    wrongs
+    failures
 }
 
 #[cfg(test)]

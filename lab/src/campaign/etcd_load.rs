@@ -1,4 +1,5 @@
-//! A stream of writes to etcd, through the API server, and a check that those it acknowledged are kept.
+//! Writes to etcd through the API server during a power cut, and checks that no acknowledged write
+//! is lost.
 
 use std::collections::HashSet;
 use std::process::Command;
@@ -8,9 +9,9 @@ use serde_json::json;
 
 use crate::{Namespace, SCRIPT, command, wait};
 
-/// More than the machine writes before the cut.
+/// This is more than the machine can write before the cut comes.
 const OBJECTS: usize = 4000;
-const BEFORE_THE_CUT: usize = 100;
+const OBJECTS_BEFORE_CUT: usize = 100;
 
 /// The ConfigMaps whose creation the API server has acknowledged.
 #[derive(Debug, Default)]
@@ -34,10 +35,10 @@ pub fn during(namespace: &Namespace<'_>, cut: impl FnOnce() -> Result<()>) -> Re
         "-f=-",
     ]);
     std::thread::scope(|scope| {
-        // The cut ends it.
+        // This kubectl runs until the cut kills it.
         let writer = scope.spawn(|| command::attempt(&mut kubectl, objects.as_bytes()));
         wait::until("etcd is under load", || {
-            namespace.kubectl(&format!("get configmap/load-{BEFORE_THE_CUT}"))
+            namespace.kubectl(&format!("get configmap/load-{OBJECTS_BEFORE_CUT}"))
         })?;
         cut()?;
         let output = writer.join().map_err(|_| anyhow!("the writer has panicked"))??;
@@ -51,7 +52,7 @@ impl Acknowledged {
         self.0.len() as u64
     }
 
-    /// Counts those that are missing, and deletes the rest.
+    /// Counts the acknowledged ConfigMaps that are missing, and deletes the others.
     pub fn take_lost(&self, namespace: &Namespace<'_>) -> Result<u64> {
         if self.0.is_empty() {
             return Ok(0);

@@ -1,4 +1,5 @@
-//! New images for the node: from a file, as at an offline site, or from a registry.
+//! Brings a new container image to the node, by an import from a file, as at an offline site, or by
+//! a pull from a registry.
 
 use anyhow::{Result, ensure};
 
@@ -7,8 +8,8 @@ use crate::{Lab, Namespace};
 
 const FOLDER: &str = "/var/lib/lab-images";
 
-/// A folder that busybox's web server serves is registry enough for a pull. It takes the
-/// manifest's media type from the end of the tag.
+/// The registry is a folder that busybox's web server serves. This setting makes the server give
+/// the manifest's media type for a tag that ends in `.oci`.
 const REGISTRY_SETTINGS: &str = ".oci:application/vnd.oci.image.manifest.v1+json";
 const REGISTRY: &str = "127.0.0.1:5000";
 
@@ -18,7 +19,8 @@ pub enum Source {
     Pull,
 }
 
-/// An image that the runtime does not have yet. Its source is safely on the node's disk.
+/// An image that the runtime does not have yet. Its archive is synced to the disk, so a cut cannot
+/// damage that.
 #[derive(Debug)]
 pub struct NewImage {
     name: String,
@@ -44,7 +46,7 @@ impl NewImage {
         Ok(Self { name: name.into(), source })
     }
 
-    /// What a pod calls it.
+    /// The name to put in a pod spec.
     pub fn reference(&self) -> String {
         match self.source {
             Source::Import => format!("lab/{}:1", self.name),
@@ -52,13 +54,14 @@ impl NewImage {
         }
     }
 
-    /// What has to be done before a pod can use it.
+    /// The request that imports the image, or `None` if the kubelet pulls it.
     pub fn import(&self) -> Option<Request> {
         let script = format!("ctr -n k8s.io images import {FOLDER}/{}.tar", self.name);
         (self.source == Source::Import).then_some(Request::OnNode(script))
     }
 
-    /// Fails unless `pod` sees the files that `lab image` put in. A pod can run on empty ones with no error.
+    /// Fails unless `pod` sees the files that `lab image` put in the image. A pod can start without
+    /// an error even if they are empty.
     pub fn check(&self, namespace: &Namespace<'_>, pod: &str) -> Result<()> {
         let found = namespace.exec(pod, "cat /files/*")?;
         let expected = (1..=100).map(|number| format!("{} {number:03}", self.name));

@@ -1,4 +1,5 @@
-//! What runs on the node, and so what ought to be there after a round.
+//! The crash test's workloads. It tracks what it has created and deleted, so it knows what should
+//! be on the node after a round.
 
 use std::collections::BTreeMap;
 
@@ -22,19 +23,19 @@ pub const VENDOR_UNIT: &str = "vendor";
 /// The vendor's plugins that start with the node.
 pub const PLUGINS: [&str; 2] = ["gadget", "storage"];
 
-/// A pod that comes and goes, with a claim of the same name.
+/// A short-lived pod, with a claim of the same name. Each round adds one and deletes one.
 struct Guest {
     name: String,
     owner: Owner,
-    /// Where it keeps its name, once that write has been acknowledged.
+    /// The file on its volume that it writes its name to, or `None` if it has no volume.
     file: Option<&'static str>,
     has_written: bool,
-    /// Its image, if that came with it.
+    /// Its image, if that is new to the node.
     image: Option<NewImage>,
 }
 
 impl Guest {
-    /// Its pod, as `kubectl exec` takes it.
+    /// The name to give to `kubectl exec`.
     fn pod(&self) -> String {
         match self.owner {
             Owner::Nobody => self.name.clone(),
@@ -49,10 +50,10 @@ pub struct Load<'a> {
     pub writers: Writers<'a>,
     pub database: Database<'a>,
     requests: Requests,
-    /// The objects of the apps that stay.
-    residents: Vec<Value>,
+    /// The manifests of the apps that run through all rounds.
+    permanent_apps: Vec<Value>,
     guests: Vec<Guest>,
-    arrivals: u32,
+    guests_created: u32,
     /// The claims that ought to exist, with their sizes in MiB.
     pub claims: BTreeMap<String, u64>,
 }
@@ -64,16 +65,16 @@ impl<'a> Load<'a> {
             VENDOR_UNIT,
             &[vendor::device(PLUGINS[0]), vendor::csi(PLUGINS[1])],
         )?;
-        let mut residents = vec![
+        let mut permanent_apps = vec![
             workload("Deployment", &labelled(pod(LABELLED)), 1),
-            // Its label must not cost it its life.
+            // This pod has the label and no controller, so it must be restarted and never deleted.
             labelled(pod("bare")),
             workload("Deployment", &asking_for(pod("gadget"), "example.com/gadget"), 1),
         ];
         if has_relight && namespace.lab.has_kvm {
-            residents.push(unprivileged(using_kvm(pod("vm"))));
+            permanent_apps.push(unprivileged(using_kvm(pod("vm"))));
         }
-        namespace.apply(&residents)?;
+        namespace.apply(&permanent_apps)?;
         let (database, writers, claims) = if has_relight {
             let mut claims =
                 BTreeMap::from(VOLUMES.map(|(kind, size, _)| (format!("{kind}-db-0"), size)));
@@ -88,9 +89,9 @@ impl<'a> Load<'a> {
             writers,
             database,
             requests: Requests::default(),
-            residents,
+            permanent_apps,
             guests: Vec::new(),
-            arrivals: 0,
+            guests_created: 0,
             claims,
         };
         this.arrive(("ext4", Owner::Nobody), None)?;
@@ -99,8 +100,9 @@ impl<'a> Load<'a> {
 
     /// The apps that ought to have one Ready pod each.
     pub fn apps(&self) -> Vec<&str> {
-        let residents = self.residents.iter().filter_map(|app| app["metadata"]["name"].as_str());
-        residents
+        let permanent_apps =
+            self.permanent_apps.iter().filter_map(|app| app["metadata"]["name"].as_str());
+        permanent_apps
             .chain(["db", database::APP])
             .chain(self.guests.iter().map(|guest| guest.name.as_str()))
             .collect()
@@ -110,19 +112,20 @@ impl<'a> Load<'a> {
         self.requests.make(self.namespace, request);
     }
 
-    /// Makes the requests that a cut has held up.
+    /// Repeats the requests that failed because of a cut.
     pub fn catch_up(&mut self) -> Result<()> {
         self.requests.catch_up(self.namespace)
     }
 
-    /// An image for the guest that arrives next.
+    /// Prepares a new image for the next guest.
     pub fn prepare_image(&self, source: Source) -> Result<NewImage> {
-        NewImage::prepare(self.namespace.lab, &format!("image{}", self.arrivals), source)
+        NewImage::prepare(self.namespace.lab, &format!("image{}", self.guests_created), source)
     }
 
+    /// Creates a guest with a volume of this `kind`.
     pub fn arrive(&mut self, (kind, owner): (&str, Owner), image: Option<NewImage>) -> Result<()> {
-        self.arrivals += 1;
-        let name = format!("guest{}", self.arrivals);
+        self.guests_created += 1;
+        let name = format!("guest{}", self.guests_created);
         let (mut pod, mut objects, mut file) = (pod(&name), Vec::new(), None);
         if let Some(image) = &image {
             pod = with(pod, "spec.containers.0.image", json!(image.reference()));
@@ -159,6 +162,7 @@ impl<'a> Load<'a> {
         Ok(())
     }
 
+    /// Adds 8 MiB to the writers' claim that the plan names, if it names one.
     pub fn grow(&mut self, plan: &Plan) {
         let Some(name) = plan.grows.map(|kind| format!("{kind}-db-0")) else { return };
         let Some(size) = self.claims.get_mut(&name) else { return };
@@ -190,7 +194,8 @@ impl<'a> Load<'a> {
         })
     }
 
-    /// Has each new guest write its name, and fails if an older one has lost its own.
+    /// Makes each new guest write its name to its volume, and checks that older guests still find
+    /// theirs.
     pub fn check_guests(&mut self) -> Result<()> {
         for guest in &mut self.guests {
             let pod = guest.pod();

@@ -1,18 +1,22 @@
-//! The crash campaign: a node under a mixed load takes one fault after another.
+//! The crash test: it injects one fault after another into a node under load. See
+//! docs/crash-test.md.
+//!
+//! In each round, `plan` chooses a fault, `inject` carries it out while `load` changes the
+//! workloads, and `node` compares snapshots of the node with `checks` until all of them pass.
 
 mod checks;
 pub mod controls;
-mod ends;
 mod etcd_load;
+mod exits;
 mod images;
-mod inflict;
+mod inject;
 mod load;
 mod node;
 mod plan;
 pub mod record;
 pub mod report;
 mod requests;
-mod scene;
+mod snapshot;
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -26,37 +30,40 @@ use self::plan::Plan;
 use self::record::Record;
 use crate::{Lab, Namespace, NodeKind, command, packages};
 
-/// The machine's disk takes 2 GiB, and a stock node fails many rounds.
-const MOST_DISKS: usize = 3;
+/// How many failed rounds keep a copy of their disk. The machine's takes 2 GiB, and a node without
+/// Relight fails many rounds.
+const MAX_SAVED_DISKS: usize = 3;
 
+/// The settings of one run of the crash test.
 #[derive(Debug)]
 pub struct Campaign {
     pub kind: NodeKind,
     pub seed: u64,
     pub rounds: u64,
     pub has_relight: bool,
-    /// Leaves out the rounds with any other fault.
+    /// If set, only the rounds with this fault are run.
     pub only: Option<Fault>,
-    /// How long the node has, from the end of a fault.
+    /// How long the node has to recover, from the end of a fault.
     pub patience: Duration,
-    /// How long it is left alone after the last round, before that is judged once more.
+    /// How long the node is left alone after the last round, before it is checked once more.
     pub rest: Duration,
-    /// For the results, and for what a failed round leaves.
+    /// Where the results and the evidence of failed rounds go.
     pub folder: PathBuf,
 }
 
 impl Campaign {
-    /// Plays the rounds that have no result yet, and returns all results.
+    /// Runs the rounds that have no result yet, and returns all results.
     pub fn run(&self) -> Result<Vec<Record>> {
         self.play(|rounds| on_new_node(self.kind, self.has_relight, rounds))
     }
 
-    /// Like [`Self::run`], on a node that is up and has Relight if it should. It leaves its load there.
+    /// Like [`Self::run`], on a node that the caller has prepared. The workloads stay on the node.
     pub fn run_on(&self, lab: &Lab) -> Result<Vec<Record>> {
         self.play(|rounds| under_load(lab, self.has_relight, rounds))
     }
 
-    /// `on_node` is given the rounds to play, which end with the first that fails.
+    /// `on_node` provides a node, and calls its argument to run rounds there. After a round fails,
+    /// it is called again for the remaining rounds.
     fn play(
         &self,
         on_node: impl Fn(&mut dyn FnMut(&mut Node<'_>) -> Result<()>) -> Result<()>,
@@ -64,7 +71,7 @@ impl Campaign {
         fs_err::create_dir_all(&self.folder)?;
         let results = self.folder.join(record::FILE);
         let mut done = record::read(&results)?;
-        let mut due = (1..=self.rounds)
+        let mut pending = (1..=self.rounds)
             .filter(|round| !done.iter().any(|record| record.round == *round))
             .map(|round| (round, Plan::draw(self.kind, self.seed, round)))
             .filter(|(_, plan)| self.has_relight || !plan.fault.needs_relight())
@@ -79,11 +86,11 @@ impl Campaign {
             self.folder.display()
         );
 
-        while due.peek().is_some() {
+        while pending.peek().is_some() {
             on_node(&mut |node| {
-                while let Some((round, plan)) = due.next() {
+                while let Some((round, plan)) = pending.next() {
                     let mut outcome = node.round(&plan, self.patience);
-                    if due.peek().is_none() && outcome.findings.0.is_empty() {
+                    if pending.peek().is_none() && outcome.findings.0.is_empty() {
                         outcome.findings = node.rest(self.rest);
                     }
                     let record = Record { round, fault: plan.fault, build: build.clone(), outcome };
@@ -93,12 +100,12 @@ impl Campaign {
                     let record = &done[done.len() - 1];
                     if !record.has_passed() {
                         let failures = done.iter().filter(|record| !record.has_passed()).count();
-                        // The next round would only fail for the same reason.
+                        // Give up this node, where the next round would fail for the same reason.
                         return self.keep_evidence(
                             node.load.namespace.lab,
                             &plan,
                             record,
-                            failures <= MOST_DISKS,
+                            failures <= MAX_SAVED_DISKS,
                         );
                     }
                 }
@@ -117,8 +124,8 @@ impl Campaign {
     ) -> Result<()> {
         let folder = self.folder.join(format!("round-{}", record.round));
         lab.save_evidence_in(&folder)?;
-        let account = format!("SEED={}\n{plan:#?}\n{record:#?}\n", self.seed);
-        fs_err::write(folder.join("round.txt"), account)?;
+        let description = format!("SEED={}\n{plan:#?}\n{record:#?}\n", self.seed);
+        fs_err::write(folder.join("round.txt"), description)?;
         if with_disk {
             lab.cut()?;
             lab.save_disk(&folder.join("disk.img"))?;

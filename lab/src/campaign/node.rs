@@ -1,37 +1,39 @@
-//! One node under its load, for as many rounds as it passes.
+//! Runs rounds on one node: it injects each fault, waits for the recovery, and checks the result.
 
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::checks::{self, Check, Findings, Wanted};
-use super::ends::{self, Ends};
-use super::inflict::{Aftermath, inflict};
+use super::checks::{self, Check, Expected, Findings};
+use super::exits::{self, DaemonExits};
+use super::inject::{InjectedFault, inject};
 use super::load::{Load, PLUGINS, VENDOR_UNIT};
 use super::plan::Plan;
-use super::scene::Scene;
+use super::snapshot::Snapshot;
 use crate::audit::Audit;
 use crate::wait::{self, PATIENCE};
 use crate::{Namespace, database};
 
+/// The result of one round. Its field names are those in `rounds.jsonl`.
 #[derive(Debug, Default, Deserialize, Serialize)]
 pub struct Outcome {
     pub cuts: usize,
     pub missed_its_moment: bool,
+    /// How many writes were acknowledged in this round.
     pub writes: u64,
-    /// Of all writes on this node so far, unless they could not be read.
+    /// How many of all writes on this node so far are missing, or `None` if they could not be read.
     pub lost_writes: Option<u64>,
-    /// The same two for PostgreSQL's rows, and for the objects of a round that puts etcd under load.
+    /// This and the next three are the same counts for PostgreSQL's rows and for objects in etcd.
     pub rows: u64,
     pub lost_rows: Option<u64>,
     pub etcd_writes: u64,
     pub lost_etcd_writes: Option<u64>,
     /// Seconds from the end of the fault until every pod was Ready, and stayed so.
     pub ready_after: Option<f64>,
-    /// The same, until nothing at all was wrong.
+    /// Seconds from the end of the fault until every check passed.
     pub clean_after: Option<f64>,
-    /// What was wrong at the last look but one.
+    /// The checks that still failed in the last snapshot but one, which were the slowest to pass.
     pub slowest: Findings,
     pub findings: Findings,
 }
@@ -39,27 +41,27 @@ pub struct Outcome {
 pub struct Node<'a> {
     pub load: Load<'a>,
     audit: Audit,
-    pub ends: Ends,
+    pub exits: DaemonExits,
 }
 
 impl<'a> Node<'a> {
     pub fn start(namespace: &'a Namespace<'a>, has_relight: bool) -> Result<Self> {
-        let ends = Ends::keep(namespace.lab)?;
+        let exits = DaemonExits::start_recording(namespace.lab)?;
         let load = Load::start(namespace, has_relight)?;
-        let mut this = Self { load, audit: Audit::default(), ends };
-        let Outcome { findings, .. } = this.judge(&Aftermath::of_nothing(), PATIENCE)?;
+        let mut this = Self { load, audit: Audit::default(), exits };
+        let Outcome { findings, .. } = this.evaluate(&InjectedFault::no_fault(), PATIENCE)?;
         ensure!(findings.0.is_empty(), "before any fault: {findings:?}");
         Ok(this)
     }
 
-    pub fn round(&mut self, plan: &Plan, patience: Duration) -> Outcome {
-        self.load.writers.uses_folder = plan.forces_log;
+    pub fn round(&mut self, plan: &Plan, timeout: Duration) -> Outcome {
+        self.load.writers.uses_folder = plan.writes_to_folder;
         let (writers, database) = (self.load.writers.clone(), self.load.database.clone());
         let (writes, rows) = (writers.acknowledged(), database.committed());
-        let aftermath = database.during(5, || writers.during(5, || inflict(&mut self.load, plan)));
-        let outcome = aftermath.and_then(|aftermath| self.judge(&aftermath, patience));
+        let injected = database.during(5, || writers.during(5, || inject(&mut self.load, plan)));
+        let outcome = injected.and_then(|injected| self.evaluate(&injected, timeout));
         let outcome = outcome.unwrap_or_else(|error| Outcome {
-            findings: Findings::of_error(error),
+            findings: Findings::from_error(error),
             ..Outcome::default()
         });
         Outcome {
@@ -69,42 +71,43 @@ impl<'a> Node<'a> {
         }
     }
 
-    /// Leaves the node alone, so that grace periods run out, and judges it again.
+    /// Leaves the node alone, so that grace periods run out, and checks it again.
     pub fn rest(&mut self, time: Duration) -> Findings {
         std::thread::sleep(time);
-        let outcome = self.judge(&Aftermath::of_nothing(), Duration::ZERO);
-        outcome.map_or_else(Findings::of_error, |outcome| outcome.findings)
+        let outcome = self.evaluate(&InjectedFault::no_fault(), Duration::ZERO);
+        outcome.map_or_else(Findings::from_error, |outcome| outcome.findings)
     }
 
-    fn judge(&mut self, aftermath: &Aftermath, patience: Duration) -> Result<Outcome> {
-        let mut outcome = self.settle(aftermath, patience);
+    /// Waits for the recovery, and then runs the checks that are made only once in a round.
+    fn evaluate(&mut self, injected: &InjectedFault, timeout: Duration) -> Result<Outcome> {
+        let mut outcome = self.wait_for_recovery(injected, timeout);
         let found = &mut outcome.findings;
         let (audit, apps) = (self.audit.take()?, self.load.apps());
         found.add(Check::Deletions, checks::deleted_without_cause(&audit, &apps));
 
-        let ends = self.ends.take(self.load.namespace.lab)?;
-        found.add(Check::Daemons, ends::unexplained(ends, aftermath));
+        let exits = self.exits.take(self.load.namespace.lab)?;
+        found.add(Check::Daemons, exits::unexplained(exits, injected));
 
         // What is in a volume can be read only through a pod that runs.
         let has_api = !found.has(Check::Round);
         let unready = found.0.get(&Check::Ready).cloned().unwrap_or_default();
         let runs = |app: &str| has_api && !unready.iter().any(|other| other == app);
-        // What cannot be read although its pod runs is lost, all of it.
+        // If the pod runs and its data cannot be read, all of that data counts as lost.
         let mut count = |what: &str, all: u64, lost: Result<u64>| {
-            let wrong = match &lost {
+            let failure = match &lost {
                 Ok(0) => None,
                 Ok(lost) => Some(format!("{lost} {what} are missing")),
                 Err(error) => Some(format!("the {what} cannot be read: {error:#}")),
             };
-            found.add(Check::Writes, wrong);
+            found.add(Check::Writes, failure);
             Some(lost.unwrap_or(all))
         };
-        outcome.etcd_writes = aftermath.etcd_writes.count();
+        outcome.etcd_writes = injected.etcd_writes.count();
         if has_api {
             outcome.lost_etcd_writes = count(
                 "objects",
                 outcome.etcd_writes,
-                aftermath.etcd_writes.take_lost(self.load.namespace),
+                injected.etcd_writes.take_lost(self.load.namespace),
             );
         }
         if runs(database::APP) {
@@ -134,39 +137,40 @@ impl<'a> Node<'a> {
         Ok(outcome)
     }
 
-    /// Looks until nothing is wrong, or `patience` has run out.
-    fn settle(&mut self, aftermath: &Aftermath, patience: Duration) -> Outcome {
+    /// Checks the node again and again, until every check passes or `timeout` has run out.
+    fn wait_for_recovery(&mut self, injected: &InjectedFault, timeout: Duration) -> Outcome {
         let mut outcome = Outcome {
-            cuts: aftermath.cuts,
-            missed_its_moment: aftermath.missed,
+            cuts: injected.cuts,
+            missed_its_moment: injected.missed_moment,
             ..Outcome::default()
         };
         loop {
             let started = Instant::now();
             outcome.slowest = std::mem::take(&mut outcome.findings);
-            outcome.findings = self.look(aftermath).unwrap_or_else(Findings::of_error);
-            let (found, elapsed) = (&outcome.findings, aftermath.relief.elapsed());
+            outcome.findings = self.check_snapshot(injected).unwrap_or_else(Findings::from_error);
+            let (found, elapsed) = (&outcome.findings, injected.ended_at.elapsed());
             let is_ready = !found.has(Check::Round) && !found.has(Check::Ready);
             let now = Some((elapsed.as_secs_f64() * 10.0).round() / 10.0);
             outcome.ready_after = outcome.ready_after.or(now).filter(|_| is_ready);
             outcome.clean_after = now.filter(|_| found.0.is_empty());
-            // The other pods are given their time first, so that their data is read.
-            let is_over =
-                found.has(Check::Survival) && elapsed > patience.min(Duration::from_secs(60));
-            if found.0.is_empty() || is_over || elapsed > patience {
+            // A failed bare pod never recovers. Still give the other pods a minute, so that their
+            // data can be read.
+            let cannot_recover =
+                found.has(Check::Survival) && elapsed > timeout.min(Duration::from_secs(60));
+            if found.0.is_empty() || cannot_recover || elapsed > timeout {
                 return outcome;
             }
-            // Looking takes processor time from the node.
+            // Pause, because each snapshot takes processor time from the node.
             std::thread::sleep((started.elapsed() * 2).min(Duration::from_secs(2)));
         }
     }
 
-    fn look(&mut self, aftermath: &Aftermath) -> Result<Findings> {
+    fn check_snapshot(&mut self, injected: &InjectedFault) -> Result<Findings> {
         self.load.catch_up()?;
         let Load { namespace, has_relight, claims, .. } = &self.load;
-        let restarts = has_relight.then_some(aftermath.due.as_slice());
-        let wanted = Wanted { apps: self.load.apps(), claims, restarts };
-        let mut found = checks::judge(&Scene::take(namespace)?, &wanted);
+        let restarts = has_relight.then_some(injected.labelled_pods.as_slice());
+        let expected = Expected { apps: self.load.apps(), claims, restarts };
+        let mut found = checks::check_all(&Snapshot::take(namespace)?, &expected);
         if found.has(Check::Ready) {
             return Ok(found);
         }

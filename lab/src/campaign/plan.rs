@@ -1,4 +1,4 @@
-//! What a round will do. It follows from the seed and the round's number alone.
+//! Chooses each round's fault and its details, from the seed and the round's number alone.
 
 use clap::ValueEnum;
 use fastrand::Rng;
@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 use crate::writers::VOLUMES;
 use crate::{DAEMONS, NodeKind};
 
-/// The check of the root filesystem, its first write, Relight's start, the runtime's and the kubelet's.
+/// The units at which a boot can be cut: the root filesystem's check, its remount for writing, and
+/// the start of Relight, the runtime and the kubelet.
 const BOOT_STAGES: [&str; 5] = [
     "systemd-fsck-root.service",
     "systemd-remount-fs.service",
@@ -16,6 +17,7 @@ const BOOT_STAGES: [&str; 5] = [
     "kubelet.service",
 ];
 
+/// The table in docs/crash-test.md describes each fault.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize, ValueEnum)]
 #[serde(rename_all = "kebab-case")]
 pub enum Fault {
@@ -35,8 +37,10 @@ pub enum Fault {
 }
 
 impl Fault {
-    /// The faults that this kind of node takes. Only the machine's etcd loses power and only its boot is
-    /// a real one, and its API server is down at every boot.
+    /// The faults that apply to this kind of node.
+    ///
+    /// Only the machine has a real boot and an etcd that loses power. It needs no `ApiDownAtBoot`,
+    /// because its API server is down at every boot.
     pub fn of_node(kind: NodeKind) -> Vec<Self> {
         let suits = |fault: &Self| match fault {
             Self::ApiDownAtBoot => kind == NodeKind::Namespace,
@@ -70,7 +74,7 @@ impl Fault {
     }
 }
 
-/// A change on the node, which sets the fault off.
+/// A change on the node that triggers the fault.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Moment {
     PodFolder,
@@ -88,7 +92,7 @@ pub enum Moment {
 
 impl Moment {
     /// A command whose output changes at this moment.
-    pub fn sign(self) -> &'static str {
+    pub fn probe_command(self) -> &'static str {
         match self {
             Self::PodFolder => "echo /var/lib/kubelet/pods/*",
             Self::Mount => "grep -c /var/lib/kubelet/ /proc/self/mountinfo",
@@ -106,6 +110,7 @@ impl Moment {
     }
 }
 
+/// The controller of a guest's pod.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Owner {
     Nobody,
@@ -118,35 +123,38 @@ pub enum Owner {
 pub struct Plan {
     pub fault: Fault,
     pub moment: Moment,
-    /// From the moment to the fault.
+    /// The time from the moment to the fault.
     pub delay_ms: u64,
-    /// How long a state lasts: a boot that is cut again, the API server's absence, a full disk.
-    pub spell_ms: u64,
+    /// How long the fault lasts: the time between two cuts, without the API server, or with a full
+    /// disk.
+    pub duration_ms: u64,
+    /// The daemon that `KilledDaemon` kills.
     pub victim: &'static str,
-    /// The kind of volume, and the owner, of the pod that arrives.
+    /// The new guest's kind of volume, and its controller.
     pub arrival: (&'static str, Owner),
-    /// Whether it is that same pod that leaves, and not the oldest.
+    /// Whether the round deletes the new guest, and not the oldest.
     pub arrival_leaves: bool,
-    /// Whether the pod that leaves is deleted by force.
+    /// Whether that guest is deleted with `--force`.
     pub force: bool,
     /// The writers' volume that grows.
     pub grows: Option<&'static str>,
-    /// For a full disk: whether the power is cut too. For a deletion: whether it is aimed at the volume's.
-    pub twist: bool,
-    /// Whether a writer syncs on the node's own filesystem. That tears other files, and its absence
-    /// shows up a daemon that has not synced.
-    pub forces_log: bool,
+    /// Picks a fault's second form. `FullDisk` then also cuts the power, and `CutAtDeletion` waits
+    /// for the deletion of the volume.
+    pub is_variant: bool,
+    /// Whether a writer syncs on the node's root filesystem. Both cases matter: its syncs tear
+    /// other files, and without them a daemon that forgot to sync is exposed.
+    pub writes_to_folder: bool,
     /// The unit at which a boot is cut.
     pub boot_stage: &'static str,
 }
 
 impl Plan {
-    /// The rounds come in sets that have each of the node's faults once, in an order of their own.
+    /// Plans a round. Rounds come in sets, and each set has every fault once, in a random order.
     pub fn draw(kind: NodeKind, seed: u64, round: u64) -> Self {
         let mut faults = Fault::of_node(kind);
         let count = faults.len() as u64;
         let (set, place) = ((round - 1) / count, (round - 1) % count);
-        stream(seed, !set).shuffle(&mut faults);
+        random_stream(seed, !set).shuffle(&mut faults);
         Self::of(faults[usize::try_from(place).unwrap_or_default()], seed, round)
     }
 
@@ -154,7 +162,7 @@ impl Plan {
         fn pick<T: Copy>(random: &mut Rng, choices: &[T]) -> T {
             choices[random.usize(..choices.len())]
         }
-        let random = &mut stream(seed, round);
+        let random = &mut random_stream(seed, round);
         let victim = pick(random, &DAEMONS);
         let moment = match (fault, victim) {
             (Fault::KilledDaemon, "csi-plugin") => {
@@ -162,14 +170,14 @@ impl Plan {
             }
             _ => pick(random, fault.moments()),
         };
-        // Growing ext4 needs a capability that some hosts withhold.
+        // ext4 is left out, because growing it needs a capability that some hosts withhold.
         let grows = pick(random, &["xfs", "block"]);
         let longest_delay = pick(random, &[10, 100, 1000]);
         Self {
             fault,
             moment,
             delay_ms: random.u64(..longest_delay),
-            spell_ms: match fault {
+            duration_ms: match fault {
                 Fault::TwoCuts => random.u64(..2000),
                 _ => random.u64(3000..8000),
             },
@@ -181,14 +189,14 @@ impl Plan {
             arrival_leaves: random.u8(..3) == 0,
             force: random.u8(..3) == 0,
             grows: (random.u8(..4) == 0 || moment == Moment::Growth).then_some(grows),
-            twist: random.bool(),
-            forces_log: random.bool(),
+            is_variant: random.bool(),
+            writes_to_folder: random.bool(),
             boot_stage: pick(random, &BOOT_STAGES),
         }
     }
 }
 
-fn stream(seed: u64, number: u64) -> Rng {
+fn random_stream(seed: u64, number: u64) -> Rng {
     Rng::with_seed(Rng::with_seed(seed).u64(..) ^ Rng::with_seed(number).fork().u64(..))
 }
 

@@ -1,4 +1,5 @@
-//! A campaign's results: one line of JSON for each round, so that it can be resumed.
+//! Stores the crash test's results as one line of JSON for each round, so that a run can be
+//! resumed.
 
 use std::path::Path;
 
@@ -15,7 +16,7 @@ pub const FILE: &str = "rounds.jsonl";
 pub struct Record {
     pub round: u64,
     pub fault: Fault,
-    /// A checksum of the five executables; none on a stock node.
+    /// A checksum of Relight's executables, or `None` on a node without Relight.
     pub build: Option<String>,
     #[serde(flatten)]
     pub outcome: Outcome,
@@ -27,7 +28,7 @@ impl Record {
     }
 }
 
-/// Replaces the file whole, and syncs it, so that a host that goes down loses only the round that it was playing.
+/// Replaces the file atomically, so that a crash of the host loses only the current round.
 pub fn write(file: &Path, records: &[Record]) -> Result<()> {
     let lines = records.iter().map(|record| Ok(serde_json::to_string(record)? + "\n"));
     Ok(durable::write(file, lines.collect::<Result<String>>()?.as_bytes())?)

@@ -1,4 +1,4 @@
-//! Results as text and as a plot.
+//! Shows the crash test's results as a line for each round, a Markdown table and a plot.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -40,7 +40,7 @@ pub fn summary(relight: &[Record], stock: &[Record]) -> String {
         add_row(&format!("{fault:?}"), &|record| record.fault == *fault);
     }
     add_row("all", &|_| true);
-    // Only this row compares like with like.
+    // Only this row compares the two nodes on the same rounds.
     add_row("those that both played", &|record| both_played(relight, stock, record));
     for (node, records) in [("Relight", relight), ("Stock", stock)] {
         if !records.is_empty() {
@@ -143,7 +143,7 @@ pub fn plot(relight: &[Record], stock: &[Record], seconds: f64, file: &Path) -> 
     Ok(canvas.present()?)
 }
 
-/// The corners of the line that rises, in percent, at each time before `end`.
+/// The points of a step curve: the percentage of `times` that have passed, up to `end`.
 fn steps(times: &[Option<f64>], end: f64) -> Vec<(f64, f64)> {
     let mut sorted: Vec<_> = times.iter().flatten().copied().filter(|time| *time <= end).collect();
     sorted.sort_by(f64::total_cmp);

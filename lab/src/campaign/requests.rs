@@ -1,5 +1,7 @@
-//! The changes that the load asks for. On the machine the API server loses power with the node, so
-//! a request that got no answer is made again after the boot, as its sender would.
+//! Queues the workloads' requests, and repeats those that fail.
+//!
+//! The machine's API server loses power with the node. A real client would retry after the boot, so
+//! this does too.
 
 use std::collections::VecDeque;
 
@@ -8,7 +10,7 @@ use serde_json::Value;
 
 use crate::Namespace;
 
-/// Each can be repeated without harm.
+/// Each request is idempotent.
 #[derive(Debug)]
 pub enum Request {
     Apply(Vec<Value>),
@@ -20,13 +22,13 @@ pub enum Request {
 pub struct Requests(VecDeque<Request>);
 
 impl Requests {
-    /// Makes the request now if it can. If not, [`Self::catch_up`] makes it, or says why that fails.
+    /// Tries the request now. If it fails, it stays queued for [`Self::catch_up`].
     pub fn make(&mut self, namespace: &Namespace<'_>, request: Request) {
         self.0.push_back(request);
         let _ = self.catch_up(namespace);
     }
 
-    /// Makes the requests that are left, in their order.
+    /// Makes the queued requests in order, and stops at the first error.
     pub fn catch_up(&mut self, namespace: &Namespace<'_>) -> Result<()> {
         while let Some(request) = self.0.front() {
             match request {

@@ -1,4 +1,5 @@
-//! The lab leaves nothing on the machine that it ran on.
+//! Tests of the lab itself: it sets the node's cgroups up correctly, and leaves nothing on its
+//! host.
 
 use std::process::{Command, Stdio};
 
@@ -12,7 +13,7 @@ crate::runner::tests! {
     Alone: a_session_that_is_interrupted_or_fails_leaves_nothing;
 }
 
-/// On a host with cgroup v2 alone, the kubelet would otherwise get no controllers.
+/// If it held a process, the kubelet would get no controllers on a host with only cgroup v2.
 fn the_nodes_top_cgroup_holds_no_process(namespace: &Namespace<'_>) -> Result<()> {
     let processes = namespace.lab.sh("cat $(findmnt -nfo TARGET -t cgroup2)/cgroup.procs")?;
     ensure!(processes.is_empty(), "it holds {processes}");
@@ -20,19 +21,20 @@ fn the_nodes_top_cgroup_holds_no_process(namespace: &Namespace<'_>) -> Result<()
 }
 
 fn a_session_that_is_interrupted_or_fails_leaves_nothing() -> Result<()> {
-    // Not a temporary folder: a lab in one would be out of reach after a kill. A later run clears this one.
+    // The folder is fixed, so that a later run can find and remove the cluster if this one is
+    // killed.
     let folder = relight_lab::Lab::stage()?.with_file_name("lab-under-test");
     let name = format!(
         "relight-lab-{}",
         command::sh(&format!("printf %s '{}' | cksum | cut -d' ' -f1", folder.display()))?
     );
-    let traces = || {
+    let leftovers = || {
         let find = "ip netns; losetup -a; cat /proc/mounts; ps -eo args; find /sys/fs/cgroup -type d -name 'relight-lab-*'; ls -d \"$LAB\"; true";
         let all = command::run(Command::new("sh").args(["-c", find]).env("LAB", &folder), b"")?;
-        let ours = |line: &&str| {
+        let is_ours = |line: &&str| {
             ["lab-under-test", "/left-by-a-test", &name].iter().any(|mark| line.contains(mark))
         };
-        anyhow::Ok(all.lines().filter(ours).collect::<Vec<_>>().join("\n"))
+        anyhow::Ok(all.lines().filter(is_ours).collect::<Vec<_>>().join("\n"))
     };
     let up = r#""$0" up && "$0" run sh -c 'truncate -s 1M /left-by-a-test && losetup -f /left-by-a-test'"#;
 
@@ -53,10 +55,10 @@ fn a_session_that_is_interrupted_or_fails_leaves_nothing() -> Result<()> {
         ]);
         let mut session =
             session.env("LAB", &folder).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
-        let reached = interrupt_at.map(|sign| {
+        let reached = interrupt_at.map(|marker| {
             let reached = wait::until("the lab has got that far", || {
-                let seen = traces()?;
-                ensure!(seen.contains(sign), "{seen}");
+                let seen = leftovers()?;
+                ensure!(seen.contains(marker), "{seen}");
                 Ok(())
             });
             kill(Pid::from_raw(session.id().cast_signed()), Signal::SIGINT)?;
@@ -68,7 +70,7 @@ fn a_session_that_is_interrupted_or_fails_leaves_nothing() -> Result<()> {
             status.code() == Some(if interrupt_at.is_some() { 130 } else { 7 }),
             "the session ended with {status}"
         );
-        let left = traces()?;
+        let left = leftovers()?;
         ensure!(left.is_empty(), "left behind:\n{left}");
     }
     Ok(())

@@ -1,4 +1,7 @@
-//! Runs the tests in turn, on a node that they share until one of them fails.
+//! The runner of the end-to-end tests.
+//!
+//! Creating a node is slow, so tests run one after another on a shared node. After a failure the
+//! next test gets a new one.
 
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -17,25 +20,27 @@ pub struct Test {
 
 type WithNode = fn(&Namespace<'_>) -> Result<()>;
 
+/// A test's function, and what it needs to run on.
 #[derive(Clone, Copy)]
 pub enum Body {
-    /// Gets a namespace of its own on the kind of node that `LAB_NODE` names, and leaves the node as it found it.
+    /// Gets its own Kubernetes namespace on the shared node, whose kind `LAB_NODE` selects. It must
+    /// leave the node as it found it.
     OnNode(WithNode),
-    /// The same, always on the machine.
+    /// Like `OnNode`, but always on the machine.
     OnMachine(WithNode),
-    /// Comes after those on their machine, in the order of the list, and does not clear up after itself.
+    /// Runs after all other tests on the machine, in the order of the list, and need not clean up.
     LastOnMachine(fn(&Lab) -> Result<()>),
-    /// Gets a stock namespace node of its own, without Relight, and may change it at will.
+    /// Gets a namespace node of its own, without Relight, and may change anything on it.
     OnStockNode(WithNode),
-    /// The same, with containerd 1.x.
+    /// Like `OnStockNode`, with containerd 1.x.
     OnStockNodeWithContainerd1(WithNode),
-    /// Runs with no lab up.
+    /// Runs while no cluster exists, so it can create its own.
     Alone(fn() -> Result<()>),
-    /// Needs no lab and disturbs none, so it runs on a thread of its own from the start.
+    /// Does not use the lab, so it runs on its own thread from the start.
     Beside(fn() -> Result<()>),
 }
 
-/// Lists functions as tests, named for their module and themselves.
+/// Defines `tests()`, which lists the given functions as tests named `module::function`.
 macro_rules! tests {
     ($($kind:ident: $($function:ident),+;)+) => {
         pub fn tests() -> Vec<$crate::runner::Test> {
@@ -48,8 +53,8 @@ macro_rules! tests {
 }
 pub(crate) use tests;
 
-/// A long test on the shared node, and the tests that take their turns on that node while it runs.
-/// Each is given by the start of its name.
+/// A long test that runs in the background on the shared node, while the `meanwhile` tests run on
+/// it one by one. Each is given by a prefix of its name.
 pub struct Overlap {
     pub long: &'static str,
     pub meanwhile: &'static [&'static str],
@@ -59,7 +64,7 @@ pub fn run(groups: impl IntoIterator<Item = Vec<Test>>, overlaps: &[Overlap]) ->
     let mut arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
     let mut tests: Vec<_> = groups.into_iter().flatten().collect();
     tests.iter_mut().for_each(|test| test.name = test.name.trim_start_matches("e2e::"));
-    // Each long test comes right after the others of its overlap, to collect its result.
+    // Put each long test right after the tests that it overlaps. Its result is collected there.
     for start in overlaps.iter().flat_map(|it| it.meanwhile.iter().chain([&it.long])) {
         let Some(at) = tests.iter().position(|test| test.name.starts_with(start)) else {
             println!("an overlap names {start}, and there is no such test");
@@ -75,7 +80,8 @@ pub fn run(groups: impl IntoIterator<Item = Vec<Test>>, overlaps: &[Overlap]) ->
             return ExitCode::FAILURE;
         }
     }
-    // The machine comes first. It uses one processor, and leaves the other to what runs beside it.
+    // Run the machine's tests first. It uses one processor, which leaves the other for the `Beside`
+    // tests.
     tests.sort_by_key(|test| match test.body {
         Body::OnMachine(_) => 0,
         Body::OnNode(_) if NodeKind::chosen() == NodeKind::Machine => 0,
@@ -84,19 +90,19 @@ pub fn run(groups: impl IntoIterator<Item = Vec<Test>>, overlaps: &[Overlap]) ->
         _ => 3,
     });
 
-    let is_due = |test: &Test| {
+    let is_selected = |test: &Test| {
         !arguments.list && !arguments.is_filtered_out(&Trial::test(test.name, || Ok(())))
     };
-    let shared = Arc::new(Mutex::new(Shared::default()));
+    let shared = Arc::new(Mutex::new(SharedNode::default()));
     let trials = tests.iter().map(|&test| {
         let is_named = |start: &&str| test.name.starts_with(start);
         let long = overlaps
             .iter()
             .find(|overlap| overlap.meanwhile.iter().any(is_named))
             .and_then(|overlap| tests.iter().copied().find(|it| it.name.starts_with(overlap.long)))
-            .filter(is_due);
+            .filter(is_selected);
         let beside = match test.body {
-            Body::Beside(body) if is_due(&test) => Some(std::thread::spawn(body)),
+            Body::Beside(body) if is_selected(&test) => Some(std::thread::spawn(body)),
             _ => None,
         };
         let shared = Arc::clone(&shared);
@@ -109,54 +115,55 @@ pub fn run(groups: impl IntoIterator<Item = Vec<Test>>, overlaps: &[Overlap]) ->
 }
 
 #[derive(Default)]
-struct Shared {
+struct SharedNode {
     lab: Option<Arc<Lab>>,
-    /// The long test of an overlap, while it runs on that lab.
+    /// The long test of an overlap, while it runs in the background.
     long: Option<JoinHandle<Result<()>>>,
 }
 
-impl Shared {
+impl SharedNode {
     /// Runs `test`, and first starts `long` if that does not run yet. The node is kept only after a success.
     fn attempt(&mut self, test: Test, long: Option<Test>) -> Result<()> {
-        let (last, Test { name, body }) = (self.lab.take(), test);
+        let (previous, Test { name, body }) = (self.lab.take(), test);
         self.lab = match body {
-            // Its turn has come, and it is already running.
+            // This is the long test, which is already running. Wait for its result.
             Body::OnNode(_) if long.is_none() && self.long.is_some() => {
                 self.long.take().map_or(Ok(()), join)?;
-                last
+                previous
             }
             Body::OnNode(body) => {
-                let lab = shared_node(last, NodeKind::chosen(), name)?;
+                let lab = shared_node(previous, NodeKind::chosen(), name)?;
                 if let Some(Test { name, body: Body::OnNode(body) }) = long {
                     let lab = Arc::clone(&lab);
                     self.long.get_or_insert_with(|| {
                         std::thread::spawn(move || in_namespace(&lab, name, body))
                     });
                 }
-                // The node cannot go from under the long test, which starts again on the next.
+                // After a failure, wait for the long test before the node is removed. It starts
+                // again on the next node.
                 in_namespace(&lab, name, body).inspect_err(|_| drop(self.long.take().map(join)))?;
                 Some(lab)
             }
             Body::OnMachine(body) => {
-                let lab = shared_node(last, NodeKind::Machine, name)?;
+                let lab = shared_node(previous, NodeKind::Machine, name)?;
                 in_namespace(&lab, name, body)?;
                 Some(lab)
             }
             Body::LastOnMachine(body) => {
-                let lab = shared_node(last, NodeKind::Machine, name)?;
+                let lab = shared_node(previous, NodeKind::Machine, name)?;
                 body(&lab).or_else(|error| with_evidence(&lab, name, error))?;
                 Some(lab)
             }
             Body::OnStockNode(body) => {
-                drop(last);
+                drop(previous);
                 return on_own_node(&Lab::up(NodeKind::Namespace)?, name, body);
             }
             Body::OnStockNodeWithContainerd1(body) => {
-                drop(last);
+                drop(previous);
                 return on_own_node(&Lab::up_with_containerd_1()?, name, body);
             }
             Body::Alone(body) | Body::Beside(body) => {
-                drop(last);
+                drop(previous);
                 return body();
             }
         };
@@ -175,9 +182,10 @@ fn in_namespace(lab: &Lab, name: &str, test: WithNode) -> Result<()> {
         .or_else(|error| with_evidence(lab, name, error))
 }
 
-/// The last test's node if it is of this kind, or else a new one with Relight installed.
-fn shared_node(last: Option<Arc<Lab>>, kind: NodeKind, name: &str) -> Result<Arc<Lab>> {
-    if let Some(lab) = last.filter(|lab| lab.kind == kind) {
+/// Returns the previous test's node if it is of this kind, or else a new one with Relight
+/// installed.
+fn shared_node(previous: Option<Arc<Lab>>, kind: NodeKind, name: &str) -> Result<Arc<Lab>> {
+    if let Some(lab) = previous.filter(|lab| lab.kind == kind) {
         return Ok(lab);
     }
     let lab = Lab::up(kind)?;
@@ -193,6 +201,7 @@ fn on_own_node(lab: &Lab, name: &str, test: WithNode) -> Result<()> {
     test(&Namespace::create(lab, "test")?).or_else(|error| with_evidence(lab, name, error))
 }
 
+/// Saves the node's journal and objects, and returns `error` with their location.
 fn with_evidence(lab: &Lab, name: &str, error: anyhow::Error) -> Result<()> {
     let evidence = lab.save_evidence(name)?;
     Err(error.context(format!("the node's journal is in {}", evidence.display())))

@@ -1,4 +1,5 @@
-//! kvm-device-plugin's figures.
+//! Benchmarks of kvm-device-plugin: whether a VM pod survives a cut, its memory, and how fast a
+//! change of health reaches the kubelet.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -11,7 +12,8 @@ use crate::usage::Usage;
 
 const UNIT: &str = "kvm-device-plugin";
 
-/// A kubelet that logs its steps, and a probe that notes when it first has the device.
+/// A script that makes the kubelet log its steps, and adds a unit that logs when the device becomes
+/// allocatable.
 const INSTRUMENTS: &str = r"cd /etc/systemd/system
     sed -i '/^ExecStart/s/$/ -v=2/' kubelet.service
     printf '[Unit]\nBefore=kubelet.service\n[Service]\nExecStart=/usr/bin/lab-probe await-allocatable devices.relight.dev/kvm\n' >probe.service
@@ -19,9 +21,9 @@ const INSTRUMENTS: &str = r"cd /etc/systemd/system
 
 struct Round {
     survived: bool,
-    /// From the plugin manager's start until the devices are allocatable.
+    /// Seconds from the plugin manager's start until the devices are allocatable.
     delay: f64,
-    /// From the kubelet's having the devices until it starts to admit pods.
+    /// Seconds from when the kubelet has the devices until it starts to admit pods.
     margin: f64,
 }
 
@@ -70,7 +72,7 @@ fn round(namespace: &Namespace<'_>, late: bool) -> Result<Round> {
         Err(_) if namespace.get("pod/vm")?["status"]["phase"] == "Failed" => Ok(false),
         ready => ready.and_then(|_| namespace.exec("vm", OPEN_KVM)).map(|_| true),
     })?;
-    // A new pod each time, or its restarts would add up to a back-off.
+    // Each round gets a new pod, or the restarts would put it in CrashLoopBackOff.
     namespace.kubectl("delete pod vm")?;
 
     let log = lab.journal("kubelet")?;
@@ -94,6 +96,7 @@ fn time_of(line: &str) -> Result<f64> {
     clock.split(':').try_fold(0.0, |seconds, part| Ok(seconds * 60.0 + part.parse::<f64>()?))
 }
 
+/// Runs `work` while a thread spins on each core.
 fn while_busy(work: impl FnOnce() -> Result<()>) -> Result<()> {
     let done = AtomicBool::new(false);
     std::thread::scope(|scope| {

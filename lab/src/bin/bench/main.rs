@@ -1,4 +1,5 @@
-//! `make bench`: the figures in the docs, each on a fresh node with a release build.
+//! The program behind `make bench`. It measures the figures in docs/benchmarks.md, each on a new
+//! node with a release build.
 #![allow(
     clippy::indexing_slicing,
     clippy::print_stdout,
@@ -69,7 +70,7 @@ fn on_new_node(name: &str, kind: NodeKind, benchmark: Benchmark) -> Result<()> {
     })
 }
 
-/// Another of the lab's programs.
+/// The path of another of the lab's executables, which are built beside this one.
 fn sibling(name: &str) -> Result<PathBuf> {
     Ok(std::env::current_exe().context("cannot find myself")?.with_file_name(name))
 }

@@ -1,12 +1,14 @@
-//! orphan-reaper's figures.
+//! Benchmarks of orphan-reaper: how fast it clears orphaned pod folders, its time to start, and its
+//! memory.
 
 use anyhow::{Result, ensure};
 use relight_lab::{Lab, Namespace, manifests, spread};
 
 use crate::usage::Usage;
 
-/// What a pod with a token, an emptyDir and a claim leaves once its mounts have gone.
-const PLANT: &str = r#"
+/// A script that creates `$count` orphans, each like the folder of a pod that had a token, an
+/// emptyDir and a claim.
+const CREATE_ORPHANS: &str = r#"
     rm -rf /var/lib/bench; mkdir -p /var/lib/bench/pods; cd /var/lib/bench/pods
     each() { seq -f "0000-%06.0f/$1" "$count"; }
     for folder in containers/main plugins/kubernetes.io~empty-dir/tmp volumes/kubernetes.io~empty-dir/tmp \
@@ -19,7 +21,7 @@ const PLANT: &str = r#"
     done
     cd /
 "#;
-const ON_BENCH: &str = "--kubelet-root /var/lib/bench --cni-root /var/lib/bench/cni";
+const BENCH_FLAGS: &str = "--kubelet-root /var/lib/bench --cni-root /var/lib/bench/cni";
 
 pub const NO_GRACE: &str = "echo RELIGHT_GRACE=0s >/etc/relight/orphan-reaper.env";
 
@@ -31,11 +33,12 @@ pub fn orphan_with_data(number: usize) -> String {
 
 pub fn folders(Namespace { lab, .. }: &Namespace<'_>) -> Result<()> {
     let reaper = format!(
-        "orphan-reaper run --once --grace 0s {ON_BENCH} 2>/run/reaper.log; rmdir /var/lib/bench/pods"
+        "orphan-reaper run --once --grace 0s {BENCH_FLAGS} 2>/run/reaper.log; rmdir /var/lib/bench/pods"
     );
     for (count, rounds) in [(10_000, 5), (100_000, 1)] {
-        let time =
-            |command: &str| seconds(lab, &format!("count={count}; {PLANT} sync -f /"), command);
+        let time = |command: &str| {
+            seconds(lab, &format!("count={count}; {CREATE_ORPHANS} sync -f /"), command)
+        };
         let mut pairs = Vec::new();
         for _ in 0..rounds {
             pairs.push((time(&reaper)?, time("rm -rf /var/lib/bench/pods")?));
@@ -52,14 +55,14 @@ pub fn boot_and_memory(namespace: &Namespace<'_>) -> Result<()> {
     let pods: Vec<_> = (0..20).map(|number| manifests::pod(&format!("app-{number}"))).collect();
     namespace.apply(&pods)?;
     namespace.await_ready(pods.len())?;
-    // An orphan makes it load the API client too.
+    // An orphan makes the daemon create its API client, so that the figure includes it.
     lab.sh(&format!("{}; {NO_GRACE}; systemctl restart orphan-reaper", orphan_with_data(1)))?;
     lab.await_log("orphan-reaper", "to quarantine")?;
     println!("  idle memory, MiB: {:.2}", Usage::of(lab, "orphan-reaper")?.resident);
 
-    // Copies of a real pod's CNI files, beside 250 folders with a valid record each.
+    // Create 250 pod folders, each with a valid volume record and copies of a real pod's CNI files.
     lab.sh(&format!(
-        r#"count=250; {PLANT} cd /var/lib/bench; cp -a /var/lib/kubelet/*_state /var/lib/kubelet/pki .
+        r#"count=250; {CREATE_ORPHANS} cd /var/lib/bench; cp -a /var/lib/kubelet/*_state /var/lib/kubelet/pki .
         mkdir -p cni/results cni/networks/lab; real=$(ls /var/lib/cni/results/lab-* | head -1); n=0
         for pod in pods/*; do
           n=$((n + 1)); id=$(printf %064x $n)
@@ -69,7 +72,7 @@ pub fn boot_and_memory(namespace: &Namespace<'_>) -> Result<()> {
         done"#
     ))?;
     for (label, flags) in
-        [("250 pods", ON_BENCH), ("no pods", "--kubelet-root /absent --cni-root /absent")]
+        [("250 pods", BENCH_FLAGS), ("no pods", "--kubelet-root /absent --cni-root /absent")]
     {
         let start = format!(
             "systemd-run -q --collect -u early -p Type=notify orphan-reaper run {flags} --runtime-endpoint /run/absent.sock

@@ -1,4 +1,5 @@
-//! plugin-watcher's figures.
+//! Benchmarks of plugin-watcher: how fast a late driver is registered, whether healthy plugins are
+//! left alone, and how long `status` takes.
 
 use std::time::{Duration, Instant};
 

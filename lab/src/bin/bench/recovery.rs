@@ -1,4 +1,4 @@
-//! pod-recovery's figures.
+//! Benchmarks of pod-recovery: how fast a mix of pods is Ready after a boot, and its memory.
 
 use std::time::{Duration, Instant};
 
@@ -45,7 +45,7 @@ pub fn mix(namespace: &Namespace<'_>) -> Result<()> {
         lab.kubectl(&format!("label node {NODE} lab/fit=yes"))?;
         namespace.await_app("bystander")?;
         baselines.push(booted.elapsed().as_secs_f64());
-        // Its last line comes once the pods that it has restarted are Ready.
+        // pod-recovery logs this once the pods that it has restarted are Ready.
         lab.await_log("pod-recovery", "5 pods restarted in this boot")?;
         wait::until("only the rejected pod is new, and all six are Ready", || {
             let pods = running()?;

@@ -1,4 +1,4 @@
-//! The usual size beside ten times that.
+//! Benchmarks that compare a usual number of volumes or pods with ten times that number.
 
 use std::time::{Duration, Instant};
 
@@ -11,8 +11,8 @@ use crate::orphans::{NO_GRACE, orphan_with_data};
 use crate::usage::Usage;
 use crate::volumes::claims;
 
-/// Polling a large list takes the processor from what is measured.
-fn slowly(what: &str, mut is_done: impl FnMut() -> Result<bool>) -> Result<()> {
+/// Polls with long pauses, because listing many objects takes processor time from the daemon.
+fn poll_slowly(what: &str, mut is_done: impl FnMut() -> Result<bool>) -> Result<()> {
     wait::within(Duration::from_secs(900), what, || {
         let started = Instant::now();
         let is_done = is_done()?;
@@ -32,12 +32,12 @@ fn measure(
     work: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
     let lab = namespace.lab;
-    // That forgets the peak so far.
+    // This resets the kernel's record of the peak memory.
     lab.sh(&format!("echo 5 >/proc/$(systemctl show {unit} -P MainPID)/clear_refs"))?;
     let (before, started) = (Usage::of(lab, unit)?, Instant::now());
     work()?;
     let (wall, mut after) = (started.elapsed().as_secs_f64(), Usage::of(lab, unit)?);
-    // The daemon may have work left that nobody waits for, and may rest for 5 s before it.
+    // The daemon may still have work in the background, and may pause for 5 s before it.
     wait::until("it is idle", || {
         std::thread::sleep(Duration::from_secs(6));
         let earlier = std::mem::replace(&mut after, Usage::of(lab, unit)?);
@@ -73,10 +73,10 @@ fn restart(namespace: &Namespace<'_>, unit: &str, between: &str, until: &str) ->
     let log = format!(
         "journalctl -o cat _SYSTEMD_INVOCATION_ID=$(systemctl show {unit} -P InvocationID)"
     );
-    slowly(until, || Ok(lab.sh(&log)?.contains(until)))
+    poll_slowly(until, || Ok(lab.sh(&log)?.contains(until)))
 }
 
-/// In one request.
+/// Deletes all objects of `resource` in one request.
 fn delete_all(namespace: &Namespace<'_>, resource: &str) -> Result<()> {
     let path = format!("/api/v1/namespaces/{}/{resource}", namespace.name);
     namespace.kubectl(&format!("delete --raw {path}")).map(drop)
@@ -92,8 +92,8 @@ pub fn volumes(namespace: &Namespace<'_>) -> Result<()> {
         println!("  {count} volumes");
         measure(namespace, "csi-plugin", "from claims to Bound", || {
             namespace.create_all(&claims(count, NODE, None))?;
-            slowly("they are made", || Ok(in_pool()? == count))?;
-            slowly("they are Bound", || {
+            poll_slowly("they are made", || Ok(in_pool()? == count))?;
+            poll_slowly("they are Bound", || {
                 Ok(namespace.kubectl("get pvc")?.matches("Bound").count() == count)
             })
         })?;
@@ -103,14 +103,15 @@ pub fn volumes(namespace: &Namespace<'_>) -> Result<()> {
         time_status(namespace, "csi-plugin")?;
         measure(namespace, "csi-plugin", "their deletion", || {
             delete_all(namespace, "persistentvolumeclaims")?;
-            slowly("they have gone", || Ok(in_pool()? == 0))
+            poll_slowly("they have gone", || Ok(in_pool()? == 0))
         })?;
         namespace.clear()?;
     }
     Ok(())
 }
 
-/// Bare pods that the kubelet has rejected: a rule matches each, and a guard keeps it.
+/// Measures with bare pods that the kubelet has rejected. pod-recovery looks at each, and deletes
+/// none, as they have no controller.
 pub fn pods(namespace: &Namespace<'_>) -> Result<()> {
     for count in [250, 2500] {
         println!("  {count} pod objects");
@@ -121,14 +122,14 @@ pub fn pods(namespace: &Namespace<'_>) -> Result<()> {
         measure(namespace, "pod-recovery", "watching them arrive", || {
             namespace.create_all(&pods)?;
             let waiting = "get pods --field-selector status.phase!=Failed -o name";
-            slowly("all are rejected", || Ok(namespace.kubectl(waiting)?.is_empty()))
+            poll_slowly("all are rejected", || Ok(namespace.kubectl(waiting)?.is_empty()))
         })?;
         // After 15 minutes of uptime a start would skip the boot rules.
         namespace.lab.sh("echo RELIGHT_BOOT_PASS=true >/etc/relight/pod-recovery.env")?;
         measure(namespace, "pod-recovery", "a boot pass", || {
             restart(namespace, "pod-recovery", "rm -r /run/relight/pod-recovery", "in this boot")
         })?;
-        // An orphan makes the reaper list them all.
+        // An orphan makes orphan-reaper list all the pods.
         let orphan = format!("{}; {NO_GRACE}", orphan_with_data(count));
         measure(namespace, "orphan-reaper", "clearing an orphan", || {
             restart(namespace, "orphan-reaper", &orphan, "to quarantine")

@@ -1,4 +1,5 @@
-//! An hour of churn, in which no daemon is restarted.
+//! The soak test: an hour of pods, volumes and plugins that come and go. It fails if a daemon leaks
+//! memory or file descriptors, logs more and more, or restarts.
 
 use std::time::{Duration, Instant};
 
@@ -17,19 +18,19 @@ use crate::usage::Usage;
 const PERIOD: Duration = Duration::from_secs(600);
 const PERIODS: u32 = 6;
 
-/// A daemon at the end of a period.
+/// What one daemon uses at the end of a period.
 struct Reading {
     usage: Usage,
-    lines_a_turn: f64,
+    lines_per_turn: f64,
 }
 
 impl Reading {
-    /// With room for the allocator, and for calls that are under way.
-    fn is_level_with(&self, earlier: &Self) -> bool {
+    /// The margins allow for the allocator, and for calls that are under way.
+    fn is_stable_since(&self, earlier: &Self) -> bool {
         self.usage.process == earlier.usage.process
             && self.usage.anonymous <= earlier.usage.anonymous + 1.0
             && self.usage.descriptors <= earlier.usage.descriptors + 4.0
-            && self.lines_a_turn <= earlier.lines_a_turn * 1.25 + 0.5
+            && self.lines_per_turn <= earlier.lines_per_turn * 1.25 + 0.5
     }
 }
 
@@ -48,24 +49,25 @@ pub fn hour(namespace: &Namespace<'_>) -> Result<()> {
         print!("  {} turns", turn - before);
         for (at, usage) in Usage::of_all(lab)?.into_iter().enumerate() {
             let (daemon, lines) = (DAEMONS[at], lab.journal(DAEMONS[at])?.lines().count());
-            let lines_a_turn = (lines - logged[at]) as f64 / (turn - before) as f64;
+            let lines_per_turn = (lines - logged[at]) as f64 / (turn - before) as f64;
             let Usage { resident, anonymous, descriptors, .. } = usage;
-            print!(" | {daemon} {resident:.1}, {anonymous:.2}, {descriptors}, {lines_a_turn:.1}");
+            print!(" | {daemon} {resident:.1}, {anonymous:.2}, {descriptors}, {lines_per_turn:.1}");
             logged[at] = lines;
-            readings[at].push(Reading { usage, lines_a_turn });
+            readings[at].push(Reading { usage, lines_per_turn });
         }
         println!();
         check_cleared(lab, before)?;
     }
-    // In the first period the grace periods are still running.
+    // Compare with the second period, because grace periods are still running in the first.
     for (daemon, all) in DAEMONS.iter().zip(readings) {
-        ensure!(all[2..].iter().all(|it| it.is_level_with(&all[1])), "{daemon} is not level");
+        ensure!(all[2..].iter().all(|it| it.is_stable_since(&all[1])), "{daemon} is not level");
         lab.sh(&format!("test $(systemctl show {daemon} -P NRestarts) = 0"))?;
     }
     Ok(())
 }
 
-/// A daemon that did nothing would be the flattest of all.
+/// Checks that earlier leftovers were cleared. A daemon that did nothing would pass the other
+/// checks.
 fn check_cleared(lab: &Lab, turns: usize) -> Result<()> {
     let names = lab.sh("ls /var/lib/kubelet/pods /var/lib/kubelet/plugins_registry")?;
     let turn = |name: &str| {
@@ -77,7 +79,7 @@ fn check_cleared(lab: &Lab, turns: usize) -> Result<()> {
     Ok(())
 }
 
-/// Work for each daemon, under names that are never used again.
+/// One turn, which gives each daemon some work. No name is used twice.
 fn churn(namespace: &Namespace<'_>, turn: usize) -> Result<()> {
     let (lab, name) = (namespace.lab, format!("app-{turn}"));
     let (kind, size, _) = VOLUMES[turn % VOLUMES.len()];

@@ -1,4 +1,5 @@
-//! What the five daemons cost a node together, and its API server.
+//! Benchmarks of all five daemons together: memory, processor time, API requests and added boot
+//! time.
 
 use std::collections::BTreeMap;
 use std::thread::sleep;
@@ -30,7 +31,8 @@ fn populate(namespace: &Namespace<'_>) -> Result<()> {
 pub fn idle(namespace: &Namespace<'_>) -> Result<()> {
     let lab = namespace.lab;
     populate(namespace)?;
-    // For the tests' sake the lab's kubelet asks for volume statistics 30 times as often as others.
+    // Restore the kubelet's default. The lab's kubelet asks for volume statistics 30 times as
+    // often, to speed up the tests.
     lab.sh("sed -i /^volumeStatsAggPeriod/d /etc/kubernetes/kubelet.yaml; sync -f /")?;
     lab.cut()?;
     let (mut audit, booted) = (Audit::from_now()?, Instant::now());
@@ -104,7 +106,7 @@ fn print_requests(when: &str, audit: &mut Audit) -> Result<()> {
 pub fn boot(namespace: &Namespace<'_>) -> Result<()> {
     let lab = namespace.lab;
     populate(namespace)?;
-    // The first of these would be lost in a boot without the daemons.
+    // The VM pod would fail in a boot without the daemons, and the labelled pod would be restarted.
     namespace.kubectl("delete pod/vm deployment/web")?;
     let time = |masked: &[&str]| -> Result<f64> {
         lab.sh("sync -f /")?;
@@ -117,7 +119,7 @@ pub fn boot(namespace: &Namespace<'_>) -> Result<()> {
             |of: &str| Ok::<f64, anyhow::Error>(lab.sh(&format!("systemctl show {of}"))?.parse()?);
         let kubelet = micros("kubelet -P ExecMainStartTimestampMonotonic")?;
         let systemd = micros("-P UserspaceTimestampMonotonic")?;
-        // Every timed boot follows one in which all pods ran.
+        // Let all pods start, so that each timed boot begins from the same state.
         lab.unmask_and_start(&DAEMONS.join(" "))?;
         namespace.await_ready(PODS - 2)?;
         Ok((kubelet - systemd) / 1e6)

@@ -1,4 +1,4 @@
-//! What a unit's main process has used, as the kernel counts it.
+//! Reads the memory, file descriptors and processor time of a unit's main process from the kernel.
 
 use anyhow::{Context, Result};
 use relight_lab::{DAEMONS, Lab};
@@ -6,14 +6,15 @@ use relight_lab::{DAEMONS, Lab};
 #[derive(Clone, Copy, Debug)]
 pub struct Usage {
     pub process: u32,
-    /// In MiB, like the next three.
+    /// The resident set, in MiB. The next three are in MiB too.
     pub resident: f64,
     pub peak: f64,
+    /// The resident set, with each shared page divided among the processes that use it.
     pub proportional: f64,
     /// The heap and the stacks, without the code that the kernel may drop and read again.
     pub anonymous: f64,
     pub descriptors: f64,
-    /// Of processor time, with that of threads and children that have ended.
+    /// Processor time, including that of threads and children that have exited.
     pub seconds: f64,
 }
 
@@ -41,7 +42,7 @@ impl Usage {
         })
     }
 
-    /// In the order of [`DAEMONS`].
+    /// Returns each daemon's usage, in the order of [`DAEMONS`].
     pub fn of_all(lab: &Lab) -> Result<Vec<Self>> {
         DAEMONS.iter().map(|daemon| Self::of(lab, daemon)).collect()
     }

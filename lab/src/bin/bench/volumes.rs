@@ -1,4 +1,4 @@
-//! csi-plugin's figures.
+//! Benchmarks of csi-plugin: provisioning time, memory, I/O speed, and data lost in power cuts.
 
 use std::time::Instant;
 
@@ -65,7 +65,7 @@ pub fn memory(namespace: &Namespace<'_>) -> Result<()> {
         claims(5000, "elsewhere", Some("local.csi.relight.dev")),
         claims(5000, NODE, Some("other.example.com")),
     ];
-    // Of a class that does not exist, so that the controller manager leaves their annotations alone.
+    // Their class does not exist, so that the controller manager leaves their annotations alone.
     let others = others.map(|claims| {
         claims
             .into_iter()
@@ -102,7 +102,7 @@ pub fn cuts(namespace: &Namespace<'_>) -> Result<()> {
     Ok(())
 }
 
-/// Each cut comes at a random moment of a stream of commits.
+/// Cuts the power 20 times, each at a random point in a stream of commits.
 pub fn postgres(namespace: &Namespace<'_>) -> Result<()> {
     let (lab, database) = (namespace.lab, Database::start(namespace)?);
     let mut seconds = Vec::new();

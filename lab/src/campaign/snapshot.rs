@@ -1,4 +1,5 @@
-//! One look at the cluster and the node, which owes nothing to any daemon's report.
+//! Takes a snapshot of the cluster's objects and the node's state, without asking any Relight
+//! daemon.
 
 use std::collections::BTreeMap;
 
@@ -18,25 +19,28 @@ pub struct Census {
     /// The file behind each loop device.
     pub loops: Vec<String>,
     pub dead_sockets: Vec<String>,
+    /// The IP addresses that the CNI plugin has reserved.
     pub leases: Vec<String>,
+    /// The names of the cached CNI results.
     pub results: Vec<String>,
     pub pod_folders: Vec<String>,
-    /// Where each item came from.
+    /// The original path of each item in the quarantine.
     pub quarantined: Vec<String>,
     /// The units that are enabled and do not run.
     pub stopped: Vec<String>,
+    /// The paths in the volume pool, relative to its folder.
     pub pool: Vec<String>,
     /// For each volume with an image, its length and the space that it takes.
     pub images: BTreeMap<String, (u64, u64)>,
 }
 
 #[derive(Debug)]
-pub struct Scene {
+pub struct Snapshot {
     objects: Vec<Value>,
     pub node: Census,
 }
 
-impl Scene {
+impl Snapshot {
     pub fn take(namespace: &Namespace<'_>) -> Result<Self> {
         let objects = namespace.lab.list("pods,pvc,pv -A --request-timeout=10s")?;
         let census = namespace.lab.sh_with("python3 -IS -", include_str!("../../census.py"))?;
@@ -60,7 +64,7 @@ pub fn name(object: &Value) -> &str {
     text(&object["metadata"]["name"])
 }
 
-/// Every app of the load has a name without a dash.
+/// The app that a pod belongs to. This works because no app's name has a dash.
 pub fn app(pod_name: &str) -> &str {
     pod_name.split('-').next().unwrap_or_default()
 }

@@ -1,4 +1,4 @@
-//! Carrying a plan out. Every leftover is the fault's own work: nothing is damaged by hand.
+//! Injects a round's fault. Any damage comes from the fault itself: no file is changed by hand.
 
 use std::io::{BufRead, BufReader, Read};
 use std::process::{Command, Stdio};
@@ -15,29 +15,30 @@ use super::plan::{Fault, Moment, Plan};
 use crate::vendor::{self, Vendor};
 use crate::{Lab, NodeKind, SCRIPT, wait};
 
-/// What the checks need to know of a fault.
+/// What happened during a fault, as far as the checks need to know.
 #[derive(Debug)]
-pub struct Aftermath {
-    /// When the node was last given a chance: its power, its API server or its disk space came back.
-    pub relief: Instant,
+pub struct InjectedFault {
+    /// When the fault ended: the power, the API server or the disk space came back.
+    pub ended_at: Instant,
     pub cuts: usize,
-    /// Whether the moment that the fault waited for never came.
-    pub missed: bool,
+    /// Whether the wait for the planned moment timed out. The fault is then injected anyway.
+    pub missed_moment: bool,
     /// The labelled pods that had been started before the last boot.
-    pub due: Vec<Value>,
+    pub labelled_pods: Vec<Value>,
+    /// The unit that the fault killed.
     pub killed: Option<&'static str>,
     /// Whether the node booted with a full disk.
     pub booted_full: bool,
     pub etcd_writes: Acknowledged,
 }
 
-impl Aftermath {
-    pub fn of_nothing() -> Self {
+impl InjectedFault {
+    pub fn no_fault() -> Self {
         Self {
-            relief: Instant::now(),
+            ended_at: Instant::now(),
             cuts: 0,
-            missed: false,
-            due: Vec::new(),
+            missed_moment: false,
+            labelled_pods: Vec::new(),
             killed: None,
             booted_full: false,
             etcd_writes: Acknowledged::default(),
@@ -45,83 +46,92 @@ impl Aftermath {
     }
 }
 
-pub fn inflict(load: &mut Load<'_>, plan: &Plan) -> Result<Aftermath> {
+pub fn inject(load: &mut Load<'_>, plan: &Plan) -> Result<InjectedFault> {
     let lab = load.namespace.lab;
-    let mut round = Round { lab, load, plan, aftermath: Aftermath::of_nothing() };
-    round.note_due()?;
+    let mut round = Round { lab, load, plan, injected: InjectedFault::no_fault() };
+    round.record_labelled_pods()?;
     round.run()?;
-    if round.aftermath.cuts == 0 {
-        round.aftermath.due.clear();
+    if round.injected.cuts == 0 {
+        round.injected.labelled_pods.clear();
     }
-    Ok(round.aftermath)
+    Ok(round.injected)
 }
 
 struct Round<'a, 'b> {
     lab: &'b Lab,
     load: &'a mut Load<'b>,
     plan: &'a Plan,
-    aftermath: Aftermath,
+    injected: InjectedFault,
 }
 
 impl Round<'_, '_> {
     fn run(&mut self) -> Result<()> {
-        let Plan { fault, moment, arrival, force, twist, .. } = *self.plan;
-        let spell = Duration::from_millis(self.plan.spell_ms);
+        let Plan { fault, moment, arrival, force, is_variant, .. } = *self.plan;
+        let duration = Duration::from_millis(self.plan.duration_ms);
         match fault {
             Fault::CutAtPodStart | Fault::CutAtVolumeOperation => {
-                self.cut_at(moment, Self::come)?;
-                self.go()?;
+                self.cut_at(moment, Self::add_guest)?;
+                self.remove_guest()?;
                 self.boot()
             }
             Fault::CutAtDeletion => {
-                let moment = if twist && self.load.has_relight { Moment::Pool } else { moment };
+                let moment =
+                    if is_variant && self.load.has_relight { Moment::Pool } else { moment };
                 self.cut_at(moment, |this| this.load.leave(false, force))?;
                 self.load.arrive(arrival, None)?;
                 self.boot()
             }
             Fault::CutInRecovery => {
-                self.cut_at(Moment::Task, Self::come)?;
-                self.go()?;
+                self.cut_at(Moment::Task, Self::add_guest)?;
+                self.remove_guest()?;
                 self.boot()?;
-                // Or the machine's control plane, which starts first, would set the cut off.
+                // Without this wait the machine's control plane, which starts first, would trigger
+                // the cut.
                 wait::until("the API server answers", || self.lab.kubectl("get --raw /version"))?;
                 self.cut_at(moment, |_| Ok(()))?;
                 self.boot()
             }
             Fault::TwoCuts => {
-                self.cut_at(moment, Self::come)?;
+                self.cut_at(moment, Self::add_guest)?;
                 self.boot()?;
-                sleep(spell);
+                sleep(duration);
                 self.cut()?;
-                self.go()?;
+                self.remove_guest()?;
                 self.boot()
             }
             Fault::ApiDownAtBoot => {
-                // A plugin that is never started again, as after its removal.
+                // This plugin does not come back after the cut, as if it had been uninstalled.
                 Vendor::start(self.lab, &[vendor::csi("retired")])?;
-                self.cut_at(moment, Self::come)?;
-                self.go()?;
-                self.note_due()?;
+                self.cut_at(moment, Self::add_guest)?;
+                self.remove_guest()?;
+                self.record_labelled_pods()?;
                 self.lab.set_api(false)?;
                 self.lab.boot()?;
-                sleep(spell);
+                sleep(duration);
                 self.lab.set_api(true)?;
-                self.aftermath.relief = Instant::now();
+                self.injected.ended_at = Instant::now();
                 Ok(())
             }
             Fault::KilledDaemon | Fault::KilledKubelet => {
                 let unit = if fault == Fault::KilledDaemon { self.plan.victim } else { "kubelet" };
                 let process = self.lab.sh(&format!("systemctl show {unit} -P MainPID"))?;
                 ensure!(process != "0", "{unit} does not run");
-                self.aftermath.killed = Some(unit);
-                // A new kubelet has to register the plugins anew.
-                let forget = format!("[ {unit} != kubelet ] || : >/run/{VENDOR_UNIT}.log");
-                self.at(moment, "run", &format!("kill -9 {process}; {forget}"), |this| {
-                    this.come()?;
-                    // The newest could go before the node has heard of it.
-                    this.load.leave(false, force)
-                })?;
-                self.aftermath.relief = Instant::now();
+                self.injected.killed = Some(unit);
+                // A new kubelet must register the plugins again, so forget that the old one did.
+                let clear_plugin_log =
+                    format!("[ {unit} != kubelet ] || : >/run/{VENDOR_UNIT}.log");
+                self.run_at(
+                    moment,
+                    "run",
+                    &format!("kill -9 {process}; {clear_plugin_log}"),
+                    |this| {
+                        this.add_guest()?;
+                        // Delete the oldest guest. The newest could be gone before the node has seen
+                        // it.
+                        this.load.leave(false, force)
+                    },
+                )?;
+                self.injected.ended_at = Instant::now();
                 Ok(())
             }
             Fault::CutAtImageImport | Fault::CutAtImagePull => {
@@ -129,21 +139,21 @@ impl Round<'_, '_> {
                     if fault == Fault::CutAtImagePull { Source::Pull } else { Source::Import };
                 let image = self.load.prepare_image(source)?;
                 self.cut_at(moment, |this| this.load.arrive(arrival, Some(image)))?;
-                // The newest has to stay, to show what has become of its image.
+                // Delete the oldest guest. The newest must stay, so that its image is checked.
                 self.load.leave(false, force)?;
                 self.boot()
             }
             Fault::CutAtEtcdWrite => {
                 let namespace = self.load.namespace;
-                self.aftermath.etcd_writes =
-                    etcd_load::during(namespace, || self.cut_at(moment, Self::come))?;
-                self.go()?;
+                self.injected.etcd_writes =
+                    etcd_load::during(namespace, || self.cut_at(moment, Self::add_guest))?;
+                self.remove_guest()?;
                 self.boot()
             }
             Fault::CutInBoot => {
-                self.cut_at(moment, Self::come)?;
-                self.go()?;
-                self.aftermath.cuts += 1;
+                self.cut_at(moment, Self::add_guest)?;
+                self.remove_guest()?;
+                self.injected.cuts += 1;
                 self.lab
                     .cut_in_boot(self.plan.boot_stage, Duration::from_millis(self.plan.delay_ms))?;
                 self.boot()
@@ -151,61 +161,64 @@ impl Round<'_, '_> {
             Fault::FullDisk => {
                 self.lab.fill_disk()?;
                 self.lab.sh("test $(stat -fc %a /) -lt 2048").context("the disk is not full")?;
-                self.come()?;
-                self.go()?;
-                self.keep_disk_full(spell)?;
-                if twist {
-                    self.aftermath.booted_full = true;
+                self.add_guest()?;
+                self.remove_guest()?;
+                self.keep_disk_full(duration)?;
+                if is_variant {
+                    self.injected.booted_full = true;
                     self.cut()?;
                     self.boot()?;
-                    self.keep_disk_full(spell)?;
+                    self.keep_disk_full(duration)?;
                 }
                 self.lab.free_disk()?;
-                self.aftermath.relief = Instant::now();
+                self.injected.ended_at = Instant::now();
                 Ok(())
             }
         }
     }
 
-    fn come(&mut self) -> Result<()> {
+    fn add_guest(&mut self) -> Result<()> {
         self.load.arrive(self.plan.arrival, None)?;
         self.load.grow(self.plan);
         Ok(())
     }
 
-    fn go(&mut self) -> Result<()> {
+    fn remove_guest(&mut self) -> Result<()> {
         self.load.leave(self.plan.arrival_leaves, self.plan.force)
     }
 
     fn cut(&mut self) -> Result<()> {
-        self.aftermath.cuts += 1;
+        self.injected.cuts += 1;
         self.lab.cut()
     }
 
     fn cut_at(
         &mut self,
         moment: Moment,
-        cause: impl FnOnce(&mut Self) -> Result<()>,
+        provoke: impl FnOnce(&mut Self) -> Result<()>,
     ) -> Result<()> {
-        self.aftermath.cuts += 1;
-        self.at(moment, "cut-after", "", cause)
+        self.injected.cuts += 1;
+        self.run_at(moment, "cut-after", "", provoke)
     }
 
-    /// Has the lab's `verb` run a script that awaits the moment and then does `blow`.
-    fn at(
+    /// Starts a script on the node that waits for `moment` and then runs `action`, and calls
+    /// `provoke` to bring that moment about.
+    ///
+    /// `verb` is the command of `lab/lab` that runs the script: `run` or `cut-after`.
+    fn run_at(
         &mut self,
         moment: Moment,
         verb: &str,
-        blow: &str,
-        cause: impl FnOnce(&mut Self) -> Result<()>,
+        action: &str,
+        provoke: impl FnOnce(&mut Self) -> Result<()>,
     ) -> Result<()> {
         let script = format!(
-            "look() {{ {sign}; }}; before=$(look); echo armed
+            "look() {{ {probe}; }}; before=$(look); echo armed
              while [ \"$(look)\" = \"$before\" ] && ((SECONDS < {limit})); do sleep 0.002; done
-             sleep {delay}e-3; {blow}
+             sleep {delay}e-3; {action}
              if ((SECONDS < {limit})); then echo hit; fi",
             limit = if self.lab.kind == NodeKind::Machine { 90 } else { 15 },
-            sign = moment.sign(),
+            probe = moment.probe_command(),
             delay = self.plan.delay_ms,
         );
         let mut command = Command::new(SCRIPT);
@@ -213,36 +226,36 @@ impl Round<'_, '_> {
             command.args([verb, "bash", "-c", &script]).stdout(Stdio::piped()).spawn()?;
         let mut output =
             BufReader::new(trigger.stdout.take().context("the trigger has no output")?);
-        let mut said = String::new();
-        output.read_line(&mut said)?;
-        let caused = cause(self);
-        output.read_to_string(&mut said)?;
+        let mut printed = String::new();
+        output.read_line(&mut printed)?;
+        let provoked = provoke(self);
+        output.read_to_string(&mut printed)?;
         ensure!(trigger.wait()?.success(), "the lab's {verb} failed");
-        self.aftermath.missed |= !said.contains("hit");
-        caused
+        self.injected.missed_moment |= !printed.contains("hit");
+        provoked
     }
 
     fn boot(&mut self) -> Result<()> {
-        // The machine's API server is off now, so there the list from the round's start has to do.
+        // The machine's API server is off now, so it keeps the list from the start of the round.
         if self.lab.kind == NodeKind::Namespace {
-            self.note_due()?;
+            self.record_labelled_pods()?;
         }
-        self.aftermath.relief = Instant::now();
+        self.injected.ended_at = Instant::now();
         self.lab.boot()
     }
 
-    fn note_due(&mut self) -> Result<()> {
+    fn record_labelled_pods(&mut self) -> Result<()> {
         let pods = self.load.namespace.app(LABELLED)?.into_iter();
         let started =
             pods.filter(|pod| pod["status"]["containerStatuses"][0]["containerID"].is_string());
-        self.aftermath.due = started.collect();
+        self.injected.labelled_pods = started.collect();
         Ok(())
     }
 
-    /// A volume that is deleted meanwhile frees its space.
-    fn keep_disk_full(&self, spell: Duration) -> Result<()> {
+    /// Fills the disk again and again, because a volume that is deleted meanwhile frees space.
+    fn keep_disk_full(&self, duration: Duration) -> Result<()> {
         let started = Instant::now();
-        while started.elapsed() < spell {
+        while started.elapsed() < duration {
             sleep(Duration::from_millis(200));
             self.lab.fill_disk()?;
         }
