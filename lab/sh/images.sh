@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# The lab's container images, made from the programs that it has unpacked. Nothing is pulled.
+# Builds the lab's container images from the programs that it has unpacked, so that nothing has to be pulled.
 
 IDLE='["sh","-c","trap exit TERM; sleep 2000000 & wait"]'
 
@@ -61,7 +61,8 @@ JSON
   rm -r "$dir" "$layout"
 }
 
-# An image of any other name than these two has 100 files in /files, each with the image's name and its own.
+# Prints an image as an OCI archive. Any name but busybox and postgres gives an image with 100 files in /files, each of
+# which holds the image's name and its own number.
 print_image() { # NAME
   [[ $1 =~ ^[a-z0-9]+$ ]] || die "an image's name is lower-case letters and digits"
   local dir file

@@ -1,12 +1,13 @@
 # shellcheck shell=bash
-# Making the machine: Debian 14 on user-mode Linux, set up by 'kubeadm init'. Its disk is built once
-# and kept with the tools, and each cluster starts from a copy.
+# Creates the machine: Debian 14 on user-mode Linux, set up by 'kubeadm init'. Its disk is built once and kept with the
+# tools, and each cluster starts from a copy.
 
 PACKAGES=busybox-static,ca-certificates,containerd,containernetworking-plugins,curl,dbus,e2fsprogs,etcd-client,etcd-server
 PACKAGES+=,iproute2,iptables,kmod,openssh-server,procps,python3-grpcio,runc,systemd,systemd-sysv,udev,user-mode-linux,xfsprogs
 SYSTEM=$TOOLS/system-$(cksum <<<"$PACKAGES" | cut -d' ' -f1)
 BUILT=$TOOLS/relight-machine # the kernel, the disk, and the keys to both the machine and its cluster
 
+# Prints a checksum of the files that the machine is built from. It is rebuilt when they change.
 recipe() {
   (cd "$HERE" && find machine sh/machine/create.sh sh/images.sh audit-policy.yaml -type f | sort | xargs cat | cksum)
 }
@@ -16,7 +17,7 @@ node_tools() {
   [ -c /dev/net/tun ] || die "the machine needs /dev/net/tun; run 'modprobe tun', or use a VM or a privileged container"
   apt_install openssh-client patchelf
   bootstrap "$SYSTEM" --variant=minbase --include="$PACKAGES"
-  # kubeadm's certificates last a year.
+  # Also rebuild it after 300 days, because kubeadm's certificates expire after a year.
   [[ $(cat "$BUILT/recipe" 2>/dev/null) = "$(recipe)" && -z $(find "$BUILT/recipe" -mtime +300) ]] || (build)
 }
 
@@ -27,7 +28,7 @@ create() {
   boot
 }
 
-# A cable from the machine to the lab's network namespace, and no further.
+# Connects the machine to the lab's network namespace, which has no route out.
 add_network() {
   in_net ip tuntap add tap0 mode tap
   in_net ip address add 192.0.2.1/24 dev tap0
@@ -50,7 +51,7 @@ build() {
   quietly run kubeadm init --config /etc/kubeadm.yaml --skip-token-print
   run cat /etc/kubernetes/admin.conf >"$LAB/admin.conf"
   wait_for 300 node_is_ready
-  # The API server would wait a minute for etcd, which a shutdown stops beside it.
+  # Kill the API server first. In a shutdown it would wait a minute for etcd, which stops at the same time.
   run sh -c 'systemctl stop kubelet; pkill -KILL kube-apiserver; systemctl poweroff' || true
   wait_for 120 dead node
   mv "$LAB"/{disk.img,admin.conf,key} "$BUILT/"
@@ -101,7 +102,7 @@ import_images() {
   repository=$("$BIN/kubeadm" config print init-defaults | awk '/^imageRepository:/ {print $2}')
   for name in kube-apiserver kube-controller-manager kube-scheduler; do
     install -Dt "$dir/usr/local/bin" "$BIN/$name"
-    # These programs are static, but name the loader.
+    # These programs need no libraries, but their ELF headers still name the dynamic loader.
     install -Dt "$dir/lib64" "$BUILT/ld-linux-x86-64.so.2"
     pack_image "$dir" "[\"$name\"]" "$repository/$name:v$KUBERNETES" | import_image
   done
