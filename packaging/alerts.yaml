@@ -1,18 +1,28 @@
-# Example alert rules for Prometheus. They expect Relight's daemons in a scrape job named "relight".
-# A node that has not joined its cluster yet sets off the second and the third.
+# Example alert rules for Prometheus. monitoring.md describes them.
 groups:
+  # This needs only kube-state-metrics. That does not export a condition's heartbeat, so the rule
+  # does not notice a daemon that has stopped. RelightDown does.
+  - name: relight-nodes
+    rules:
+      - alert: RelightNodeNeedsAttention
+        expr: kube_node_status_condition{condition=~"Relight.+Problem", status="true"} == 1
+        for: 5m
+        annotations:
+          summary: "Run `kubectl describe node {{ $labels.node }}`: {{ $labels.condition }} says what to do."
+  # These need the daemons' own metrics, in a scrape job named "relight". A node that has not joined
+  # its cluster yet sets off RelightNeedsAttention and RelightHasNoFullPass.
   - name: relight
     rules:
       - alert: RelightDown
         expr: up{job="relight"} == 0
         for: 10m
         annotations:
-          summary: "{{ $labels.instance }} does not answer; see systemctl status there."
+          summary: "{{ $labels.instance }} does not answer. Run `relight status` there."
       - alert: RelightNeedsAttention
-        expr: relight_problems > 0
+        expr: sum without (severity) (relight_open_problems{severity="error"}) > 0
         for: 15m
         annotations:
-          summary: "Run `{{ $labels.daemon }} status` on {{ $labels.instance }}."
+          summary: "{{ $labels.code }}: run `{{ $labels.daemon }} status` on {{ $labels.instance }}."
       - alert: RelightHasNoFullPass
         expr: time() - relight_last_success_timestamp_seconds > 900
         for: 15m
