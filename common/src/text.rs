@@ -1,13 +1,13 @@
-//! Text for people, made from words that others chose.
+//! Formats text for people, and makes outside text safe to print.
 
 use std::error::Error;
 use std::fmt::Display;
 
-/// Escapes control characters, so that a name cannot forge a log line or steer a terminal.
+/// Escapes control characters, so that a name cannot forge a log line or control a terminal.
 pub fn printable(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     for character in text.chars() {
-        if steers(character) {
+        if is_terminal_control(character) {
             safe.extend(character.escape_default());
         } else {
             safe.push(character);
@@ -18,12 +18,17 @@ pub fn printable(text: &str) -> String {
 
 /// The same for serialised JSON, whose own escapes stop at U+001F. Its meaning stays the same.
 pub fn printable_json(json: &str) -> String {
-    let escape =
-        |c: char| if c > ' ' && steers(c) { format!("\\u{:04x}", u32::from(c)) } else { c.into() };
+    let escape = |c: char| {
+        if c > ' ' && is_terminal_control(c) {
+            format!("\\u{:04x}", u32::from(c))
+        } else {
+            c.into()
+        }
+    };
     json.chars().map(escape).collect()
 }
 
-fn steers(character: char) -> bool {
+fn is_terminal_control(character: char) -> bool {
     character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 

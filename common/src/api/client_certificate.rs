@@ -1,9 +1,9 @@
-//! Client certificates of X.509 version 1, which MicroK8s issues and the API server accepts.
+//! Makes rustls accept X.509 version 1 client certificates, which MicroK8s issues.
 //!
 //! rustls parses a client's own certificate for one purpose: to check that it matches the private
-//! key. Its parser knows only version 3. It skips that check for a key that does not tell its public
-//! half, so we hand it such keys. Nothing is lost but an early error: the server makes the same
-//! check in the handshake. The verification of the server's certificate is untouched.
+//! key. Its parser knows only version 3. It skips that check for a key that does not expose its public
+//! key, so this module wraps the key to hide it. A mismatch is still caught, by the server in the
+//! handshake. The server's certificate is verified as usual.
 
 use std::sync::Arc;
 
@@ -12,11 +12,11 @@ use rustls::pki_types::PrivateKeyDer;
 use rustls::sign::{Signer, SigningKey};
 use rustls::{SignatureAlgorithm, SignatureScheme};
 
-/// Has to come before the first client, since kube takes the process's default provider.
+/// Call this before making the first client, because kube uses the process's default provider.
 #[expect(deprecated, reason = "it is the provider that kube would take anyway")]
 pub(super) fn accept_version_1() {
     let provider = CryptoProvider { key_provider: &OpaqueKeys, ..ring::default_provider() };
-    // It fails if an earlier call has done it.
+    // This fails only if an earlier call has installed the provider.
     let _ = provider.install_default();
 }
 

@@ -1,4 +1,4 @@
-//! A kubeconfig that may be missing at first, or be replaced at any time.
+//! Makes API clients from a kubeconfig that may be missing at first, or be replaced at any time.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
@@ -20,8 +20,10 @@ use crate::text;
 
 const SIZE_LIMIT: u64 = 1 << 20;
 
-/// A kubeconfig, looked up on each use: a node may join long after it boots, its certificate
-/// rotates, and kube reads a certificate only once.
+/// A kubeconfig that is read again on each use.
+///
+/// A node may join its cluster long after it boots, and its certificate rotates, but kube reads a
+/// certificate only once.
 #[derive(Clone)]
 pub struct Credential {
     reporter: Reporter,
@@ -35,7 +37,7 @@ impl Credential {
         Self { reporter: reporter.clone(), path: kubeconfig.into(), cached: Arc::default() }
     }
 
-    /// A client for what is on the disk now. It keeps its connections while that stays the same.
+    /// A client for the files as they are now. The same client is reused until they change.
     pub async fn client(&self) -> Result<Client, Error> {
         let mut hasher = DefaultHasher::new();
         let kubeconfig = self.read(&mut hasher)?;
@@ -47,13 +49,13 @@ impl Credential {
         }
         let config = self.configure(kubeconfig).await?;
         client_certificate::accept_version_1();
-        let client = Client::try_from(config).map_err(|error| self.bad(&error))?;
+        let client = Client::try_from(config).map_err(|error| self.invalid(&error))?;
         let client = with_metrics(client, &self.reporter);
         *cached = Some((fingerprint, client.clone()));
         Ok(client)
     }
 
-    /// The server's address and trust, as the kubeconfig's current context has them.
+    /// The server's address and certificate authority, from the kubeconfig's current context.
     pub async fn config(&self) -> Result<Config, Error> {
         self.configure(self.read(&mut DefaultHasher::new())?).await
     }
@@ -61,39 +63,39 @@ impl Credential {
     async fn configure(&self, kubeconfig: Kubeconfig) -> Result<Config, Error> {
         let mut config = Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default())
             .await
-            .map_err(|error| self.bad(&error))?;
+            .map_err(|error| self.invalid(&error))?;
         config.connect_timeout = Some(Duration::from_secs(5));
-        // A watch ends by itself before this; one on a connection that died silently does not.
+        // The server ends a watch sooner than this, so it only ends one on a dead connection.
         config.read_timeout = Some(Duration::from_secs(330));
-        // Callers back off themselves, and need to hear that a disruption budget said no.
+        // Callers do their own retries, and must see the 429 with which a disruption budget refuses.
         config.default_retry = false;
         // kube takes HTTPS_PROXY from the environment and then fails, as it is built without proxies.
         config.proxy_url = None;
-        // kube sends none, and most of us share the kubelet's identity in an audit log.
+        // Most daemons use the kubelet's identity, so only this header names them in an audit log.
         let agent = format!("{}/{}", self.reporter.program(), env!("CARGO_PKG_VERSION"));
         config.headers.extend(HeaderValue::try_from(agent).map(|agent| (USER_AGENT, agent)));
         Ok(config)
     }
 
     fn read(&self, fingerprint: &mut impl Hasher) -> Result<Kubeconfig, Error> {
-        self.add_file(&self.path, fingerprint)?;
+        self.hash_file(&self.path, fingerprint)?;
         // The parser's message quotes the lines around the mistake, which may hold a key.
         let kubeconfig = Kubeconfig::read_from(&self.path)
-            .map_err(|_| self.bad(&io::Error::other("it is not a valid kubeconfig")))?;
+            .map_err(|_| self.invalid(&io::Error::other("it is not a valid kubeconfig")))?;
         for file in referenced_files(&kubeconfig) {
-            self.add_file(Path::new(file), fingerprint)?;
+            self.hash_file(Path::new(file), fingerprint)?;
         }
         Ok(kubeconfig)
     }
 
-    fn add_file(&self, path: &Path, fingerprint: &mut impl Hasher) -> Result<(), Error> {
+    fn hash_file(&self, path: &Path, fingerprint: &mut impl Hasher) -> Result<(), Error> {
         let content = missing_is_fine(small_file::read(path, SIZE_LIMIT))
-            .map_err(|error| self.bad(&error))?;
+            .map_err(|error| self.invalid(&error))?;
         content.ok_or_else(|| Error::NoCredential(path.into()))?.hash(fingerprint);
         Ok(())
     }
 
-    fn bad(&self, error: &dyn std::error::Error) -> Error {
+    fn invalid(&self, error: &dyn std::error::Error) -> Error {
         Error::BadCredential { path: self.path.clone(), problem: text::causes(error) }
     }
 }

@@ -1,4 +1,4 @@
-//! Events, as `kubectl describe` shows them.
+//! Writes Kubernetes events, which `kubectl describe` and `kubectl get events` show.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
@@ -10,7 +10,7 @@ use kube::api::PostParams;
 
 use super::{Credential, Error, request};
 
-/// It goes to core/v1, since the kubelet's credential may not use `events.k8s.io`.
+/// A core/v1 event. The kubelet's credential may not use `events.k8s.io`.
 #[derive(Clone, Copy, Debug)]
 pub struct Event<'a> {
     pub component: &'a str,
@@ -25,8 +25,9 @@ pub struct Event<'a> {
 }
 
 impl Event<'_> {
-    /// Returns whether it was news. Its name follows from what it says, so that retries and other
-    /// nodes add no copies.
+    /// Creates the event, and returns false if it already exists.
+    ///
+    /// Its name is a hash of its content, so neither a retry nor another node adds a duplicate.
     pub async fn write(self, credential: &Credential) -> Result<bool, Error> {
         let mut hasher = DefaultHasher::new();
         (&self.object.uid, self.reason, self.message, self.first_seen).hash(&mut hasher);

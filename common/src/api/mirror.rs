@@ -1,4 +1,6 @@
-//! A watch that outlives outages and credentials, and knows when it is not to be trusted.
+//! Keeps a local copy of API objects, through outages and changes of credential.
+//!
+//! Unlike kube's reflector, it gives no objects at all while the copy may be incomplete or stale.
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
@@ -14,7 +16,7 @@ use tokio::time::Instant;
 use super::{Credential, Error};
 use crate::time::Backoff;
 
-/// A page is held whole while it is sifted, so this bounds the memory that a list takes.
+/// A whole page is in memory while it is filtered, so this limits the memory that a list takes.
 const PAGE_SIZE: u32 = 250;
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 
@@ -24,7 +26,7 @@ pub struct Mirror<'a, K> {
     config: watcher::Config,
     keep: Box<dyn Fn(&K) -> bool + 'a>,
     watch: Option<BoxStream<'static, watcher::Result<Event<K>>>>,
-    /// By UID.
+    /// The key is the object's UID.
     objects: BTreeMap<String, K>,
     /// When the list became complete, unless the watch has broken since.
     synced: Option<Instant>,
@@ -62,12 +64,12 @@ where
     }
 
     /// Waits for a change to [`Self::objects`]. It is safe to cancel, and to call again after an
-    /// error, when it backs off and lists anew.
+    /// error, when it backs off and lists again.
     pub async fn changed(&mut self) -> Result<(), Error> {
         let result = self.follow().await;
         if result.is_err() {
-            // Only a watch that held for a while earns a quick retry, or a credential that may
-            // list and not watch would list without pause.
+            // Retry quickly only if the watch had worked for a while. Otherwise a credential that
+            // may list but not watch would list in a tight loop.
             if self.synced.take().is_some_and(|since| since.elapsed() > LONGEST_PAUSE) {
                 self.backoff.reset();
             }
@@ -93,7 +95,7 @@ where
                         return Ok(());
                     }
                 }
-                // Our place in the history has expired. That is routine, and kube lists again.
+                // The resource version has expired. That is routine, and kube lists again.
                 Err(watcher::Error::WatchError(status)) if status.code == 410 => self.synced = None,
                 // On the next poll kube goes on from the last version that it saw.
                 Err(error) if self.may_resume(&error) => self.resumed = Some(Instant::now()),
@@ -102,14 +104,16 @@ where
         }
     }
 
-    /// A watch that broke off is resumed if the server takes it up again at once. After an outage we
-    /// list anew, as etcd may have been restored, and a watch from a version in its future stays silent.
+    /// Whether to resume a broken watch without listing again. That is tried once, straight away.
+    ///
+    /// After an outage etcd may have been restored from a backup, and a watch from a version that it
+    /// has not reached yet would report nothing.
     fn may_resume(&self, error: &watcher::Error) -> bool {
         matches!(error, watcher::Error::WatchFailed(_) | watcher::Error::WatchError(_))
             && self.resumed.is_none_or(|last| last.elapsed() > LONGEST_PAUSE)
     }
 
-    /// Returns whether the event shows in [`Self::objects`].
+    /// Returns whether the event changes what [`Self::objects`] gives.
     fn apply(&mut self, event: Event<K>) -> bool {
         let changed = match event {
             Event::Init => {

@@ -1,4 +1,4 @@
-//! The API server, through a credential that may be missing, or replaced at any time.
+//! Talks to the API server: credentials, watches, events and the report on the Node.
 
 mod client_certificate;
 mod credential;
@@ -32,7 +32,7 @@ pub enum Error {
 }
 
 impl Error {
-    /// Whether an API server that is still starting gives this error. It refuses everybody for a moment.
+    /// Whether an API server that is still starting gives this error. It refuses all clients for a moment.
     pub fn may_pass(&self) -> bool {
         matches!(self, Self::Refused { .. } | Self::Unreachable(_))
     }
@@ -108,7 +108,7 @@ pub fn node_not_found(name: &str) -> Problem {
     )
 }
 
-/// Awaits one request. kube's own time-outs are long enough for a watch, and so no use here.
+/// Awaits one request, with a time-out. kube's own time-outs are set for watches, and are too long.
 pub async fn request<T>(call: impl Future<Output = kube::Result<T>>) -> Result<T, Error> {
     match tokio::time::timeout(REQUEST_TIMEOUT, call).await {
         Ok(answer) => Ok(answer?),

@@ -196,8 +196,7 @@ mod tests {
 
     #[test]
     fn the_condition_is_true_with_the_code_of_the_first_error() {
-        let error =
-            |code| Problem::error(code, "a", "It is wrong.", "Mend it.").with_command("mend");
+        let error = |code| Problem::error(code, "a", "It is wrong.", "Fix it.").with_command("fix");
         let mut problems = vec![
             Problem::warning(CommonCode::IgnoredSetting, "a", "", ""),
             error(CommonCode::ApiServerUnreachable),
@@ -210,7 +209,7 @@ mod tests {
         assert_eq!((&*unwell.status, unwell.reason.as_deref()), ("True", Some("DryRun")));
         assert_eq!(
             unwell.message.unwrap(),
-            "It is wrong. Mend it. Run: mend\n\
+            "It is wrong. Fix it. Run: fix\n\
              `demo status` on the node shows 1 more problem.\n\
              Repaired in this boot: 2 DeadSocket."
         );

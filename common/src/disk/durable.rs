@@ -1,4 +1,4 @@
-//! Changes to the disk that have survived a power cut by the time they return.
+//! Changes to the disk that survive a power cut. Each function syncs before it returns.
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -8,22 +8,22 @@ use std::path::Path;
 use fs_err::os::unix::fs::OpenOptionsExt;
 use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
 
-/// Replaces `path`, for root's eyes only. A crash leaves the old content or the new, whole.
+/// Replaces `path` with a file of mode 0600. A crash leaves either the old content or the new.
 ///
-/// The draft has a fixed name, so that crashes cannot pile drafts up. Callers therefore must not
-/// write one path from two places at once.
+/// The temporary file has a fixed name, so that crashes cannot leave many behind. Two callers must
+/// therefore not write the same path at once.
 pub fn write(path: &Path, content: &[u8]) -> io::Result<()> {
     let mut name = OsString::from(".");
     name.push(path.file_name().unwrap_or_default());
     name.push(".new");
-    let draft = path.with_file_name(name);
+    let temporary = path.with_file_name(name);
 
-    missing_is_fine(fs_err::remove_file(&draft))?;
+    missing_is_fine(fs_err::remove_file(&temporary))?;
     let mut file =
-        fs_err::OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft)?;
+        fs_err::OpenOptions::new().write(true).create_new(true).mode(0o600).open(&temporary)?;
     file.write_all(content)?;
     file.sync_all()?;
-    fs_err::rename(&draft, path)?;
+    fs_err::rename(&temporary, path)?;
     sync(parent(path))
 }
 
@@ -81,7 +81,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_write_replaces_the_file_privately_and_leaves_no_draft() {
+    fn a_write_replaces_the_file_privately_and_leaves_no_temporary_file() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("state");
         fs::write(&path, "old").unwrap();
@@ -92,7 +92,7 @@ mod tests {
     }
 
     #[test]
-    fn a_link_in_the_drafts_place_is_not_written_through() {
+    fn a_link_in_the_temporary_files_place_is_not_written_through() {
         let folder = tempfile::tempdir().unwrap();
         let victim = folder.path().join("victim");
         fs::write(&victim, "precious").unwrap();

@@ -1,4 +1,6 @@
-//! The mounts that fstab and mount units promise.
+//! Finds a disk that fstab or a mount unit lists, and that is not mounted.
+//!
+//! Its mount point is then an empty folder on another disk, which must not be taken for its data.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -7,31 +9,31 @@ use crate::disk::durable::missing_is_fine;
 use crate::disk::{mountinfo, small_file};
 
 const FSTAB: &str = "/etc/fstab";
-/// Where an administrator's units are. Not `/usr/lib`, whose units may be shipped and never used.
+/// An administrator's units are here. Those in `/usr/lib` may be shipped and never used.
 const UNIT_FOLDERS: [&str; 2] = ["/etc/systemd/system", "/run/systemd/system"];
 const SIZE_LIMIT: u64 = 1 << 20;
 
-/// A mount point at or above `folder` that has nothing mounted on it, and the file that promises it.
+/// A mount point at or above `folder` that has nothing mounted on it, and the file that lists it.
 pub fn missing(folder: &Path) -> io::Result<Option<(PathBuf, PathBuf)>> {
-    let mut promised = Vec::new();
+    let mut expected = Vec::new();
     for point in in_fstab(&read(Path::new(FSTAB))?) {
-        promised.push((point, PathBuf::from(FSTAB)));
+        expected.push((point, PathBuf::from(FSTAB)));
     }
     for folder in UNIT_FOLDERS {
         for entry in missing_is_fine(fs_err::read_dir(folder))?.into_iter().flatten() {
             let unit = entry?.path();
             if unit.extension().is_some_and(|extension| extension == "mount") {
-                promised.extend(in_unit(&read(&unit)?).map(|point| (point, unit.clone())));
+                expected.extend(in_unit(&read(&unit)?).map(|point| (point, unit.clone())));
             }
         }
     }
 
     // Only the folder's own path is resolved: another entry may be a dead NFS mount, which would hang us.
-    let ways: Vec<_> = folder.ancestors().map(|above| (above, resolve(above))).collect();
+    let ancestors: Vec<_> = folder.ancestors().map(|above| (above, resolve(above))).collect();
     let real_folder = resolve(folder);
     let mounts = mountinfo::read()?;
-    Ok(promised.into_iter().find(|(point, _)| {
-        let real = match ways.iter().find(|(above, _)| above == point) {
+    Ok(expected.into_iter().find(|(point, _)| {
+        let real = match ancestors.iter().find(|(above, _)| above == point) {
             Some((_, real)) => real,
             None if real_folder.starts_with(point) => point,
             None => return false,
@@ -89,11 +91,11 @@ mod tests {
     #[test]
     fn the_mount_point_is_read_from_a_unit() {
         assert_eq!(in_unit(b"[Mount]\r\n#Where=/old\r\nWhere = /data \r\n"), Some("/data".into()));
-        assert_eq!(in_unit(b""), None, "a masked unit promises nothing");
+        assert_eq!(in_unit(b""), None, "a masked unit mounts nothing");
     }
 
     #[test]
-    fn a_damaged_line_hides_no_other_and_promises_no_relative_path() {
+    fn a_damaged_line_hides_no_other_and_gives_no_relative_path() {
         proptest!(seeded(), |(junk in damaged(b"UUID=1 /mnt/a\\040b xfs nofail 0 2\nWhere=/old\n"))| {
             let points = in_fstab(&[&junk[..], b"\n/dev/b /data xfs\n"].concat());
             prop_assert_eq!(points.last(), Some(&"/data".into()));

@@ -1,4 +1,4 @@
-//! Waking up when a folder changes.
+//! Wakes a task when a folder changes.
 //!
 //! It tells only that something happened. The caller then looks at everything again, so neither a
 //! queue overflow nor the order of events matters.
@@ -13,8 +13,8 @@ use rustix::io::Errno;
 
 use crate::problem::{CommonCode, Problem};
 
-/// How often to look while inotify cannot be had.
-const POLL: Duration = Duration::from_secs(1);
+/// How often to poll while inotify is not available.
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Default)]
 pub struct FolderWatch {
@@ -26,7 +26,7 @@ pub struct FolderWatch {
 impl FolderWatch {
     /// Watches `folder`, or the nearest folder above it that exists.
     ///
-    /// Call this before each look, and not after it: then no change falls between the two.
+    /// Call this each time before reading the folder, so that no change falls between the two.
     pub fn add(&mut self, folder: &Path) {
         if let Err(error) = self.try_add(folder) {
             let remedy = match Errno::from_io_error(&error) {
@@ -48,11 +48,11 @@ impl FolderWatch {
 
     /// Waits for a change, or for `rescan` at most. It is safe to cancel.
     pub async fn changed(&mut self, rescan: Duration) {
-        let limit = if self.failure.is_some() { rescan.min(POLL) } else { rescan };
+        let limit = if self.failure.is_some() { rescan.min(POLL_INTERVAL) } else { rescan };
         let event = async {
             let Some(events) = &mut self.inotify else { return std::future::pending().await };
             if let Some(Ok(_)) = events.next().await {
-                // One look covers them all.
+                // Drop the queued events, as the caller reads everything again anyway.
                 while let Some(Some(Ok(_))) = events.next().now_or_never() {}
             } else {
                 self.inotify = None;
@@ -72,7 +72,7 @@ impl FolderWatch {
             | WatchMask::MOVE
             | WatchMask::ATTRIB
             | WatchMask::MOVE_SELF;
-        // From the top down, or the folder could appear between our missing it and watching its parent.
+        // Go from the top down. Otherwise the folder could appear before its parent is watched.
         let missing = folder.ancestors().take_while(|above| !above.is_dir()).count();
         for above in folder.ancestors().take(missing + 1).collect::<Vec<_>>().into_iter().rev() {
             match inotify.watches().add(above, events | WatchMask::ONLYDIR) {

@@ -14,12 +14,12 @@ use nix::fcntl::OFlag;
 pub struct Lock(File);
 
 impl Lock {
-    /// Locks `path`, which must exist. After `patience` the error is of kind `WouldBlock`.
-    pub fn acquire(path: &Path, patience: Duration) -> io::Result<Self> {
+    /// Locks `path`, which must exist. After `timeout` the error is of kind `WouldBlock`.
+    pub fn acquire(path: &Path, timeout: Duration) -> io::Result<Self> {
         let mut options = fs_err::OpenOptions::new();
         let file =
             options.read(true).custom_flags(OFlag::O_NONBLOCK.bits()).open(path)?.into_file();
-        let deadline = Instant::now() + patience;
+        let deadline = Instant::now() + timeout;
         // flock has no time-out of its own, and a boot must not hang on somebody else's lock.
         loop {
             match file.try_lock() {

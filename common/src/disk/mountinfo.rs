@@ -1,4 +1,4 @@
-//! The kernel's table of mounts. Reading it touches no filesystem, so a dead one cannot hang it.
+//! Parses the kernel's table of mounts. Reading it touches no filesystem, so a dead one cannot hang it.
 
 use std::ffi::OsString;
 use std::io;
@@ -17,7 +17,7 @@ pub struct Mount {
     pub id: u64,
     /// The ID of the mount that it is on.
     pub parent: u64,
-    /// What is mounted or unmounted on one mount of a peer group is so on all of them.
+    /// Mounts and unmounts propagate between the mounts of one peer group.
     pub peer_group: Option<u64>,
     /// The filesystem's `st_dev`.
     pub device: u64,
@@ -26,9 +26,9 @@ pub struct Mount {
     pub point: PathBuf,
     /// Its type, such as `tmpfs`.
     pub filesystem: String,
-    /// Of this mount, whatever those of the filesystem's other mounts are.
+    /// The options of this mount alone. Other mounts of the filesystem may have others.
     options: String,
-    /// ext4 has met an error, and takes no more writes. Newer kernels show that in no other way.
+    /// Whether ext4 has stopped taking writes after an error. Newer kernels do not show that as `ro`.
     pub has_failed: bool,
 }
 

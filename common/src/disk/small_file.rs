@@ -1,4 +1,4 @@
-//! Reading a file that ought to be small, whatever it turns out to be.
+//! Reads a file that should be small, safely even if it is huge or is a pipe.
 
 use std::io::{self, Read};
 use std::path::Path;
@@ -6,7 +6,7 @@ use std::path::Path;
 use fs_err::os::unix::fs::OpenOptionsExt;
 use nix::fcntl::OFlag;
 
-/// The content of `path`. A file of more than `limit` bytes is refused, and a pipe hangs nothing.
+/// The content of `path`. A file of more than `limit` bytes is refused, and a pipe does not block.
 pub fn read(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
     let file =
         fs_err::OpenOptions::new().read(true).custom_flags(OFlag::O_NONBLOCK.bits()).open(path)?;

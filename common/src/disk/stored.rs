@@ -1,4 +1,4 @@
-//! The JSON files that we keep for ourselves. Each states the version of its format.
+//! Reads and writes Relight's own JSON files. Each states the version of its format.
 
 use std::io;
 use std::path::Path;
@@ -27,7 +27,7 @@ struct Versioned<T> {
 }
 
 impl Format {
-    /// A fault in the content is of kind `InvalidData`, and leaves it to the caller to name the file.
+    /// Invalid content gives an `InvalidData` error that does not name the file. The caller adds that.
     pub fn read<T: DeserializeOwned>(self, path: &Path) -> io::Result<T> {
         self.read_since(self.version, path)
     }
@@ -36,12 +36,12 @@ impl Format {
     pub fn read_since<T: DeserializeOwned>(self, oldest: u32, path: &Path) -> io::Result<T> {
         let invalid = |why: String| io::Error::new(io::ErrorKind::InvalidData, why);
         let content = small_file::read(path, self.size_limit)?;
-        // A person may have mended the file, in any editor.
+        // A person may have edited the file, in any editor.
         let (json, _, is_malformed) = encoding_rs::UTF_8.decode(&content);
         if is_malformed {
             return Err(invalid("it has bytes that are not text".into()));
         }
-        // First, since it says what the rest means.
+        // Check the version first, because another format may not parse as `T`.
         let Version { format } =
             serde_json::from_str(&json).map_err(|error| invalid(error.to_string()))?;
         if !(oldest..=self.version).contains(&format) {
@@ -53,7 +53,7 @@ impl Format {
         serde_json::from_str(&json).map_err(|error| invalid(error.to_string()))
     }
 
-    /// Refuses what [`Self::read`] would, and then leaves the old file as it is.
+    /// Refuses content that is too large for [`Self::read`], and then leaves the old file as it is.
     pub fn write(self, path: &Path, content: &impl Serialize) -> io::Result<()> {
         let mut json = serde_json::to_vec_pretty(&Versioned { format: self.version, content })?;
         json.push(b'\n');

@@ -1,7 +1,7 @@
-//! Walking a tree that a pod has filled: through descriptors, following no link, crossing no mount.
+//! Walks, measures and removes a tree that a pod has filled. It follows no link and crosses no mount.
 //!
-//! The kernel itself refuses each step that would, so a link or a mount that appears meanwhile is as
-//! safe as one that was there. One descriptor is open at a time, whatever the depth.
+//! `openat2` makes the kernel enforce both rules, so a link or a mount that appears during the walk is
+//! not followed either. One descriptor is open at a time, whatever the depth.
 
 use std::ffi::{CStr, CString};
 use std::io;
@@ -100,27 +100,27 @@ fn at_path(
     })
 }
 
-/// Is given an entry's folder, its name, and whether it is itself a folder.
+/// A function that gets an entry's parent folder, its name, and whether it is itself a folder.
 pub type Visit<'a> = dyn FnMut(BorrowedFd<'_>, &CStr, bool) -> Result<(), Errno> + 'a;
 
 /// A folder that the walk is inside of.
 struct Level {
     name: CString,
     inode: u64,
-    left: Vec<(CString, FileType)>,
+    remaining: Vec<(CString, FileType)>,
 }
 
 /// Visits `name` and all below it, each folder after its content.
 pub fn walk(parent: BorrowedFd<'_>, name: &CStr, visit: &mut Visit<'_>) -> io::Result<()> {
-    walk_past_errors(parent, name, visit, &mut explain)
+    walk_past_errors(parent, name, visit, &mut ignore_missing)
 }
 
-/// [`walk`], which goes on after an entry that cannot be read or visited if `explain` accepts the error.
+/// Like [`walk`], and goes on past an entry that cannot be read or visited if `on_error` returns `Ok`.
 pub fn walk_past_errors(
     parent: BorrowedFd<'_>,
     name: &CStr,
     visit: &mut Visit<'_>,
-    explain: &mut dyn FnMut(Errno, &CStr) -> io::Result<()>,
+    on_error: &mut dyn FnMut(Errno, &CStr) -> io::Result<()>,
 ) -> io::Result<()> {
     let mut levels: Vec<Level> = Vec::new();
     let mut open: Option<OwnedFd> = None;
@@ -134,23 +134,23 @@ pub fn walk_past_errors(
                 .then(|| open_folder(here, &name))
             {
                 Some(Ok(folder)) => {
-                    let left = entries(folder.as_fd())
-                        .or_else(|errno| explain(errno, &name).map(|()| vec![]))?;
-                    levels.push(Level { name, inode: fs::fstat(&folder)?.st_ino, left });
+                    let remaining = entries(folder.as_fd())
+                        .or_else(|errno| on_error(errno, &name).map(|()| vec![]))?;
+                    levels.push(Level { name, inode: fs::fstat(&folder)?.st_ino, remaining });
                     open = Some(folder);
                 }
                 None | Some(Err(Errno::NOTDIR | Errno::LOOP)) => {
-                    visit(here, &name, false).or_else(|errno| explain(errno, &name))?;
+                    visit(here, &name, false).or_else(|errno| on_error(errno, &name))?;
                 }
-                Some(Err(errno)) => explain(errno, &name)?,
+                Some(Err(errno)) => on_error(errno, &name)?,
             }
         } else if let Some(done) = levels.pop() {
             open = levels.last().map(|above| climb(here, above.inode)).transpose()?;
             let here = open.as_ref().map_or(parent, AsFd::as_fd);
-            visit(here, &done.name, true).or_else(|errno| explain(errno, &done.name))?;
+            visit(here, &done.name, true).or_else(|errno| on_error(errno, &done.name))?;
         }
         let Some(level) = levels.last_mut() else { return Ok(()) };
-        next = level.left.pop();
+        next = level.remaining.pop();
     }
 }
 
@@ -164,8 +164,8 @@ fn climb(folder: BorrowedFd<'_>, inode: u64) -> io::Result<OwnedFd> {
     }
 }
 
-/// An entry that has gone by itself is no error.
-fn explain(errno: Errno, name: &CStr) -> io::Result<()> {
+/// Ignores an entry that has disappeared, and describes any other error.
+fn ignore_missing(errno: Errno, name: &CStr) -> io::Result<()> {
     match errno {
         Errno::NOENT => Ok(()),
         Errno::XDEV | Errno::BUSY => Err(io::Error::new(

@@ -1,4 +1,4 @@
-//! gRPC over unix sockets.
+//! Serves and calls gRPC over unix sockets.
 
 pub mod socket;
 
@@ -25,9 +25,9 @@ use crate::report::Reporter;
 use crate::systemd;
 
 const UNIMPLEMENTED: &str = "12";
-const REMOVAL_CHECK: Duration = Duration::from_secs(5);
-/// Less than a kubelet takes to start.
-const ROOM_CHECK: Duration = Duration::from_millis(100);
+const REMOVAL_CHECK_INTERVAL: Duration = Duration::from_secs(5);
+/// This is less than a kubelet takes to start.
+const SPACE_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
 /// A socket that already queues connections. Dropping it removes the file.
 #[derive(Debug)]
@@ -39,8 +39,10 @@ pub struct Listener {
 }
 
 impl Listener {
-    /// On a full disk it waits for room. A daemon that ended instead might be between two starts
-    /// when the room comes, and the kubelet, back first, would fail its pods for good.
+    /// Binds `path`. On a full disk it waits for space.
+    ///
+    /// If the daemon exited instead, the kubelet could come back before it once there is space, and
+    /// would reject the pods that need the plugin.
     pub async fn bind(reporter: &Reporter, path: &Path) -> Result<Self, socket::Error> {
         let (mut problem, name) = (reporter.open_problems(), path.display());
         loop {
@@ -62,7 +64,7 @@ impl Listener {
                         message,
                         remedy,
                     )]);
-                    systemd::idle(tokio::time::sleep(ROOM_CHECK)).await;
+                    systemd::idle(tokio::time::sleep(SPACE_CHECK_INTERVAL)).await;
                 }
                 result => {
                     let (listener, file) = result?;
@@ -95,7 +97,7 @@ impl Listener {
 
     /// Has `answer` serve the socket, and returns only with the reason why it no longer can.
     ///
-    /// It makes the socket anew each time that `renew` completes, and if its file is removed.
+    /// It makes the socket again each time that `renew` completes, and if its file is removed.
     /// Connections that are open stay open.
     pub async fn serve(
         mut self,
@@ -167,7 +169,7 @@ async fn call(
 ) -> Result<Response<Body>, Infallible> {
     let (uri, started) = (request.uri().clone(), Instant::now());
     let response = routes.oneshot(request).await?;
-    // A method that we do not have must not become a label.
+    // A client chooses the name of an unknown method, so that must not become a metric label.
     if let Some(metrics) = reporter.metrics()
         && response.headers().get("grpc-status").is_none_or(|code| code != UNIMPLEMENTED)
     {
@@ -177,10 +179,10 @@ async fn call(
     Ok(response)
 }
 
-/// `kubeadm reset` wipes the kubelet's root under a daemon that keeps running.
+/// Returns when the socket's file has gone, as it does when `kubeadm reset` wipes the kubelet's root.
 async fn removal(file: &SocketFile) {
     while !file.is_gone() {
-        tokio::time::sleep(REMOVAL_CHECK).await;
+        tokio::time::sleep(REMOVAL_CHECK_INTERVAL).await;
     }
 }
 

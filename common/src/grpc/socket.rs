@@ -1,4 +1,4 @@
-//! Unix sockets on a disk that may hold the last boot's.
+//! Binds and probes unix sockets, and clears those that an earlier boot has left.
 //!
 //! A socket file outlives an unclean shutdown, and `bind` then fails. Telling a dead one from a
 //! live one and unlinking it are two steps, so all of Relight takes them under a lock on the folder.
@@ -52,7 +52,7 @@ pub enum State {
     Live,
 }
 
-/// Looks at `path` without its owner noticing.
+/// Finds what `path` holds, without opening a connection that its owner would see.
 pub fn probe(path: &Path) -> io::Result<State> {
     match missing_is_fine(pin(path))? {
         Some(pinned) => state_of(&pinned),
@@ -132,14 +132,14 @@ impl Drop for SocketFile {
 fn listen(path: &Path) -> nix::Result<UnixListener> {
     let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
     let fd = socket::socket(AddressFamily::Unix, SockType::Stream, flags, None)?;
-    // The file takes this mode at birth, so there is no moment at which others can connect.
+    // The file is created with this mode, so there is no moment at which others can connect.
     fchmod(&fd, Mode::S_IRUSR | Mode::S_IWUSR)?;
     socket::bind(fd.as_raw_fd(), &UnixAddr::new(path)?)?;
     socket::listen(&fd, Backlog::MAXCONN)?;
     Ok(fd.into())
 }
 
-/// The caller holds the folder's lock.
+/// Unlinks a dead socket. The caller must hold the folder's lock.
 fn clear(path: &Path) -> io::Result<State> {
     let Some(pinned) = missing_is_fine(pin(path))? else { return Ok(State::Absent) };
     match state_of(&pinned)? {

@@ -1,4 +1,4 @@
-//! The kubelet as its neighbours see it: where it keeps things, whether it runs, and its plugins.
+//! The kubelet's folders and sockets, whether it runs, and how plugins register with it.
 
 pub mod plugin_info;
 pub mod registration;
@@ -41,7 +41,7 @@ impl Kubelet {
         self.root().join("plugins").join(plugin)
     }
 
-    /// Where one of our plugins waits for the kubelet.
+    /// The path of the registration socket of one of Relight's plugins.
     ///
     /// The `@` is essential. The kubelet sends the percent-encoded path as `:authority`, where the
     /// `http` crate accepts a `%` only in user info, which is all that stands before an `@`.
@@ -53,7 +53,7 @@ impl Kubelet {
         self.root().join("pod-resources/kubelet.sock")
     }
 
-    /// Fails for a user who would see only a part of the root, and could mend none of it.
+    /// Fails for a user who would see only a part of the root, and could repair none of it.
     pub fn check_access(&self) -> io::Result<()> {
         match rustix::fs::access(self.root(), rustix::fs::Access::WRITE_OK) {
             Err(rustix::io::Errno::ACCESS) => {

@@ -1,4 +1,4 @@
-//! Asking a plugin what it is. Its answer is outside input.
+//! Calls a plugin's `GetInfo`, as the kubelet does. The answer is not trusted.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;

@@ -29,8 +29,8 @@ use crate::settings::UsageError;
 use crate::time::Backoff;
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
-/// A registration that has lasted this long has ended the trouble before it.
-const STEADY: Duration = Duration::from_secs(30);
+/// Once a registration has lasted this long, earlier failures no longer count.
+const STABLE_AFTER: Duration = Duration::from_secs(30);
 
 /// The problem of our plugin `name`, which the kubelet does not have. `why` continues "the kubelet ...".
 pub fn not_registered(name: &str, why: &str) -> Problem {
@@ -38,7 +38,7 @@ pub fn not_registered(name: &str, why: &str) -> Problem {
         CommonCode::PluginNotRegistered,
         name,
         format!("Pods cannot use {name}, because the kubelet {why}."),
-        "The plugin offers itself again every 10 s at most. Mend the cause, unless it passes by itself.",
+        "The plugin offers itself again every 10 s at most. Fix the cause, unless it passes by itself.",
     )
     .expected_at_boot()
 }
@@ -57,7 +57,7 @@ pub enum RegistrationState {
     },
 }
 
-/// A plugin as it introduces itself.
+/// What a plugin tells the kubelet about itself.
 #[derive(Clone, Copy, Debug)]
 pub struct Plugin<'a> {
     /// `CSIPlugin` or `DevicePlugin`.
@@ -167,7 +167,7 @@ impl Sockets {
     }
 }
 
-/// Decides when to make the registration socket anew, which the kubelet takes for a new plugin.
+/// Decides when to make the registration socket again, which the kubelet takes for a new plugin.
 struct Retry {
     name: String,
     state: watch::Sender<RegistrationState>,
@@ -182,7 +182,7 @@ impl Retry {
             let state = changes.borrow_and_update().clone();
             let pause = match &state {
                 RegistrationState::Waiting => Duration::MAX,
-                RegistrationState::Registered { .. } => STEADY,
+                RegistrationState::Registered { .. } => STABLE_AFTER,
                 // The next kubelet finds the socket by itself, and a new one would make it drop the
                 // plugin for a second, just as it admits its pods.
                 RegistrationState::Lost { kubelet, .. } if has_gone(*kubelet) => Duration::MAX,
@@ -218,7 +218,7 @@ pub async fn refusal(kubelet: &Kubelet, name: &str) -> Option<Problem> {
     let socket = kubelet.registration_socket(name);
     let answer = match plugin_info::ask(&socket).await {
         Ok(info) => info,
-        // A plugin that is refused makes its socket anew, and may have done so this instant.
+        // A plugin that is refused makes its socket again, and may have done so this instant.
         Err(_) => plugin_info::ask(&socket).await.ok()?,
     };
     Some(not_registered(name, &format!("refused it ({})", answer.refusal?)))
@@ -294,7 +294,7 @@ mod tests {
                 why: String::new(),
             });
             let started = Instant::now();
-            tokio::time::timeout(STEADY, retry.due()).await.ok().map(|()| started.elapsed())
+            tokio::time::timeout(STABLE_AFTER, retry.due()).await.ok().map(|()| started.elapsed())
         };
         let mut pauses = Vec::new();
         for _ in 0..8 {

@@ -1,4 +1,4 @@
-//! Whether a kubelet uses the root that a daemon was given. With a wrong one, all its work is idle.
+//! Checks that a kubelet uses the root that a daemon was given. With a wrong one, it repairs nothing.
 
 use std::path::PathBuf;
 use std::time::Duration;

@@ -69,7 +69,7 @@ pub enum CommonCode {
     /// space. The daemon then goes on by itself.
     NoRoomForSocket,
     /// The kubelet refused or dropped one of Relight's plugins, so pods cannot use it. The plugin offers
-    /// itself again every 10 s. Mend the cause that the message gives, unless it passes by itself.
+    /// itself again every 10 s. Fix the cause that the message gives, unless it passes by itself.
     PluginNotRegistered,
     /// The daemon cannot watch a folder, and looks at it every second instead. Raise the inotify limit
     /// that the message names.

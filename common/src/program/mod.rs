@@ -1,6 +1,7 @@
 //! Everything between `main` and a program's own code: settings, logging, the runtime and the exit code.
 
 mod context;
+mod host_name;
 mod rejected;
 mod run_record;
 
@@ -71,9 +72,14 @@ fn run<D: Daemon>(name: &str, command: Command) -> anyhow::Result<Outcome> {
         Rejected::mark(name, &mut sources);
     }
     let earlier = last_good::load(name, SETTINGS);
-    let (matches, values) =
-        settings::load(command, &sources, &earlier, D::PRIVATE_VARIABLES, std::env::args_os())
-            .unwrap_or_else(|error| error.exit());
+    let (matches, values) = settings::load(
+        command.clone(),
+        &sources,
+        &earlier,
+        D::PRIVATE_VARIABLES,
+        std::env::args_os(),
+    )
+    .unwrap_or_else(|error| error.exit());
     if let Some(repairs) = matches.subcommand_matches("repairs") {
         return print_repairs(name, Output::from_arg_matches(repairs)?);
     }
@@ -120,6 +126,9 @@ fn run<D: Daemon>(name: &str, command: Command) -> anyhow::Result<Outcome> {
         runtime.spawn(report::serve_metrics(reporter.clone(), address));
     }
     if is_unit {
+        if host_name::is_node_name(&command, &matches) {
+            runtime.spawn(host_name::restart_on_change());
+        }
         runtime.spawn(RunRecord::keep(reporter.clone(), values.texts()));
         kubelet.map(|kubelet| runtime.spawn(root_check::watch(kubelet, reporter.open_problems())));
     }

@@ -91,7 +91,7 @@ mod tests {
     use crate::report::Reporter;
 
     fn problem(object: &str) -> Problem {
-        Problem::error(CommonCode::NodeNotFound, object, "It is wrong.", "Mend it.")
+        Problem::error(CommonCode::NodeNotFound, object, "It is wrong.", "Fix it.")
     }
 
     #[test]

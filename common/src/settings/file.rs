@@ -1,4 +1,4 @@
-//! The `KEY=value` format, as editors on any system save it.
+//! Parses a settings file of `KEY=value` lines, as editors on any system save it.
 
 use std::io;
 use std::path::Path;

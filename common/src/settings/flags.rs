@@ -94,7 +94,7 @@ impl NodeName {
     }
 }
 
-/// Trims and lowers as the kubelet does. The check also keeps the name inert in a selector.
+/// Trims and lower-cases a name as the kubelet does. A valid name is also safe in a field selector.
 fn node_name(text: &str) -> Result<String, &'static str> {
     let name = text.trim().to_lowercase();
     if is_dns_name(&name) {
@@ -104,7 +104,7 @@ fn node_name(text: &str) -> Result<String, &'static str> {
     }
 }
 
-/// Kubernetes' "DNS subdomain".
+/// Whether `name` is what Kubernetes calls a DNS subdomain.
 pub fn is_dns_name(name: &str) -> bool {
     let is_label = |label: &str| {
         !label.is_empty()

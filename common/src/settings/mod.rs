@@ -20,7 +20,7 @@ pub use self::safe_mode::SafeMode;
 use self::values::Reader;
 pub(crate) use self::values::{Source, Values};
 
-/// As a flag's `env`: it is an order for one command, which no variable or file may give.
+/// Use this as the `env` of a flag, such as `--force`, that no variable or settings file may set.
 pub const NO_VARIABLE: &str = "-";
 
 /// A mistake in the configuration. It ends the program with exit code 2.
@@ -36,7 +36,7 @@ pub fn folder() -> PathBuf {
 
 /// Parses `arguments`, on top of the environment and the settings files. `command` comes from [`with_variables`].
 ///
-/// A mistake in a file is no error here: it is in the [`Values`], for the caller to weigh.
+/// A mistake in a file is no error here: it is in the [`Values`], and the caller decides what to do.
 pub(crate) fn load(
     command: Command,
     sources: &[Source],

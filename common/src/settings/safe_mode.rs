@@ -6,11 +6,9 @@
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
-
 use crate::problem::{CommonCode, Problem};
 use crate::report::Reporter;
+use crate::systemd;
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(2);
 
@@ -29,8 +27,7 @@ impl SafeMode {
 
     /// Turns safe mode on for the rest of this process, and stops the process once `files_have_changed`.
     ///
-    /// systemd then starts a new one, which reads the files again. The signal must be SIGTERM, because
-    /// kvm-device-plugin takes SIGINT as a final stop and gives up its devices.
+    /// systemd then starts a new one, which reads the files again.
     pub fn enter(
         &self,
         reporter: &Reporter,
@@ -55,8 +52,7 @@ impl SafeMode {
             while !files_have_changed() {
                 std::thread::sleep(CHECK_INTERVAL);
             }
-            tracing::info!("restarting, since the settings have changed");
-            kill(Pid::this(), Signal::SIGTERM)
+            systemd::restart("the settings have changed");
         };
         if let Err(error) = std::thread::Builder::new().spawn(watch) {
             tracing::warn!(

@@ -9,7 +9,7 @@ use super::file::{self, Assignment};
 use super::last_good::Files;
 use crate::text;
 
-/// These describe the node, so a daemon that has no use for one is not surprised to meet it.
+/// These describe the node, so a daemon that does not use one gives no warning about it.
 const NODE_WIDE: [&str; 5] = [
     "RELIGHT_CNI_CONFIG",
     "RELIGHT_CNI_ROOT",
@@ -94,17 +94,17 @@ pub struct Value {
     pub place: String,
 }
 
-/// Judges the settings files for one program.
+/// Checks and reads the settings files for one program.
 pub struct Reader<'a> {
     pub program: &'a str,
-    /// By their variables.
+    /// The program's flags, by the names of their variables.
     pub flags: BTreeMap<&'a str, &'a Arg>,
     /// The keys that mean something else in the shared file, and that this program leaves there.
     pub private: &'a [&'a str],
 }
 
 impl Reader<'_> {
-    /// A file with a mistake gives way to its copy in `last_good`. With none, its valid lines count.
+    /// For a file with a mistake, its copy in `last_good` is used. Without a copy, its valid lines are.
     pub fn read(&self, sources: &[Source], last_good: &Files) -> Values {
         let mut values = Values::default();
         for source in sources {

@@ -1,4 +1,4 @@
-//! Life under systemd: readiness, the status line, the watchdog and the signals to stop.
+//! Talks to systemd: readiness, the status line, the watchdog and the stop signals.
 //!
 //! Outside systemd the notifications do nothing.
 
@@ -9,6 +9,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{LazyLock, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+use nix::sys::signal::{SIGTERM, kill};
+use nix::unistd::Pid;
 use sd_notify::NotifyState;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
@@ -47,6 +49,17 @@ pub(crate) fn limit_start() -> io::Result<()> {
     std::thread::Builder::new().spawn(release).map(drop)
 }
 
+/// Stops this process, so that systemd starts a new one. `why` continues "restarting, since ...".
+///
+/// The signal must be SIGTERM, because kvm-device-plugin takes SIGINT as a final stop and gives up its
+/// devices.
+pub(crate) fn restart(why: &str) {
+    tracing::info!("restarting, since {why}");
+    if let Err(error) = kill(Pid::this(), SIGTERM) {
+        tracing::warn!("cannot restart: {error}");
+    }
+}
+
 /// Sets the line that `systemctl status` shows.
 pub(crate) fn set_status(line: &str) {
     // A line break would begin a new instruction to systemd.
@@ -54,14 +67,16 @@ pub(crate) fn set_status(line: &str) {
 }
 
 /// How often to feed the watchdog, if the unit has one.
-static FEEDING: LazyLock<Option<Duration>> =
+static WATCHDOG_INTERVAL: LazyLock<Option<Duration>> =
     LazyLock::new(|| sd_notify::watchdog_enabled().map(|limit| limit / 4));
 
-/// Tells the watchdog that the work has moved on. Call it from the work itself, never from a timer.
+/// Tells the watchdog that the work has made progress.
+///
+/// Call it from the work itself. A timer would go on calling it while the work hangs.
 pub fn alive() {
     static LAST: Mutex<Option<Instant>> = Mutex::new(None);
     let mut last = LAST.lock().unwrap_or_else(PoisonError::into_inner);
-    if FEEDING.is_some_and(|every| last.is_none_or(|last| last.elapsed() > every / 2)) {
+    if WATCHDOG_INTERVAL.is_some_and(|every| last.is_none_or(|last| last.elapsed() > every / 2)) {
         *last = Some(Instant::now());
         notify(NotifyState::Watchdog);
     }
@@ -70,7 +85,7 @@ pub fn alive() {
 /// Awaits the next thing to do, however long that takes, and feeds the watchdog meanwhile.
 pub async fn idle<T>(wait: impl Future<Output = T>) -> T {
     let mut wait = std::pin::pin!(wait);
-    let Some(every) = *FEEDING else { return wait.await };
+    let Some(every) = *WATCHDOG_INTERVAL else { return wait.await };
     loop {
         alive();
         if let Ok(woken) = tokio::time::timeout(every, &mut wait).await {
@@ -79,9 +94,9 @@ pub async fn idle<T>(wait: impl Future<Output = T>) -> T {
     }
 }
 
-/// Feeds the watchdog for as long as `probe` succeeds. It is for a server, whose work is to answer.
+/// Feeds the watchdog for as long as `probe` succeeds. A server uses this to test that it still answers.
 pub async fn alive_while(probe: impl AsyncFn() -> bool) -> std::convert::Infallible {
-    let Some(every) = *FEEDING else { return std::future::pending().await };
+    let Some(every) = *WATCHDOG_INTERVAL else { return std::future::pending().await };
     loop {
         tokio::time::sleep(every).await;
         if probe().await {
@@ -96,7 +111,7 @@ fn notify(state: NotifyState<'_>) {
     }
 }
 
-/// SIGTERM and SIGINT.
+/// Listens for SIGTERM and SIGINT.
 #[derive(Debug)]
 pub struct Stop {
     terminate: Signal,

@@ -1,4 +1,4 @@
-//! This boot, as the kernel knows it.
+//! Reads this boot's ID and uptime from the kernel.
 
 use std::time::Duration;
 

@@ -1,38 +1,40 @@
-//! How often to look at everything, when there may be a lot of it.
+//! Limits how often a daemon goes through all of its objects, when there may be many.
 
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-const REST_PER_THING: Duration = Duration::from_millis(1);
-const LONGEST_REST: Duration = Duration::from_secs(5);
+const PAUSE_PER_OBJECT: Duration = Duration::from_millis(1);
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
-/// A look at all things for each change would make a burst cost the square of its size. So a look
-/// is followed by a rest in proportion to it, and the first change after a quiet time never waits.
+/// Spaces out passes in proportion to the number of objects.
+///
+/// With a full pass for each change, a burst of n new objects would cost n² steps. The first change
+/// after a quiet time never waits.
 #[derive(Debug)]
 pub struct Pace {
-    rest_per_thing: Duration,
+    pause_per_object: Duration,
     next: Instant,
 }
 
 impl Default for Pace {
     fn default() -> Self {
-        Self { rest_per_thing: REST_PER_THING, next: Instant::now() }
+        Self { pause_per_object: PAUSE_PER_OBJECT, next: Instant::now() }
     }
 }
 
 impl Pace {
-    /// For a look that nobody waits for.
+    /// For a pass whose result nobody waits for.
     pub fn slow() -> Self {
-        Self { rest_per_thing: 10 * REST_PER_THING, ..Self::default() }
+        Self { pause_per_object: 10 * PAUSE_PER_OBJECT, ..Self::default() }
     }
 
-    pub fn looked_at(&mut self, things: usize) {
-        let rest = self.rest_per_thing.saturating_mul(things.try_into().unwrap_or(u32::MAX));
-        self.next = Instant::now() + rest.min(LONGEST_REST);
+    pub fn looked_at(&mut self, objects: usize) {
+        let pause = self.pause_per_object.saturating_mul(objects.try_into().unwrap_or(u32::MAX));
+        self.next = Instant::now() + pause.min(LONGEST_PAUSE);
     }
 
-    /// When the rest ends.
+    /// When the next pass may start.
     pub fn next(&self) -> Instant {
         self.next
     }
@@ -46,13 +48,13 @@ impl Pace {
 mod tests {
     use super::*;
 
-    /// How many things are looked at while `count` arrive, one each 10 ms.
+    /// How many objects are looked at while `count` arrive, one each 10 ms.
     async fn cost_of_burst(count: usize) -> usize {
         let (mut pace, mut cost) = (Pace::default(), 0);
-        for things in 1..=count {
+        for objects in 1..=count {
             if pace.is_due() {
-                cost += things;
-                pace.looked_at(things);
+                cost += objects;
+                pace.looked_at(objects);
             }
             tokio::time::advance(Duration::from_millis(10)).await;
         }
@@ -60,13 +62,13 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_burst_costs_in_proportion_to_its_size_and_no_rest_is_long() {
+    async fn a_burst_costs_in_proportion_to_its_size_and_no_pause_is_long() {
         for count in [250, 2500] {
             assert!((5 * count..=11 * count).contains(&cost_of_burst(count).await), "{count}");
         }
         let mut pace = Pace::default();
         assert!(pace.is_due());
         pace.looked_at(usize::MAX);
-        assert_eq!(pace.next(), Instant::now() + LONGEST_REST);
+        assert_eq!(pace.next(), Instant::now() + LONGEST_PAUSE);
     }
 }

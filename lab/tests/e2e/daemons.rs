@@ -1,10 +1,14 @@
-//! What the five do together, and what they all do alike.
+//! What the five daemons do together, and what they all do alike.
 
-use anyhow::{Result, ensure};
-use relight_lab::{DAEMONS, Namespace, wait};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use relight_lab::{DAEMONS, NODE, Namespace, SCRIPT, command, wait};
 
 crate::runner::tests! {
     OnNode: each_has_a_status_and_logs_to_the_journal,
+        the_readmes_kubectl_line_shows_a_problem_and_a_dead_daemon,
+        a_host_name_that_is_set_late_is_taken_up,
         a_second_copy_exits_1_and_says_why,
         a_clean_stop_removes_the_sockets_and_shows_and_a_kill_does_not_stop_the_next_start,
         four_are_ready_before_the_kubelet_with_the_api_down;
@@ -25,14 +29,68 @@ fn each_has_a_status_and_logs_to_the_journal(Namespace { lab, .. }: &Namespace<'
             "{daemon} has no status line"
         );
         lab.try_sh(&format!("{daemon} status --no-such-flag"))?.expect(2, "--no-such-flag")?;
-        lab.try_sh(&format!("{daemon} status --kubelet-root /var/lib/kub"))?.expect(
-            3,
-            "no kubelet uses /var/lib/kub; set RELIGHT_KUBELET_ROOT=/var/lib/kubelet ",
-        )?;
+        lab.try_sh(&format!("{daemon} status --kubelet-root /var/lib/kub"))?
+            .expect(3, "Set RELIGHT_KUBELET_ROOT=/var/lib/kubelet in")?;
     }
     lab.try_sh("journalctl -o cat _SYSTEMD_UNIT=csi-plugin.service _TRANSPORT=journal PRIORITY=6")?
         .expect(0, "serving")?;
     Ok(())
+}
+
+/// Waits until the README's `kubectl` line prints `words`, or prints nothing if there are none.
+fn await_readme_line(words: &str) -> Result<String> {
+    let (_, rest) = include_str!("../../../README.md")
+        .split_once("<!-- nodes-that-need-a-person -->\n```sh\n")
+        .context("the README has lost its kubectl line")?;
+    let (line, _) = rest.split_once("```").context("the README's kubectl line has no end")?;
+    let script = format!("set -o pipefail; kubectl() {{ \"$0\" kubectl \"$@\"; }}; {line}");
+    wait::until(&format!("the README's line prints {words:?}"), || {
+        let output = command::run(Command::new("bash").args(["-c", &script, SCRIPT]), b"")?;
+        ensure!(output.contains(words) && output.is_empty() == words.is_empty(), "{output:?}");
+        Ok(output)
+    })
+}
+
+fn the_readmes_kubectl_line_shows_a_problem_and_a_dead_daemon(
+    Namespace { lab, .. }: &Namespace<'_>,
+) -> Result<()> {
+    for daemon in ["CsiPlugin", "OrphanReaper", "PodRecovery"] {
+        let is_well = format!("--for=condition=Relight{daemon}Problem=False");
+        lab.kubectl(&format!("wait node/{NODE} {is_well} --timeout=200s"))?;
+    }
+    await_readme_line("")?;
+
+    lab.sh(
+        "echo RELIGHT_DRY_RUN=true >/etc/relight/pod-recovery.env; systemctl restart pod-recovery",
+    )?;
+    let shown = await_readme_line(&format!("{NODE} DryRun: "))?;
+    ensure!(shown.contains("/etc/relight/pod-recovery.env:1"), "{shown}");
+    let command = shown.lines().find_map(|line| Some(line.split_once("Run: ")?.1));
+    lab.sh(&format!("rm /etc/relight/pod-recovery.env; {}", command.context("no command")?))?;
+    await_readme_line("")?;
+
+    // The test cannot wait for the heartbeat to grow old, so it sets that time back.
+    lab.sh("systemctl stop orphan-reaper")?;
+    let old = r#"{"status":{"conditions":[{"type":"RelightOrphanReaperProblem","lastHeartbeatTime":"2020-01-01T00:00:00Z"}]}}"#;
+    lab.kubectl(&format!("patch node/{NODE} --subresource=status -p {old}"))?;
+    await_readme_line("NoHeartbeat")?;
+    lab.sh("systemctl start orphan-reaper")?;
+    await_readme_line("").map(drop)
+}
+
+fn a_host_name_that_is_set_late_is_taken_up(Namespace { lab, .. }: &Namespace<'_>) -> Result<()> {
+    const USERS_OF_THE_NAME: [&str; 3] = ["csi-plugin", "orphan-reaper", "pod-recovery"];
+    lab.sh(&format!("hostname localhost; systemctl restart {}", USERS_OF_THE_NAME.join(" ")))?;
+    lab.await_log("csi-plugin", "the kubelet refused")?;
+    lab.sh(&format!("hostname {NODE}"))?;
+    for daemon in USERS_OF_THE_NAME {
+        lab.await_log(daemon, "restarting, since the host name has changed")?;
+    }
+    wait::until("all is well", || {
+        let alarms = lab.alarms()?;
+        ensure!(alarms.is_empty(), "{alarms:?}");
+        Ok(())
+    })
 }
 
 fn a_second_copy_exits_1_and_says_why(Namespace { lab, .. }: &Namespace<'_>) -> Result<()> {
@@ -60,7 +118,7 @@ fn a_clean_stop_removes_the_sockets_and_shows_and_a_kill_does_not_stop_the_next_
     wait::until("the daemon is back", || {
         lab.sh("test $(systemctl show csi-plugin -P NRestarts) = 1; systemctl is-active csi-plugin")
     })?;
-    lab.await_log("csi-plugin", "replaced the dead socket")?;
+    lab.await_log("csi-plugin", "Replaced the dead socket")?;
     ensure!(lab.sh(SOCKETS)? == sockets);
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! The public interface, which later releases may add to and never take from.
+//! Snapshots of the public interface, so that it never changes by accident.
 //!
 //! `docs/reference.md` pins the verbs, flags and variables, and `interface.txt` all that programs read.
 
@@ -24,7 +24,7 @@ fn check_snapshot(path: &str, found: &str, how_to_update: &str) -> Result<()> {
     let diff = command::attempt(&mut diff, format!("{found}\n").as_bytes())?;
     ensure!(
         diff.code == Some(0),
-        "{}{}\nIf that only adds, {how_to_update}.",
+        "{}{}\nIf that breaks no documented use, {how_to_update}.",
         diff.stdout,
         diff.stderr
     );
