@@ -44,7 +44,9 @@ impl<'a> Database<'a> {
 
     fn run(namespace: &'a Namespace<'a>, set: Value) -> Result<Self> {
         namespace.lab.import_image(APP)?;
-        namespace.apply(&[set])?;
+        // An import keeps the machine's one processor so busy that its API server may drop a request.
+        let objects = [set];
+        wait::until("the API server takes the database", || namespace.apply(&objects))?;
         namespace.await_app(APP)?;
         let this = Self { namespace, committed: Arc::default(), syncs: true };
         this.query(

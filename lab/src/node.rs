@@ -122,8 +122,11 @@ impl Lab {
         command::run(Command::new("bash").args(["-ec", script, SCRIPT, name, to]), b"").map(drop)
     }
 
-    /// Imports the image `lab/NAME:1` into the runtime, and syncs the disk.
+    /// Imports the image `lab/NAME:1` into the runtime, unless it is there, and syncs the disk.
     pub fn import_image(&self, name: &str) -> Result<()> {
+        if self.sh("ctr -n k8s.io images list -q")?.contains(&format!("/lab/{name}:1")) {
+            return Ok(());
+        }
         self.put_image(name, "/run/image.tar")?;
         self.sh("ctr -n k8s.io images import /run/image.tar; rm /run/image.tar; sync -f /")
             .map(drop)
