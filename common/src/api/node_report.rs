@@ -26,6 +26,8 @@ use crate::time::{Backoff, Boot};
 const HEARTBEAT: Duration = Duration::from_secs(5 * 60);
 /// Changes that come within this time of each other are written together.
 const SETTLE_TIME: Duration = Duration::from_secs(2);
+/// After an outage of the API server, each daemon notices within this time that it is back.
+const RECONNECT_TIME: Duration = Duration::from_secs(60);
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
 const MOST_CHARACTERS: usize = 2000;
 
@@ -49,6 +51,45 @@ pub fn condition_type(daemon: &str) -> String {
     format!("Relight{}Problem", heck::AsUpperCamelCase(daemon))
 }
 
+/// Decides whether the daemon's `ApiServerUnreachable` belongs in its condition.
+///
+/// When the condition can be written again, the outage is usually over, and the daemon is about to
+/// notice. But its own requests may go on failing, as when a large list times out.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Outage {
+    #[default]
+    None,
+    /// The daemon has the problem, and no write has succeeded since.
+    Reported,
+    /// A write has succeeded. The problem counts if it is still there at this time.
+    CountsFrom(Instant),
+}
+
+impl Outage {
+    fn filter(&mut self, mut problems: Vec<Problem>) -> Vec<Problem> {
+        let is_outage = |problem: &Problem| problem.is(CommonCode::ApiServerUnreachable);
+        match *self {
+            _ if !problems.iter().any(is_outage) => *self = Self::None,
+            Self::None => *self = Self::Reported,
+            Self::CountsFrom(time) if time <= Instant::now() => return problems,
+            Self::Reported | Self::CountsFrom(_) => {}
+        }
+        problems.retain(|problem| !is_outage(problem));
+        problems
+    }
+
+    /// Returns when the problem will start to count, if that is still to come.
+    fn write_succeeded(&mut self) -> Option<Instant> {
+        if *self == Self::Reported {
+            *self = Self::CountsFrom(Instant::now() + RECONNECT_TIME);
+        }
+        match *self {
+            Self::CountsFrom(time) if time > Instant::now() => Some(time),
+            _ => None,
+        }
+    }
+}
+
 struct NodeWriter {
     reporter: Reporter,
     credential: Credential,
@@ -63,13 +104,15 @@ impl NodeWriter {
         let mut refusal = self.reporter.open_problems();
         let mut backoff = Backoff::up_to(LONGEST_RETRY);
         let (mut written, mut heartbeat) = (None, Instant::now());
+        let mut outage = Outage::default();
         loop {
             sleep(SETTLE_TIME).await;
             let has_passed = changes.borrow_and_update().has_passed;
             let history = History::read(&self.history).unwrap_or_default();
             let repairs = history.summary_of(&self.boot_id);
-            let wanted = condition(self.reporter.program(), &self.reporter.problems(), repairs);
-            if Instant::now() >= heartbeat {
+            let problems = outage.filter(self.reporter.problems());
+            let wanted = condition(self.reporter.program(), &problems, repairs);
+            if Instant::now() >= heartbeat || outage == Outage::Reported {
                 (written, heartbeat) = (None, Instant::now() + HEARTBEAT);
             }
             // Before its first pass, a daemon does not know that all is well.
@@ -85,9 +128,11 @@ impl NodeWriter {
                 Ok(()) => {
                     refusal.clear();
                     backoff.reset();
-                    let _ = timeout_at(heartbeat, changes.changed()).await;
+                    let next = outage.write_succeeded().unwrap_or(heartbeat).min(heartbeat);
+                    let _ = timeout_at(next, changes.changed()).await;
                 }
                 Err(error) => {
+                    outage = Outage::None;
                     // The daemon's own requests meet the other errors too, and it reports those.
                     refusal.set((error.code() == Some(403)).then(|| self.refusal(&error)));
                     sleep(backoff.pause()).await;
@@ -99,6 +144,7 @@ impl NodeWriter {
     async fn write_condition(&self, mut condition: NodeCondition) -> Result<(), Error> {
         let nodes = Api::<Node>::all(self.credential.client().await?);
         let node = request(nodes.get(&self.node)).await?;
+        self.reporter.node_found();
         let mut conditions = node.status.and_then(|it| it.conditions).into_iter().flatten();
         let same =
             conditions.find(|it| it.type_ == condition.type_ && it.status == condition.status);
@@ -166,10 +212,7 @@ async fn mark_sent(history: &Path, number: u64) {
 
 /// The condition of a daemon with these problems and this summary of repairs, without its times.
 fn condition(daemon: &str, problems: &[Problem], repairs: Option<String>) -> NodeCondition {
-    // If the condition can be written at all, the API server is no longer unreachable.
-    let mut errors = problems.iter().filter(|problem| {
-        problem.needs_attention() && !problem.is(CommonCode::ApiServerUnreachable)
-    });
+    let mut errors = problems.iter().filter(|problem| problem.needs_attention());
     let first = errors.next();
     let mut message = first.map_or_else(
         || format!("{daemon} has no problem."),
@@ -194,13 +237,27 @@ fn condition(daemon: &str, problems: &[Problem], repairs: Option<String>) -> Nod
 mod tests {
     use super::*;
 
+    #[tokio::test(start_paused = true)]
+    async fn an_outage_counts_only_if_it_lasts_while_the_condition_can_be_written() {
+        let problems = || vec![Error::Unreachable("timed out".into()).problem("nothing works")];
+        let mut outage = Outage::default();
+        assert_eq!(outage.filter(problems()), []);
+        tokio::time::advance(2 * RECONNECT_TIME).await;
+        assert_eq!(outage.filter(problems()), []);
+
+        let due = outage.write_succeeded().unwrap();
+        assert_eq!(outage.filter(problems()), []);
+        tokio::time::sleep_until(due).await;
+        assert_eq!(outage.filter(problems()), problems());
+
+        outage.filter(Vec::new());
+        assert_eq!(outage.filter(problems()), []);
+    }
+
     #[test]
     fn the_condition_is_true_with_the_code_of_the_first_error() {
         let error = |code| Problem::error(code, "a", "It is wrong.", "Fix it.").with_command("fix");
-        let mut problems = vec![
-            Problem::warning(CommonCode::IgnoredSetting, "a", "", ""),
-            error(CommonCode::ApiServerUnreachable),
-        ];
+        let mut problems = vec![Problem::warning(CommonCode::IgnoredSetting, "a", "", "")];
         let well = condition("pod-recovery", &problems, None);
         assert_eq!((&*well.type_, &*well.status), ("RelightPodRecoveryProblem", "False"));
 

@@ -1,13 +1,15 @@
 //! Restarts a daemon whose node name is the host name, when that changes.
 //!
 //! The daemons start early in the boot, and DHCP or cloud-init may set the host name later. A daemon
-//! that kept the first name would look for a Node that does not exist.
+//! that kept the first name would look for a Node that does not exist. Once the daemon has found its
+//! Node, it keeps that name, as a running kubelet does.
 
 use std::time::Duration;
 
 use clap::{ArgMatches, Command};
 use nix::unistd::gethostname;
 
+use crate::report::Reporter;
 use crate::systemd;
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(2);
@@ -19,12 +21,14 @@ pub fn is_node_name(command: &Command, matches: &ArgMatches) -> bool {
 }
 
 /// Call this before the daemon reads the host name, so that no change falls between the two.
-pub fn restart_on_change() -> impl Future<Output = ()> {
-    let first = gethostname();
+pub fn restart_on_change(reporter: &Reporter) -> impl Future<Output = ()> + use<> {
+    let (first, state) = (gethostname(), reporter.subscribe());
     async move {
-        while gethostname() == first {
+        while !state.borrow().has_found_node {
+            if gethostname() != first {
+                return systemd::restart("the host name has changed");
+            }
             tokio::time::sleep(CHECK_INTERVAL).await;
         }
-        systemd::restart("the host name has changed");
     }
 }

@@ -127,7 +127,7 @@ fn run<D: Daemon>(name: &str, command: Command) -> anyhow::Result<Outcome> {
     }
     if is_unit {
         if host_name::is_node_name(&command, &matches) {
-            runtime.spawn(host_name::restart_on_change());
+            runtime.spawn(host_name::restart_on_change(&reporter));
         }
         runtime.spawn(RunRecord::keep(reporter.clone(), values.texts()));
         kubelet.map(|kubelet| runtime.spawn(root_check::watch(kubelet, reporter.open_problems())));

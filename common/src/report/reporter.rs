@@ -33,6 +33,8 @@ pub(crate) struct State {
     pub(super) last_number: u64,
     /// Whether the daemon has looked at everything once. Until then, "no problem" means nothing.
     pub(crate) has_passed: bool,
+    /// Whether the API server has confirmed the node's name.
+    pub(crate) has_found_node: bool,
 }
 
 impl Reporter {
@@ -99,6 +101,11 @@ impl Reporter {
             let now = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
             metrics.last_success.set(now.as_secs().try_into().unwrap_or(i64::MAX));
         }
+    }
+
+    /// Records that the API server has a Node of the name that the daemon uses.
+    pub fn node_found(&self) {
+        self.0.state.send_if_modified(|state| !std::mem::replace(&mut state.has_found_node, true));
     }
 
     /// Sets the line that `systemctl status` shows. A mistake in the settings is put before it.

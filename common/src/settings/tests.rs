@@ -1,3 +1,5 @@
+//! Tests of how flags, variables and the two settings files combine.
+
 use clap::error::ErrorKind;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
