@@ -16,6 +16,11 @@ pub struct Context {
 }
 
 impl Context {
+    /// For `status`: the problems that [`Self::print_status`] adds, such as the running daemon's own.
+    pub fn daemon_problems(&self) -> &[Problem] {
+        &self.shared_problems
+    }
+
     /// Prints the result of `status`. The shared problems come first, as they often cause the others.
     pub fn print_status<R: Row>(
         &self,
