@@ -1,14 +1,15 @@
-//! The command line.
+//! The command line: the verbs, the flags and their defaults.
 
 use std::path::PathBuf;
 
 use common::kubelet::Kubelet;
+use common::program::Context;
 use common::report::Output;
 use common::settings::UsageError;
 use common::settings::flags::{self, NodeName};
 
 use crate::names::DRIVER;
-use crate::pool::{Location, Reserve};
+use crate::pool::{PoolConfig, Reserve};
 
 const OWN_KUBECONFIG: &str = "/etc/relight/csi-plugin.kubeconfig";
 
@@ -60,13 +61,15 @@ impl Settings {
         Ok(name)
     }
 
-    pub fn location(&self) -> Location {
-        Location {
-            // Without `.` or a trailing slash, so that one folder has one entry among the known pools.
+    pub fn config(&self, context: &Context) -> PoolConfig {
+        PoolConfig {
+            // The path is normalised, so that one folder has one entry in `pools.json`.
             path: self.pool.components().collect(),
             known_pools: self.kubelet.plugin_folder(DRIVER).join("pools.json"),
             kubelet_root: self.kubelet.root().into(),
             reserve: self.reserve,
+            dry_run: false,
+            context: context.clone(),
         }
     }
 }

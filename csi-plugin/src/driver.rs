@@ -1,17 +1,19 @@
-//! Runs operations off the async thread: one at a time for each volume, side by side for different ones.
+//! Runs the blocking operations on threads: one at a time for each volume, and in parallel for
+//! different ones.
 
 use std::collections::HashMap;
 use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
+use common::report::Reporter;
 use tokio::sync::watch;
 
 use crate::error::Result;
 use crate::failures::Failures;
-use crate::pool::{Location, Pool, Pools, VolumeId};
+use crate::pool::{Pool, PoolConfig, Pools, VolumeId};
 
-type Turn = tokio::sync::Mutex<()>;
+type VolumeLock = tokio::sync::Mutex<()>;
 
 #[derive(Clone, Debug)]
 pub struct Driver(Arc<Shared>);
@@ -19,25 +21,25 @@ pub struct Driver(Arc<Shared>);
 #[derive(Debug)]
 struct Shared {
     node: String,
-    location: Location,
+    config: PoolConfig,
     pools: Mutex<Pools>,
     failures: Failures,
     sees_cluster: watch::Sender<bool>,
-    turns: Mutex<HashMap<VolumeId, Weak<Turn>>>,
+    volume_locks: Mutex<HashMap<VolumeId, Weak<VolumeLock>>>,
     /// When each operation that is under way began.
     starts: Mutex<Vec<Weak<Instant>>>,
 }
 
 impl Driver {
-    /// Does not touch the pool, whose disk may be dead.
-    pub fn new(node: String, location: Location) -> Self {
+    /// This does not touch the pool, because its disk may hang.
+    pub fn new(node: String, config: PoolConfig) -> Self {
         Self(Arc::new(Shared {
             node,
-            failures: Failures::of(&location),
-            location,
+            failures: Failures::new(&config),
+            config,
             pools: Mutex::default(),
             sees_cluster: watch::Sender::new(false),
-            turns: Mutex::default(),
+            volume_locks: Mutex::default(),
             starts: Mutex::default(),
         }))
     }
@@ -46,8 +48,12 @@ impl Driver {
         &self.0.node
     }
 
-    pub fn location(&self) -> &Location {
-        &self.0.location
+    pub fn config(&self) -> &PoolConfig {
+        &self.0.config
+    }
+
+    pub fn reporter(&self) -> &Reporter {
+        &self.0.config.context.reporter
     }
 
     pub fn failures(&self) -> &Failures {
@@ -70,7 +76,7 @@ impl Driver {
         self.run(None, work).await
     }
 
-    /// Runs `work` with the volume `id` to itself, on the pool that has it or would get it.
+    /// Runs `work` with the volume `id` locked, on the pool that has the volume or would get it.
     pub async fn change<T: Send + 'static>(
         &self,
         id: &VolumeId,
@@ -80,50 +86,60 @@ impl Driver {
         self.run(Some(id), move |pools| work(pools.holding(&owned)?, &owned)).await
     }
 
-    /// Runs `work` in the turn of `id`, whether or not any pool can be had.
+    /// Runs `work` with the volume `id` locked, even if no pool is available.
     pub async fn run<T: Send + 'static>(
         &self,
         id: Option<&VolumeId>,
         work: impl FnOnce(&Pools) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let turn = match id {
-            Some(id) => Some(self.turn(id).lock_owned().await),
+        let lock = match id {
+            Some(id) => Some(self.lock_of(id).lock_owned().await),
             None => None,
         };
         let (shared, start) = (Arc::clone(&self.0), Arc::new(Instant::now()));
         self.starts().push(Arc::downgrade(&start));
-        // The turn goes with the work, which carries on if the caller gives up waiting.
+        // The thread owns the lock, because the work goes on if the caller stops waiting.
         let task = tokio::task::spawn_blocking(move || {
-            let _held = (turn, start);
+            let _held = (lock, start);
             work(&shared.pools())
         });
         task.await.map_err(io::Error::other)?
     }
 
-    /// Whether the provisioner's watches work.
+    /// Records whether the provisioner's watches work.
     pub fn set_sees_cluster(&self, sees: bool) {
         self.0.sees_cluster.send_if_modified(|old| std::mem::replace(old, sees) != sees);
     }
 
-    /// For a volume that a pod has just been given. If the cluster stays out of sight for `patience`,
-    /// the PV may have a claim that the record does not know, and a restore of etcd may take that
-    /// back. So this counts as a change, which leaves the PV behind until it is seen bound again.
-    pub async fn count_unseen_use(&self, id: VolumeId, patience: Duration) {
-        let mut sees = self.0.sees_cluster.subscribe();
-        if tokio::time::timeout(patience, sees.wait_for(|sees| *sees)).await.is_ok() {
-            return;
-        }
-        let counted = self.change(&id, move |pool, id| match pool.find(id)? {
-            // Asked again in the volume's turn, so that the provisioner's next look comes after this.
-            Some(mut volume) if volume.record.pv_uid.is_some() && !*sees.borrow() => {
-                volume.record.history.revision = volume.record.revision().saturating_add(1);
-                volume.record.history.released = false;
-                Ok(volume.folder.save(&volume.record)?)
+    /// Call this before a mount, with the volume locked. Returns whether it has newly marked the volume.
+    ///
+    /// While the provisioner cannot see the cluster, the PV may get a new claim that the record does not
+    /// know. If etcd were then restored, the old PV could delete the new claim's data. The mark prevents
+    /// that, until the provisioner has seen the PV in use again.
+    pub fn mark_if_cluster_is_unseen(&self, pool: &Pool, id: &VolumeId) -> Result<bool> {
+        match pool.find(id)? {
+            Some(volume) if volume.record.pv_uid.is_some() && !*self.0.sees_cluster.borrow() => {
+                match volume.folder.set_unrecorded_use(true) {
+                    // A pod can add no data to a pool that is read-only.
+                    Err(error) if error.kind() == io::ErrorKind::ReadOnlyFilesystem => Ok(false),
+                    result => Ok(result?),
+                }
             }
-            _ => Ok(()),
-        });
-        if let Err(error) = counted.await {
-            tracing::warn!("cannot record that a pod has used {id}: {error}");
+            _ => Ok(false),
+        }
+    }
+
+    /// Takes that mark back if the provisioner sees the cluster within `timeout`.
+    ///
+    /// At a boot, the kubelet often reaches the API server first. Without this, a claim that is deleted
+    /// in those few seconds would need a person.
+    pub async fn unmark_if_cluster_is_seen(&self, id: &VolumeId, timeout: Duration) {
+        let mut sees = self.0.sees_cluster.subscribe();
+        if tokio::time::timeout(timeout, sees.wait_for(|sees| *sees)).await.is_ok() {
+            // If this fails, the provisioner clears the mark when it next compares the PV.
+            let _ = self
+                .change(id, |pool, id| Ok(pool.get(id)?.folder.set_unrecorded_use(false)?))
+                .await;
         }
     }
 
@@ -138,20 +154,20 @@ impl Driver {
         starts
     }
 
-    fn turn(&self, id: &VolumeId) -> Arc<Turn> {
-        let mut turns = self.0.turns.lock().unwrap_or_else(PoisonError::into_inner);
-        turns.retain(|_, turn| turn.strong_count() > 0);
-        let turn = turns.get(id).and_then(Weak::upgrade).unwrap_or_default();
-        turns.insert(id.clone(), Arc::downgrade(&turn));
-        turn
+    fn lock_of(&self, id: &VolumeId) -> Arc<VolumeLock> {
+        let mut volume_locks = self.0.volume_locks.lock().unwrap_or_else(PoisonError::into_inner);
+        volume_locks.retain(|_, lock| lock.strong_count() > 0);
+        let lock = volume_locks.get(id).and_then(Weak::upgrade).unwrap_or_default();
+        volume_locks.insert(id.clone(), Arc::downgrade(&lock));
+        lock
     }
 }
 
 impl Shared {
-    /// Looked up on each use, since a disk may come late or go away.
+    /// The pools are checked on each use, because a disk may come late or go away.
     fn pools(&self) -> Pools {
         let mut pools = self.pools.lock().unwrap_or_else(PoisonError::into_inner);
-        *pools = pools.reopen(&self.location);
+        *pools = pools.reopen(&self.config);
         pools.clone()
     }
 }
@@ -166,14 +182,14 @@ mod tests {
 
     #[tokio::test]
     async fn a_volume_stays_taken_after_its_caller_gives_up_and_others_do_not_wait() {
-        let (_folder, location) = crate::pool::tests::scratch();
-        let driver = Driver::new("node".into(), location);
+        let (_folder, config) = crate::pool::tests::scratch();
+        let driver = Driver::new("node".into(), config);
         let [a, b] = ["a", "b"].map(VolumeId::for_name);
 
         let (finish, gate) = mpsc::channel::<()>();
         assert!(driver.change(&a, move |_, _| Ok(gate.recv())).now_or_never().is_none());
         driver.change(&b, |_, _| Ok(())).await.unwrap();
-        assert!(driver.turn(&a).try_lock().is_err());
+        assert!(driver.lock_of(&a).try_lock().is_err());
         drop(finish);
         driver.change(&a, |_, _| Ok(())).await.unwrap();
     }

@@ -1,9 +1,12 @@
-//! Why an operation on a volume failed, by what the caller can do about it.
+//! Why an operation on a volume failed. The variants follow the gRPC codes that CSI uses.
 
+use std::fmt::Display;
 use std::io;
 
+use common::problem::Problem;
 use rustix::io::Errno;
-use tonic::Code;
+
+use crate::code::Code;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -14,7 +17,7 @@ pub enum Error {
     Invalid(String),
     #[error("{0}")]
     NotFound(String),
-    /// It exists, and differs from what was asked for.
+    /// The volume or the mount exists, and differs from what was asked for.
     #[error("{0}")]
     Differs(String),
     /// Something else has to change first.
@@ -24,10 +27,57 @@ pub enum Error {
     NoRoom(String),
     #[error("{0}")]
     BadSize(String),
-    #[error("the pool is unavailable: {0}")]
-    NoPool(String),
+    /// A pool is unavailable.
+    #[error("{0}")]
+    NoPool(Box<Problem>),
+    /// A person has to act first.
+    #[error("{0}")]
+    NeedsAttention(Box<Problem>),
     #[error(transparent)]
     Io(io::Error),
+}
+
+impl Error {
+    /// The problem that this error carries, if it has a code of its own.
+    pub fn problem(&self) -> Option<&Problem> {
+        match self {
+            Self::NoPool(problem) | Self::NeedsAttention(problem) => Some(problem),
+            _ => None,
+        }
+    }
+
+    /// Describes an operation that failed with this error. `effect` is a sentence without its full stop.
+    pub fn to_failure(&self, code: Code, object: impl Display, effect: impl Display) -> Problem {
+        let Some(cause) = self.problem() else { return failure(code, object, effect, self) };
+        let message = format!("{effect}. {}", cause.message);
+        let mut problem = Problem::error(code, object, message, &cause.remedy);
+        problem.command.clone_from(&cause.command);
+        problem
+    }
+
+    /// The problem that this error carries, or else a general one that says `object` cannot be read.
+    pub fn to_problem(&self, object: impl Display) -> Problem {
+        self.problem().cloned().unwrap_or_else(|| {
+            failure(Code::MaintenanceFailed, &object, format!("{object} cannot be examined"), self)
+        })
+    }
+}
+
+/// Describes an operation that failed, and that will be tried again.
+pub fn failure(
+    code: Code,
+    object: impl Display,
+    effect: impl Display,
+    why: impl Display,
+) -> Problem {
+    let remedy = "Remove that cause. The operation is then tried again by itself.";
+    Problem::error(code, object, format!("{effect}: {why}."), remedy)
+}
+
+impl From<Problem> for Error {
+    fn from(problem: Problem) -> Self {
+        Self::NeedsAttention(problem.into())
+    }
 }
 
 impl From<io::Error> for Error {
@@ -43,11 +93,12 @@ impl From<io::Error> for Error {
 
 impl From<Error> for tonic::Status {
     fn from(error: Error) -> Self {
+        use tonic::Code;
         let code = match error {
             Error::Invalid(_) => Code::InvalidArgument,
             Error::NotFound(_) => Code::NotFound,
             Error::Differs(_) => Code::AlreadyExists,
-            Error::Blocked(_) => Code::FailedPrecondition,
+            Error::Blocked(_) | Error::NeedsAttention(_) => Code::FailedPrecondition,
             Error::NoRoom(_) => Code::ResourceExhausted,
             Error::BadSize(_) => Code::OutOfRange,
             Error::NoPool(_) => Code::Unavailable,
@@ -57,13 +108,14 @@ impl From<Error> for tonic::Status {
     }
 }
 
-/// Says what a bare system call was for, as fs-err does for those of the standard library.
-pub trait Doing<T> {
-    fn doing(self, what: impl FnOnce() -> String) -> io::Result<T>;
+/// Adds the purpose of a raw system call to its error, as fs-err does for the standard library's
+/// calls.
+pub trait IoContext<T> {
+    fn io_context(self, what: impl FnOnce() -> String) -> io::Result<T>;
 }
 
-impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
-    fn doing(self, what: impl FnOnce() -> String) -> io::Result<T> {
+impl<T, E: Into<io::Error>> IoContext<T> for Result<T, E> {
+    fn io_context(self, what: impl FnOnce() -> String) -> io::Result<T> {
         self.map_err(|error| {
             let error = error.into();
             io::Error::new(error.kind(), Failed { what: what(), error })
@@ -78,7 +130,7 @@ struct Failed {
     error: io::Error,
 }
 
-/// The system's code for the error, also after [`Doing::doing`].
+/// The error's errno, also if [`IoContext::io_context`] has wrapped it.
 pub fn errno(error: &io::Error) -> Option<Errno> {
     match error.get_ref().and_then(|inner| inner.downcast_ref::<Failed>()) {
         Some(failed) => errno(&failed.error),

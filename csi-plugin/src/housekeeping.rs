@@ -1,31 +1,34 @@
-//! Finishing what a crash interrupted, and keeping the status line, the log and the metrics true.
+//! Periodic work: it clears what a crash left, and updates the open problems, the status line and the
+//! metrics.
 
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
 use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
-use common::legacy::logging::Lasting;
-use common::legacy::metrics;
+use common::problem::Problem;
+use common::report::Reporter;
 use common::text;
 use tokio::sync::watch;
 
+use crate::code::Code;
 use crate::driver::Driver;
 use crate::error::Result;
 use crate::pool::{Backend, Pool, Pools, Stage, VolumeId};
 use crate::volume::mounts::Mounts;
 use crate::volume::{create, delete, health, kubelet_record};
 
-const SWEEP_EVERY: Duration = Duration::from_secs(60);
-const POOL_RETRY: Duration = Duration::from_secs(5);
-/// An operation takes less, and so does the time between a volume's making and its PV's.
-const PATIENCE: Duration = Duration::from_secs(30);
+const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
+const POOL_RETRY_INTERVAL: Duration = Duration::from_secs(5);
+const STALL_TIMEOUT: Duration = Duration::from_secs(30);
+/// A new volume gets its PV well within this time.
+const PV_GRACE_PERIOD: Duration = Duration::from_secs(30);
 
 struct Sweep {
     line: String,
     volumes: Vec<VolumeId>,
-    problems: Vec<String>,
-    /// Until the next sweep.
+    problems: Vec<Problem>,
+    /// The time until the next sweep.
     pause: Duration,
 }
 
@@ -34,7 +37,8 @@ pub async fn run(
     mut provisioning: watch::Receiver<String>,
     with_pv: &RefCell<Option<HashSet<VolumeId>>>,
 ) -> Infallible {
-    let (mut lasting, mut without_pv) = (Lasting::default(), HashMap::new());
+    let reporter = driver.reporter();
+    let (mut open, mut without_pv) = (reporter.open_problems(), HashMap::new());
     loop {
         let (line, pause) = match sweep(driver).await {
             Ok(Sweep { line, mut volumes, problems, pause }) => {
@@ -42,43 +46,54 @@ pub async fn run(
                 let since = |id| (without_pv.get(&id).copied().unwrap_or_else(Instant::now), id);
                 without_pv =
                     volumes.into_iter().map(since).map(|(since, id)| (id, since)).collect();
-                let stranded = without_pv.iter().filter(|(_, since)| since.elapsed() > PATIENCE);
-                lasting.set(problems.into_iter().chain(stranded.map(|(id, _)| lacks_pv(id))));
-                if !driver.is_stalled(PATIENCE) {
-                    metrics::pass_succeeded();
+                let stranded =
+                    without_pv.iter().filter(|(_, since)| since.elapsed() > PV_GRACE_PERIOD);
+                open.set(
+                    problems.into_iter().chain(stranded.map(|(id, _)| health::without_pv(id))),
+                );
+                if !driver.is_stalled(STALL_TIMEOUT) {
+                    reporter.pass_succeeded();
                 }
                 (line, pause)
             }
             Err(error) => {
-                lasting.set([error.to_string()]);
-                (error.to_string(), POOL_RETRY)
+                let problem = error.to_problem(driver.config().path.display());
+                open.set([problem.clone()]);
+                (problem.message, POOL_RETRY_INTERVAL)
             }
         };
-        common::legacy::status(&format!("{line}; {}", *provisioning.borrow_and_update()));
+        reporter.set_status(&format!("{line} {}", *provisioning.borrow_and_update()));
         let _ = tokio::time::timeout(pause, provisioning.changed()).await;
     }
 }
 
-/// Apart from [`run`], which a disk that hangs may stop too.
+/// Reports operations that hang. It is separate from [`run`], which a hung disk would stop too.
 pub async fn notice_stalls(driver: &Driver) -> Infallible {
-    const STALLED: &str = "an operation on the pool has not ended for a long time; \
-                           unless a large volume is being checked, deleted or given to a new fsGroup, check the pool's disk";
-    let mut lasting = Lasting::default();
+    let stalled = Problem::error(
+        Code::OperationStalled,
+        driver.config().path.display(),
+        "An operation on the pool has run for more than 30 s, so pods may wait for their volumes.",
+        "Unless a large volume is being checked, deleted or given to a new fsGroup, check the pool's disk.",
+    );
+    let mut open = driver.reporter().open_problems();
     loop {
-        tokio::time::sleep(PATIENCE / 2).await;
-        let problem = driver.is_stalled(PATIENCE).then_some(STALLED);
-        problem.into_iter().for_each(common::legacy::status);
-        lasting.set(problem.map(String::from));
+        tokio::time::sleep(STALL_TIMEOUT / 2).await;
+        if driver.is_stalled(STALL_TIMEOUT) {
+            driver.reporter().set_status(&stalled.to_string());
+            open.set([stalled.clone()]);
+            // Close the problem promptly when the operation ends.
+            while driver.is_stalled(STALL_TIMEOUT) {
+                tokio::time::sleep(Duration::from_millis(250)).await;
+            }
+            open.clear();
+        }
     }
 }
 
-pub fn lacks_pv(id: &VolumeId) -> String {
-    format!("{id} has no PV; its data is kept, and `csi-plugin recover {id}` brings it back")
-}
-
-/// Apart from [`run`], since a walk through a large directory can take minutes.
+/// Reports directory volumes that are past their size. It is separate from [`run`], because measuring
+/// a large directory can take minutes.
 pub async fn watch_directories(driver: &Driver) -> Infallible {
-    let mut lasting = Lasting::default();
+    let mut open = driver.reporter().open_problems();
     loop {
         let start = Instant::now();
         let volumes = driver.read_all(|pools| {
@@ -88,19 +103,16 @@ pub async fn watch_directories(driver: &Driver) -> Infallible {
         let volumes: Vec<_> = volumes.await.unwrap_or_default();
         let problems = tokio::task::spawn_blocking(move || {
             let overuse = |volume| health::overuse(volume, health::directory_bytes(volume).ok()?);
-            volumes
-                .iter()
-                .filter_map(|volume| Some(format!("{}: {}", volume.id, overuse(volume)?)))
-                .collect::<Vec<_>>()
+            volumes.iter().filter_map(overuse).collect::<Vec<_>>()
         });
-        lasting.set(problems.await.unwrap_or_default());
-        // So that walking takes a hundredth of the time at most.
-        tokio::time::sleep(SWEEP_EVERY.max(start.elapsed() * 100)).await;
+        open.set(problems.await.unwrap_or_default());
+        // Measuring takes at most 1% of the time.
+        tokio::time::sleep(SWEEP_INTERVAL.max(start.elapsed() * 100)).await;
     }
 }
 
 async fn sweep(driver: &Driver) -> Result<Sweep> {
-    let kubelet_root = driver.location().kubelet_root.clone();
+    let kubelet_root = driver.config().kubelet_root.clone();
     let (leftovers, without_record) = driver
         .read_all(move |pools| {
             let stages =
@@ -115,54 +127,65 @@ async fn sweep(driver: &Driver) -> Result<Sweep> {
         .await?;
     let mut failures = Vec::new();
     for id in leftovers {
-        let turn = id.clone();
-        // If it is being made right now, its turn comes when that is done and nothing is left.
-        let cleared = driver.run(Some(&turn), move |pools| {
-            pools.available().try_for_each(|pool| delete::clear_leftovers(pool, &id))
+        let owned = id.clone();
+        // If the volume is being made right now, this waits for that to end, and then finds nothing.
+        let cleared = driver.run(Some(&id), move |pools| {
+            pools.available().try_for_each(|pool| delete::repair_leftovers(pool, &owned))
         });
-        failures.extend(cleared.await.err());
+        let effect = format!("What is left of the unfinished volume {id} cannot be removed");
+        failures.extend(
+            cleared.await.err().map(|it| it.to_failure(Code::MaintenanceFailed, &id, effect)),
+        );
     }
     for id in without_record {
-        let (this, turn) = (driver.clone(), id.clone());
-        let restored = driver.run(Some(&turn), move |_| {
-            Ok(kubelet_record::restore(&this.location().kubelet_root, &id, this.node())?)
+        let (this, owned) = (driver.clone(), id.clone());
+        let restored = driver.run(Some(&id), move |_| {
+            Ok(kubelet_record::restore(this.config(), &owned, this.node())?)
         });
-        failures.extend(restored.await.err());
+        let effect = format!("The kubelet's lost vol_data.json for volume {id} cannot be written");
+        failures.extend(
+            restored.await.err().map(|it| it.to_failure(Code::MaintenanceFailed, &id, effect)),
+        );
     }
-    let mut sweep = driver.read_all(inspect).await?;
-    sweep.problems.extend(failures.iter().map(ToString::to_string));
+    let reporter = driver.reporter().clone();
+    let mut sweep = driver.read_all(move |pools| inspect(&reporter, pools)).await?;
+    sweep.problems.extend(failures);
     Ok(sweep)
 }
 
-fn inspect(pools: &Pools) -> Result<Sweep> {
+fn inspect(reporter: &Reporter, pools: &Pools) -> Result<Sweep> {
     let (volumes, mounts) = (pools.ids()?, Mounts::read()?);
     let mut problems = pools.problems();
-    let pause = if problems.is_empty() { SWEEP_EVERY } else { POOL_RETRY };
-    metrics::set("pool_volumes", "Volumes in the pool.", volumes.len() as u64);
+    let pause = if problems.is_empty() { SWEEP_INTERVAL } else { POOL_RETRY_INTERVAL };
+    reporter.set_gauge("pool_volumes", "Volumes in the pool.", volumes.len() as u64);
     let line = match pools.main() {
         Ok(pool) => {
             let space = pool.space()?;
-            metrics::set("pool_size_bytes", "The size of the pool's filesystem.", space.total);
-            metrics::set("pool_available_bytes", "Room for new volumes.", space.available);
-            metrics::set(
+            reporter.set_gauge(
+                "pool_size_bytes",
+                "The size of the pool's filesystem.",
+                space.total,
+            );
+            reporter.set_gauge("pool_available_bytes", "Room for new volumes.", space.available);
+            reporter.set_gauge(
                 "pool_reserved_bytes",
                 "Space that is never given to volumes.",
                 space.reserved,
             );
-            problems.extend(create::obstacle(pool)?);
+            problems.extend(create::backend_problem(pool)?);
             format!(
-                "{}, room for {}",
+                "{}, room for {}.",
                 text::count(volumes.len(), "volume"),
                 text::size(space.available)
             )
         }
         Err(error) if volumes.is_empty() => return Err(error),
-        Err(error) => error.to_string(),
+        Err(error) => error.to_problem("The pool").message,
     };
     let problem = |id| match pools.holding(id).and_then(|pool| Ok((pool, pool.find(id)?))) {
         Ok((pool, volume)) => health::problem(pool, &volume?, mounts.of(id).next()),
-        Err(error) => Some(error.to_string()),
+        Err(error) => Some(error.to_problem(id)),
     };
-    problems.extend(volumes.iter().filter_map(|id| Some(format!("{id}: {}", problem(id)?))));
+    problems.extend(volumes.iter().filter_map(problem));
     Ok(Sweep { line, volumes, problems, pause })
 }

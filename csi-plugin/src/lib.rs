@@ -1,8 +1,9 @@
 //! Node-local volumes with real size limits and no sidecars.
 //!
 //! From the bottom up: [`kernel`] wraps system calls, [`pool`] is the stored format, [`volume`] has
-//! the operations, and [`driver`] runs them one at a time for each volume. Two callers sit on top:
-//! the kubelet, through [`csi`], and the [`provisioner`], which follows the API server.
+//! the operations, and [`driver`] runs them one at a time for each volume. Three callers sit on top:
+//! the kubelet through [`csi`], the [`provisioner`], which follows the API server, and
+//! [`housekeeping`].
 
 mod cli;
 mod code;
@@ -27,26 +28,48 @@ use common::report::Outcome;
 
 pub use crate::cli::Cli;
 use crate::cli::Verb;
+use crate::code::Code;
 
 impl Daemon for Cli {
-    type Code = code::Code;
+    type Code = Code;
+
+    const FOUND_BY_STATUS: &[Code] = &[
+        Code::PoolUnavailable,
+        Code::PoolMoved,
+        Code::PoolInMemory,
+        Code::BackendUnavailable,
+        Code::VolumeRecordDamaged,
+        Code::VolumeInTwoPools,
+        Code::VolumeMoved,
+        Code::VolumePartlyDeleted,
+        Code::VolumeNeedsRepair,
+        Code::VolumeFilesystemFailed,
+        Code::VolumeSpaceNotReserved,
+        Code::VolumeLimitMissing,
+        Code::VolumeOverSize,
+        Code::VolumeWithoutPv,
+        Code::VolumeMissing,
+        Code::KubeletRecordLost,
+        Code::FilesystemNotChecked,
+        Code::FsGroupIncomplete,
+    ];
 
     /// The shared file's kubeconfig is the kubelet's, which may not provision volumes.
     const PRIVATE_VARIABLES: &[&str] = &["RELIGHT_KUBECONFIG"];
 
     async fn execute(self, context: &Context) -> anyhow::Result<Outcome> {
         let Self { settings, verb } = self;
-        // `setup` can be run on any machine.
+        // `setup` can be run on a machine that has no kubelet.
         if !matches!(verb, Verb::Setup(_)) {
             settings.kubelet.check_access()?;
         }
         match verb {
-            Verb::Run(run) => run::run(&settings, &run).await,
+            Verb::Run(run) => run::run(context, &settings, &run).await,
             Verb::Status { own, output } => {
-                context.print_status(status::report(&settings, &own).await?.new_style(), output)
+                context.print_status(status::report(context, &settings, &own).await?, output)
             }
-            Verb::Setup(setup) => setup::setup(&settings.node_name()?, &setup).await,
-            Verb::Recover { volume } => recover::print(&settings, &volume),
+            Verb::Setup(setup) => setup::setup(context, &settings.node_name()?, &setup).await,
+            Verb::Recover { volume } => recover::print(context, &settings, &volume),
         }
     }
 }

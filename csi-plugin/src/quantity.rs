@@ -2,7 +2,7 @@
 
 pub const MIB: u64 = 1 << 20;
 
-const LONGEST: usize = 64;
+const MAX_LENGTH: usize = 64;
 const BINARY: [&str; 6] = ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"];
 const DECIMAL: [(&str, i32); 10] = [
     ("n", -9),
@@ -17,9 +17,10 @@ const DECIMAL: [(&str, i32); 10] = [
     ("E", 18),
 ];
 
-/// Rounds up to a whole byte. `None` for what is no quantity, is negative or exceeds an `i64`.
+/// Rounds up to a whole byte. Returns `None` if the text is not a quantity, is negative, or exceeds
+/// an `i64`.
 pub fn parse(text: &str) -> Option<u64> {
-    if text.len() > LONGEST {
+    if text.len() > MAX_LENGTH {
         return None;
     }
     let text = text.strip_prefix('+').unwrap_or(text);

@@ -1,6 +1,7 @@
-//! `recover`: the manifests that put a volume back in the cluster.
+//! The `recover` verb, which prints a PV and a claim for a volume that has lost its own.
 
-use anyhow::Context;
+use anyhow::Context as _;
+use common::program::Context;
 use common::report::{self, Outcome};
 use common::text;
 use serde_json::json;
@@ -10,9 +11,9 @@ use crate::pool::{Pools, VolumeId};
 use crate::provisioner::objects;
 use crate::quantity;
 
-pub fn print(settings: &Settings, volume: &str) -> anyhow::Result<Outcome> {
+pub fn print(context: &Context, settings: &Settings, volume: &str) -> anyhow::Result<Outcome> {
     let node = settings.node_name()?;
-    let pools = Pools::inspect(&settings.location());
+    let pools = Pools::inspect(&settings.config(context));
     let id = VolumeId::parse(volume)
         .with_context(|| format!("{volume:?} is not a volume; `csi-plugin status` lists them"))?;
     let pool = pools.holding(&id)?;
@@ -34,7 +35,7 @@ pub fn print(settings: &Settings, volume: &str) -> anyhow::Result<Outcome> {
         claim.access_modes.push("ReadWriteOnce".into());
     }
     let list = json!({"apiVersion": "v1", "kind": "List", "items": [
-        // Retain, so that a slip while recovering costs nothing.
+        // The policy is Retain, so that a mistake during the recovery deletes nothing.
         objects::persistent_volume(&volume, &claim, "Retain", pool.id, &node),
         {
             "apiVersion": "v1",

@@ -1,14 +1,14 @@
-//! The daemon.
+//! The `run` verb, which starts the CSI services, the provisioner and the housekeeping.
 
 use std::cell::RefCell;
 use std::convert::Infallible;
 use std::path::Path;
 use std::time::Duration;
 
-use common::api::Credential;
+use common::api::{self, Credential};
 use common::grpc;
 use common::kubelet::registration::{Plugin, Sockets};
-use common::legacy::safe_mode;
+use common::program::Context;
 use common::report::Outcome;
 use common::systemd::{self, Stop};
 use proto::csi::GetPluginInfoRequest;
@@ -18,49 +18,54 @@ use tokio::sync::watch;
 use crate::cli::{Run, Settings};
 use crate::driver::Driver;
 use crate::names::DRIVER;
+use crate::pool::PoolConfig;
 use crate::{csi, housekeeping, provisioner};
 
-pub async fn run(settings: &Settings, run: &Run) -> anyhow::Result<Outcome> {
-    Stop::listen()?.or(work(settings, run)).await.transpose()?;
-    let credential = Credential::new(common::legacy::reporter(), &run.own.kubeconfig);
-    provisioner::capacity::withdraw_all(&credential, &settings.node_name()?).await;
+const WATCHDOG_CALL_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub async fn run(context: &Context, settings: &Settings, run: &Run) -> anyhow::Result<Outcome> {
+    let credential = Credential::new(&context.reporter, &run.own.kubeconfig);
+    Stop::listen()?.or(serve(context, settings, run, &credential)).await.transpose()?;
+    provisioner::capacity::delete_all(&credential, &settings.node_name()?).await;
     Ok(Outcome::Fine)
 }
 
-async fn work(settings: &Settings, run: &Run) -> anyhow::Result<Infallible> {
-    if run.dry_run {
-        safe_mode::enter(
-            "this is a dry run; to end it, remove RELIGHT_DRY_RUN or --dry-run and restart".into(),
-            || false,
-        );
-    }
-    let driver = Driver::new(settings.node_name()?, settings.location());
+async fn serve(
+    context: &Context,
+    settings: &Settings,
+    run: &Run,
+    credential: &Credential,
+) -> anyhow::Result<Infallible> {
+    let config = PoolConfig { dry_run: run.dry_run, ..settings.config(context) };
+    let driver = Driver::new(settings.node_name()?, config);
     let endpoint = run
         .endpoint
         .clone()
         .unwrap_or_else(|| settings.kubelet.plugin_folder(DRIVER).join("csi.sock"));
     let plugin = Plugin { kind: "CSIPlugin", name: DRIVER, version: "1.0.0", endpoint: &endpoint };
-    let sockets = Sockets::bind(common::legacy::reporter(), &settings.kubelet, plugin).await?;
-    // Neither the pool nor the API server is needed for this, and either may be long in coming.
+    let sockets = Sockets::bind(&context.reporter, &settings.kubelet, plugin).await?;
+    // The kubelet waits for this, so it must not depend on the pool or the API server, which may be
+    // late.
     systemd::ready();
     tracing::info!("serving {DRIVER} on {}", endpoint.display());
 
-    let credential = Credential::new(common::legacy::reporter(), &run.own.kubeconfig);
-    let (note, notes) = watch::channel(String::from("provisioning is starting"));
+    api::report_on_node(context, credential, driver.node());
+    let (note, notes) = watch::channel(String::from("Provisioning is starting."));
     let with_pv = RefCell::default();
     tokio::select! {
         error = sockets.serve(csi::routes(&driver)) => Err(error),
-        never = provisioner::run(&driver, &credential, &note, &with_pv) => match never {},
+        never = provisioner::run(&driver, credential, &note, &with_pv) => match never {},
         never = systemd::alive_while(async || answers(&endpoint).await) => match never {},
         never = housekeeping::run(&driver, notes, &with_pv) => match never {},
         never = housekeeping::watch_directories(&driver) => match never {},
+        never = driver.failures().expire() => match never {},
         never = housekeeping::notice_stalls(&driver) => match never {},
     }
 }
 
-/// Not whether the pool answers: a restart does not mend a disk, and its own error says more.
+/// The watchdog's check. It leaves the pool out, because a restart would not fix a disk.
 async fn answers(endpoint: &Path) -> bool {
     let mut identity = IdentityClient::new(grpc::channel(endpoint));
     let call = identity.get_plugin_info(GetPluginInfoRequest::default());
-    matches!(tokio::time::timeout(Duration::from_secs(10), call).await, Ok(Ok(_)))
+    matches!(tokio::time::timeout(WATCHDOG_CALL_TIMEOUT, call).await, Ok(Ok(_)))
 }

@@ -1,22 +1,21 @@
-//! `status`: the pool's volumes. The API server is asked only for their PVs.
+//! The `status` verb. It reads the volumes from the pool, and asks the API server only for their PVs.
 
 use common::api::{self, Credential};
 use common::kubelet::registration;
-use common::legacy::Report;
-use common::report::Row;
+use common::problem::{Problem, Severity};
+use common::program::Context;
+use common::report::{Report, Row};
 use common::text;
 use serde::Serialize;
 
 use crate::cli::{OwnKubeconfig, Settings};
-use crate::failures::Failures;
 use crate::names::DRIVER;
-use crate::pool::{Backend, Location, Pools, Stage, VolumeId};
-use crate::provisioner::findings::NodePvs;
+use crate::pool::{Backend, PoolConfig, Pools, VolumeId};
+use crate::provisioner::{self, node_pvs::NodePvs};
 use crate::volume::mounts::Mounts;
 use crate::volume::{create, health, kubelet_record};
-use crate::{housekeeping, provisioner};
 
-/// Null means unknown.
+/// One volume. In the JSON, null means that the value is unknown.
 #[derive(Debug, Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Item {
@@ -24,7 +23,7 @@ pub struct Item {
     namespace: Option<String>,
     claim: Option<String>,
     backend: Option<&'static str>,
-    /// An image's: `ext4`, `xfs`, or `none` for raw block.
+    /// For an image, this is `ext4`, `xfs`, or `none` for raw block.
     filesystem: Option<&'static str>,
     size_bytes: Option<u64>,
     used_bytes: Option<u64>,
@@ -57,91 +56,75 @@ impl Row for Item {
     }
 }
 
-pub async fn report(settings: &Settings, own: &OwnKubeconfig) -> anyhow::Result<Report<Item>> {
-    let location = settings.location();
-    let mut report = Report::default();
-    let (pools, mounts) = (Pools::inspect(&location), Mounts::read()?);
-    report.attention.extend(pools.problems());
-    report.attention.extend(registration::refusal(&settings.kubelet, DRIVER).await.map(|it| it.to_string()));
-    let ids = pools.ids()?;
-    report.summary = summary(&pools, &location)?;
+pub async fn report(
+    context: &Context,
+    settings: &Settings,
+    own: &OwnKubeconfig,
+) -> anyhow::Result<Report<Item>> {
+    let config = settings.config(context);
+    let (pools, mounts) = (Pools::inspect(&config), Mounts::read()?);
+    let (ids, mut problems) = (pools.ids()?, pools.problems());
+    problems.extend(registration::refusal(&settings.kubelet, DRIVER).await);
+    let record = |id| pools.find(id).ok().flatten().map(|volume| volume.record);
     if let Ok(pool) = pools.main()
-        && let Some(obstacle) = create::obstacle(pool)?
+        && let Some(problem) = create::backend_problem(pool)?
     {
-        // Whoever has directories there has chosen to do without limits.
-        let is_directory =
-            |id| pool.get(id).is_ok_and(|volume| volume.record.backend == Backend::Directory);
-        let is_chosen = !pool.is_in_memory() && ids.iter().any(is_directory);
-        if is_chosen { &mut report.warnings } else { &mut report.attention }.push(obstacle);
+        // An operator who has directory volumes has chosen to do without limits.
+        let has_directory =
+            ids.iter().filter_map(record).any(|it| it.backend == Backend::Directory);
+        problems.push(only_warn_if(has_directory && !pool.is_in_memory(), problem));
     }
 
-    let with_pv = match NodePvs::list(
-        &Credential::new(common::legacy::reporter(), &own.kubeconfig),
-        &settings.node_name()?,
-    )
-    .await
-    {
+    let credential = Credential::new(&context.reporter, &own.kubeconfig);
+    let with_pv = match NodePvs::list(&credential, &settings.node_name()?).await {
         Ok(pvs) => {
-            report.attention.extend(pvs.problems(|id| pools.find(id)));
+            problems.extend(pvs.problems(|id| pools.find(id)));
             Some(pvs.volumes())
         }
-        Err(error @ api::Error::NoCredential(_)) => {
-            let problem =
-                format!("claims are not provisioned, as {error}; `csi-plugin setup` makes it");
-            // Another provisioner makes its volumes over the CSI socket, which needs no credential.
-            let is_anothers =
-                |id| matches!(pools.find(id), Ok(Some(volume)) if volume.record.pv_uid.is_none());
-            let has_another = !ids.is_empty() && ids.iter().all(is_anothers);
-            if has_another { &mut report.warnings } else { &mut report.attention }.push(problem);
-            None
-        }
         Err(error) => {
-            let why = provisioner::explain(&error);
-            report.attention.push(format!("PVs cannot be checked, and the daemon is {why}"));
+            // An external provisioner makes its volumes over the CSI socket, which needs no credential.
+            let is_external = matches!(error, api::Error::NoCredential(_))
+                && !ids.is_empty()
+                && ids.iter().all(|id| record(id).is_some_and(|it| it.pv_uid.is_none()));
+            problems.push(only_warn_if(is_external, provisioner::api_problem(&error)));
             None
         }
     };
-    let mut failures = Failures::of(&location).current();
-    for id in ids {
-        let Some(mut item) = describe(&pools, &id, &mounts) else { continue };
-        let failed = failures.extract_if(.., |failure| failure.volume == id.as_str()).last();
-        if let Some(failure) = failed {
-            let other = item.problem.take().filter(|problem| *problem != failure.error);
-            report.attention.extend(other.map(|problem| format!("{id}: {problem}")));
-            item.problem = Some(failure.describe());
-        }
-        item.has_pv = with_pv.as_ref().map(|ids| ids.contains(&id));
-        report.attention.extend(item.problem.iter().map(|problem| format!("{id}: {problem}")));
-        if item.has_pv == Some(false) {
-            report.attention.push(housekeeping::lacks_pv(&id));
-        }
-        report.items.push(item);
+
+    let mut items = Vec::new();
+    for id in &ids {
+        let Some((mut item, problem)) = describe(&pools, id, &mounts) else { continue };
+        let mut reported = context.daemon_problems().iter().filter(|it| it.object == id.as_str());
+        item.problem = problem.as_ref().or(reported.next()).map(Problem::to_string);
+        item.has_pv = with_pv.as_ref().map(|ids| ids.contains(id));
+        problems.extend(problem);
+        problems.extend((item.has_pv == Some(false)).then(|| health::without_pv(id)));
+        items.push(item);
     }
-    report.attention.extend(
-        failures.iter().map(|failure| format!("{}: {}", failure.volume, failure.describe())),
-    );
     for id in mounts.volumes() {
-        report.attention.extend(kubelet_record::lost(&location.kubelet_root, &mounts, id).iter().map(|lost| {
-            format!(
-                "{id}: the kubelet has lost {}, so the pod would stay Terminating; the daemon writes it \
-                 again within a minute, or at once after `systemctl restart csi-plugin`",
-                lost.file.display()
-            )
-        }));
+        let lost = kubelet_record::lost(&config.kubelet_root, &mounts, id);
+        problems.extend(lost.iter().map(|lost| lost.problem(id)));
     }
-    Ok(report)
+    Ok(Report { summary: summary(&pools, &config)?, items, problems })
 }
 
-fn summary(pools: &Pools, location: &Location) -> anyhow::Result<String> {
+fn only_warn_if(is_harmless: bool, mut problem: Problem) -> Problem {
+    if is_harmless {
+        problem.severity = Severity::Warning;
+    }
+    problem
+}
+
+fn summary(pools: &Pools, config: &PoolConfig) -> anyhow::Result<String> {
     let mut sentences = Vec::new();
     if pools.main().is_err() && pools.problems().is_empty() {
-        let path = location.path.display();
+        let path = config.path.display();
         sentences.push(format!("There is no pool in {path} yet; `csi-plugin run` starts one."));
     }
     for pool in pools.available() {
         let (volumes, path) =
-            (text::count(pool.ids(Stage::Live)?.len(), "volume"), pool.path().display());
-        sentences.push(if pools.main().is_ok_and(|main| main.path() == pool.path()) {
+            (text::count(pools.ids_in(pool)?.len(), "volume"), pool.path().display());
+        sentences.push(if pools.is_main(pool) {
             let space = pool.space()?;
             let [available, total, reserved] = [space.available, space.total, space.reserved].map(text::size);
             format!("{volumes} in {path}. Room for {available} more, of {total} with {reserved} in reserve.")
@@ -152,17 +135,19 @@ fn summary(pools: &Pools, location: &Location) -> anyhow::Result<String> {
     Ok(if sentences.is_empty() { "No volume is served.".into() } else { sentences.join(" ") })
 }
 
-/// `None` if it was deleted this instant.
-fn describe(pools: &Pools, id: &VolumeId, mounts: &Mounts) -> Option<Item> {
+/// Returns `None` if the volume has just been deleted.
+fn describe(pools: &Pools, id: &VolumeId, mounts: &Mounts) -> Option<(Item, Option<Problem>)> {
     let points = mounts.of(id).map(|mount| mount.point.display().to_string()).collect();
     let item = Item { volume: id.to_string(), mounts: points, ..Item::default() };
     let (pool, volume) = match pools.holding(id).and_then(|pool| Ok((pool, pool.find(id)?))) {
         Ok((pool, volume)) => (pool, volume?),
-        Err(error) => return Some(Item { problem: Some(error.to_string()), ..item }),
+        Err(error) => return Some((item, Some(error.to_problem(id)))),
     };
     let (mount, record) = (mounts.of(id).next(), &volume.record);
     let used_bytes = health::used_bytes(pool, &volume, mount).ok().flatten();
-    Some(Item {
+    let problem =
+        health::problem(pool, &volume, mount).or_else(|| health::overuse(&volume, used_bytes?));
+    let item = Item {
         namespace: record.claim.as_ref().map(|claim| claim.namespace.clone()),
         claim: record.claim.as_ref().map(|claim| claim.name.clone()),
         backend: Some(record.backend.name()),
@@ -173,8 +158,7 @@ fn describe(pools: &Pools, id: &VolumeId, mounts: &Mounts) -> Option<Item> {
         },
         size_bytes: Some(record.capacity_bytes),
         used_bytes,
-        problem: health::problem(pool, &volume, mount)
-            .or_else(|| health::overuse(&volume, used_bytes?)),
         ..item
-    })
+    };
+    Some((item, problem))
 }

@@ -1,4 +1,5 @@
-//! The Controller service.
+//! CSI's Controller service. Only an external provisioner calls it, because the built-in one calls
+//! the operations directly.
 
 use proto::csi::controller_server::Controller;
 use proto::csi::controller_service_capability::{Rpc, Type, rpc};
@@ -10,13 +11,14 @@ use super::fields;
 use crate::driver::Driver;
 use crate::error::Error;
 use crate::pool::{Claim, VolumeId};
-use crate::volume::create::{self, Order};
-use crate::volume::wish::SizeRange;
+use crate::volume::create::{self, NewVolume};
+use crate::volume::request::SizeRange;
 use crate::volume::{delete, grow};
 
 /// The specification's limit for a string.
-const LONGEST_NAME: usize = 128;
-/// A page ends at an ID and not at a number, so that volumes that come and go shift nothing.
+const MAX_NAME_LENGTH: usize = 128;
+/// A page token holds the last ID and not an index, so that new or deleted volumes do not shift the
+/// pages.
 const TOKEN_PREFIX: &str = "after:";
 
 #[tonic::async_trait]
@@ -26,17 +28,17 @@ impl Controller for Driver {
         request: Request<CreateVolumeRequest>,
     ) -> Result<Response<CreateVolumeResponse>> {
         let request = request.into_inner();
-        let order = order(&request)?;
-        let id = VolumeId::for_name(&order.name);
+        let new_volume = new_volume(&request)?;
+        let id = VolumeId::for_name(&new_volume.name);
         let places = request.accessibility_requirements.unwrap_or_default().requisite;
         if !places.is_empty() && !places.iter().any(|place| fields::includes(place, self.node())) {
             let problem = format!("volumes here can be reached from node {} alone", self.node());
-            let exists = self.read_all(move |pools| pools.holding(&id)?.find(&id)).await?.is_some();
+            let exists = self.read_all(move |pools| pools.find(&id)).await?.is_some();
             return Err(
                 if exists { Error::Differs(problem) } else { Error::NoRoom(problem) }.into()
             );
         }
-        let made = self.change(&id, move |pool, id| create::create(pool, id, &order)).await?;
+        let made = self.change(&id, move |pool, id| create::create(pool, id, &new_volume)).await?;
         Ok(Response::new(CreateVolumeResponse {
             volume: Some(describe(&id, made.record.capacity_bytes, self.node())),
         }))
@@ -69,12 +71,13 @@ impl Controller for Driver {
             .try_for_each(|capability| fields::check_complete(capability).map(drop))?;
         let id = fields::volume_id(&volume_id)?;
         let record = self.read_all(move |pools| pools.holding(&id)?.get(&id)).await?.record;
-        let wish =
-            fields::wish(&parameters, &volume_capabilities).map_err(|error| error.to_string());
-        let (confirmed, message) = match wish.and_then(|wish| wish.check(&record)) {
-            Ok(()) => (Some(Confirmed { volume_capabilities, parameters }), String::new()),
-            Err(why) => (None, why),
-        };
+        let volume_request = fields::volume_request(&parameters, &volume_capabilities)
+            .map_err(|error| error.to_string());
+        let (confirmed, message) =
+            match volume_request.and_then(|volume_request| volume_request.check(&record)) {
+                Ok(()) => (Some(Confirmed { volume_capabilities, parameters }), String::new()),
+                Err(why) => (None, why),
+            };
         Ok(Response::new(ValidateVolumeCapabilitiesResponse { confirmed, message }))
     }
 
@@ -91,7 +94,7 @@ impl Controller for Driver {
         }
         let node = self.node().to_owned();
         let page = self.read_all(move |pools| {
-            // A list that left a pool out would say that its volumes are gone.
+            // A list without an unavailable pool's volumes would tell the caller that they are gone.
             pools.main()?.check_others_are_available()?;
             let mut ids = pools.ids()?;
             ids.retain(|id| Some(id) > after.as_ref());
@@ -119,16 +122,20 @@ impl Controller for Driver {
         request: Request<GetCapacityRequest>,
     ) -> Result<Response<GetCapacityResponse>> {
         let request = request.into_inner();
-        fields::wish(&request.parameters, &[])?;
+        fields::volume_request(&request.parameters, &[])?;
         let here =
             request.accessible_topology.is_none_or(|place| fields::includes(&place, self.node()));
-        let available = match fields::wish(&request.parameters, &request.volume_capabilities) {
-            Ok(wish) if here => {
-                self.read(move |pool| Ok(wish.room(pool.space()?.available, create::means(pool)?)))
+        let available =
+            match fields::volume_request(&request.parameters, &request.volume_capabilities) {
+                Ok(volume_request) if here => {
+                    self.read(move |pool| {
+                        Ok(volume_request
+                            .room(create::available_bytes(pool)?, create::node_capabilities(pool)?))
+                    })
                     .await?
-            }
-            _ => 0,
-        };
+                }
+                _ => 0,
+            };
         Ok(Response::new(GetCapacityResponse { available_capacity: fields::signed(available) }))
     }
 
@@ -155,7 +162,7 @@ impl Controller for Driver {
         ))?;
         let id = fields::volume_id(&request.volume_id)?;
         let capacity_bytes = expand(self, &id, range, request.volume_capability).await?;
-        // The controller is on the node, and has grown the filesystem too.
+        // The controller runs on the node, so it has grown the filesystem too.
         Ok(Response::new(ControllerExpandVolumeResponse {
             capacity_bytes,
             node_expansion_required: false,
@@ -172,7 +179,7 @@ pub(super) async fn expand(
     let wanted = used_as.as_ref().map(fields::usage).transpose()?;
     let size = driver.change(id, move |pool, id| {
         if let Some(wanted) = wanted {
-            let fits = wanted.wish.check(&pool.get(id)?.record);
+            let fits = wanted.request.check(&pool.get(id)?.record);
             fits.map_err(|how| Error::Invalid(format!("volume {id} cannot be used so: {how}")))?;
         }
         grow::grow(pool, id, range)
@@ -180,9 +187,9 @@ pub(super) async fn expand(
     Ok(fields::signed(size.await?))
 }
 
-fn order(request: &CreateVolumeRequest) -> Result<Order, Error> {
+fn new_volume(request: &CreateVolumeRequest) -> Result<NewVolume, Error> {
     let invalid = |problem: &str| Err(Error::Invalid(problem.into()));
-    if fields::required("name", &request.name)?.len() > LONGEST_NAME {
+    if fields::required("name", &request.name)?.len() > MAX_NAME_LENGTH {
         return invalid("name is longer than 128 bytes");
     }
     if request.volume_capabilities.is_empty() {
@@ -201,9 +208,9 @@ fn order(request: &CreateVolumeRequest) -> Result<Order, Error> {
             .filter(|value| value.len() <= 253)
             .cloned()
     });
-    Ok(Order {
+    Ok(NewVolume {
         name: request.name.clone(),
-        wish: fields::wish(&request.parameters, &request.volume_capabilities)?,
+        request: fields::volume_request(&request.parameters, &request.volume_capabilities)?,
         size: fields::size_range(request.capacity_range)?,
         claim: namespace.zip(name).map(|(namespace, name)| Claim {
             namespace,

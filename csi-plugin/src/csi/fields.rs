@@ -1,4 +1,4 @@
-//! Between CSI's messages and our own types.
+//! Converts and validates the fields of CSI's messages.
 
 use std::collections::HashMap;
 
@@ -11,8 +11,8 @@ use crate::names::TOPOLOGY_KEY;
 use crate::pool::{Filesystem, VolumeId};
 use crate::volume::group;
 use crate::volume::mount_flags::MountFlags;
-use crate::volume::publish::Use;
-use crate::volume::wish::{self, SizeRange, Wish};
+use crate::volume::publish::PublishOptions;
+use crate::volume::request::{self, SizeRange, VolumeRequest};
 
 pub fn required<'a>(name: &str, value: &'a str) -> Result<&'a str> {
     if value.is_empty() { Err(missing(name)) } else { Ok(value) }
@@ -22,7 +22,7 @@ pub fn missing(name: &str) -> Error {
     Error::Invalid(format!("{name} is required"))
 }
 
-/// An ID that we could not have given out names no volume.
+/// An invalid ID gives NOT_FOUND, because no volume can have it.
 pub fn volume_id(text: &str) -> Result<VolumeId> {
     VolumeId::parse(required("volume_id", text)?)
         .ok_or_else(|| Error::NotFound(format!("there is no volume {text:.200?}")))
@@ -41,7 +41,8 @@ pub fn size_range(range: Option<CapacityRange>) -> Result<SizeRange> {
     }
 }
 
-/// Fails if the capability lacks a field, as opposed to asking for what we do not have.
+/// Fails if the capability lacks a required field. It does not check that the capability is
+/// supported.
 pub fn check_complete(capability: &VolumeCapability) -> Result<(&AccessType, Mode)> {
     let access_type =
         capability.access_type.as_ref().ok_or_else(|| missing("a capability's access_type"))?;
@@ -49,21 +50,27 @@ pub fn check_complete(capability: &VolumeCapability) -> Result<(&AccessType, Mod
     Ok((access_type, mode.ok_or_else(|| missing("a capability's access_mode"))?))
 }
 
-pub fn usage(capability: &VolumeCapability) -> Result<Use> {
+pub fn usage(capability: &VolumeCapability) -> Result<PublishOptions> {
     let (access_type, mode) = check_complete(capability)?;
-    let wish = match access_type {
-        AccessType::Block(_) => Wish { filesystem: Some(Filesystem::None), ..Wish::default() },
-        AccessType::Mount(mount) => Wish {
-            filesystem: wish::parse_filesystem(&mount.fs_type)?,
+    let volume_request = match access_type {
+        AccessType::Block(_) => {
+            VolumeRequest { filesystem: Some(Filesystem::None), ..VolumeRequest::default() }
+        }
+        AccessType::Mount(mount) => VolumeRequest {
+            filesystem: request::parse_filesystem(&mount.fs_type)?,
             flags: MountFlags::parse(&mount.mount_flags)?,
-            ..Wish::default()
+            ..VolumeRequest::default()
         },
     };
     let group = match access_type {
         AccessType::Block(_) => None,
         AccessType::Mount(mount) => group::parse(&mount.volume_mount_group)?,
     };
-    let mut wanted = Use { wish, group, exclusive: mode != Mode::SingleNodeMultiWriter };
+    let mut wanted = PublishOptions {
+        request: volume_request,
+        group,
+        exclusive: mode != Mode::SingleNodeMultiWriter,
+    };
     match mode {
         Mode::SingleNodeWriter | Mode::SingleNodeSingleWriter | Mode::SingleNodeMultiWriter => {}
         Mode::SingleNodeReaderOnly => wanted.make_read_only(),
@@ -78,24 +85,24 @@ pub fn usage(capability: &VolumeCapability) -> Result<Use> {
 }
 
 /// The kind of volume that has all of `capabilities`.
-pub fn wish(
+pub fn volume_request(
     parameters: &HashMap<String, String>,
     capabilities: &[VolumeCapability],
-) -> Result<Wish> {
-    let mut wish = Wish::from_parameters(parameters)?;
-    let wishes = capabilities
+) -> Result<VolumeRequest> {
+    let mut volume_request = VolumeRequest::from_parameters(parameters)?;
+    let requests = capabilities
         .iter()
-        .map(|capability| Ok(usage(capability)?.wish))
+        .map(|capability| Ok(usage(capability)?.request))
         .collect::<Result<Vec<_>>>()?;
-    let blocks = wishes.iter().filter(|one| one.filesystem == Some(Filesystem::None)).count();
-    if blocks != 0 && blocks != wishes.len() {
+    let blocks = requests.iter().filter(|one| one.filesystem == Some(Filesystem::None)).count();
+    if blocks != 0 && blocks != requests.len() {
         return Err(Error::Invalid("a volume cannot be both raw block and a filesystem".into()));
     }
-    for one in wishes {
-        wish.want(one.filesystem)?;
-        wish.flags.filesystem.extend(one.flags.filesystem);
+    for one in requests {
+        volume_request.require_filesystem(one.filesystem)?;
+        volume_request.flags.filesystem.extend(one.flags.filesystem);
     }
-    Ok(wish)
+    Ok(volume_request)
 }
 
 pub fn topology(node: &str) -> Topology {

@@ -1,4 +1,4 @@
-//! The Identity service.
+//! CSI's Identity service: the driver's name, its capabilities and its health.
 
 use proto::csi::identity_server::Identity;
 use proto::csi::plugin_capability::{Service, Type, VolumeExpansion, service, volume_expansion};

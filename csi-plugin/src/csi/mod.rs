@@ -1,4 +1,4 @@
-//! The CSI services: requests in, operations on volumes out.
+//! The three CSI services, which turn gRPC requests into operations on volumes.
 
 mod controller;
 mod fields;

@@ -1,8 +1,10 @@
-//! The Node service. There is no staging: each target is a mount of its own.
+//! CSI's Node service, which the kubelet calls. There is no staging step, so each target is a mount
+//! of its own.
 
 use std::path::Path;
 use std::time::Duration;
 
+use common::problem::Problem;
 use proto::csi::node_server::Node;
 use proto::csi::node_service_capability::{Rpc, Type, rpc};
 use proto::csi::volume_usage::Unit;
@@ -17,7 +19,7 @@ use crate::pool::{Pools, VolumeId};
 use crate::volume::{health, mounts, publish};
 
 /// At a boot, the provisioner's watches reach the API server up to 10 s after the kubelet does.
-const WATCH_PATIENCE: Duration = Duration::from_secs(15);
+const WATCH_START_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[tonic::async_trait]
 impl Node for Driver {
@@ -31,24 +33,29 @@ impl Node for Driver {
         let capability = volume_capability.ok_or_else(|| fields::missing("volume_capability"))?;
         fields::check_complete(&capability)?;
         let id = fields::volume_id(&volume_id)?;
-        let (driver, turn, target) = (self.clone(), id.clone(), target_path.clone());
-        self.run(Some(&turn), move |pools| {
-            // Here the specification calls a capability that we lack a failed precondition.
+        let (driver, locked_id, target) = (self.clone(), id.clone(), target_path.clone());
+        let published = self.run(Some(&locked_id), move |pools| {
+            let mut is_marked = false;
+            // For this call, the specification has FAILED_PRECONDITION for an unsupported capability.
             let wanted =
                 fields::usage(&capability).map_err(|error| Error::Blocked(error.to_string()));
             let result = wanted.and_then(|mut wanted| {
                 if readonly {
                     wanted.make_read_only();
                 }
-                publish::publish(pools.holding(&id)?, &id, &target_path, &wanted)
+                let pool = pools.holding(&id)?;
+                is_marked = driver.mark_if_cluster_is_unseen(pool, &id)?;
+                publish::publish(pool, &id, &target_path, &wanted)
             });
             driver.failures().note(Call::Mount, &id, &target_path, &result);
+            if is_marked {
+                tokio::spawn(async move {
+                    driver.unmark_if_cluster_is_seen(&id, WATCH_START_TIMEOUT).await
+                });
+            }
             result
-        })
-        .await
-        .map_err(|error| refusal(error, &target))?;
-        let driver = self.clone();
-        tokio::spawn(async move { driver.count_unseen_use(turn, WATCH_PATIENCE).await });
+        });
+        published.await.map_err(|error| refusal(error, &target))?;
         Ok(Response::new(NodePublishVolumeResponse {}))
     }
 
@@ -58,16 +65,15 @@ impl Node for Driver {
     ) -> Result<Response<NodeUnpublishVolumeResponse>> {
         let NodeUnpublishVolumeRequest { volume_id, target_path } = request.into_inner();
         fields::required("target_path", &target_path)?;
-        // An unknown volume is not NOT_FOUND, as the specification has it: the kubelet would retry
-        // for ever, and the pod would never go.
+        // The specification has NOT_FOUND for an unknown volume. This succeeds instead, because the
+        // kubelet would retry for ever, and the pod would stay Terminating.
         let id = VolumeId::parse(fields::required("volume_id", &volume_id)?);
-        let (driver, turn) = (self.clone(), id.clone());
-        self.run(turn.as_ref(), move |pools| {
+        let (driver, locked_id) = (self.clone(), id.clone());
+        self.run(locked_id.as_ref(), move |pools| {
             let pool = id.as_ref().map_or_else(|| pools.main(), |id| pools.holding(id)).ok();
-            let kubelet_root = &driver.location().kubelet_root;
             let result = publish::unpublish(
+                driver.config(),
                 pool.map(AsRef::as_ref),
-                kubelet_root,
                 id.as_ref(),
                 &target_path,
             );
@@ -87,9 +93,9 @@ impl Node for Driver {
         let NodeGetVolumeStatsRequest { volume_id, volume_path } = request.into_inner();
         fields::required("volume_path", &volume_path)?;
         let id = fields::volume_id(&volume_id)?;
-        // In the volume's turn, since looking at a mount makes its unmounting fail.
-        let turn = id.clone();
-        let stats = self.run(Some(&turn), move |pools| stats(pools, &id, &volume_path));
+        // The volume is locked, because an unmount fails while the mount is being examined.
+        let locked_id = id.clone();
+        let stats = self.run(Some(&locked_id), move |pools| stats(pools, &id, &volume_path));
         Ok(Response::new(stats.await?))
     }
 
@@ -111,7 +117,8 @@ impl Node for Driver {
         _: Request<NodeGetCapabilitiesRequest>,
     ) -> Result<Response<NodeGetCapabilitiesResponse>> {
         use rpc::Type::*;
-        // Without SingleNodeMultiWriter, the kubelet asks alike for ReadWriteOnce and ReadWriteOncePod.
+        // Without SingleNodeMultiWriter, the kubelet sends the same mode for ReadWriteOnce and
+        // ReadWriteOncePod.
         let capabilities = [
             GetVolumeStats,
             ExpandVolume,
@@ -144,16 +151,19 @@ fn refusal(error: Error, target: &str) -> Status {
     }
 }
 
-/// A volume that is mounted and in trouble is an answer with a condition, and not an error.
+/// For a mounted volume with a problem, this returns an abnormal condition and not an error.
 fn stats(pools: &Pools, id: &VolumeId, path: &str) -> Result<NodeGetVolumeStatsResponse, Error> {
     let mount = mounts::published_at(id, path)?;
     let found = pools.holding(id).and_then(|pool| Ok((pool, pool.get(id)?)));
     let (problem, raw_size) = match found {
         Ok((pool, volume)) => {
             let raw_size = volume.record.backend.is_block().then_some(volume.record.capacity_bytes);
-            (health::problem(pool, &volume, Some(&mount)), raw_size)
+            (
+                health::problem(pool, &volume, Some(&mount)).filter(Problem::needs_attention),
+                raw_size,
+            )
         }
-        Err(problem) => (Some(problem.to_string()), None),
+        Err(error) => (Some(error.to_problem(id)), None),
     };
     let usage = |unit: Unit, total, available, used| {
         let [total, available, used] = [total, available, used].map(fields::signed);
@@ -178,7 +188,7 @@ fn stats(pools: &Pools, id: &VolumeId, path: &str) -> Result<NodeGetVolumeStatsR
     };
     let condition = VolumeCondition {
         abnormal: problem.is_some(),
-        message: problem.unwrap_or_else(|| "the volume is well".into()),
+        message: problem.map_or_else(|| "The volume is healthy.".into(), |it| it.to_string()),
     };
     Ok(NodeGetVolumeStatsResponse { usage, volume_condition: Some(condition) })
 }

@@ -1,4 +1,4 @@
-//! Whether a file shares blocks with another, as `cp` makes it do on XFS and btrfs.
+//! Finds out whether a file shares blocks with another, as it does after `cp` on XFS and btrfs.
 
 use std::io;
 use std::os::fd::AsRawFd;
@@ -9,7 +9,7 @@ use nix::errno::Errno;
 // From <linux/fiemap.h>.
 const LAST: u32 = 0x1;
 const SHARED: u32 = 0x2000;
-const AT_ONCE: u32 = 128;
+const BATCH_SIZE: u32 = 128;
 
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
@@ -30,22 +30,22 @@ pub struct Map {
     mapped: u32,
     room: u32,
     reserved: u32,
-    extents: [Extent; AT_ONCE as usize],
+    extents: [Extent; BATCH_SIZE as usize],
 }
 
-// The number counts the 32 bytes before the extents.
+// The size in the request code is that of the 32-byte header, without the extents.
 nix::ioctl_readwrite_bad!(fiemap, nix::request_code_readwrite!(b'f', 11, 32), Map);
 
 pub fn are_shared(file: &File) -> io::Result<bool> {
     let mut start = 0;
     loop {
-        let extents = [Extent::default(); AT_ONCE as usize];
+        let extents = [Extent::default(); BATCH_SIZE as usize];
         let mut map = Map {
             start,
             length: u64::MAX,
             flags: 0,
             mapped: 0,
-            room: AT_ONCE,
+            room: BATCH_SIZE,
             reserved: 0,
             extents,
         };

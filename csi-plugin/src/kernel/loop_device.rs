@@ -12,7 +12,7 @@ use fs_err::{File, OpenOptions};
 use linux_raw_sys::loop_device::{self as sys, loop_config, loop_info64};
 use nix::errno::Errno;
 
-use crate::error::Doing;
+use crate::error::IoContext;
 
 pub const MAJOR: u64 = 7;
 
@@ -20,7 +20,7 @@ const READ_ONLY: u32 = sys::LO_FLAGS_READ_ONLY as u32;
 const AUTOCLEAR: u32 = sys::LO_FLAGS_AUTOCLEAR as u32;
 const DIRECT_IO: u32 = sys::LO_FLAGS_DIRECT_IO as u32;
 
-/// Others take free devices too, and each may cost us a try.
+/// Another process may take a free device first, which costs one try each time.
 const ATTACH_TRIES: usize = 200;
 
 nix::ioctl_none_bad!(get_free, sys::LOOP_CTL_GET_FREE);
@@ -55,7 +55,7 @@ pub fn list() -> io::Result<Vec<Attachment>> {
 fn attachment(number: u32) -> io::Result<Option<Attachment>> {
     let read = |name| match std::fs::read(sysfs(number, name)) {
         Err(error) if is_gone(&error) => Ok(Vec::new()),
-        result => result.doing(|| format!("read {name} of loop{number}")),
+        result => result.io_context(|| format!("read {name} of loop{number}")),
     };
     let file = read("loop/backing_file")?;
     let Some(file) = file.strip_suffix(b"\n") else { return Ok(None) };
@@ -74,23 +74,24 @@ pub fn number_of(name: &OsStr) -> Option<u32> {
     name.to_str()?.strip_prefix("loop")?.parse().ok()
 }
 
-/// An open device. For as long as it is open, it cannot pass to another file.
+/// An open loop device. While it is open, it cannot be attached to another file.
 #[derive(Debug)]
-pub struct Loop {
+pub struct LoopDevice {
     number: u32,
     device: File,
 }
 
-impl Loop {
-    /// Attaches `image`. The device detaches itself with its last user, unless it is told to
-    /// [stay](Self::stay), so a crash leaks nothing.
+impl LoopDevice {
+    /// Attaches `image`. The device detaches itself when its last user goes, so a crash leaks
+    /// nothing. [`Self::disable_autoclear`] turns that off.
     pub fn attach(image: &Path, sector: u32, read_only: bool) -> io::Result<Self> {
         let file = OpenOptions::new().read(true).write(!read_only).open(image)?;
         // SAFETY: the structure is plain integers, for which zero is valid.
         let mut config: loop_config = unsafe { std::mem::zeroed() };
         config.fd = file.as_raw_fd().cast_unsigned();
         config.block_size = sector;
-        // Direct I/O avoids caching everything twice. The kernel drops it where it cannot be had.
+        // Direct I/O avoids caching everything twice. The kernel ignores the flag where it is not
+        // supported.
         config.info.lo_flags = AUTOCLEAR | DIRECT_IO | if read_only { READ_ONLY } else { 0 };
 
         let control = control()?;
@@ -98,7 +99,7 @@ impl Loop {
         for _ in 0..ATTACH_TRIES {
             // SAFETY: the descriptor is open, and the call takes no argument.
             let number = unsafe { get_free(control.as_raw_fd()) }
-                .doing(|| "find a free loop device".into())?;
+                .io_context(|| "find a free loop device".into())?;
             let number = number.cast_unsigned();
             let attached =
                 std::fs::File::options().read(true).write(true).open(node(number)).and_then(
@@ -115,11 +116,11 @@ impl Loop {
                 Err(error) if is_gone(&error) || error.kind() == io::ErrorKind::ResourceBusy => {
                     failure = error
                 }
-                result => return result.doing(|| format!("attach {}", image.display())),
+                result => return result.io_context(|| format!("attach {}", image.display())),
             }
             std::thread::sleep(std::time::Duration::from_millis(fastrand::u64(..5)));
         }
-        Err(failure).doing(|| format!("attach {}", image.display()))
+        Err(failure).io_context(|| format!("attach {}", image.display()))
     }
 
     /// Device `number`, if it is attached to the very file that `image` names.
@@ -131,10 +132,11 @@ impl Loop {
             Ok(((status.lo_device, status.lo_inode) == (file.dev(), file.ino())).then_some(this))
         });
         match found {
-            // Not `is_gone`: a node that is missing from /dev says nothing about the device.
+            // This does not use `is_gone`, because a device can be attached while its node is missing
+            // from /dev.
             Err(error) if error.raw_os_error() == Some(Errno::ENXIO as i32) => Ok(None),
             Err(_) if !sysfs(number, "loop").exists() => Ok(None),
-            result => result.doing(|| format!("examine loop{number}")),
+            result => result.io_context(|| format!("examine loop{number}")),
         }
     }
 
@@ -159,9 +161,9 @@ impl Loop {
         }
     }
 
-    /// Keeps the device attached with no user. A mounted filesystem is a user, and a bind mount of
-    /// the device's node is not.
-    pub fn stay(&self) -> io::Result<()> {
+    /// Keeps the device attached when it has no user. A raw block volume needs this, because a bind
+    /// mount of the device's node does not count as a user.
+    pub fn disable_autoclear(&self) -> io::Result<()> {
         let mut status = self.status()?;
         if status.lo_flags & AUTOCLEAR == 0 {
             return Ok(());
@@ -169,7 +171,7 @@ impl Loop {
         status.lo_flags &= !AUTOCLEAR;
         // SAFETY: the descriptor is open, and `status` outlives the call.
         unsafe { set_status(self.device.as_raw_fd(), &status) }
-            .doing(|| format!("configure loop{}", self.number))?;
+            .io_context(|| format!("configure loop{}", self.number))?;
         // Older kernels, 6.1 among them, allow discards again on any change of status.
         if status.lo_flags & READ_ONLY == 0 { self.forbid_discard() } else { Ok(()) }
     }
@@ -184,7 +186,7 @@ impl Loop {
     pub fn refresh_size(&self) -> io::Result<()> {
         // SAFETY: the descriptor is open, and the call takes no argument.
         unsafe { set_capacity(self.device.as_raw_fd()) }
-            .doing(|| format!("resize loop{}", self.number))?;
+            .io_context(|| format!("resize loop{}", self.number))?;
         Ok(())
     }
 
@@ -197,25 +199,27 @@ impl Loop {
     }
 }
 
-/// Detaches the device if `is_ours` accepts its file. One that is open elsewhere goes when it is
-/// closed. This asks nothing of the file's disk, which may be dead.
+/// Detaches the device if `is_ours` accepts its file. A device that is open elsewhere is detached
+/// when it is closed. This does not touch the file's disk, which may be dead.
 pub fn release(number: u32, is_ours: impl FnOnce(&Path) -> bool) -> io::Result<()> {
-    // Opened first, so that it cannot pass to another file between the check and the call.
+    // The device is opened first, so that it cannot get another file between the check and the call.
     match std::fs::File::open(node(number)) {
         Ok(device) if attachment(number)?.is_some_and(|found| is_ours(&found.file)) => {
             // SAFETY: the descriptor is open, and the call takes no argument.
-            unsafe { clear(device.as_raw_fd()) }.doing(|| format!("detach loop{number}"))?;
+            unsafe { clear(device.as_raw_fd()) }.io_context(|| format!("detach loop{number}"))?;
         }
-        Err(error) if !is_gone(&error) => return Err(error).doing(|| format!("open loop{number}")),
+        Err(error) if !is_gone(&error) => {
+            return Err(error).io_context(|| format!("open loop{number}"));
+        }
         _ => {}
     }
-    renew(number);
+    recreate(number);
     Ok(())
 }
 
-/// Makes a device that we have finished with anew, since [`Loop::forbid_discard`] would otherwise
-/// bind its next user too. The kernel refuses if anybody has the device, and that is fine.
-pub fn renew(number: u32) {
+/// Removes an unused device and adds it again, because [`LoopDevice::forbid_discard`] would otherwise apply
+/// to its next user too. The kernel refuses if the device is in use, which does no harm.
+pub fn recreate(number: u32) {
     let Ok(control) = control() else { return };
     // SAFETY: the descriptor is open, and both calls take a plain number.
     let _ = unsafe {
@@ -236,7 +240,7 @@ fn sysfs(number: u32, name: &str) -> PathBuf {
     format!("/sys/block/loop{number}/{name}").into()
 }
 
-/// The device is not attached, or was removed this instant.
+/// Whether the error means that the device is not attached, or has just been removed.
 fn is_gone(error: &io::Error) -> bool {
     matches!(
         error.raw_os_error().map(Errno::from_raw),

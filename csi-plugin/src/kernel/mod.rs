@@ -1,4 +1,4 @@
-//! The system calls that no crate wraps for us. All of this program's `unsafe` is below here.
+//! The system calls that no crate wraps. All of this program's `unsafe` code is in these modules.
 #![allow(unsafe_code, reason = "ioctls and bare system calls")]
 
 pub mod extents;

@@ -1,4 +1,4 @@
-//! Mounts that are made whole in private, and then appear in one step.
+//! Mounts that are fully configured before they are attached, so that they appear in one step.
 //!
 //! With `mount(2)` a read-only bind takes two calls, and a crash between them leaves it writable.
 
@@ -14,18 +14,20 @@ use rustix::mount::{
     self, FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
 };
 
-use crate::error::{Doing, Error, Result};
+use crate::error::{Error, IoContext, Result};
 
-/// A mount that is not in any folder yet. Dropping it, or dying, unmounts it.
+/// A mount that is not attached to any folder yet. It is unmounted when it is dropped, or if the
+/// process dies.
 #[derive(Debug)]
-pub struct Detached(OwnedFd);
+pub struct DetachedMount(OwnedFd);
 
-impl Detached {
-    /// The filesystem on `device`. If that is mounted already the two mounts share it, options and all.
+impl DetachedMount {
+    /// Mounts the filesystem on `device`. If it is mounted already, the first mount's filesystem
+    /// options apply.
     pub fn filesystem(kind: &str, device: &Path, options: &[String]) -> Result<Self> {
         let mounting = || format!("mount {} as {kind}", device.display());
-        let context = mount::fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC).doing(mounting)?;
-        mount::fsconfig_set_string(&context, "source", device).doing(mounting)?;
+        let context = mount::fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC).io_context(mounting)?;
+        mount::fsconfig_set_string(&context, "source", device).io_context(mounting)?;
         for option in options {
             let (name, accepted) = match option.split_once('=') {
                 Some((name, value)) => (name, mount::fsconfig_set_string(&context, name, value)),
@@ -36,21 +38,21 @@ impl Detached {
                 Error::Invalid(format!("{kind} does not accept the mount option {name:?}"))
             })?;
         }
-        mount::fsconfig_create(&context).doing(mounting)?;
+        mount::fsconfig_create(&context).io_context(mounting)?;
         Ok(Self(
             mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())
-                .doing(mounting)?,
+                .io_context(mounting)?,
         ))
     }
 
-    /// A bind mount of a folder or a device node, and never of what a link leads to.
+    /// Makes a bind mount of a folder or a device node. It does not follow a link.
     pub fn bind(source: &Path) -> io::Result<Self> {
         let flags = OpenTreeFlags::OPEN_TREE_CLONE
             | OpenTreeFlags::OPEN_TREE_CLOEXEC
             | OpenTreeFlags::AT_SYMLINK_NOFOLLOW;
         mount::open_tree(CWD, source, flags)
             .map(Self)
-            .doing(|| format!("bind {}", source.display()))
+            .io_context(|| format!("bind {}", source.display()))
     }
 
     /// Adds `attributes`. It lifts no restriction that a bind mount inherited.
@@ -74,7 +76,7 @@ impl Detached {
                 size,
             )
         };
-        Errno::result(result).map(drop).doing(|| "set the mount's flags".into())
+        Errno::result(result).map(drop).io_context(|| "set the mount's flags".into())
     }
 
     /// Opens the mount's top folder.
@@ -90,10 +92,11 @@ impl Detached {
     /// Puts the mount at `target`, which is not followed if it is a link.
     pub fn attach(self, target: &Path) -> io::Result<()> {
         mount::move_mount(&self.0, "", CWD, target, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)
-            .doing(|| format!("mount on {}", target.display()))
+            .io_context(|| format!("mount on {}", target.display()))
     }
 }
 
 pub fn unmount(target: &Path) -> io::Result<()> {
-    mount::unmount(target, UnmountFlags::NOFOLLOW).doing(|| format!("unmount {}", target.display()))
+    mount::unmount(target, UnmountFlags::NOFOLLOW)
+        .io_context(|| format!("unmount {}", target.display()))
 }

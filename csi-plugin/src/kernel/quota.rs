@@ -1,4 +1,4 @@
-//! XFS project quotas.
+//! Reading and setting XFS project quotas.
 
 use std::io;
 use std::ops::Range;
@@ -11,7 +11,7 @@ use nix::errno::Errno;
 use nix::libc;
 use rustix::fs::FsWord;
 
-use crate::error::Doing;
+use crate::error::IoContext;
 
 // From <linux/quota.h> and <linux/dqblk_xfs.h>.
 const PROJECT: u32 = 2;
@@ -73,7 +73,8 @@ impl From<&Dqblk> for Usage {
 pub struct Quotas(File);
 
 impl Quotas {
-    /// Those of the filesystem that holds `folder`. ext4's do not count: root can exceed them.
+    /// The quotas of the filesystem that holds `folder`. Those of ext4 are not used, because root can
+    /// exceed them.
     pub fn of(folder: &Path) -> io::Result<Option<Self>> {
         let this = Self(File::open(folder)?);
         if rustix::fs::fstatfs(&this.0)?.f_type != FsWord::from(XFS_SUPER_MAGIC) {
@@ -85,7 +86,7 @@ impl Quotas {
             Ok(()) => Ok((state.flags & FS_QUOTA_PDQ_ENFD != 0).then_some(this)),
             Err(Errno::ENOSYS | Errno::ESRCH) => Ok(None),
             Err(errno) => {
-                Err(errno).doing(|| format!("read the quota state of {}", folder.display()))
+                Err(errno).io_context(|| format!("read the quota state of {}", folder.display()))
             }
         }
     }
@@ -95,9 +96,9 @@ impl Quotas {
         // SAFETY: this command writes one `if_dqblk`.
         match unsafe { self.call(Q_GETQUOTA, project, &mut quota) } {
             Err(Errno::ENOENT) => Ok(Usage::default()),
-            result => {
-                result.map(|()| Usage::from(&quota)).doing(|| format!("read project {project}"))
-            }
+            result => result
+                .map(|()| Usage::from(&quota))
+                .io_context(|| format!("read project {project}")),
         }
     }
 
@@ -110,13 +111,13 @@ impl Quotas {
             match unsafe { self.call(Q_GETNEXTQUOTA, projects.start, &mut quota) } {
                 Ok(()) if projects.contains(&quota.id) => found.push(Usage::from(&quota)),
                 Ok(()) | Err(Errno::ENOENT) => return Ok(found),
-                Err(errno) => return Err(errno).doing(|| "list the project quotas".into()),
+                Err(errno) => return Err(errno).io_context(|| "list the project quotas".into()),
             }
             projects.start = quota.id + 1;
         }
     }
 
-    /// Zero lifts a limit.
+    /// Sets the hard limits. Zero removes a limit.
     pub fn set_limits(&self, project: u32, bytes: u64, inodes: u64) -> io::Result<()> {
         let block_hard_limit = bytes.div_ceil(LIMIT_UNIT);
         let mut quota = Dqblk {
@@ -127,7 +128,7 @@ impl Quotas {
         };
         // SAFETY: this command reads one `if_dqblk`.
         unsafe { self.call(Q_SETQUOTA, project, &mut quota) }
-            .doing(|| format!("limit project {project}"))
+            .io_context(|| format!("limit project {project}"))
     }
 
     /// # Safety
@@ -145,7 +146,7 @@ impl Quotas {
 /// The project in which new files in `folder` are counted.
 pub fn project_of(folder: &Path) -> io::Result<Option<u32>> {
     let attributes = attributes(File::open(folder)?.as_fd())
-        .doing(|| format!("read the project of {}", folder.display()))?;
+        .io_context(|| format!("read the project of {}", folder.display()))?;
     Ok((attributes.fsx_xflags & FS_XFLAG_PROJINHERIT != 0).then_some(attributes.fsx_projid))
 }
 
@@ -153,7 +154,7 @@ pub fn project_of(folder: &Path) -> io::Result<Option<u32>> {
 pub fn assign(folder: &Path, project: u32) -> io::Result<()> {
     let file = File::open(folder)?;
     assign_one(file.as_fd(), true, project)
-        .doing(|| format!("set the project of {}", folder.display()))?;
+        .io_context(|| format!("set the project of {}", folder.display()))?;
     file.sync_all()
 }
 

@@ -4,7 +4,7 @@
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 
-use crate::error::Doing;
+use crate::error::IoContext;
 
 /// The share of an XFS that inodes may take. Growing has to restate it.
 pub const XFS_INODE_PERCENT: u32 = 25;
@@ -22,7 +22,7 @@ pub fn ext4(root: &OwnedFd, blocks: u64) -> io::Result<()> {
     // SAFETY: the descriptor is open, and `blocks` outlives the call.
     unsafe { ext4_resize(root.as_raw_fd(), &blocks) }
         .map(drop)
-        .doing(|| "grow the ext4 filesystem".into())
+        .io_context(|| "grow the ext4 filesystem".into())
 }
 
 pub fn xfs(root: &OwnedFd, blocks: u64) -> io::Result<()> {
@@ -30,5 +30,5 @@ pub fn xfs(root: &OwnedFd, blocks: u64) -> io::Result<()> {
     // SAFETY: the descriptor is open, and `growth` outlives the call.
     unsafe { xfs_grow(root.as_raw_fd(), &growth) }
         .map(drop)
-        .doing(|| "grow the XFS filesystem".into())
+        .io_context(|| "grow the XFS filesystem".into())
 }

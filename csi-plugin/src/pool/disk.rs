@@ -1,10 +1,11 @@
-//! What the filesystem under a pool is good for.
+//! Facts about the filesystem that holds a pool.
 
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
+use common::disk::mountinfo::{self, Mount};
 use linux_raw_sys::general::{RAMFS_MAGIC, TMPFS_MAGIC};
 use rustix::fs::{FallocateFlags, FsWord, OFlags};
 use rustix::io::Errno;
@@ -20,10 +21,10 @@ pub fn is_in_memory(path: &Path) -> bool {
 /// Whether a file in `folder` can be given its blocks before they are written. `None` if the trial
 /// failed for another reason, such as a full disk.
 pub fn can_preallocate(folder: &Path) -> Option<bool> {
-    let file = nameless_file(folder).ok()?;
+    let file = unnamed_file(folder).ok()?;
     let result = rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, MIB);
     let bytes = file.metadata().ok()?.blocks() * 512;
-    // XFS would free them some time after the file is closed.
+    // Free the blocks now, because XFS would do it only some time after the file is closed.
     file.set_len(0).ok()?;
     match result {
         // ZFS reports success, and sets nothing aside.
@@ -33,7 +34,14 @@ pub fn can_preallocate(folder: &Path) -> Option<bool> {
     }
 }
 
-fn nameless_file(folder: &Path) -> io::Result<File> {
+/// The device of the filesystem that holds the canonical `path`, and the path within that filesystem.
+/// The mount table shows the source of a bind mount in this form.
+pub fn path_in_filesystem(path: &Path, mounts: &[Mount]) -> Option<(u64, PathBuf)> {
+    let mount = mountinfo::holding(path, mounts)?;
+    Some((mount.device, mount.root.join(path.strip_prefix(&mount.point).ok()?)))
+}
+
+fn unnamed_file(folder: &Path) -> io::Result<File> {
     let flags = OFlags::TMPFILE.bits().cast_signed();
     File::options().write(true).mode(0o600).custom_flags(flags).open(folder).or_else(|_| {
         // NFS and FUSE have no O_TMPFILE.

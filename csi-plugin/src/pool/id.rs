@@ -4,22 +4,22 @@ use std::fmt;
 
 use uuid::Uuid;
 
-/// The limit of a string in CSI.
-const LONGEST: usize = 128;
+/// The CSI specification's limit for a string.
+const MAX_LENGTH: usize = 128;
 
-/// Safe as one part of a path: it has no slash, and does not start with a dot.
+/// An ID is safe as one component of a path: it has no slash, and does not start with a dot.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct VolumeId(String);
 
 impl VolumeId {
     pub fn parse(text: &str) -> Option<Self> {
-        let safe = text.len() <= LONGEST
+        let safe = text.len() <= MAX_LENGTH
             && text.starts_with(|first: char| first.is_ascii_alphanumeric())
             && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
         safe.then(|| Self(text.into()))
     }
 
-    /// The name itself where that is safe, and else a digest of it.
+    /// The ID for a volume's name: the name itself if that is safe, and otherwise a digest of it.
     pub fn for_name(name: &str) -> Self {
         Self::parse(name)
             .unwrap_or_else(|| Self(format!("v-{}", Uuid::new_v5(&Uuid::nil(), name.as_bytes()))))

@@ -1,25 +1,29 @@
-//! Making sure that a folder is the pool, and not the empty one under a disk that did not mount.
+//! Checks that a folder is the expected pool, and not the empty mount point of a disk that did not
+//! mount.
 //!
-//! Two files say which pools there are: `pool.json` in each pool, and `pools.json` in the kubelet's
-//! root. Each holds what the other needs, so one that a power cut tore is written again.
+//! Two files list the pools: `pool.json` in each pool, and `pools.json` in the kubelet's root. If a
+//! power cut tears one, it is rebuilt from the other.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Display;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, bail};
 use common::disk::durable::{self, missing_is_fine};
 use common::disk::{expected_mounts, small_file};
-use common::legacy::logging;
+use common::problem::Problem;
 use common::text;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+use super::config::PoolConfig;
+use super::layout::Stage;
 use super::record::FORMAT;
-use super::{Location, Stage};
+use crate::code::Code;
+use crate::error::{Error, IoContext, Result};
 
-/// `pool.json`.
+/// The content of `pool.json`.
 #[derive(PartialEq, Serialize, Deserialize)]
 struct Header {
     id: Uuid,
@@ -28,7 +32,7 @@ struct Header {
     others: BTreeMap<String, Uuid>,
 }
 
-/// `pools.json`.
+/// The content of `pools.json`.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct KnownPools {
     /// The pools that this node serves, by path.
@@ -36,6 +40,29 @@ pub struct KnownPools {
     /// Earlier pools whose last volume has gone.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub emptied: BTreeSet<Uuid>,
+    /// Paths that a pool seems to have been moved away from. They are watched in case it was copied
+    /// instead, and the original's disk is only late.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub vacated: BTreeSet<String>,
+}
+
+impl KnownPools {
+    /// The listed pools other than the one at `config`.
+    pub fn others(&self, config: &PoolConfig) -> Vec<PoolConfig> {
+        self.pools
+            .keys()
+            .filter(|path| **path != config.key())
+            .map(|path| config.at(path))
+            .collect()
+    }
+}
+
+pub fn unavailable(config: &PoolConfig, why: impl Display, remedy: impl Display) -> Error {
+    let path = config.path.display();
+    let message = format!(
+        "The pool in {path} is unavailable ({why}), so its volumes cannot be mounted and no new one is made."
+    );
+    Error::NoPool(Problem::error(Code::PoolUnavailable, path, message, remedy).into())
 }
 
 enum Stored<T> {
@@ -45,100 +72,90 @@ enum Stored<T> {
     Missing,
 }
 
-/// The pool's ID, or `None` if it may be given a new one.
-pub fn check(location: &Location) -> anyhow::Result<Option<Uuid>> {
-    let (path, known_file) = (location.path.display(), location.known_pools.display());
-    if let Some((mount, source)) = expected_mounts::missing(&location.path)? {
-        bail!(
-            "{} expects a disk on {}, and none is mounted; mount it",
-            source.display(),
-            mount.display()
-        );
+/// Returns the pool's ID, or `None` if the pool may be given a new one.
+pub fn check(config: &PoolConfig) -> Result<Option<Uuid>> {
+    let known_file = config.known_pools.display();
+    let refuse = |why: &str, remedy: &str| Err(unavailable(config, why, remedy));
+    if let Some((mount, source)) = expected_mounts::missing(&config.path)? {
+        let why = format!("{} expects a disk on {}", source.display(), mount.display());
+        return refuse(&why, "Mount its disk.");
     }
-    let header = read::<Header>(&header_file(location))?;
-    let listed = read::<KnownPools>(&location.known_pools)?;
+    let header = read::<Header>(&header_file(config))?;
+    let listed = read::<KnownPools>(&config.known_pools)?;
     let known = match &listed {
-        Stored::Whole(known) => known.pools.get(&key(location)).copied(),
+        Stored::Whole(known) => known.pools.get(&config.key()).copied(),
         _ => None,
     };
-    let has_folder = |stage: &Stage| location.path.join(stage.folder()).symlink_metadata().is_ok();
+    let has_folder = |stage: &Stage| config.path.join(stage.folder()).symlink_metadata().is_ok();
     let has_all_folders = Stage::ALL.iter().all(has_folder);
-    let way_out =
-        format!("mount its disk, or if that pool is gone for good, remove it from {known_file}");
+    let remedy = format!(
+        "Mount its disk. If that pool is gone for good, remove its line from {known_file}."
+    );
     match (known, header) {
         (Some(known), Stored::Whole(Header { id, .. })) if known != id => {
-            bail!("{path} holds pool {id}, not {known}; {way_out}")
+            refuse(&format!("the folder holds pool {id}, not {known}"), &remedy)
         }
         (_, Stored::Whole(header)) => Ok(Some(header.id)),
         (Some(known), _) if has_all_folders => Ok(Some(known)),
         // Both files are lost. The volumes do not depend on the ID.
         (None, Stored::Torn) if has_all_folders => Ok(None),
-        // We would sweep two of these folders, and they may be anybody's.
-        _ if Stage::ALL.iter().any(has_folder) => {
-            bail!(
-                "{path} has a pool's folders and no pool.json; if it is no pool choose another --pool, \
-             and else see \"A damaged record\" in the manual"
-            )
-        }
-        (Some(known), _) => bail!("pool {known} is missing from {path}; {way_out}"),
-        (None, _) if matches!(listed, Stored::Torn) => bail!(
-            "{known_file} is damaged, and {path} has no pool to rebuild it from; mount the pool's \
-             disk, or to start a new pool there, delete that file"
+        // The daemon empties `creating` and `deleting`, so it must not take over a stranger's folders.
+        _ if Stage::ALL.iter().any(has_folder) => refuse(
+            "it has a pool's folders and no pool.json",
+            "If it is not a pool, set RELIGHT_POOL to another folder. Otherwise see \"A damaged record\" in csi-plugin.md.",
+        ),
+        (Some(known), _) => refuse(&format!("pool {known} is missing from the folder"), &remedy),
+        (None, _) if matches!(listed, Stored::Torn) => refuse(
+            &format!("{known_file} is damaged, and there is no pool to rebuild it from"),
+            "Mount its disk. To start a new pool instead, delete that file.",
         ),
         (None, _) => Ok(None),
     }
 }
 
 /// Gives a new pool its ID, and remembers the ID outside it. The caller holds the pool's lock.
-pub fn establish(location: &Location) -> anyhow::Result<Uuid> {
-    let (found, mut known) = (check(location)?, known_pools(location)?);
+pub fn establish(config: &PoolConfig) -> Result<Uuid> {
+    let (found, mut known) = (check(config)?, known_pools(config)?);
     let id = found.unwrap_or_else(Uuid::new_v4);
-    known.pools.insert(key(location), id);
-    match (
-        save_header(location, id, &known).and_then(|()| save_known_pools(location, &known)),
-        found,
-    ) {
-        (Ok(()), None) => tracing::info!("started pool {id} in {}", location.path.display()),
-        (Ok(()), Some(_)) => {}
-        (Err(error), None) => return Err(error),
-        // A full disk must not keep volumes from their pods.
-        (Err(error), Some(_)) => tracing::warn!("cannot record pool {id}: {error:#}"),
+    known.pools.insert(config.key(), id);
+    let saved = save_header(config, id, &known).and_then(|()| save_known_pools(config, &known));
+    // An existing pool is served even if the disk is full. `Pools` tries again, and reports the failure.
+    if found.is_none() {
+        saved?;
+        tracing::info!("started pool {id} in {}", config.path.display());
     }
     Ok(id)
 }
 
-/// What `pools.json` says, or if that is lost, what this pool's `pool.json` remembers of it.
-pub fn known_pools(location: &Location) -> anyhow::Result<KnownPools> {
-    if let Stored::Whole(known) = read(&location.known_pools)? {
+/// Reads `pools.json`. If that is lost, it falls back on the copy in this pool's `pool.json`.
+pub fn known_pools(config: &PoolConfig) -> Result<KnownPools> {
+    if let Stored::Whole(known) = read(&config.known_pools)? {
         return Ok(known);
     }
-    Ok(match read::<Header>(&header_file(location))? {
+    Ok(match read::<Header>(&header_file(config))? {
         Stored::Whole(header) => KnownPools { pools: header.others, ..KnownPools::default() },
         _ => KnownPools::default(),
     })
 }
 
-/// Writes `pools.json`, unless it says that already.
-pub fn save_known_pools(location: &Location, known: &KnownPools) -> anyhow::Result<()> {
-    durable::create_folder(durable::parent(&location.known_pools), 0o750)?;
-    replace(&location.known_pools, known)
+/// Writes `pools.json` if its content has changed.
+pub fn save_known_pools(config: &PoolConfig, known: &KnownPools) -> Result<()> {
+    durable::create_folder(durable::parent(&config.known_pools), 0o750)?;
+    replace(config, &config.known_pools, known)
 }
 
-/// Writes the `pool.json` of pool `id`, unless it says that already.
-pub fn save_header(location: &Location, id: Uuid, known: &KnownPools) -> anyhow::Result<()> {
+/// Writes the `pool.json` of pool `id` if its content has changed.
+pub fn save_header(config: &PoolConfig, id: Uuid, known: &KnownPools) -> Result<()> {
     let mut others = known.pools.clone();
-    others.remove(&key(location));
-    replace(&header_file(location), &Header { id, others })
-}
-
-pub fn key(location: &Location) -> String {
-    location.path.to_string_lossy().into_owned()
+    others.remove(&config.key());
+    replace(config, &header_file(config), &Header { id, others })
 }
 
 fn replace<T: PartialEq + Serialize + DeserializeOwned>(
+    config: &PoolConfig,
     file: &Path,
     new: &T,
-) -> anyhow::Result<()> {
+) -> Result<()> {
     match read::<T>(file)? {
         Stored::Whole(old) if old == *new => {}
         Stored::Torn => {
@@ -148,7 +165,12 @@ fn replace<T: PartialEq + Serialize + DeserializeOwned>(
             }
             FORMAT.write(file, new)?;
             let file = file.display();
-            logging::change("rebuild", "torn", &file, format!("rebuilt the damaged {file}"));
+            let repair = Problem::repaired(
+                Code::PoolFileRebuilt,
+                &file,
+                format!("Rebuilt the torn {file}."),
+            );
+            config.context.reporter.repaired("rebuild", "torn", repair);
         }
         _ => FORMAT.write(file, new)?,
     }
@@ -156,7 +178,7 @@ fn replace<T: PartialEq + Serialize + DeserializeOwned>(
 }
 
 /// JSON that we do not understand, such as a newer format, is an error and not a torn file.
-fn read<T: DeserializeOwned>(file: &Path) -> anyhow::Result<Stored<T>> {
+fn read<T: DeserializeOwned>(file: &Path) -> Result<Stored<T>> {
     let is_torn = || {
         small_file::read(file, FORMAT.size_limit).is_ok_and(|content| {
             serde_json::from_str::<serde_json::Value>(&text::decode(&content)).is_err()
@@ -165,10 +187,10 @@ fn read<T: DeserializeOwned>(file: &Path) -> anyhow::Result<Stored<T>> {
     match missing_is_fine(FORMAT.read(file)) {
         Ok(content) => Ok(content.map_or(Stored::Missing, Stored::Whole)),
         Err(error) if error.kind() == io::ErrorKind::InvalidData && is_torn() => Ok(Stored::Torn),
-        Err(error) => Err(error).with_context(|| format!("cannot read {}", file.display())),
+        Err(error) => Ok(Err(error).io_context(|| format!("read {}", file.display()))?),
     }
 }
 
-fn header_file(location: &Location) -> PathBuf {
-    location.path.join("pool.json")
+fn header_file(config: &PoolConfig) -> PathBuf {
+    config.path.join("pool.json")
 }

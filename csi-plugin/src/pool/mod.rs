@@ -1,114 +1,88 @@
-//! The pool: the folder that holds the volumes, and the format that users keep.
-//!
-//! ```text
-//! pool.json               the format's version and the pool's ID
-//! live/ID/volume.json     a volume's record, beside its `image` or its `data/`
-//! creating/ID/            being made; no pod has seen it
-//! deleting/ID/            its deletion was asked for
-//! ```
-//!
-//! A volume changes stage by one rename. So whatever a crash interrupts, all in `live` is whole,
-//! and all in the other two may go.
+//! The pool: the folder that holds the volumes. [`layout`] describes what is in it.
 
+mod config;
+mod copies;
 mod disk;
 mod id;
 mod identity;
+mod layout;
 mod pools;
 mod record;
 mod space;
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
 use common::disk::durable::{self, missing_is_fine};
 use common::disk::lock::Lock;
 use common::disk::mountinfo;
+use common::problem::Problem;
+use common::report::Reporter;
+use common::text;
 use common::time::Pace;
 use uuid::Uuid;
 
+pub use self::config::{PoolConfig, Reserve};
 pub use self::id::VolumeId;
+use self::identity::unavailable;
+use self::layout::{DATA, LIVE, MOVED_TO};
+pub use self::layout::{Folder, Stage, Volume, volume_of};
 pub use self::pools::Pools;
-pub use self::record::{Backend, Claim, Filesystem, History, Record};
-pub use self::space::{PROJECTS, Reserve};
+pub use self::record::{Backend, Claim, Filesystem, History, PROJECTS, Record};
+use crate::code::Code;
 use crate::error::{Error, Result};
 
-const LIVE: &str = "live";
-const IMAGE: &str = "image";
-const DATA: &str = "data";
-
-/// Where a pool should be, and what surrounds it.
-#[derive(Clone, Debug)]
-pub struct Location {
-    pub path: PathBuf,
-    /// A file outside the pool that remembers its ID.
-    pub known_pools: PathBuf,
-    pub kubelet_root: PathBuf,
-    pub reserve: Option<Reserve>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stage {
-    Creating,
-    Live,
-    Deleting,
-}
-
-impl Stage {
-    const ALL: [Self; 3] = [Self::Creating, Self::Live, Self::Deleting];
-
-    fn folder(self) -> &'static str {
-        match self {
-            Self::Creating => "creating",
-            Self::Live => LIVE,
-            Self::Deleting => "deleting",
-        }
-    }
-}
-
-/// A pool that has proved to be the right one.
+/// A pool whose ID has been checked.
 #[derive(Debug)]
 pub struct Pool {
     pub id: Uuid,
-    location: Location,
-    /// Absent when the pool is only looked at.
+    config: PoolConfig,
+    /// It is `None` for a pool that is only inspected.
     lock: Option<Lock>,
-    /// Held from checking for room until that room is taken.
+    /// This is held from the check for room until that room is taken.
     allocation: Mutex<()>,
-    /// When to look again at images that all had their space.
+    /// This limits how often all images are checked for holes.
     hole_search: Mutex<Pace>,
     preallocates: OnceLock<bool>,
 }
 
 impl Pool {
-    /// Opens the pool for this process alone, and starts one if nothing says that there should be one.
-    pub fn open(location: &Location) -> Result<Self> {
-        let open = || -> anyhow::Result<Self> {
-            if check(location)?.is_none() {
-                durable::create_folder(&location.path, 0o700)?;
+    /// Opens and locks the pool. It starts a new one only if there is no sign that one should exist
+    /// already.
+    pub fn open(config: &PoolConfig) -> Result<Self> {
+        let open = || {
+            if check(config)?.is_none() {
+                durable::create_folder(&config.path, 0o700)?;
             }
-            let lock = Lock::acquire(&location.path, Duration::from_secs(1))?;
-            check_path(&location.path)?;
-            let id = identity::establish(location)?;
+            let lock = Lock::acquire(&config.path, Duration::from_secs(1))?;
+            check_path(config)?;
+            let id = identity::establish(config)?;
             for stage in Stage::ALL {
-                durable::create_folder(&location.path.join(stage.folder()), 0o700)?;
+                durable::create_folder(&config.path.join(stage.folder()), 0o700)?;
             }
-            Ok(Self::new(id, location, Some(lock)))
+            Ok(Self::new(id, config, Some(lock)))
         };
-        open().map_err(|error| Error::NoPool(format!("{error:#}")))
+        open().map_err(|error| Error::NoPool(pool_problem(config, error)))
     }
 
-    /// Looks at the pool and changes nothing. `None` if it is yet to be started.
-    pub fn inspect(location: &Location) -> Result<Option<Self>> {
-        let id = check(location).map_err(|error| Error::NoPool(format!("{error:#}")))?;
-        Ok(id.map(|id| Self::new(id, location, None)))
+    /// Looks at the pool and changes nothing. Returns `None` if the pool has not been started yet.
+    pub fn inspect(config: &PoolConfig) -> Result<Option<Self>> {
+        let id = check(config).map_err(|error| Error::NoPool(pool_problem(config, error)))?;
+        Ok(id.map(|id| Self::new(id, config, None)))
     }
 
-    fn new(id: Uuid, location: &Location, lock: Option<Lock>) -> Self {
+    /// Like [`Self::inspect`], for a pool that must exist already.
+    fn inspect_earlier(config: &PoolConfig) -> Result<Self> {
+        Self::inspect(config)?
+            .ok_or_else(|| unavailable(config, "it is missing", "Mount its disk."))
+    }
+
+    fn new(id: Uuid, config: &PoolConfig, lock: Option<Lock>) -> Self {
         Self {
             id,
-            location: location.clone(),
+            config: config.clone(),
             lock,
             allocation: Mutex::default(),
             hole_search: Mutex::new(Pace::slow()),
@@ -116,32 +90,41 @@ impl Pool {
         }
     }
 
-    /// Whether an image can be given its space in advance. A full disk gets the benefit of the doubt.
+    /// Whether an image can be given its space in advance. If a full disk prevents the test, the
+    /// answer is yes.
     pub fn can_preallocate(&self) -> bool {
         let known = self.preallocates.get().copied();
         let found = known.or_else(|| disk::can_preallocate(self.path()));
         found.is_none_or(|found| *self.preallocates.get_or_init(|| found))
     }
 
-    /// Such a pool is served only until its volumes have gone, and has no room for more.
+    /// A pool on tmpfs is served until its volumes are deleted, and gets no new ones.
     pub fn is_in_memory(&self) -> bool {
         disk::is_in_memory(self.path())
     }
 
-    /// False once its disk has gone, or another has been mounted over it.
+    /// It is false once the pool's disk has gone, or another has been mounted over it.
     pub fn is_in_place(&self) -> bool {
         self.lock.as_ref().is_some_and(|lock| lock.covers(self.path()))
     }
 
     pub fn path(&self) -> &Path {
-        &self.location.path
+        &self.config.path
+    }
+
+    pub fn config(&self) -> &PoolConfig {
+        &self.config
+    }
+
+    pub fn reporter(&self) -> &Reporter {
+        &self.config.context.reporter
     }
 
     pub fn folder(&self, stage: Stage, id: &VolumeId) -> Folder {
         Folder(self.path().join(stage.folder()).join(id.as_str()))
     }
 
-    /// Sorted. Entries that cannot be volumes are not ours, and are passed over.
+    /// The volumes in one stage, sorted. Entries whose names cannot be volume IDs are ignored.
     pub fn ids(&self, stage: Stage) -> io::Result<Vec<VolumeId>> {
         let mut ids = Vec::new();
         for entry in missing_is_fine(fs_err::read_dir(self.path().join(stage.folder())))?
@@ -154,11 +137,12 @@ impl Pool {
         Ok(ids)
     }
 
-    /// The live volume `id`. A damaged one is an error, and never "absent".
+    /// Finds the live volume `id`. A damaged volume is an error, so that it is never taken for an
+    /// absent one.
     pub fn find(&self, id: &VolumeId) -> Result<Option<Volume>> {
         let folder = self.folder(Stage::Live, id);
         let Some(found) = missing_is_fine(fs_err::symlink_metadata(folder.path()))? else {
-            // With the whole of `live` missing, nothing is known about any volume.
+            // If `live` itself is missing, that is an error, because the volume may still exist.
             fs_err::metadata(durable::parent(folder.path()))?;
             return Ok(None);
         };
@@ -166,10 +150,16 @@ impl Pool {
             if found.is_dir() { folder.record() } else { Err("it is not a folder".into()) };
         let record = record.map_err(|why| {
             let path = folder.path().display();
-            Error::Blocked(format!(
-                "the record in {path} is unusable ({why}); the data is untouched: see \"A damaged record\" in the manual"
-            ))
+            Problem::error(
+                Code::VolumeRecordDamaged,
+                id,
+                format!("The record in {path} is unusable ({why}), so the volume is neither mounted nor deleted."),
+                "Its data is untouched. Write volume.json again, as \"A damaged record\" in csi-plugin.md shows.",
+            )
         })?;
+        if let Some(new_pool) = layout::moved_to(folder.path())? {
+            return Err(moved(Code::VolumeMoved, id, folder.path(), &new_pool).into());
+        }
         Ok(Some(Volume { id: id.clone(), folder, record }))
     }
 
@@ -180,91 +170,83 @@ impl Pool {
         self.check_others_are_available()?;
         Err(Error::NotFound(format!("there is no volume {id} in {}", self.path().display())))
     }
-}
 
-#[derive(Clone, Debug)]
-pub struct Volume {
-    pub id: VolumeId,
-    pub folder: Folder,
-    pub record: Record,
-}
-
-/// One volume's folder.
-#[derive(Clone, Debug)]
-pub struct Folder(PathBuf);
-
-impl Folder {
-    pub fn path(&self) -> &Path {
-        &self.0
+    /// Whether the node serves the pool with this ID, or did until its last volume was deleted.
+    pub fn is_known(&self, id: &str) -> bool {
+        let known = identity::known_pools(&self.config).unwrap_or_default();
+        let mut ids = known.pools.values().chain(&known.emptied).chain([&self.id]);
+        ids.any(|known| known.to_string() == id)
     }
 
-    pub fn image(&self) -> PathBuf {
-        self.0.join(IMAGE)
-    }
-
-    pub fn data(&self) -> PathBuf {
-        self.0.join(DATA)
-    }
-
-    pub fn record(&self) -> Result<Record, String> {
-        Record::read(&self.record_file())
-    }
-
-    pub fn save(&self, record: &Record) -> io::Result<()> {
-        record.write(&self.record_file())
-    }
-
-    fn record_file(&self) -> PathBuf {
-        self.0.join("volume.json")
+    /// Fails if another pool is unavailable. Call it before concluding that a volume does not exist.
+    pub fn check_others_are_available(&self) -> Result<()> {
+        let known = identity::known_pools(&self.config)
+            .map_err(|error| Error::NoPool(pool_problem(&self.config, error)))?;
+        known.others(&self.config).iter().try_for_each(|it| Self::inspect_earlier(it).map(drop))
     }
 }
 
-/// The live volume whose image or data `path` is in, told from the path alone so that it works with
-/// the pool gone. The first match counts, as all below it is a pod's to name.
-pub fn volume_of(path: &Path) -> Option<VolumeId> {
-    let parts: Vec<_> = path.iter().collect();
-    parts.windows(3).find_map(|window| match window {
-        [stage, id, content] if *stage == LIVE && (*content == IMAGE || *content == DATA) => {
-            VolumeId::parse(id.to_str()?)
-        }
-        _ => None,
-    })
+/// Describes any error from opening a pool as the reason why the pool is unavailable.
+fn pool_problem(config: &PoolConfig, error: Error) -> Box<Problem> {
+    match error {
+        Error::NoPool(problem) | Error::NeedsAttention(problem) => problem,
+        other => pool_problem(config, unavailable(config, other, "Remove that cause.")),
+    }
 }
 
-/// The pool's ID, or `None` if a pool may be started here.
-fn check(location: &Location) -> anyhow::Result<Option<Uuid>> {
-    // A filesystem that has shut down fails every call.
-    if rustix::fs::stat(&location.path).is_err_and(|errno| errno == rustix::io::Errno::IO) {
-        anyhow::bail!(
-            "the filesystem that holds {} has shut down; read the kernel's log (`journalctl -k`), check the disk, and reboot",
-            location.path.display()
-        );
+/// Returns the pool's ID, or `None` if a new pool may be started here.
+fn check(config: &PoolConfig) -> Result<Option<Uuid>> {
+    let path = &config.path;
+    // A filesystem that has shut down fails every call with EIO.
+    if rustix::fs::stat(path).is_err_and(|errno| errno == rustix::io::Errno::IO) {
+        let remedy = "Read the kernel's log (`journalctl -k`), check the disk, and reboot.";
+        return Err(unavailable(config, "its filesystem has shut down", remedy));
     }
-    let id = identity::check(location)?;
-    pools::check_not_moved(&location.path)?;
-    anyhow::ensure!(id.is_some() || !disk::is_in_memory(&location.path), in_memory(&location.path));
+    let id = identity::check(config)?;
+    if let Some(new_pool) = layout::moved_to(path)? {
+        return Err(moved(Code::PoolMoved, path.display(), path, &new_pool).into());
+    }
+    if id.is_none() && disk::is_in_memory(path) {
+        return Err(in_memory(path).into());
+    }
     Ok(id)
 }
 
-pub fn in_memory(path: &Path) -> String {
-    format!(
-        "{} is in memory (tmpfs), where a reboot loses every volume, so none is made; set RELIGHT_POOL to a folder on a disk",
-        path.display()
+/// The problem of the pool or volume in `folder`, which was copied to `new_pool`.
+fn moved(code: Code, object: impl std::fmt::Display, folder: &Path, new_pool: &str) -> Problem {
+    let folder = folder.display();
+    let depth = if code == Code::PoolMoved { 3 } else { 1 };
+    let unmark =
+        format!("find {} -maxdepth {depth} -name {MOVED_TO} -delete", text::shell_word(&folder));
+    Problem::error(
+        code,
+        object,
+        format!("{folder} is an old copy of data that moved to {new_pool}, so it is not served."),
+        format!(
+            "Set RELIGHT_POOL to {new_pool}. Only if this copy is the newest, run `{unmark}` instead."
+        ),
     )
 }
 
-/// Fails if [`volume_of`] would be misled by the pool's own path, as the table of mounts or sysfs shows it.
-fn check_path(pool: &Path) -> anyhow::Result<()> {
-    let (real, mounts) = (fs_err::canonicalize(pool)?, mountinfo::read()?);
-    let in_filesystem = mountinfo::holding(&real, &mounts)
-        .and_then(|mount| Some(mount.root.join(real.strip_prefix(&mount.point).ok()?)));
+pub fn in_memory(path: &Path) -> Problem {
+    let path = path.display();
+    Problem::error(
+        Code::PoolInMemory,
+        &path,
+        format!("The pool {path} is on tmpfs, where a reboot loses every volume, so none is made."),
+        "Set RELIGHT_POOL in /etc/relight/csi-plugin.env to a folder on a disk, and restart the daemon.",
+    )
+}
+
+/// Fails if the pool's own path would mislead [`volume_of`], as the mount table or sysfs shows it.
+fn check_path(config: &PoolConfig) -> Result<()> {
+    let real = fs_err::canonicalize(&config.path)?;
+    let in_filesystem = disk::path_in_filesystem(&real, &mountinfo::read()?).map(|(_, path)| path);
     for path in in_filesystem.iter().chain([&real]) {
-        let found = volume_of(&path.join(LIVE).join("volume").join(DATA));
-        anyhow::ensure!(
-            found == VolumeId::parse("volume"),
-            "{} looks like a part of a volume (live/NAME/data); choose another --pool",
-            path.display()
-        );
+        if volume_of(&path.join(LIVE).join("volume").join(DATA)) != VolumeId::parse("volume") {
+            let why = format!("{} looks like a part of a volume (live/NAME/data)", path.display());
+            return Err(unavailable(config, why, "Set RELIGHT_POOL to another folder."));
+        }
     }
     Ok(())
 }

@@ -1,108 +1,89 @@
-//! All the pools that the node serves: the one that `--pool` names, where new volumes are made, and
-//! the earlier ones, for as long as they hold volumes.
+//! All the pools that the node serves.
+//!
+//! The main pool is the one that `--pool` names, and new volumes are made there. An earlier pool is
+//! served for as long as it has volumes.
+//!
+//! An earlier pool with the main pool's ID is its *original*: the operator has copied it. Each volume
+//! that the copy can replace is marked `moved-to` in the original, and is never served from there again.
 
-use std::path::Path;
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use common::disk::durable::{self, missing_is_fine};
-use common::disk::small_file;
+use common::disk::durable;
+use common::problem::Problem;
 
 use super::identity::{self, KnownPools};
-use super::{Location, Pool, Stage, Volume, VolumeId};
+use super::layout::MOVED_TO;
+use super::{Pool, PoolConfig, Stage, Volume, VolumeId, copies, pool_problem};
+use crate::code::Code;
 use crate::error::{Error, Result};
 
-/// Left in a pool that was copied to another place, which it names.
-const MOVED_TO: &str = "moved-to";
-
 /// The pool, or why it is unavailable.
-type Opened = Result<Arc<Pool>, String>;
+type Opened = Result<Arc<Pool>, Box<Problem>>;
 
 #[derive(Clone, Debug, Default)]
 pub struct Pools {
-    /// `None` if it is yet to be started.
+    /// It is `None` if the pool has not been started yet.
     main: Option<Opened>,
     earlier: Vec<Opened>,
+    /// The folders of original volumes that their copies replace, and that are not marked yet.
+    replaced: BTreeSet<PathBuf>,
+    save_failure: Option<Problem>,
 }
 
 impl Pools {
     /// Opens the pools for this process alone. Those of `self` that are still in place stay open.
-    pub fn reopen(&self, location: &Location) -> Self {
-        let open = |location: &Location, may_start| -> Opened {
-            let mut kept = self.all().flatten();
-            match kept.find(|pool| pool.path() == location.path && pool.is_in_place()) {
-                Some(pool) => Ok(Arc::clone(pool)),
-                None if may_start => Pool::open(location).map(Arc::new).map_err(reason),
-                None => inspect_earlier(location)
-                    .and_then(|_| Pool::open(location))
-                    .map(Arc::new)
-                    .map_err(reason),
-            }
+    pub fn reopen(&self, config: &PoolConfig) -> Self {
+        let still_open = |config: &PoolConfig| {
+            self.all().flatten().find(|it| it.path() == config.path && it.is_in_place()).cloned()
         };
-        let main = open(location, true);
-        let mut known = match identity::known_pools(location) {
-            Ok(known) => known,
-            Err(error) => {
-                return Self { main: Some(main), earlier: vec![Err(format!("{error:#}"))] };
-            }
+        let open =
+            |config: &PoolConfig, open: fn(&PoolConfig) -> Result<Pool>| match still_open(config) {
+                Some(pool) => Ok(pool),
+                None => open(config).map(Arc::new).map_err(|error| pool_problem(config, error)),
+            };
+        // Opening the main pool adds it to the list, so read the list first to see whether it is new.
+        let known = identity::known_pools(config);
+        let mut pools = Self { main: Some(open(config, Pool::open)), ..Self::default() };
+        let Some(mut known) = pools.add_earlier(config, known, |earlier| {
+            open(earlier, |it| Pool::inspect_earlier(it).and_then(|_| Pool::open(it)))
+        }) else {
+            return pools;
         };
-        if let Ok(main) = &main {
-            known.pools.insert(identity::key(location), main.id);
-        }
-        let mut earlier = Vec::new();
-        for place in earlier_places(location, &known) {
-            if main.as_ref().is_ok_and(|main| retire_if_moved(&place, main, &mut known)) {
-                continue;
-            }
-            if main.is_err() && is_original(&place, location, &known) {
-                continue;
-            }
-            match open(&place, false) {
-                Ok(pool) if main.is_ok() && pool.is_empty() => {
-                    known.pools.remove(&identity::key(&place));
-                    known.emptied.insert(pool.id);
-                    tracing::info!(
-                        "the earlier pool in {} is empty, and no longer used",
-                        place.path.display()
-                    );
-                }
-                opened => earlier.push(opened),
-            }
-        }
-        let pools = Self { main: Some(main), earlier };
-        // A full disk must not keep volumes from their pods. The next operation tries again.
-        if let Err(error) = pools.save(location, &known) {
-            tracing::debug!("cannot update the list of pools: {error:#}");
-        }
+        // Comparing volumes can take long, so it is repeated only when a pool has been opened anew.
+        let is_unchanged = pools.available().all(|pool| still_open(&pool.config).is_some());
+        pools.replaced = if is_unchanged { self.replaced.clone() } else { pools.find_replaced() };
+
+        // A full disk must not keep volumes from their pods, so these failures are only reported.
+        let marked = pools.mark_replaced();
+        let retired = pools.retire_empty(&mut known);
+        pools.save_failure =
+            marked.and(retired).and(pools.save(config, &known)).err().map(|error| {
+                let effect = "The daemon cannot record which pools it serves";
+                error.to_failure(Code::MaintenanceFailed, config.known_pools.display(), effect)
+            });
         pools
     }
 
     /// Looks at the pools and changes nothing.
-    pub fn inspect(location: &Location) -> Self {
-        let main =
-            Pool::inspect(location).map(|pool| pool.map(Arc::new)).map_err(reason).transpose();
-        let main_id = main.iter().flatten().map(|pool| pool.id).next();
-        let earlier = match identity::known_pools(location) {
-            Ok(known) => earlier_places(location, &known)
-                .iter()
-                .filter(|place| main_id.is_some() || !is_original(place, location, &known))
-                .filter(|place| {
-                    // A pool that was moved stays listed at its old place until the daemon starts.
-                    known.pools.get(&identity::key(place)) != main_id.as_ref()
-                        || place.path.exists()
-                })
-                .map(|place| inspect_earlier(place).map(Arc::new).map_err(reason))
-                .collect(),
-            Err(error) => vec![Err(format!("{error:#}"))],
-        };
-        Self { main, earlier }
+    pub fn inspect(config: &PoolConfig) -> Self {
+        let main = Pool::inspect(config).map_err(|error| pool_problem(config, error));
+        let mut pools =
+            Self { main: main.map(|it| it.map(Arc::new)).transpose(), ..Self::default() };
+        pools.add_earlier(config, identity::known_pools(config), |earlier| {
+            Pool::inspect_earlier(earlier).map(Arc::new).map_err(|it| pool_problem(earlier, it))
+        });
+        pools.replaced = pools.find_replaced();
+        pools
     }
 
     /// The pool in which new volumes are made.
     pub fn main(&self) -> Result<&Arc<Pool>> {
         match &self.main {
             Some(Ok(pool)) => Ok(pool),
-            Some(Err(why)) => Err(Error::NoPool(why.clone())),
-            None => Err(Error::NoPool("there is none yet; check --pool".into())),
+            Some(Err(problem)) => Err(Error::NoPool(problem.clone())),
+            None => Err(Error::NotFound("there is no pool yet; check --pool".into())),
         }
     }
 
@@ -110,30 +91,23 @@ impl Pools {
         self.all().flatten().map(Arc::as_ref)
     }
 
-    /// Why each of the other pools is unavailable, with the way out.
-    pub fn problems(&self) -> Vec<String> {
-        let reasons = self.all().filter_map(|pool| pool.clone().err());
-        reasons.map(|why| Error::NoPool(why).to_string()).collect()
+    /// The problems of the pools themselves, such as those that are unavailable.
+    pub fn problems(&self) -> Vec<Problem> {
+        let unavailable = self.all().filter_map(|pool| pool.as_ref().err().map(Box::as_ref));
+        unavailable.chain(&self.save_failure).cloned().collect()
     }
 
-    /// The pool that has volume `id`, whole or unfinished, and otherwise the main one.
+    /// The pool that has volume `id`, complete or not. If none has it, this is the main pool.
     pub fn holding(&self, id: &VolumeId) -> Result<&Arc<Pool>> {
         if self.earlier.is_empty() {
             return self.main();
         }
         for stage in [Stage::Live, Stage::Deleting, Stage::Creating] {
-            let has_it =
-                |pool: &&Arc<Pool>| pool.folder(stage, id).path().symlink_metadata().is_ok();
-            let mut holders = self.all().flatten().filter(has_it);
+            let mut holders = self.all().flatten().filter(|pool| self.has(pool, stage, id));
             let Some(first) = holders.next() else { continue };
-            // One ID means that the whole pool was copied, and then the main one is the new one.
-            return match holders.find(|other| stage == Stage::Live && other.id != first.id) {
+            return match holders.next().filter(|_| stage == Stage::Live) {
                 None => Ok(first),
-                Some(other) => Err(Error::Blocked(format!(
-                    "volume {id} is in both {} and {}; move the copy that is not wanted out of its pool",
-                    first.path().display(),
-                    other.path().display()
-                ))),
+                Some(second) => Err(conflict(id, first, second).into()),
             };
         }
         self.main()
@@ -145,119 +119,167 @@ impl Pools {
             return Ok(None);
         }
         match (self.holding(id)?.find(id)?, self.all().find_map(|pool| pool.clone().err())) {
-            (None, Some(why)) => Err(Error::NoPool(why)),
+            (None, Some(problem)) => Err(Error::NoPool(problem)),
             (found, _) => Ok(found),
         }
     }
 
     /// The live volumes of all the available pools, sorted.
     pub fn ids(&self) -> Result<Vec<VolumeId>> {
-        let mut ids = Vec::new();
+        let mut ids = BTreeSet::new();
         for pool in self.available() {
-            ids.extend(pool.ids(Stage::Live)?);
+            ids.extend(self.ids_in(pool)?);
         }
-        ids.sort();
-        ids.dedup();
+        Ok(ids.into_iter().collect())
+    }
+
+    /// The live volumes of one pool. For an earlier pool, those that have moved are left out.
+    pub fn ids_in(&self, pool: &Pool) -> Result<Vec<VolumeId>> {
+        let mut ids = pool.ids(Stage::Live)?;
+        if !self.is_main(pool) {
+            ids.retain(|id| self.has(pool, Stage::Live, id));
+        }
         Ok(ids)
+    }
+
+    pub fn is_main(&self, pool: &Pool) -> bool {
+        self.main().is_ok_and(|main| main.path() == pool.path())
     }
 
     fn all(&self) -> impl Iterator<Item = &Opened> {
         self.main.iter().chain(&self.earlier)
     }
 
-    fn save(&self, location: &Location, known: &KnownPools) -> anyhow::Result<()> {
-        // Without the main pool, `known` may be all that is left of a damaged list.
+    /// Whether `pool` has a folder for the volume that no copy has replaced.
+    fn has(&self, pool: &Pool, stage: Stage, id: &VolumeId) -> bool {
+        let folder = pool.folder(stage, id);
+        let exists = |path: &Path| path.symlink_metadata().is_ok();
+        exists(folder.path())
+            && !exists(&folder.path().join(MOVED_TO))
+            && !self.replaced.contains(folder.path())
+    }
+
+    /// Opens the earlier pools, and returns the updated list of pools unless it cannot be read.
+    fn add_earlier(
+        &mut self,
+        config: &PoolConfig,
+        known: Result<KnownPools>,
+        open: impl Fn(&PoolConfig) -> Opened,
+    ) -> Option<KnownPools> {
+        let mut known =
+            known.map_err(|it| self.earlier.push(Err(pool_problem(config, it)))).ok()?;
+        let main = self.main().ok().cloned();
+        if let Some(main) = &main {
+            follow_move(main, &mut known);
+        }
+        for earlier in known.others(config) {
+            // An original may hold old volumes that could not be marked. Only its copy shows which.
+            let is_original = known.pools.get(&earlier.key()) == known.pools.get(&config.key());
+            if main.is_some() || !is_original {
+                self.earlier.push(open(&earlier));
+            }
+        }
+        Some(known)
+    }
+
+    /// Finds the volumes in the main pool's originals that the main pool has a current copy of.
+    fn find_replaced(&self) -> BTreeSet<PathBuf> {
+        let mut replaced = BTreeSet::new();
+        let Ok(main) = self.main() else { return replaced };
+        for original in self.earlier.iter().flatten().filter(|pool| pool.id == main.id) {
+            for id in self.ids_in(original).unwrap_or_default() {
+                let [old, new] = [original, main].map(|pool| pool.folder(Stage::Live, &id));
+                // After an error the volume stays in both pools, so neither is served.
+                if self.has(main, Stage::Live, &id)
+                    && copies::can_replace(&old, &new).unwrap_or(false)
+                {
+                    replaced.insert(old.path().into());
+                }
+            }
+        }
+        replaced
+    }
+
+    fn mark_replaced(&mut self) -> Result<()> {
+        let mut result = Ok(());
+        for folder in self.replaced.clone() {
+            result =
+                result.and(self.mark_moved(&folder).map(|()| _ = self.replaced.remove(&folder)));
+        }
+        result
+    }
+
+    /// The mark keeps the old data from being served if `--pool` is set back, or the setting is lost.
+    fn mark_moved(&self, folder: &Path) -> Result<()> {
+        let new_path = self.main()?.path().as_os_str().as_encoded_bytes();
+        Ok(durable::write(&folder.join(MOVED_TO), new_path)?)
+    }
+
+    /// Stops serving the earlier pools that have no volume left, so that their disks can be removed.
+    fn retire_empty(&mut self, known: &mut KnownPools) -> Result<()> {
+        let Ok(main_id) = self.main().map(|main| main.id) else { return Ok(()) };
+        for pool in self.earlier.clone().into_iter().flatten() {
+            let is_empty = |stage| {
+                pool.ids(stage).is_ok_and(|ids| !ids.iter().any(|id| self.has(&pool, stage, id)))
+            };
+            if !Stage::ALL.into_iter().all(is_empty) {
+                continue;
+            }
+            if pool.id == main_id {
+                self.mark_moved(pool.path())?;
+            }
+            known.pools.remove(&pool.config.key());
+            known.emptied.insert(pool.id);
+            self.earlier
+                .retain(|other| !other.as_ref().is_ok_and(|other| Arc::ptr_eq(other, &pool)));
+            tracing::info!("the earlier pool in {} is no longer used", pool.path().display());
+        }
+        Ok(())
+    }
+
+    fn save(&self, config: &PoolConfig, known: &KnownPools) -> Result<()> {
+        // Without the main pool, `known` may be only a part of a damaged list.
         if self.main().is_ok() {
-            identity::save_known_pools(location, known)?;
+            identity::save_known_pools(config, known)?;
         }
-        self.available().try_for_each(|pool| identity::save_header(&pool.location, pool.id, known))
+        self.available().try_for_each(|pool| identity::save_header(&pool.config, pool.id, known))
     }
 }
 
-impl Pool {
-    /// Whether the node serves the pool with this ID, or did until its last volume went.
-    pub fn is_known(&self, id: &str) -> bool {
-        let known = identity::known_pools(&self.location).unwrap_or_default();
-        let mut ids = known.pools.values().chain(&known.emptied).chain([&self.id]);
-        ids.any(|known| known.to_string() == id)
-    }
+/// Lists `main`, and drops the other paths of that pool at which there is nothing to serve.
+fn follow_move(main: &Pool, known: &mut KnownPools) {
+    let has_just_moved = known.pools.insert(main.config.key(), main.id).is_none();
+    // An original whose disk was late has appeared.
+    let is_back = |path: &String| matches!(Pool::inspect(&main.config.at(path)), Ok(Some(pool)) if pool.id == main.id);
+    known.pools.extend(known.vacated.extract_if(.., is_back).map(|path| (path, main.id)));
 
-    /// Fails if a volume that is not in this pool may be in one that is unavailable.
-    pub fn check_others_are_available(&self) -> Result<()> {
-        let known = identity::known_pools(&self.location)
-            .map_err(|error| Error::NoPool(format!("{error:#}")))?;
-        let places = earlier_places(&self.location, &known);
-        places.iter().try_for_each(|place| inspect_earlier(place).map(drop))
-    }
-
-    fn is_empty(&self) -> bool {
-        Stage::ALL.iter().all(|stage| self.ids(*stage).is_ok_and(|ids| ids.is_empty()))
-    }
-}
-
-fn earlier_places(location: &Location, known: &KnownPools) -> Vec<Location> {
-    let others = known.pools.keys().filter(|path| **path != identity::key(location));
-    others.map(|path| Location { path: path.into(), ..location.clone() }).collect()
-}
-
-/// Whether `main` is a copy of the pool at `place`. The volumes that were copied are out of date
-/// there, and without `main` they cannot be told from those that were left out.
-fn is_original(place: &Location, main: &Location, known: &KnownPools) -> bool {
-    known.pools.get(&identity::key(place)) == known.pools.get(&identity::key(main))
-}
-
-fn inspect_earlier(place: &Location) -> Result<Pool> {
-    Pool::inspect(place)?.ok_or_else(|| {
-        Error::NoPool(format!(
-            "the earlier pool in {} is missing; mount its disk",
-            place.path.display()
-        ))
-    })
-}
-
-/// Takes `old` off the list if `main` is that same pool, moved or copied whole.
-fn retire_if_moved(old: &Location, main: &Pool, known: &mut KnownPools) -> bool {
-    let key = identity::key(old);
-    if known.pools.get(&key) != Some(&main.id) {
-        return false;
-    }
-    if !main.lock.as_ref().is_some_and(|lock| lock.covers(&old.path))
-        && let Ok(Some(copy)) = Pool::inspect(old)
-    {
-        let (Ok(there), Ok(here)) = (copy.ids(Stage::Live), main.ids(Stage::Live)) else {
-            return false;
-        };
-        // Marked, so that losing the setting does not bring back the data as it was before the move.
-        let new_path = main.path().as_os_str().as_encoded_bytes();
-        if !there.iter().all(|id| here.contains(id))
-            || durable::write(&old.path.join(MOVED_TO), new_path).is_err()
-        {
-            return false;
+    for other in known.others(&main.config) {
+        if known.pools.get(&other.key()) != Some(&main.id) {
+            continue;
+        }
+        // If the original goes missing later, it is an unavailable pool like any other.
+        let is_vacated = has_just_moved && copies::is_vacated(&other.path);
+        if is_vacated {
+            known.vacated.insert(other.key());
+        }
+        let is_retired = other.path.join(MOVED_TO).exists();
+        if is_vacated || is_retired || copies::is_same_folder(&other.path, main.path()) {
+            known.pools.remove(&other.key());
         }
     }
-    tracing::info!("pool {} has moved from {key} to {}", main.id, main.path().display());
-    known.pools.remove(&key);
-    true
 }
 
-/// Fails for what is left behind of a pool that was copied to another place.
-pub(super) fn check_not_moved(pool: &Path) -> anyhow::Result<()> {
-    let file = pool.join(MOVED_TO);
-    let Some(new_path) = missing_is_fine(small_file::read(&file, 8 << 10))? else { return Ok(()) };
-    anyhow::bail!(
-        "{} is an old copy of the pool that moved to {}; set RELIGHT_POOL to that, or if this copy \
-         is the newest, delete {}",
-        pool.display(),
-        String::from_utf8_lossy(&new_path),
-        file.display()
-    )
-}
-
-fn reason(error: Error) -> String {
-    match error {
-        Error::NoPool(why) => why,
-        other => other.to_string(),
-    }
+fn conflict(id: &VolumeId, first: &Pool, second: &Pool) -> Problem {
+    let [a, b] = [first, second].map(|it| it.folder(Stage::Live, id).path().display().to_string());
+    let (code, cause) = if first.id == second.id {
+        let cause =
+            format!("{a} may be an out-of-date copy of {b}, which was in use or differs from it");
+        (Code::VolumeCopyOutdated, cause)
+    } else {
+        (Code::VolumeInTwoPools, format!("The volume {id} is in both {a} and {b}"))
+    };
+    let remedy = "Stop its pods, and move the folder that you do not want out of its pool.";
+    Problem::error(code, id, format!("{cause}, so neither is mounted."), remedy)
 }
 
 #[cfg(test)]

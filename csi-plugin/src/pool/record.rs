@@ -1,39 +1,51 @@
-//! `volume.json`. Changing what is stored here means a new format, a migration and a new fixture.
+//! A volume's record, `volume.json`. A change to what is stored needs a new format version and a new
+//! fixture.
 
 use std::io;
+use std::ops::Range;
 use std::path::Path;
 
 use common::disk::stored::Format;
 use serde::{Deserialize, Serialize};
 
-/// Of all the pool's JSON files.
+/// The XFS project IDs that volumes use. They are far above the kubelet's, which start at 2^20.
+pub const PROJECTS: Range<u32> = 0x5200_0000..0x5300_0000;
+
+/// The format of all the pool's JSON files.
 pub(super) const FORMAT: Format = Format { version: 1, size_limit: 64 << 10 };
-/// Of a record that has a [`History`]. A release that would drop the history refuses such a record.
+/// The format of a record that has a [`History`]. An older release refuses it, rather than drop the
+/// history.
 const WITH_HISTORY: Format = Format { version: 2, ..FORMAT };
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Record {
-    /// As the creator gave it.
+    /// The name in the request that created the volume.
     pub name: String,
     pub capacity_bytes: u64,
     #[serde(flatten)]
     pub backend: Backend,
-    /// Whose it is. It outlives the cluster's own memory of that.
+    /// The claim that the volume belongs to. It is kept here in case the cluster loses it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub claim: Option<Claim>,
-    /// The PV that we made for it, or last saw bound. No other can have its data removed.
+    /// The PV that was made for the volume, or was last seen bound to it. No other PV can have the
+    /// data deleted.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pv_uid: Option<String>,
-    /// True from creation until its PV is known to exist or it is first published: it has never
-    /// held data. That tells a PV that was never made from one that was lost.
+    /// This is true until the volume's PV is known to exist or it is first mounted, so the volume has
+    /// never held data. It tells a PV that was never made from one that was lost.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub provisional: bool,
     #[serde(default, skip_serializing_if = "History::is_empty")]
     pub history: History,
+    /// A pod may have used the volume under a claim that this record does not know. It is stored in the
+    /// mode of the volume's folder, and not in the file.
+    #[serde(skip)]
+    pub has_unrecorded_use: bool,
 }
 
-/// What was last seen of the volume's PV, so that an older state of the cluster can be told from a newer one.
+/// What was last seen of the volume's PV. It is used to tell an older state of the cluster from a
+/// newer one.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct History {
@@ -108,14 +120,15 @@ impl Filesystem {
         }
     }
 
-    /// Part of the format: a partition table in a raw volume depends on it.
+    /// The sector size must never change, because a partition table in a raw volume depends on it.
     pub fn sector_bytes(self) -> u32 {
         if self == Self::None { 512 } else { 4096 }
     }
 }
 
 impl Record {
-    /// Format 1 has no count. But a volume is named for its first claim, so another claim shows a change.
+    /// The number of recorded changes. Format 1 does not store it. But a volume is named after its
+    /// first claim, so a different claim shows that there was at least one change.
     pub fn revision(&self) -> u64 {
         let has_later_claim = self.pv_uid.is_some()
             && self.claim.as_ref().is_some_and(|claim| self.name != format!("pvc-{}", claim.uid));
@@ -127,7 +140,7 @@ impl Record {
             WITH_HISTORY.read_since(FORMAT.version, path).map_err(|error| error.to_string())?;
         let sane = record.capacity_bytes > 0
             && i64::try_from(record.capacity_bytes).is_ok()
-            && !matches!(record.backend, Backend::Quota { project } if !super::PROJECTS.contains(&project));
+            && !matches!(record.backend, Backend::Quota { project } if !PROJECTS.contains(&project));
         if sane { Ok(record) } else { Err("its size or project is out of range".into()) }
     }
 

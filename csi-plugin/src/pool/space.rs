@@ -1,65 +1,21 @@
-//! How much of the pool's filesystem can still be promised.
+//! Works out how much of the pool's filesystem is left for new volumes.
 
 use std::io;
-use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::str::FromStr;
 use std::sync::{MutexGuard, PoisonError};
 
 use common::disk::mountinfo::{self, Mount};
 use common::text;
 
-use super::{Pool, Stage};
-use crate::error::{Doing, Error, Result};
+use super::{PROJECTS, Pool, Reserve, Stage};
+use crate::error::{Error, IoContext, Result};
 use crate::kernel::quota::Quotas;
-use crate::quantity::{self, MIB};
-
-/// The XFS projects that volumes use: far above the kubelet's, which start at 2^20.
-pub const PROJECTS: Range<u32> = 0x5200_0000..0x5300_0000;
+use crate::quantity::MIB;
 
 /// Where runtimes keep images. The kubelet evicts pods when that filesystem, or its own, runs low.
 const RUNTIME_ROOTS: [&str; 4] =
     ["/var/lib/containerd", "/var/lib/containers", "/var/lib/rancher", "/var/lib/k0s"];
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Reserve {
-    /// In thousandths of a percent.
-    Share(u64),
-    Bytes(u64),
-}
-
-impl Reserve {
-    /// Above the kubelet's highest default threshold, 15% for images.
-    const SHARED: Self = Self::Share(20_000);
-    const DEDICATED: Self = Self::Share(2_000);
-
-    fn of(self, total: u64) -> u64 {
-        match self {
-            Self::Share(share) => {
-                u64::try_from(u128::from(total) * u128::from(share) / 100_000).unwrap_or(total)
-            }
-            Self::Bytes(bytes) => bytes,
-        }
-    }
-}
-
-impl FromStr for Reserve {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let reserve = match text.strip_suffix('%') {
-            Some(percent) => quantity::parse(&format!("{}k", percent.trim()))
-                .filter(|share| *share <= 100_000)
-                .map(Self::Share),
-            // A bare "20" is far likelier to be a percentage without its sign than twenty bytes.
-            None => {
-                quantity::parse(text).filter(|bytes| *bytes == 0 || *bytes >= MIB).map(Self::Bytes)
-            }
-        };
-        reserve.ok_or("give a percentage up to 100%, such as 10%, or a size from 1Mi, such as 5Gi")
-    }
-}
 
 #[derive(Clone, Copy, Debug)]
 pub struct Space {
@@ -72,23 +28,24 @@ pub struct Space {
 impl Pool {
     pub fn space(&self) -> io::Result<Space> {
         let disk = rustix::fs::statvfs(self.path())
-            .doing(|| format!("measure {}", self.path().display()))?;
+            .io_context(|| format!("measure {}", self.path().display()))?;
         let total = disk.f_blocks.saturating_mul(disk.f_frsize);
-        let reserve = match self.location.reserve {
+        let reserve = match self.config.reserve {
             Some(reserve) => reserve,
             None if self.shares_a_filesystem()? => Reserve::SHARED,
             None => Reserve::DEDICATED,
         };
         let reserved = reserve.of(total);
-        // An image has taken its space already. A quota has only been promised it.
+        // An image has taken its space already. A quota has not, so its unused part is subtracted.
         let free = disk.f_bavail.saturating_mul(disk.f_frsize);
         let free = free.saturating_sub(self.unused_quota()?).saturating_sub(self.holes()?);
         let free = if self.is_in_memory() { 0 } else { free };
         Ok(Space { total, reserved, available: free.saturating_sub(reserved) / MIB * MIB })
     }
 
-    /// Checks that `bytes` more fit. Nobody else is told so until the guard is dropped.
-    pub fn make_room(&self, bytes: u64) -> Result<MutexGuard<'_, ()>> {
+    /// Checks that `bytes` more fit. Other callers wait until the guard is dropped, so they cannot
+    /// count on the same room.
+    pub fn claim_room(&self, bytes: u64) -> Result<MutexGuard<'_, ()>> {
         let guard = self.allocation.lock().unwrap_or_else(PoisonError::into_inner);
         if bytes > self.space()?.available {
             let size = text::size(bytes);
@@ -103,7 +60,7 @@ impl Pool {
         Quotas::of(self.path())
     }
 
-    /// Asked of the kernel and not of the records, so that a damaged record's promise still counts.
+    /// This asks the kernel and not the records, so that a volume with a damaged record still counts.
     fn unused_quota(&self) -> io::Result<u64> {
         let projects =
             self.quotas()?.map(|quotas| quotas.all(PROJECTS)).transpose()?.unwrap_or_default();
@@ -115,7 +72,7 @@ impl Pool {
         Ok(unused.fold(0, u64::saturating_add))
     }
 
-    /// What images lack after a restore from a backup, and will take when they are next mounted.
+    /// The bytes that images lack after a restore from a backup. They take them at their next mount.
     fn holes(&self) -> io::Result<u64> {
         let search = || self.hole_search.lock().unwrap_or_else(PoisonError::into_inner);
         if !search().is_due() {
@@ -127,7 +84,7 @@ impl Pool {
             .filter_map(|id| self.folder(Stage::Live, id).image().symlink_metadata().ok())
             .map(|image| image.len().saturating_sub(image.blocks() * 512))
             .fold(0, u64::saturating_add);
-        // We make no holes, and do fill them, so only "none" is an answer that keeps.
+        // Only an answer of zero is cached, because any mount may fill holes.
         if holes == 0 {
             search().looked_at(ids.len());
         }
@@ -138,12 +95,12 @@ impl Pool {
         let mounts = mountinfo::read()?;
         let Some(ours) = filesystem_of(self.path(), &mounts) else { return Ok(true) };
         let mut others =
-            RUNTIME_ROOTS.iter().map(Path::new).chain([self.location.kubelet_root.as_path()]);
+            RUNTIME_ROOTS.iter().map(Path::new).chain([self.config.kubelet_root.as_path()]);
         Ok(others.any(|other| filesystem_of(other, &mounts) == Some(ours)))
     }
 }
 
-/// By way of the mount, because `st_dev` differs between the subvolumes of one btrfs.
+/// This uses the mount's device, because `st_dev` differs between the subvolumes of one btrfs.
 fn filesystem_of(path: &Path, mounts: &[Mount]) -> Option<u64> {
     mountinfo::holding(path, mounts).map(|mount| mount.device)
 }
@@ -167,8 +124,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn holes_count_from_soon_after_a_restore_until_they_are_filled() {
-        let (_folder, location) = crate::pool::tests::scratch();
-        let pool = Pool::open(&location).unwrap();
+        let (_folder, config) = crate::pool::tests::scratch();
+        let pool = Pool::open(&config).unwrap();
         let folder = pool.folder(Stage::Live, &crate::pool::VolumeId::for_name("restored"));
         std::fs::create_dir(folder.path()).unwrap();
         assert_eq!(pool.holes().unwrap(), 0);

@@ -1,3 +1,5 @@
+//! Opening a pool, and reading its records. Other modules' tests use [`scratch`] and [`fixture`].
+
 use std::fs;
 
 use common::testing::{check_size_limit, damaged, seeded};
@@ -8,40 +10,40 @@ use super::*;
 
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures");
 
-/// Not in `/tmp`, which is often a tmpfs.
-pub fn scratch() -> (TempDir, Location) {
+/// A place for a pool. It is not in `/tmp`, which is often a tmpfs.
+pub fn scratch() -> (TempDir, PoolConfig) {
     let folder = tempfile::tempdir_in("/var/tmp").unwrap();
     let at = |name| folder.path().join(name);
-    let location = Location {
+    let config = PoolConfig {
         path: at("pool"),
         known_pools: at("kubelet/pools.json"),
         kubelet_root: at("kubelet"),
-        reserve: None,
+        ..PoolConfig::default()
     };
-    (folder, location)
+    (folder, config)
 }
 
 pub fn fixture() -> (TempDir, Pool) {
-    let (folder, location) = scratch();
+    let (folder, config) = scratch();
     let mut copy = std::process::Command::new("cp");
     assert!(
         copy.arg("-r")
             .arg(format!("{FIXTURES}/pool-v1"))
-            .arg(&location.path)
+            .arg(&config.path)
             .status()
             .unwrap()
             .success()
     );
-    (folder, Pool::open(&location).unwrap())
+    (folder, Pool::open(&config).unwrap())
 }
 
 fn id(text: &str) -> VolumeId {
     VolumeId::parse(text).unwrap()
 }
 
-fn refusal(location: &Location) -> String {
-    match Pool::open(location) {
-        Err(Error::NoPool(why)) => why,
+fn refusal(config: &PoolConfig) -> String {
+    match Pool::open(config) {
+        Err(Error::NoPool(problem)) => problem.to_string(),
         other => panic!("{other:?}"),
     }
 }
@@ -78,56 +80,56 @@ fn format_1_opens_whole_and_is_written_as_it_was() {
 
 #[test]
 fn format_1_of_the_known_pools_is_heeded() {
-    let (_folder, location) = scratch();
+    let (_folder, config) = scratch();
     let known = fs::read_to_string(format!("{FIXTURES}/known-pools-v1.json")).unwrap();
-    fs::create_dir(&location.kubelet_root).unwrap();
+    fs::create_dir(&config.kubelet_root).unwrap();
     fs::write(
-        &location.known_pools,
-        known.replace("/var/lib/relight/volumes", location.path.to_str().unwrap()),
+        &config.known_pools,
+        known.replace("/var/lib/relight/volumes", config.path.to_str().unwrap()),
     )
     .unwrap();
-    assert!(refusal(&location).contains("pool 7b1f6a52-3c0e-4d19-9a55-0f3c2f6b8e41 is missing"));
+    assert!(refusal(&config).contains("pool 7b1f6a52-3c0e-4d19-9a55-0f3c2f6b8e41 is missing"));
 }
 
 #[test]
 fn no_pool_is_started_where_one_has_gone_and_it_opens_when_it_is_back() {
-    let (folder, location) = scratch();
-    let pool = Pool::open(&location).unwrap();
+    let (folder, config) = scratch();
+    let pool = Pool::open(&config).unwrap();
     let (id, away) = (pool.id, folder.path().join("away"));
-    fs::rename(&location.path, &away).unwrap();
-    fs::create_dir(&location.path).unwrap();
+    fs::rename(&config.path, &away).unwrap();
+    fs::create_dir(&config.path).unwrap();
     assert!(!pool.is_in_place());
     drop(pool);
 
-    assert!(refusal(&location).contains("mount its disk"));
-    assert_eq!(fs::read_dir(&location.path).unwrap().count(), 0);
-    fs::rename(&away, &location.path).unwrap();
-    assert_eq!(Pool::open(&location).unwrap().id, id);
+    assert!(refusal(&config).contains("Mount its disk"));
+    assert_eq!(fs::read_dir(&config.path).unwrap().count(), 0);
+    fs::rename(&away, &config.path).unwrap();
+    assert_eq!(Pool::open(&config).unwrap().id, id);
 }
 
 #[test]
 fn another_pool_in_its_place_is_refused() {
-    let (_folder, location) = scratch();
-    drop(Pool::open(&location).unwrap());
-    fs::copy(format!("{FIXTURES}/pool-v1/pool.json"), location.path.join("pool.json")).unwrap();
-    assert!(refusal(&location).contains("holds pool 7b1f6a52"));
+    let (_folder, config) = scratch();
+    drop(Pool::open(&config).unwrap());
+    fs::copy(format!("{FIXTURES}/pool-v1/pool.json"), config.path.join("pool.json")).unwrap();
+    assert!(refusal(&config).contains("holds pool 7b1f6a52"));
 }
 
 #[test]
 fn somebody_elses_folders_do_not_become_a_pool() {
-    let (_folder, location) = scratch();
-    fs::create_dir_all(location.path.join("deleting/photos")).unwrap();
-    assert!(refusal(&location).contains("no pool.json"));
+    let (_folder, config) = scratch();
+    fs::create_dir_all(config.path.join("deleting/photos")).unwrap();
+    assert!(refusal(&config).contains("no pool.json"));
 }
 
 #[test]
 fn a_newer_format_is_refused_and_a_pool_has_one_user() {
-    let (_folder, location) = scratch();
-    let pool = Pool::open(&location).unwrap();
-    assert!(refusal(&location).contains("holds the lock"));
+    let (_folder, config) = scratch();
+    let pool = Pool::open(&config).unwrap();
+    assert!(refusal(&config).contains("holds the lock"));
     drop(pool);
-    fs::write(location.path.join("pool.json"), r#"{"format": 2}"#).unwrap();
-    assert!(refusal(&location).contains("format 2"));
+    fs::write(config.path.join("pool.json"), r#"{"format": 2}"#).unwrap();
+    assert!(refusal(&config).contains("format 2"));
 }
 
 #[test]
@@ -141,10 +143,10 @@ fn a_damaged_record_is_an_error_for_its_own_volume_alone() {
         ["", "{", "[]", "\0\0\0", r#"{"format":2}"#, &sized("0"), &sized("-1"), &" ".repeat(70_000)]
     {
         fs::write(&file, damage).unwrap();
-        assert!(matches!(pool.find(&id("plain")), Err(Error::Blocked(_))), "{damage:.40}");
+        assert!(matches!(pool.find(&id("plain")), Err(Error::NeedsAttention(_))), "{damage:.40}");
     }
     fs::remove_file(&file).unwrap();
-    assert!(matches!(pool.find(&id("plain")), Err(Error::Blocked(_))));
+    assert!(matches!(pool.find(&id("plain")), Err(Error::NeedsAttention(_))));
     assert!(pool.find(&id("pvc-quota")).unwrap().is_some());
     fs::write(&file, format!("\u{feff}{}\r\n", sized("5"))).unwrap();
     assert_eq!(pool.get(&id("plain")).unwrap().record.capacity_bytes, 5);
@@ -152,21 +154,21 @@ fn a_damaged_record_is_an_error_for_its_own_volume_alone() {
 
 #[test]
 fn no_pool_is_started_in_memory_and_one_that_is_there_has_no_room() {
-    let (_folder, location) = scratch();
+    let (_folder, config) = scratch();
     let memory = tempfile::tempdir_in("/dev/shm").unwrap();
-    let location = Location { path: memory.path().join("pool"), ..location };
-    assert!(refusal(&location).contains("tmpfs") && !location.path.exists());
+    let config = PoolConfig { path: memory.path().join("pool"), ..config };
+    assert!(refusal(&config).contains("tmpfs") && !config.path.exists());
 
-    fs::create_dir(&location.path).unwrap();
-    fs::copy(format!("{FIXTURES}/pool-v1/pool.json"), location.path.join("pool.json")).unwrap();
-    assert_eq!(Pool::open(&location).unwrap().space().unwrap().available, 0);
+    fs::create_dir(&config.path).unwrap();
+    fs::copy(format!("{FIXTURES}/pool-v1/pool.json"), config.path.join("pool.json")).unwrap();
+    assert_eq!(Pool::open(&config).unwrap().space().unwrap().available, 0);
 }
 
 #[test]
 fn a_link_is_no_volume() {
     let (_folder, pool) = fixture();
     std::os::unix::fs::symlink("plain", pool.folder(Stage::Live, &id("link")).path()).unwrap();
-    assert!(matches!(pool.find(&id("link")), Err(Error::Blocked(_))));
+    assert!(matches!(pool.find(&id("link")), Err(Error::NeedsAttention(_))));
 }
 
 #[test]
@@ -177,9 +179,9 @@ fn a_pod_cannot_pass_its_folder_off_as_another_volume() {
 
 #[test]
 fn a_pool_whose_own_path_looks_like_a_volume_is_refused() {
-    let (folder, location) = scratch();
-    let location = Location { path: folder.path().join("live/k8s/data/pool"), ..location };
-    assert!(refusal(&location).contains("looks like a part of a volume"));
+    let (folder, config) = scratch();
+    let config = PoolConfig { path: folder.path().join("live/k8s/data/pool"), ..config };
+    assert!(refusal(&config).contains("looks like a part of a volume"));
 }
 
 #[test]
@@ -192,7 +194,7 @@ fn a_damaged_record_is_never_an_absent_volume_nor_a_foreign_project() {
             Ok(Some(Volume { record: Record { backend: Backend::Quota { project }, .. }, .. })) => {
                 prop_assert!(PROJECTS.contains(&project));
             }
-            other => prop_assert!(matches!(other, Err(Error::Blocked(_))), "{:?}", other),
+            other => prop_assert!(matches!(other, Err(Error::NeedsAttention(_))), "{:?}", other),
         }
     });
 }
@@ -216,7 +218,7 @@ fn a_damaged_header_never_passes_for_no_pool_or_for_another() {
     let file = pool.path().join("pool.json");
     proptest!(seeded(), |(content in damaged(&fs::read(&file).unwrap()))| {
         fs::write(&file, content).unwrap();
-        if let Ok(found) = Pool::inspect(&pool.location) {
+        if let Ok(found) = Pool::inspect(&pool.config) {
             prop_assert_eq!(found.map(|found| found.id), Some(pool.id));
         }
     });

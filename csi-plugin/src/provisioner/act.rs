@@ -1,38 +1,19 @@
-//! Carrying out the tasks that add something. Those that remove are in [`super::reclaim`].
+//! Running one task, and reporting its failure.
 
-use anyhow::Context as _;
-use common::api::{self, Credential};
-use k8s_openapi::api::core::v1::{ObjectReference, PersistentVolume, PersistentVolumeClaim};
-use kube::Api;
-use kube::api::{Patch, PatchParams, PostParams};
-use serde_json::json;
+use common::api;
+use common::problem::{Problem, Severity};
 
-use super::barrier::Barrier;
-use super::binding::{Binding, Context};
-use super::objects::{self, SELECTED_NODE};
+use super::executor::Executor;
 use super::task::{Task, name_of};
-use crate::driver::Driver;
-use crate::error::Error;
-use crate::names::DRIVER;
-use crate::pool::VolumeId;
-use crate::quantity;
-use crate::volume::create::{self, Order};
-use crate::volume::grow;
-use crate::volume::wish::SizeRange;
-
-#[derive(Clone, Copy)]
-pub struct Executor<'a> {
-    pub driver: &'a Driver,
-    pub credential: &'a Credential,
-    pub barrier: &'a Barrier,
-}
+use crate::code::Code;
+use crate::error::{self, Error};
 
 impl Executor<'_> {
-    /// A failure is also written on the object, where its owner will look.
-    pub async fn carry_out(self, task: &Task) -> anyhow::Result<()> {
+    /// A failure also becomes an event on the claim or the PV, where its owner will look.
+    pub async fn execute(self, task: &Task) -> anyhow::Result<()> {
         let (result, object, reason) = match task {
-            Task::Provision { claim, order, policy } => {
-                (self.provision(claim, order, policy).await, claim, "ProvisioningFailed")
+            Task::Provision { claim, new_volume, policy } => {
+                (self.provision(claim, new_volume, policy).await, claim, "ProvisioningFailed")
             }
             Task::Grow { claim, pv, id, size } => {
                 (self.grow(claim, pv, id, *size).await, claim, "VolumeResizeFailed")
@@ -40,168 +21,97 @@ impl Executor<'_> {
             Task::Reclaim(binding) => {
                 (self.reclaim(binding).await, &binding.pv, "VolumeFailedDelete")
             }
-            Task::Keep(binding, why) => {
+            Task::HoldDeletion(binding, why) => {
                 (Err(Error::Blocked(why.clone()).into()), &binding.pv, "VolumeFailedDelete")
             }
-            Task::Adopt(binding) => (self.adopt(binding).await, &binding.pv, "VolumeMismatch"),
-            Task::Unpin(binding) => return self.unpin(binding).await,
-            Task::Settle(id, claim) => return self.settle(id, claim).await,
-            Task::Advertise { class, class_uid, bytes, published } => {
-                return self.advertise(class, class_uid, *bytes, published).await;
+            Task::SyncRecord(binding) => {
+                (self.sync_record(binding).await, &binding.pv, "VolumeMismatch")
             }
-            Task::Withdraw(name) => return self.withdraw(name).await,
-            Task::Refuse { object, reason, why } => {
+            Task::RemoveFinalizer(binding) => return self.release_finalizer(binding).await,
+            Task::ResolveProvisional(id, claim) => {
+                return self.resolve_provisional(id, claim).await;
+            }
+            Task::PublishCapacity { class, class_uid, bytes, published } => {
+                return self.publish_capacity(class, class_uid, *bytes, published).await;
+            }
+            Task::DeleteCapacity(name) => return self.delete_capacity(name).await,
+            Task::RejectClaim { object, reason, why } => {
                 if self.warn(object, reason, why).await? {
                     tracing::warn!("{} waits: {why}", name_of(object));
                 }
                 return Ok(());
             }
         };
-        // A conflict is settled by the retry, and an API server that is away takes no event.
-        let worth_telling = |error: &&anyhow::Error| {
-            // A pool that is unavailable is one problem, and not one for each PV.
-            if let Task::Adopt(_) = task {
-                return matches!(error.downcast_ref(), Some(Error::Blocked(_)));
-            }
-            error
-                .downcast_ref::<api::Error>()
-                .is_none_or(|error| error.code().is_some_and(|code| code != 409))
-        };
-        if let Some(error) = result.as_ref().err().filter(worth_telling) {
-            if let Task::Reclaim(binding) | Task::Keep(binding, _) = task {
+        if let Some(error) = result.as_ref().err().filter(|error| deserves_event(task, error)) {
+            if let Task::Reclaim(binding) | Task::HoldDeletion(binding, _) = task {
                 self.note_refusal(binding, error).await;
             }
-            // The failure itself is what gets logged and retried.
+            // The task's own failure is reported and retried, so a failure of the event is ignored.
             let _ =
                 self.warn(object, reason, &format!("node {}: {error:#}", self.driver.node())).await;
         }
         result
     }
+}
 
-    /// The volume comes first, so that there is never a PV without data.
-    async fn provision(
-        self,
-        claim: &ObjectReference,
-        order: &Order,
-        policy: &str,
-    ) -> anyhow::Result<()> {
-        let (id, owner, node) = (
-            VolumeId::for_name(&order.name),
-            order.claim.clone().unwrap_or_default(),
-            self.driver.node(),
-        );
-        let order = order.clone();
-        let made = self
-            .driver
-            .change(&id, move |pool, id| Ok((create::create(pool, id, &order)?, pool.id)))
-            .await;
-        // The fault is this node's, so another may do better. The other errors are the claim's own, or
-        // say that its volume is here already.
-        if let Err(Error::NoRoom(_) | Error::NoPool(_) | Error::Io(_)) = made {
-            let retreat = json!({"metadata": {"resourceVersion": claim.resource_version, "annotations": {SELECTED_NODE: null}}});
-            api::request(self.claims(&owner.namespace).await?.patch(
-                &owner.name,
-                &PatchParams::default(),
-                &Patch::Merge(retreat),
-            ))
-            .await
-            .context(
-                "this node cannot make the volume, nor hand the claim back to the scheduler",
-            )?;
+fn deserves_event(task: &Task, error: &anyhow::Error) -> bool {
+    match task {
+        // An unavailable pool is reported once, and not for each of its PVs.
+        Task::SyncRecord(_) => matches!(error.downcast_ref(), Some(Error::NeedsAttention(_))),
+        // A retry settles a conflict, and an unreachable API server takes no event.
+        _ => {
+            !is_conflict(error) && !matches!(error.downcast_ref(), Some(api::Error::Unreachable(_)))
         }
-        let (volume, pool) = made?;
-
-        let volumes = self.volumes().await?;
-        let pv = serde_json::from_value(objects::persistent_volume(
-            &volume, &owner, policy, pool, node,
-        ))?;
-        let pv = match api::request(volumes.create(&PostParams::default(), &pv)).await {
-            Err(error) if error.code() == Some(409) => {
-                api::request(volumes.get(id.as_str())).await?
-            }
-            result => result?,
-        };
-        let binding = Binding::of(&pv, node, Context::default())
-            .filter(|binding| binding.is_tied && binding.id == id)
-            .with_context(|| format!("the PV {id} exists, and is not this node's"))?;
-        self.adopt_first(binding).await?;
-        let size = quantity::exact(volume.record.capacity_bytes);
-        let message = format!("made {id} on node {node}: {size}, {}", volume.record.backend.name());
-        let _ = self.event(claim, "Normal", "ProvisioningSucceeded", &message).await;
-        Ok(())
     }
+}
 
-    /// The filesystem grows here too, so the kubelet has nothing left to do and no pod has to restart.
-    async fn grow(
-        self,
-        claim: &ObjectReference,
-        pv: &str,
-        id: &VolumeId,
-        size: u64,
-    ) -> anyhow::Result<()> {
-        let size = self
-            .driver
-            .change(id, move |pool, id| grow::grow(pool, id, SizeRange::at_least(size)))
-            .await?;
-        let (size, options) = (quantity::exact(size), PatchParams::default());
-        let capacity = json!({"capacity": {"storage": size}});
-        api::request(self.volumes().await?.patch(
-            pv,
-            &options,
-            &Patch::Merge(json!({"spec": capacity})),
-        ))
-        .await?;
+/// Whether somebody else changed the object first, which is routine.
+pub fn is_conflict(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<api::Error>().is_some_and(|error| error.code() == Some(409))
+}
 
-        let claims = self.claims(claim.namespace.as_deref().unwrap_or_default()).await?;
-        let status = Patch::Merge(json!({"metadata": {"uid": claim.uid}, "status": capacity}));
-        api::request(claims.patch_status(
-            claim.name.as_deref().unwrap_or_default(),
-            &options,
-            &status,
-        ))
-        .await?;
-        let _ = self
-            .event(claim, "Normal", "VolumeResizeSuccessful", &format!("grew {id} to {size}"))
-            .await;
-        Ok(())
+/// The open problem of a task that failed. It is `None` if housekeeping reports the same thing.
+pub fn problem(task: &Task, error: &anyhow::Error) -> Option<Problem> {
+    let own = error.downcast_ref::<Error>();
+    match (task, own.and_then(Error::problem)) {
+        (_, Some(it)) if it.is(Code::PvOutdated) || it.is(Code::VolumeMissing) => {
+            return Some(it.clone());
+        }
+        (Task::SyncRecord(_), Some(_)) => return None,
+        _ => {}
     }
-
-    async fn warn(
-        self,
-        object: &ObjectReference,
-        reason: &str,
-        message: &str,
-    ) -> Result<bool, api::Error> {
-        self.event(object, "Warning", reason, message).await
+    let (code, object, effect) = match task {
+        Task::Provision { claim, .. } | Task::RejectClaim { object: claim, .. } => {
+            (Code::ProvisioningFailed, name_of(claim), "The claim {} cannot be served")
+        }
+        Task::Grow { claim, .. } => {
+            (Code::ResizeFailed, name_of(claim), "The claim {} cannot grow")
+        }
+        Task::Reclaim(pv) | Task::HoldDeletion(pv, _) | Task::RemoveFinalizer(pv) => {
+            (Code::PvNotDeleted, pv.name().into(), "The PV {} is not deleted")
+        }
+        Task::SyncRecord(pv) => {
+            (Code::PvNotRecorded, pv.name().into(), "A change of the PV {} cannot be recorded")
+        }
+        Task::ResolveProvisional(id, _) => (
+            Code::MaintenanceFailed,
+            id.to_string(),
+            "The unused volume {} can be neither kept nor discarded",
+        ),
+        Task::PublishCapacity { class: name, .. } | Task::DeleteCapacity(name) => (
+            Code::CapacityNotPublished,
+            name.clone(),
+            "This node's capacity for {} cannot be updated",
+        ),
+    };
+    let effect = effect.replace("{}", &object);
+    let mut problem = match own {
+        Some(error) => error.to_failure(code, object, effect),
+        None => error::failure(code, object, effect, format!("{error:#}")),
+    };
+    // A mistake in a claim is for its owner to correct, and says nothing about the node.
+    if let Some(Error::Invalid(_) | Error::BadSize(_)) = own {
+        problem.severity = Severity::Warning;
     }
-
-    async fn event(
-        self,
-        object: &ObjectReference,
-        kind: &str,
-        reason: &str,
-        message: &str,
-    ) -> Result<bool, api::Error> {
-        let event = api::Event {
-            component: DRIVER,
-            node: self.driver.node(),
-            object,
-            kind,
-            reason,
-            message,
-            first_seen: None,
-        };
-        event.write(self.credential).await
-    }
-
-    pub(super) async fn volumes(self) -> Result<Api<PersistentVolume>, api::Error> {
-        Ok(Api::all(self.credential.client().await?))
-    }
-
-    pub(super) async fn claims(
-        self,
-        namespace: &str,
-    ) -> Result<Api<PersistentVolumeClaim>, api::Error> {
-        Ok(Api::namespaced(self.credential.client().await?, namespace))
-    }
+    Some(problem)
 }

@@ -1,8 +1,8 @@
 //! Finding out whether a second PV names a volume, at the last moment before its deletion.
 //!
-//! Listing all PVs for each deletion would cost too much, and the watch alone may lag. But it
-//! delivers changes in order. So the deletion writes a mark on its own PV, and once the watch has
-//! delivered that mark, it has delivered every PV that was made before.
+//! Listing all PVs for each deletion would cost too much, and the watch may lag. But the watch
+//! delivers changes in order. So the deletion writes an annotation on its own PV. Once the watch has
+//! delivered that annotation, it has also delivered every PV that was created before it.
 
 use std::cell::RefCell;
 
@@ -13,13 +13,13 @@ use kube::ResourceExt;
 use super::objects::{self, DELETION};
 
 #[derive(Default)]
-pub struct Barrier {
+pub struct WatchBarrier {
     waiting: RefCell<Vec<(String, oneshot::Sender<Option<String>>)>>,
 }
 
-impl Barrier {
-    /// A new value for the annotation [`DELETION`], and the name of the second PV, if there is
-    /// one when the watch shows that value.
+impl WatchBarrier {
+    /// Returns a new value for the annotation [`DELETION`], and a receiver. When the watch shows that
+    /// value, the receiver gets the name of the second PV, if there is one.
     pub fn mark(&self) -> (String, oneshot::Receiver<Option<String>>) {
         let mark = format!("started ({:016x})", fastrand::u64(..));
         let (sender, receiver) = oneshot::channel();
@@ -27,7 +27,7 @@ impl Barrier {
         (mark, receiver)
     }
 
-    /// Takes the watch's whole list, after each change to it.
+    /// Call this with the watch's whole list after each change.
     pub fn observe<'a>(&self, volumes: impl Iterator<Item = &'a PersistentVolume>) {
         let mut waiting = self.waiting.borrow_mut();
         waiting.retain(|(_, sender)| !sender.is_canceled());
@@ -38,9 +38,9 @@ impl Barrier {
         for pv in &volumes {
             let Some(shown) = pv.annotations().get(DELETION) else { continue };
             for (_, sender) in waiting.extract_if(.., |(mark, _)| mark == shown) {
-                let twin = volumes.iter().find(|other| objects::is_twin(pv, other));
+                let duplicate = volumes.iter().find(|other| objects::is_duplicate(pv, other));
                 // The deletion may have given up waiting.
-                let _ = sender.send(twin.map(|twin| twin.name_any()));
+                let _ = sender.send(duplicate.map(|duplicate| duplicate.name_any()));
             }
         }
     }

@@ -6,22 +6,26 @@
 //! and the count is copied to the PV as an annotation. A restore takes the PV's count back, and
 //! leaves the record's.
 
+use common::problem::Problem;
 use k8s_openapi::api::core::v1::{ObjectReference, PersistentVolume};
 use kube::{Resource, ResourceExt};
 
 use super::objects;
+use crate::code::Code;
 use crate::pool::{Claim, History, Record, VolumeId};
 
-/// `COUNT@UID`. With the PV's UID in it, a copy in another PV's manifest means nothing.
+/// The annotation's value is `COUNT@UID`. The UID makes it void if the manifest is copied to another
+/// PV.
 pub const REVISION: &str = "relight.dev/revision";
-/// Keeps the record well within its size limit. A PV that was forgotten counts as a new one.
-const MOST_FORMER_PVS: usize = 100;
+/// This keeps the record well within its size limit. A PV that has dropped off the list counts as a
+/// new one.
+const MAX_FORMER_PVS: usize = 100;
 
-/// What other objects add to the meaning of a PV.
+/// Facts about a PV that come from other objects.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Context {
+pub struct RelatedFacts {
     /// A second PV names the same volume.
-    pub has_twin: bool,
+    pub has_duplicate: bool,
     /// The PV's claim is Terminating, or has gone.
     pub is_claim_deleted: bool,
 }
@@ -30,12 +34,13 @@ pub struct Context {
 #[derive(Clone, Debug)]
 pub struct Binding {
     pub id: VolumeId,
-    /// With the version that was judged, so that acting can insist on it.
+    /// This includes the resource version that the decision was based on.
     pub pv: ObjectReference,
-    pub context: Context,
+    pub related: RelatedFacts,
     pub is_bound: bool,
-    /// Its node affinity is ours. We may neither annotate nor delete any other PV.
-    pub is_tied: bool,
+    /// The PV's node affinity names this node alone. The credential can annotate or delete no other
+    /// PV.
+    pub is_local: bool,
     claim: Option<Claim>,
     has_policy_delete: bool,
     is_released: bool,
@@ -44,28 +49,28 @@ pub struct Binding {
 
 /// A PV, compared with its volume's record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Age {
+pub enum PvAge {
     Same,
     Newer,
     Older,
-    /// It is not the volume's PV, and has done nothing to become that.
+    /// It is not the volume's recorded PV, and it is unbound or has a duplicate.
     Unknown,
 }
 
 impl Binding {
-    pub fn of(pv: &PersistentVolume, node: &str, context: Context) -> Option<Self> {
-        let is_tied = objects::handle(pv, node).is_some();
+    pub fn of(pv: &PersistentVolume, node: &str, related: RelatedFacts) -> Option<Self> {
+        let is_local = objects::handle(pv, node).is_some();
         let revision = pv.annotations().get(REVISION).and_then(|value| value.split_once('@'));
         let revision = revision.filter(|(_, uid)| pv.metadata.uid.as_deref() == Some(uid));
         Some(Self {
             id: objects::possible_handle(pv, node)?,
             pv: ObjectReference { resource_version: pv.resource_version(), ..pv.object_ref(&()) },
-            context,
+            related,
             is_bound: objects::phase(pv) == "Bound",
-            is_tied,
+            is_local,
             claim: objects::owner(pv),
-            has_policy_delete: is_tied && objects::has_policy_delete(pv),
-            is_released: objects::phase(pv) == "Released" || context.is_claim_deleted,
+            has_policy_delete: is_local && objects::has_policy_delete(pv),
+            is_released: objects::phase(pv) == "Released" || related.is_claim_deleted,
             revision: revision.and_then(|(count, _)| count.parse().ok()).unwrap_or(0),
         })
     }
@@ -78,53 +83,82 @@ impl Binding {
         self.pv.uid.as_deref().unwrap_or_default()
     }
 
-    pub fn age(&self, record: &Record) -> Age {
-        let history = &record.history;
-        let has_same_claim = claim_uid(&self.claim) == claim_uid(&record.claim);
-        // Whether it would have the data deleted sooner than the record says.
-        let is_nearer_deletion =
-            self.has_policy_delete && (history.retained || (self.is_released && !history.released));
-
+    /// Compares this PV with what the record last saw.
+    pub fn age(&self, record: &Record) -> PvAge {
         if self.revision > record.revision() {
-            // A person has accepted it, or the pool is what was restored.
-            Age::Newer
+            // An operator has accepted the PV, or it is the pool that was restored from a backup.
+            PvAge::Newer
+        } else if record.has_unrecorded_use && self.has_policy_delete && self.is_released {
+            // It asks for a deletion, and the data may belong to a claim that the record never saw.
+            PvAge::Older
         } else if record.pv_uid == self.pv.uid {
-            let is_behind = self.is_tied && self.revision < record.revision();
-            if is_behind && (!has_same_claim || is_nearer_deletion) {
-                Age::Older
-            } else if has_same_claim
-                && (history.retained, history.released) == (self.retains(), self.is_released)
-            {
-                Age::Same
-            } else {
-                Age::Newer
-            }
-        } else if history.former_pv_uids.iter().any(|uid| uid == self.uid()) {
-            Age::Older
-        } else if !self.is_bound || self.context.has_twin {
-            Age::Unknown
-        } else if record.pv_uid.is_none()
-            || !self.has_policy_delete
-            || (has_same_claim && !is_nearer_deletion)
-        {
-            Age::Newer
+            self.age_of_recorded_pv(record)
         } else {
-            Age::Older
+            self.age_of_other_pv(record)
         }
     }
 
-    /// The record of a volume that gets its first PV. There is no earlier state, so nothing is counted.
+    /// For the PV that the record names. A lower revision alone is harmless, because the annotation is
+    /// written after the record. It counts only if the PV would also put the data at risk.
+    fn age_of_recorded_pv(&self, record: &Record) -> PvAge {
+        let is_behind = self.is_local && self.revision < record.revision();
+        let is_unchanged = self.has_same_claim(record)
+            && record.history.retained == self.retains()
+            && record.history.released == self.is_released;
+        if is_behind && self.puts_data_at_risk(record) {
+            PvAge::Older
+        } else if is_unchanged {
+            PvAge::Same
+        } else {
+            PvAge::Newer
+        }
+    }
+
+    /// For any other PV. It can become the volume's PV once it is bound and is the only one.
+    fn age_of_other_pv(&self, record: &Record) -> PvAge {
+        let is_first_pv = record.pv_uid.is_none();
+        if record.history.former_pv_uids.iter().any(|uid| uid == self.uid()) {
+            PvAge::Older
+        } else if !self.is_bound || self.related.has_duplicate {
+            PvAge::Unknown
+        } else if !is_first_pv && self.has_policy_delete && self.puts_data_at_risk(record) {
+            PvAge::Older
+        } else {
+            PvAge::Newer
+        }
+    }
+
+    /// Whether it names another claim than the record, or would have the data deleted sooner.
+    fn puts_data_at_risk(&self, record: &Record) -> bool {
+        let is_newly_released = self.is_released && !record.history.released;
+        let deletes_sooner =
+            self.has_policy_delete && (record.history.retained || is_newly_released);
+        !self.has_same_claim(record) || deletes_sooner
+    }
+
+    fn has_same_claim(&self, record: &Record) -> bool {
+        claim_uid(&self.claim) == claim_uid(&record.claim)
+    }
+
+    /// Whether a pod can now write to the volume through a claim or a PV that the record does not have.
+    pub fn is_new_use(&self, record: &Record) -> bool {
+        let is_recorded = record.pv_uid == self.pv.uid && self.has_same_claim(record);
+        record.pv_uid.is_some() && !is_recorded && !self.is_released
+    }
+
+    /// The record of a volume that gets its first PV. There is no earlier state, so the revision
+    /// stays as it is.
     pub fn first_record(&self, old: &Record) -> Record {
         let history = History { retained: self.retains(), ..old.history.clone() };
         Record { pv_uid: self.pv.uid.clone(), provisional: false, history, ..old.clone() }
     }
 
-    /// The record with this PV's state in it, for a PV that is [`Age::Newer`].
+    /// The record with this PV's state in it, for a PV that is [`PvAge::Newer`].
     pub fn next_record(&self, old: &Record) -> Record {
         let mut former_pv_uids = old.history.former_pv_uids.clone();
         former_pv_uids.extend(old.pv_uid.clone());
         former_pv_uids.retain(|uid| uid != self.uid());
-        former_pv_uids.drain(..former_pv_uids.len().saturating_sub(MOST_FORMER_PVS));
+        former_pv_uids.drain(..former_pv_uids.len().saturating_sub(MAX_FORMER_PVS));
         // A volume that has no claim keeps the last one's name, for `status` and `recover`.
         let last_claim = || old.claim.clone().map(|claim| Claim { uid: String::new(), ..claim });
         Record {
@@ -141,41 +175,55 @@ impl Binding {
         }
     }
 
-    /// The annotation that the PV lacks, if it is the record's own.
+    /// The annotation that the PV needs, if it is the record's PV and its own is out of date.
     pub fn missing_annotation(&self, record: &Record) -> Option<String> {
-        (self.is_tied && record.pv_uid == self.pv.uid && self.revision != record.revision())
+        (self.is_local && record.pv_uid == self.pv.uid && self.revision != record.revision())
             .then(|| self.annotation(record.revision()))
     }
 
-    /// What is wrong between this PV and its volume, and the way out. `None` is a volume that the
-    /// node does not have.
-    pub fn problem(&self, record: Option<&Record>) -> Option<String> {
+    /// The mismatch between this PV and its volume, if any. `record` is `None` if the node does not
+    /// have the volume.
+    pub fn problem(&self, record: Option<&Record>) -> Option<Problem> {
         match record {
-            None if self.is_bound && self.is_tied => Some(self.explain_missing()),
-            Some(record) if self.age(record) == Age::Older => Some(self.explain_older(record)),
+            None if self.is_bound && self.is_local => Some(self.explain_missing()),
+            Some(record) if self.age(record) == PvAge::Older => Some(self.explain_older(record)),
             _ => None,
         }
     }
 
-    fn explain_missing(&self) -> String {
-        let (id, claim) = (&self.id, claim_name(&self.claim));
-        format!(
-            "it is bound to the claim {claim}, but the volume {id} is not in the pool, so no pod can \
-             mount it. Mount the disk that has it, or restore live/{id} in the pool from a backup. \
-             If the data is gone for good, delete the claim"
+    fn explain_missing(&self) -> Problem {
+        let (id, name, claim) = (&self.id, self.name(), claim_name(&self.claim));
+        Problem::error(
+            Code::VolumeMissing,
+            name,
+            format!(
+                "The PV {name} is bound to the claim {claim}, but the volume {id} is not in the pool, so no pod can mount it."
+            ),
+            format!(
+                "Mount the disk that has it, or restore live/{id} in the pool from a backup. If the data is gone for good, delete the claim."
+            ),
         )
     }
 
-    fn explain_older(&self, record: &Record) -> String {
+    fn explain_older(&self, record: &Record) -> Problem {
         let (id, name, claim) = (&self.id, self.name(), claim_name(&record.claim));
         let policy = if record.history.retained { "Retain" } else { "Delete" };
         let accepted = self.annotation(record.revision().saturating_add(1));
-        format!(
-            "it is older than its volume, as after a restore of etcd, so the data stays. {id} was \
-             last used by the claim {claim}, with policy {policy}. Set the PV's policy to Retain to \
-             keep the data, or to Delete to let it go with the PV's claim. Then accept the PV: \
-             kubectl annotate --overwrite pv {name} {REVISION}={accepted}"
+        let (verb, since) = if record.has_unrecorded_use {
+            ("may be", " It has since been used while the daemon could not record its claim.")
+        } else {
+            ("is", "")
+        };
+        Problem::error(
+            Code::PvOutdated,
+            name,
+            format!(
+                "The PV {name} {verb} older than its volume, as after a restore of etcd, so it deletes \
+                 nothing. {id} was last used by the claim {claim}, with policy {policy}.{since}"
+            ),
+            "Set the PV's policy to Retain to keep the data, or to Delete to let it go with the PV's claim. Then accept the PV.",
         )
+        .with_command(format!("kubectl annotate --overwrite pv {name} {REVISION}={accepted}"))
     }
 
     fn annotation(&self, revision: u64) -> String {
@@ -183,7 +231,7 @@ impl Binding {
     }
 
     fn retains(&self) -> bool {
-        !self.has_policy_delete || self.context.has_twin
+        !self.has_policy_delete || self.related.has_duplicate
     }
 }
 

@@ -1,8 +1,9 @@
 //! The CSIStorageCapacity objects, which tell the scheduler how much room this node has.
 //!
-//! One must not outlive its Node, its class or this driver, or claims are sent where nobody serves
-//! them. The garbage collector waits for all of an object's owners, so it can see to only one of
-//! those: the Node, as no daemon may be left to do that. The daemon sees to the other two.
+//! Such an object must not outlive its Node, its class or this driver, or claims would go to a node
+//! that cannot serve them. The garbage collector deletes an object only when all of its owners are
+//! gone, so there is just one owner: the Node, after whose deletion no daemon may be left. The daemon
+//! handles the other two cases.
 
 use std::time::Duration;
 
@@ -15,17 +16,16 @@ use kube::Api;
 use kube::api::{DeleteParams, ListParams, Patch, PatchParams};
 use serde_json::json;
 
-use super::act::Executor;
-use super::reclaim::gone_is_fine;
+use super::executor::{Executor, ignore_not_found};
 use crate::names::{DRIVER, NAMESPACE, TOPOLOGY_KEY};
 use crate::quantity;
 
-/// Well within the time that systemd gives the daemon to stop.
+/// This is well within the time that systemd gives the daemon to stop.
 const WITHDRAW_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// What the cluster is known to have of one class's capacity.
+/// The state of one class's CSIStorageCapacity in the cluster.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Published {
+pub enum CapacityState {
     /// It exists, and the Node with this UID owns it.
     OwnedBy(String),
     Missing,
@@ -42,31 +42,31 @@ pub fn selector(node: &str) -> String {
     format!("{TOPOLOGY_KEY}={node}")
 }
 
-/// For a daemon that stops: new claims then go to other nodes.
-pub async fn withdraw_all(credential: &Credential, node: &str) {
-    let withdraw = async {
+/// Deletes this node's capacities when the daemon stops, so that new claims go to other nodes.
+pub async fn delete_all(credential: &Credential, node: &str) {
+    let delete_capacity = async {
         let own = ListParams::default().labels(&selector(node));
         let capacities = capacities(credential).await?;
         api::request(capacities.delete_collection(&DeleteParams::default(), &own)).await
     };
     // At a shutdown the API server may have gone first. The scheduler avoids a node that is off.
-    if !matches!(tokio::time::timeout(WITHDRAW_TIMEOUT, withdraw).await, Ok(Ok(_))) {
+    if !matches!(tokio::time::timeout(WITHDRAW_TIMEOUT, delete_capacity).await, Ok(Ok(_))) {
         tracing::debug!("could not withdraw the capacity of node {node}");
     }
 }
 
 impl Executor<'_> {
-    pub(super) async fn advertise(
+    pub(super) async fn publish_capacity(
         self,
         class: &str,
         class_uid: &str,
         bytes: u64,
-        published: &Published,
+        published: &CapacityState,
     ) -> anyhow::Result<()> {
         let node = self.driver.node();
         let node_uid = match published {
-            Published::OwnedBy(uid) => Some(uid.clone()),
-            Published::Missing | Published::Unowned => self.node_uid().await?,
+            CapacityState::OwnedBy(uid) => Some(uid.clone()),
+            CapacityState::Missing | CapacityState::Unowned => self.node_uid().await?,
         };
         let owner = match node_uid {
             Some(uid) => json!({"apiVersion": "v1", "kind": "Node", "name": node, "uid": uid}),
@@ -93,12 +93,13 @@ impl Executor<'_> {
         Ok(())
     }
 
-    pub(super) async fn withdraw(self, name: &str) -> anyhow::Result<()> {
+    pub(super) async fn delete_capacity(self, name: &str) -> anyhow::Result<()> {
         let capacities = capacities(self.credential).await?;
-        gone_is_fine(api::request(capacities.delete(name, &DeleteParams::default())).await)
+        ignore_not_found(api::request(capacities.delete(name, &DeleteParams::default())).await)
     }
 
-    /// `None` if the credential may not read its Node, as until `setup` is repeated after an upgrade.
+    /// Returns `None` if the credential may not read its Node, as after an upgrade until `setup` is
+    /// run again.
     async fn node_uid(self) -> anyhow::Result<Option<String>> {
         let (node, nodes) = (self.driver.node(), Api::<Node>::all(self.credential.client().await?));
         let found = match api::request(nodes.get_metadata_opt(node)).await {

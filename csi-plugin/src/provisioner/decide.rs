@@ -1,4 +1,4 @@
-//! From what the cluster and the pool hold, to what has to be done.
+//! Decides which tasks the state of the cluster and the pool calls for. It changes nothing.
 
 use std::cell::LazyCell;
 use std::collections::{HashMap, HashSet};
@@ -7,48 +7,51 @@ use k8s_openapi::api::core::v1::{ObjectReference, PersistentVolume, PersistentVo
 use k8s_openapi::api::storage::v1::{CSIStorageCapacity, StorageClass};
 use kube::{Resource, ResourceExt};
 
-use super::binding::{Binding, Context};
-use super::capacity::{self, Published};
-use super::objects::{self, Twins};
-use super::survey::Survey;
+use super::binding::{Binding, RelatedFacts};
+use super::capacity::{self, CapacityState};
+use super::objects::{self, Duplicates};
+use super::pool_summary::PoolSummary;
 use super::task::Task;
 use crate::names::FINALIZER;
 use crate::pool::{Claim, Filesystem};
-use crate::volume::create::Order;
+use crate::volume::create::NewVolume;
 use crate::volume::mount_flags::MountFlags;
-use crate::volume::wish::{SizeRange, Wish};
+use crate::volume::request::{SizeRange, VolumeRequest};
 
-/// Can only be built from whole lists, so "the API was down" never reaches here as "nothing exists".
-pub struct View<'a> {
+/// It is built only from complete lists, so an API server that is down never looks like an empty
+/// cluster.
+pub struct ClusterView<'a> {
     pub node: &'a str,
     pub claims: Vec<&'a PersistentVolumeClaim>,
     pub volumes: Vec<&'a PersistentVolume>,
     pub classes: Vec<&'a StorageClass>,
-    /// This node's. `None` if they cannot be listed, which holds nothing else up.
+    /// This node's capacities. It is `None` if they cannot be listed, which blocks no other task.
     pub capacities: Option<Vec<&'a CSIStorageCapacity>>,
-    pub survey: &'a Survey,
-    pub adopted: &'a Adopted,
+    pub pool_summary: &'a PoolSummary,
+    pub synced: &'a SyncedPvs,
     /// Why nothing may be deleted for now.
     pub safe_mode: Option<&'a str>,
 }
 
-/// The PVs that the pool's records are known to agree with: by UID, the resource version and the context.
-pub type Adopted = HashMap<String, (Option<String>, Context)>;
+/// The PVs that are known to match their records. For each UID, it has the resource version and the
+/// related facts.
+pub type SyncedPvs = HashMap<String, (Option<String>, RelatedFacts)>;
 
-pub fn decide(view: &View<'_>) -> Vec<Task> {
-    // Most looks find no claim that waits, and so need none of these.
+pub fn decide(view: &ClusterView<'_>) -> Vec<Task> {
+    // These are built lazily, because most passes have no pending claim.
     let volumes = LazyCell::new(|| by_name(view));
     let reserved = LazyCell::new(|| reserved_claims(view));
-    let mut tasks: Vec<_> = view.classes.iter().map(|class| advertise(class, view)).collect();
-    tasks.extend(capacities_without_class(view).map(Task::Withdraw));
-    let twins = Twins::among(view.volumes.iter().copied());
+    let mut tasks: Vec<_> =
+        view.classes.iter().map(|class| publish_capacity(class, view)).collect();
+    tasks.extend(capacities_without_class(view).map(Task::DeleteCapacity));
+    let duplicates = Duplicates::among(view.volumes.iter().copied());
     let terminating =
         view.claims.iter().filter(|claim| claim.metadata.deletion_timestamp.is_some());
     let terminating: HashSet<_> = terminating.map(|claim| &claim.metadata.uid).collect();
     tasks.extend(view.volumes.iter().filter_map(|pv| {
         let is_claim_deleted =
             objects::claim_of(pv).is_some_and(|owner| terminating.contains(&owner.uid));
-        for_volume(pv, twins.of(pv), is_claim_deleted, view)
+        for_volume(pv, duplicates.of(pv), is_claim_deleted, view)
     }));
     tasks.extend(
         view.claims.iter().filter(|claim| claim.metadata.deletion_timestamp.is_none()).filter_map(
@@ -62,14 +65,14 @@ pub fn decide(view: &View<'_>) -> Vec<Task> {
             },
         ),
     );
-    for (id, owner) in &view.survey.provisional {
+    for (id, owner) in &view.pool_summary.provisional {
         let awaited = view.claims.iter().any(|claim| awaits(claim, &owner.uid, view.node));
         if (!awaited && view.safe_mode.is_none()) || volumes.contains_key(id.as_str()) {
-            tasks.push(Task::Settle(id.clone(), owner.clone()));
+            tasks.push(Task::ResolveProvisional(id.clone(), owner.clone()));
         }
     }
-    // A start calls for one of these for each PV, and no pod waits for them.
-    tasks.sort_by_key(|task| matches!(task, Task::Adopt(_)));
+    // These go last, because there is one for each PV after a start, and no pod waits for them.
+    tasks.sort_by_key(|task| matches!(task, Task::SyncRecord(_)));
     tasks
 }
 
@@ -80,7 +83,7 @@ pub fn awaits(claim: &PersistentVolumeClaim, uid: &str, node: &str) -> bool {
         && objects::bound_to(claim).is_none()
 }
 
-/// With the version that was judged, so that acting can insist on it.
+/// A reference that includes the resource version, so that a task can use it as a precondition.
 fn reference(object: &impl Resource<DynamicType = ()>) -> ObjectReference {
     ObjectReference { resource_version: object.resource_version(), ..object.object_ref(&()) }
 }
@@ -89,32 +92,33 @@ fn volume_name(claim: &PersistentVolumeClaim) -> String {
     format!("pvc-{}", claim.metadata.uid.as_deref().unwrap_or_default())
 }
 
-fn advertise(class: &StorageClass, view: &View<'_>) -> Task {
-    let survey = view.survey;
-    // A class with a mistake shows room too. Otherwise no node would ever be asked, and so none
-    // could say on the claim what the mistake is.
-    let bytes =
-        match class_wish(class).map(|wish| (wish.plan(SizeRange::default(), survey.means), wish)) {
-            Ok((Ok(_) | Err(crate::error::Error::NoRoom(_)), wish)) => {
-                wish.room(survey.available, survey.means)
-            }
-            _ => survey.available,
-        };
+fn publish_capacity(class: &StorageClass, view: &ClusterView<'_>) -> Task {
+    let pool_summary = view.pool_summary;
+    // A class with a mistake is given room too. Otherwise no node would be selected, and so none
+    // could put an event on the claim that names the mistake.
+    let bytes = match class_request(class)
+        .map(|request| (request.plan(SizeRange::default(), pool_summary.capabilities), request))
+    {
+        Ok((Ok(_) | Err(crate::error::Error::NoRoom(_)), request)) => {
+            request.room(pool_summary.available, pool_summary.capabilities)
+        }
+        _ => pool_summary.available,
+    };
     let class_uid = class.uid().unwrap_or_default();
     let published = published(&capacity::name(view.node, &class_uid), view);
-    Task::Advertise { class: class.name_any(), class_uid, bytes, published }
+    Task::PublishCapacity { class: class.name_any(), class_uid, bytes, published }
 }
 
-fn published(name: &str, view: &View<'_>) -> Published {
-    let Some(capacities) = &view.capacities else { return Published::Unowned };
+fn published(name: &str, view: &ClusterView<'_>) -> CapacityState {
+    let Some(capacities) = &view.capacities else { return CapacityState::Unowned };
     let Some(capacity) = capacities.iter().find(|capacity| capacity.name_any() == name) else {
-        return Published::Missing;
+        return CapacityState::Missing;
     };
     let node = capacity.owner_references().iter().find(|owner| owner.kind == "Node");
-    node.map_or(Published::Unowned, |node| Published::OwnedBy(node.uid.clone()))
+    node.map_or(CapacityState::Unowned, |node| CapacityState::OwnedBy(node.uid.clone()))
 }
 
-fn capacities_without_class(view: &View<'_>) -> impl Iterator<Item = String> {
+fn capacities_without_class(view: &ClusterView<'_>) -> impl Iterator<Item = String> {
     let wanted =
         |class: &&StorageClass| capacity::name(view.node, &class.uid().unwrap_or_default());
     let wanted: HashSet<_> = view.classes.iter().map(wanted).collect();
@@ -122,64 +126,77 @@ fn capacities_without_class(view: &View<'_>) -> impl Iterator<Item = String> {
     names.filter(move |name| !wanted.contains(name))
 }
 
-fn by_name<'a>(view: &View<'a>) -> HashMap<&'a str, &'a PersistentVolume> {
+fn by_name<'a>(view: &ClusterView<'a>) -> HashMap<&'a str, &'a PersistentVolume> {
     view.volumes.iter().filter_map(|pv| Some((pv.metadata.name.as_deref()?, *pv))).collect()
 }
 
-/// A PV that somebody has reserved for a claim by name must not lose it to an empty volume.
-fn reserved_claims<'a>(view: &View<'a>) -> HashSet<(&'a Option<String>, &'a Option<String>)> {
+/// The claims that a PV is reserved for by name. Such a claim must not be given a new, empty volume.
+fn reserved_claims<'a>(
+    view: &ClusterView<'a>,
+) -> HashSet<(&'a Option<String>, &'a Option<String>)> {
     let owners = view.volumes.iter().filter_map(|pv| objects::claim_of(pv));
     let by_name_alone = owners.filter(|owner| owner.uid.as_deref().is_none_or(str::is_empty));
     by_name_alone.map(|owner| (&owner.namespace, &owner.name)).collect()
 }
 
-/// `twin` is another PV that names the same volume.
+/// `duplicate` is another PV that names the same volume.
 fn for_volume(
     pv: &PersistentVolume,
-    twin: Option<&PersistentVolume>,
+    duplicate: Option<&PersistentVolume>,
     is_claim_deleted: bool,
-    view: &View<'_>,
+    view: &ClusterView<'_>,
 ) -> Option<Task> {
-    let context = Context { has_twin: twin.is_some(), is_claim_deleted };
-    // Last, as it costs the most, and most PVs call for nothing.
-    let binding = || Binding::of(pv, view.node, context);
-    let unless_in_safe_mode = |task: fn(Binding) -> Task| {
-        let binding = binding().filter(|binding| binding.is_tied)?;
-        Some(match view.safe_mode {
-            Some(why) => {
-                Task::Keep(binding, format!("nothing is deleted until this is mended: {why}"))
-            }
-            None => task(binding),
-        })
-    };
-    let is_deleted = pv.metadata.deletion_timestamp.is_some();
-    if objects::is_released_for_deletion(pv) {
-        match twin {
-            None => return unless_in_safe_mode(Task::Reclaim),
-            Some(twin) if !is_deleted => {
-                let binding = binding().filter(|binding| binding.is_tied)?;
-                return Some(Task::Keep(binding, kept_for(&twin.name_any())));
-            }
-            Some(_) => {}
-        }
+    let related = RelatedFacts { has_duplicate: duplicate.is_some(), is_claim_deleted };
+    // It is built only when needed, because that is costly and most PVs need no task.
+    let binding = || Binding::of(pv, view.node, related);
+    if let Some(removal) = removal(pv, duplicate) {
+        let binding = binding().filter(|binding| binding.is_local)?;
+        return Some(match (removal, view.safe_mode) {
+            (Removal::HeldBy(name), _) => Task::HoldDeletion(binding, duplicate_message(&name)),
+            (_, Some(why)) => Task::HoldDeletion(
+                binding,
+                format!("nothing is deleted for now, because of this: {why}"),
+            ),
+            (Removal::PvAndData, None) => Task::Reclaim(binding),
+            (Removal::PvOnly, None) => Task::RemoveFinalizer(binding),
+        });
     }
-    let is_pinned = is_deleted && pv.finalizers().iter().any(|name| name == FINALIZER);
-    let may_yet_be_released =
-        || objects::has_policy_delete(pv) && matches!(objects::phase(pv), "Bound" | "Pending");
-    if is_pinned && !may_yet_be_released() {
-        return unless_in_safe_mode(Task::Unpin);
-    }
-    let is_adopted = view.adopted.get(pv.metadata.uid.as_ref()?).is_some_and(|(version, known)| {
-        *version == pv.metadata.resource_version && *known == context
+    let is_synced = view.synced.get(pv.metadata.uid.as_ref()?).is_some_and(|(version, known)| {
+        *version == pv.metadata.resource_version && *known == related
     });
-    if is_adopted || objects::phase(pv) == "Pending" {
+    if is_synced || objects::phase(pv) == "Pending" {
         return None;
     }
-    binding().map(Task::Adopt)
+    binding().map(Task::SyncRecord)
 }
 
-pub fn kept_for(twin: &str) -> String {
-    format!("the PV {twin} has the same volume, so the data stays; delete this PV")
+/// What a PV's state asks to have removed.
+enum Removal {
+    PvAndData,
+    /// Somebody has deleted the PV, and its data is to stay.
+    PvOnly,
+    /// The data would be deleted, but the PV of this name has the same volume.
+    HeldBy(String),
+}
+
+fn removal(pv: &PersistentVolume, duplicate: Option<&PersistentVolume>) -> Option<Removal> {
+    let is_terminating = pv.metadata.deletion_timestamp.is_some();
+    let has_finalizer = pv.finalizers().iter().any(|name| name == FINALIZER);
+    let is_released = objects::is_released_for_deletion(pv);
+    // A PV that is deleted before its claim waits, so that its data is deleted when the claim is.
+    let awaits_release =
+        objects::has_policy_delete(pv) && matches!(objects::phase(pv), "Bound" | "Pending");
+    match duplicate {
+        None if is_released => Some(Removal::PvAndData),
+        Some(duplicate) if is_released && !is_terminating => {
+            Some(Removal::HeldBy(duplicate.name_any()))
+        }
+        _ => (is_terminating && has_finalizer && !awaits_release).then_some(Removal::PvOnly),
+    }
+}
+
+pub fn duplicate_message(duplicate: &str) -> String {
+    format!("the PV {duplicate} has the same volume, so the data stays; delete this PV")
 }
 
 fn for_bound_claim(
@@ -190,13 +207,17 @@ fn for_bound_claim(
     let size = objects::growth(claim)?;
     let id = objects::handle(pv, node)
         .filter(|_| objects::claim_of(pv).is_some_and(|owner| owner.uid == claim.metadata.uid))?;
-    // Our credential may write only to claims that say that they are this node's.
+    // The credential may write only to claims that are annotated with this node.
     if objects::selected_node(claim).is_none() {
         let why = format!(
             "it was bound by hand; to let it grow, annotate it with {}={node}",
             objects::SELECTED_NODE
         );
-        return Some(Task::Refuse { object: reference(claim), reason: "VolumeResizeFailed", why });
+        return Some(Task::RejectClaim {
+            object: reference(claim),
+            reason: "VolumeResizeFailed",
+            why,
+        });
     }
     Some(Task::Grow { claim: reference(claim), pv: pv.name_any(), id, size })
 }
@@ -208,7 +229,7 @@ fn is_for_a_populator(claim: &PersistentVolumeClaim) -> bool {
     !matches!(group, None | Some("" | "snapshot.storage.k8s.io"))
 }
 
-fn for_pending_claim(claim: &PersistentVolumeClaim, view: &View<'_>) -> Option<Task> {
+fn for_pending_claim(claim: &PersistentVolumeClaim, view: &ClusterView<'_>) -> Option<Task> {
     if is_for_a_populator(claim) {
         return None;
     }
@@ -219,8 +240,8 @@ fn for_pending_claim(claim: &PersistentVolumeClaim, view: &View<'_>) -> Option<T
         .as_ref()
         .or(claim.annotations().get("volume.beta.kubernetes.io/storage-class"))?;
     let class = view.classes.iter().find(|class| class.metadata.name.as_ref() == Some(name))?;
-    let order = match objects::selected_node(claim) {
-        Some(_) => order(claim, class),
+    let new_volume = match objects::selected_node(claim) {
+        Some(_) => new_volume(claim, class),
         None if class.volume_binding_mode.as_deref() == Some("WaitForFirstConsumer") => {
             return None;
         }
@@ -228,24 +249,27 @@ fn for_pending_claim(claim: &PersistentVolumeClaim, view: &View<'_>) -> Option<T
             "volumeBindingMode Immediate is not supported: the StorageClass {name} needs WaitForFirstConsumer"
         )),
     };
-    Some(match order {
-        Ok(order) => {
+    Some(match new_volume {
+        Ok(new_volume) => {
             let policy = class.reclaim_policy.clone().unwrap_or_else(|| "Delete".into());
-            Task::Provision { claim: reference(claim), order: Box::new(order), policy }
+            Task::Provision { claim: reference(claim), new_volume: Box::new(new_volume), policy }
         }
-        Err(why) => Task::Refuse { object: reference(claim), reason: "ProvisioningFailed", why },
+        Err(why) => {
+            Task::RejectClaim { object: reference(claim), reason: "ProvisioningFailed", why }
+        }
     })
 }
 
-fn class_wish(class: &StorageClass) -> Result<Wish, String> {
+fn class_request(class: &StorageClass) -> Result<VolumeRequest, String> {
     let in_class = |error| format!("in the StorageClass {}, {error}", class.name_any());
-    let mut wish = Wish::from_parameters(class.parameters.iter().flatten()).map_err(in_class)?;
-    wish.flags =
+    let mut request =
+        VolumeRequest::from_parameters(class.parameters.iter().flatten()).map_err(in_class)?;
+    request.flags =
         MountFlags::parse(class.mount_options.as_deref().unwrap_or_default()).map_err(in_class)?;
-    Ok(wish)
+    Ok(request)
 }
 
-fn order(claim: &PersistentVolumeClaim, class: &StorageClass) -> Result<Order, String> {
+fn new_volume(claim: &PersistentVolumeClaim, class: &StorageClass) -> Result<NewVolume, String> {
     let spec = claim.spec.clone().unwrap_or_default();
     let access_modes = spec.access_modes.unwrap_or_default();
     if let Some(mode) = access_modes
@@ -267,9 +291,9 @@ fn order(claim: &PersistentVolumeClaim, class: &StorageClass) -> Result<Order, S
             return Err(format!("{field} is not supported; make the claim again without it"));
         }
     }
-    let mut wish = class_wish(class)?;
+    let mut request = class_request(class)?;
     if spec.volume_mode.as_deref() == Some("Block") {
-        wish.filesystem = Some(Filesystem::None);
+        request.filesystem = Some(Filesystem::None);
     }
     let at_least = objects::requested(claim)
         .ok_or("the storage request is not a size that a volume can have")?;
@@ -283,9 +307,9 @@ fn order(claim: &PersistentVolumeClaim, class: &StorageClass) -> Result<Order, S
         access_modes,
         mount_options: class.mount_options.clone().unwrap_or_default(),
     };
-    Ok(Order {
+    Ok(NewVolume {
         name: volume_name(claim),
-        wish,
+        request,
         size: SizeRange { at_least, at_most },
         claim: Some(owner),
         provisional: true,

@@ -1,19 +1,21 @@
 //! Provisioning from the API server, in place of the usual sidecars.
 //!
-//! Watches and a survey of the pool make the view, [`decide`] turns that into tasks, and [`act`]
-//! carries them out. Nothing is remembered but when a task may be tried again.
+//! Watches and a summary of the pool give a view of the cluster. [`decide`] turns that into tasks,
+//! [`schedule`] says which may start, and [`act`] runs them.
 
 mod act;
-mod adopt;
 mod barrier;
 mod binding;
 pub mod capacity;
 mod decide;
-pub mod findings;
+mod executor;
+pub mod node_pvs;
 pub mod objects;
+mod pool_summary;
+mod provision;
 mod reclaim;
 mod schedule;
-mod survey;
+mod sync_record;
 mod task;
 #[cfg(test)]
 mod tests;
@@ -24,38 +26,42 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use common::api::{self, Credential, Mirror};
-use common::legacy::logging::Lasting;
-use common::legacy::safe_mode;
+use common::problem::Problem;
 use common::time::Pace;
+use futures::StreamExt;
 use futures::stream::FuturesUnordered;
-use futures::{FutureExt, StreamExt};
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use k8s_openapi::api::storage::v1::{CSIStorageCapacity, StorageClass};
 use kube::runtime::watcher::Config;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 
-use self::act::Executor;
-use self::barrier::Barrier;
-use self::decide::{Adopted, View};
+use self::barrier::WatchBarrier;
+use self::decide::{ClusterView, SyncedPvs};
+use self::executor::Executor;
+use self::pool_summary::PoolPoller;
 use self::schedule::Schedule;
-use self::survey::Surveyor;
 use self::task::Task;
+use crate::code::Code;
 use crate::driver::Driver;
 use crate::names::{DRIVER, NAMESPACE};
 use crate::pool::VolumeId;
 
-/// Enough to overlap mkfs and fsync with the API server's latency.
-const AT_ONCE: usize = 8;
-const SURVEY_EVERY: Duration = Duration::from_secs(15);
+/// This many tasks run in parallel, which overlaps mkfs and fsync with the API server's latency.
+const MAX_RUNNING_TASKS: usize = 8;
+const POLL_INTERVAL: Duration = Duration::from_secs(15);
 /// How soon the scheduler hears of a change. A burst of claims makes one update, not one each.
-const SURVEY_AFTER_CHANGE: Duration = Duration::from_millis(300);
-/// How often every PV is compared with the pool again, as a volume can vanish behind our back.
-const RECHECK_EVERY: Duration = Duration::from_secs(60);
-/// On top of that, so that a node with thousands of volumes stays idle.
-const RECHECK_REST_PER_PV: Duration = Duration::from_millis(500);
+const POLL_DELAY_AFTER_CHANGE: Duration = Duration::from_millis(300);
+/// How often every PV is compared with the pool again, because somebody may remove a volume by hand.
+const RECHECK_INTERVAL: Duration = Duration::from_secs(60);
+/// This is added for each PV, so that a node with thousands of volumes stays idle.
+const RECHECK_DELAY_PER_PV: Duration = Duration::from_millis(500);
 
-/// Runs for ever, keeps `note` saying how it is going, and `with_pv` naming the volumes that have a PV.
+const SETUP_COMMAND: &str = "csi-plugin setup";
+const SETUP_REMEDY: &str = "To renew this node's credential and its rights, run `csi-plugin setup` with an administrator's kubeconfig.";
+
+/// Runs for ever. It keeps its part of the status line in `note`, and the volumes that have a PV in
+/// `with_pv`.
 pub async fn run(
     driver: &Driver,
     credential: &Credential,
@@ -63,10 +69,11 @@ pub async fn run(
     with_pv: &RefCell<Option<HashSet<VolumeId>>>,
 ) -> Infallible {
     let node = driver.node();
-    // No selector can match an annotation, so every claim passes through here, and few are kept.
+    // No selector can match an annotation, so all claims are watched, and only this node's are kept.
     let mut claims =
         Mirror::new(credential, Config::default(), |claim| objects::concerns(claim, node));
-    // Not by our label: a PV that was written by hand may lack it, and still has to keep its data.
+    // There is no label selector, because a PV that was written by hand may lack the label, and must
+    // still protect its data.
     let mut volumes = Mirror::new(credential, Config::default(), |pv| {
         objects::possible_handle(pv, node).is_some()
     });
@@ -78,21 +85,19 @@ pub async fn run(
         capacity.metadata.namespace.as_deref() == Some(NAMESPACE)
     });
 
-    let barrier = Barrier::default();
+    let barrier = WatchBarrier::default();
     let executor = Executor { driver, credential, barrier: &barrier };
-    let mut surveyor = Surveyor::new(driver);
-    let mut schedule = Schedule::default();
-    let (mut adopted, mut adopted_since) = (Adopted::new(), Instant::now());
+    let mut poller = PoolPoller::new(driver);
+    let mut schedule = Schedule::new(driver.reporter());
+    let (mut synced, mut synced_since) = (SyncedPvs::new(), Instant::now());
     let mut running = FuturesUnordered::new();
-    let (mut lasting, mut capacity_problem) = (Lasting::default(), Lasting::default());
-    let (mut pace, mut is_look_owed) = (Pace::default(), false);
+    let [mut watch_problem, mut capacity_problem] =
+        [(); 2].map(|()| driver.reporter().open_problems());
+    let (mut pace, mut is_plan_pending) = (Pace::default(), false);
     let mut with_pv_pace = Pace::slow();
     loop {
-        for task in schedule.start(AT_ONCE - running.len()) {
-            running.push(
-                async move { (executor.carry_out(&task).await, task) }
-                    .map(|(result, task)| (task, result)),
-            );
+        for task in schedule.start(MAX_RUNNING_TASKS - running.len()) {
+            running.push(async move { (executor.execute(&task).await, task) });
         }
         let watched = tokio::select! {
             result = claims.changed() => Some(result),
@@ -105,106 +110,110 @@ pub async fn run(
                 // Any other failure shows in the other watches too.
                 let is_forbidden = result.is_err_and(|error| error.code() == Some(403));
                 let is_alone = is_forbidden && classes.objects().is_some();
-                capacity_problem.set_with_waits([], is_alone.then(|| MAY_NOT_WATCH.into()));
+                capacity_problem.set(is_alone.then(|| may_not_watch_capacities(node)));
                 None
             }
-            () = surveyor.changed(SURVEY_EVERY) => None,
+            () = poller.changed(POLL_INTERVAL) => None,
             () = schedule.next_due() => None,
-            () = sleep_until(pace.next()), if is_look_owed => None,
-            Some((task, result)) = running.next() => {
-                if let Task::Provision { .. } | Task::Grow { .. } | Task::Reclaim(_) | Task::Settle(..) = task {
-                    surveyor.hurry(SURVEY_AFTER_CHANGE, Result::is_err(&result));
+            () = sleep_until(pace.next()), if is_plan_pending => None,
+            Some((result, task)) = running.next() => {
+                if let Task::Provision { .. } | Task::Grow { .. } | Task::Reclaim(_) | Task::ResolveProvisional(..) = task {
+                    poller.poll_soon(POLL_DELAY_AFTER_CHANGE, Result::is_err(&result));
                 }
-                if let (Task::Adopt(binding), Ok(())) = (&task, &result) {
-                    let seen = (binding.pv.resource_version.clone(), binding.context);
-                    adopted.insert(binding.uid().into(), seen);
+                if let (Task::SyncRecord(binding), Ok(())) = (&task, &result) {
+                    let seen = (binding.pv.resource_version.clone(), binding.related);
+                    synced.insert(binding.uid().into(), seen);
                 }
                 schedule.finish(&task, result, Instant::now());
                 None
             }
         };
-        // A mirror that lists anew says nothing until it has finished.
-        let is_whole = claims.objects().is_some()
+        // A mirror has no objects while it lists them again.
+        let is_synced_with_api = claims.objects().is_some()
             && volumes.objects().is_some()
             && classes.objects().is_some();
-        if is_whole {
+        if is_synced_with_api {
             driver.set_sees_cluster(true);
         }
-        if watched.is_some() || !is_whole {
-            schedule.outdate();
+        if watched.is_some() || !is_synced_with_api {
+            schedule.invalidate();
         }
         if let Some(Err(error)) = watched {
-            let problem = explain(&error);
-            if error.may_pass() {
-                lasting.set_with_waits([], [problem.clone()]);
-            } else {
-                lasting.set([problem.clone()]);
-            }
-            note.send_if_modified(|old| std::mem::replace(old, problem.clone()) != problem);
+            let problem = api_problem(&error);
+            set_note(note, &problem.message);
+            watch_problem.set([problem]);
             driver.set_sees_cluster(false);
             // The cluster that comes back may have been restored from a backup.
             schedule.forget_finished();
-            adopted.clear();
+            synced.clear();
         }
-        // Tasks that only lacked room do not wait for the pace.
-        let is_starved = schedule.is_held_up() && running.len() <= AT_ONCE / 2;
-        is_look_owed = !pace.is_due() && !is_starved;
-        if is_look_owed {
+        // Planning is rate-limited, unless due tasks are waiting for a plan while slots are free.
+        let is_starved = schedule.needs_new_plan() && running.len() <= MAX_RUNNING_TASKS / 2;
+        is_plan_pending = !pace.is_due() && !is_starved;
+        if is_plan_pending {
             continue;
         }
-        // A change that this passes over is taken up after the next survey.
+        // If this skips a change, the next poll of the pool picks it up.
         if with_pv_pace.is_due() || volumes.objects().is_none() {
             let id = |pv| objects::possible_handle(pv, node);
             with_pv.replace(volumes.objects().map(|all| all.filter_map(id).collect()));
             with_pv_pace.looked_at(with_pv.borrow().as_ref().map_or(0, HashSet::len));
         }
-        let (Some(claims), Some(volumes), Some(classes), Some(survey)) =
-            (claims.objects(), volumes.objects(), classes.objects(), surveyor.latest())
+        let (Some(claims), Some(volumes), Some(classes), Some(pool_summary)) =
+            (claims.objects(), volumes.objects(), classes.objects(), poller.latest())
         else {
             continue;
         };
-        if note.send_if_modified(|old| std::mem::replace(old, WORKING.into()) != WORKING) {
+        if set_note(note, "Claims are provisioned.") {
             tracing::info!("provisioning the claims of node {node}");
-            lasting.set([]);
+            watch_problem.clear();
         }
 
         let claims: Vec<&PersistentVolumeClaim> = claims.collect();
         let volumes: Vec<_> = volumes.collect();
         pace.looked_at(claims.len().max(volumes.len()));
-        let rest = RECHECK_REST_PER_PV.saturating_mul(volumes.len().try_into().unwrap_or(u32::MAX));
-        if adopted_since.elapsed() > RECHECK_EVERY + rest {
-            (adopted, adopted_since) = (Adopted::new(), Instant::now());
+        let rest =
+            RECHECK_DELAY_PER_PV.saturating_mul(volumes.len().try_into().unwrap_or(u32::MAX));
+        if synced_since.elapsed() > RECHECK_INTERVAL + rest {
+            (synced, synced_since) = (SyncedPvs::new(), Instant::now());
         }
-        let safe_mode = safe_mode::reason();
-        let view = View {
+        let safe_mode = driver.config().deletion_hold();
+        let view = ClusterView {
             node,
             claims,
             volumes,
             classes: classes.collect(),
             capacities: capacities.objects().map(Iterator::collect),
-            survey,
-            adopted: &adopted,
+            pool_summary,
+            synced: &synced,
             safe_mode: safe_mode.as_deref(),
         };
         schedule.plan(decide::decide(&view), Instant::now());
     }
 }
 
-const WORKING: &str = "provisioning";
-const MAY_NOT_WATCH: &str = "the credential may not watch this node's CSIStorageCapacity objects, \
-                             so they can outlive the node; run `csi-plugin setup` again";
+/// Returns whether the note has changed.
+fn set_note(note: &watch::Sender<String>, text: &str) -> bool {
+    note.send_if_modified(|old| std::mem::replace(old, text.into()) != text)
+}
 
-/// Why claims are not provisioned, with the way out.
-pub fn explain(error: &api::Error) -> String {
-    match error {
-        api::Error::NoCredential(_) => format!("not provisioning: {error}; run `csi-plugin setup`"),
-        api::Error::Refused { code: 401, .. } => {
-            format!("not provisioning: {error}; if that lasts, run `csi-plugin setup` again")
-        }
-        // Without the server's words, which differ for each of the three watches.
-        api::Error::Refused { code: 403, .. } => {
-            "not provisioning: the API server refuses our credential (403); if that lasts, run `csi-plugin setup` again".into()
-        }
-        _ => format!("not provisioning: {error}"),
+fn may_not_watch_capacities(node: &str) -> Problem {
+    let message = "The credential may not watch this node's CSIStorageCapacity objects, so they can outlive the node.";
+    Problem::warning(Code::CapacityNotPublished, node, message, SETUP_REMEDY)
+        .with_command(SETUP_COMMAND)
+        .expected_at_boot()
+}
+
+/// The problem of a daemon that cannot use the API server.
+pub fn api_problem(error: &api::Error) -> Problem {
+    let mut problem = error.problem("no claim is provisioned and no PV is checked");
+    if error.code() == Some(403) {
+        // The server's own words differ for each of the watches, and would be logged again and again.
+        problem.message =
+            "The API server refuses the credential (403), so no claim is provisioned.".into();
     }
+    if !error.may_pass() || matches!(error.code(), Some(401 | 403)) {
+        (problem.remedy, problem.command) = (SETUP_REMEDY.into(), Some(SETUP_COMMAND.into()));
+    }
+    problem
 }

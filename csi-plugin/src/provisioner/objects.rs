@@ -12,12 +12,12 @@ use crate::names::{DRIVER, FINALIZER, POOL_ATTRIBUTE, TOPOLOGY_KEY};
 use crate::pool::{Claim, Volume, VolumeId};
 use crate::quantity;
 
-/// Set by the scheduler. Removing it asks the scheduler to choose again.
+/// The scheduler sets this annotation. Removing it asks the scheduler to choose again.
 pub const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
 pub const PROVISIONER: &str = "volume.kubernetes.io/storage-provisioner";
-/// On a PV: how its deletion stands.
+/// An annotation on a PV that says whether its deletion has started or was refused.
 pub const DELETION: &str = "relight.dev/deletion";
-/// In that annotation, before the reason.
+/// The prefix of that annotation's value for a refusal. The reason follows it.
 pub const REFUSED: &str = "refused: ";
 const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
 
@@ -31,19 +31,19 @@ pub fn bound_to(claim: &PersistentVolumeClaim) -> Option<&str> {
 
 /// Whether there may be something for this node to do about the claim.
 pub fn concerns(claim: &PersistentVolumeClaim, node: &str) -> bool {
-    // The scheduler's choice is enough, and the class then tells whether the claim is ours. The
-    // controller manager names the provisioner too, but for a few claims a second.
+    // The selected node is enough, because the class then shows whether the claim is for this driver.
+    // The controller manager also adds the provisioner annotation, but only to a few claims a second.
     let provisioner = claim.annotations().get(PROVISIONER);
-    let not_anothers = selected_node(claim).is_none_or(|selected| selected == node)
+    let is_for_this_node = selected_node(claim).is_none_or(|selected| selected == node)
         && provisioner.is_none_or(|name| name == DRIVER);
     let has_work = match bound_to(claim) {
         Some(_) => growth(claim).is_some() || claim.metadata.deletion_timestamp.is_some(),
         None => selected_node(claim).is_some() || provisioner.is_some(),
     };
-    not_anothers && has_work
+    is_for_this_node && has_work
 }
 
-/// The size that a bound claim asks for, if it has less.
+/// The size that a bound claim requests, if that is more than it has.
 pub fn growth(claim: &PersistentVolumeClaim) -> Option<u64> {
     let has = storage(claim.status.as_ref()?.capacity.as_ref())?;
     requested(claim).filter(|size| *size > has)
@@ -54,7 +54,7 @@ pub fn handle(pv: &PersistentVolume, node: &str) -> Option<VolumeId> {
     possible_handle(pv, node).filter(|_| nodes_of(pv).is_some_and(|names| names == [node]))
 }
 
-/// The same for any PV that is not tied to another node, however it was written.
+/// Like [`handle`], for any PV of this driver that is not tied to another node.
 pub fn possible_handle(pv: &PersistentVolume, node: &str) -> Option<VolumeId> {
     let csi = pv.spec.as_ref()?.csi.as_ref().filter(|csi| csi.driver == DRIVER)?;
     VolumeId::parse(&csi.volume_handle)
@@ -62,14 +62,14 @@ pub fn possible_handle(pv: &PersistentVolume, node: &str) -> Option<VolumeId> {
 }
 
 /// Whether two different PVs name one volume.
-pub fn is_twin(pv: &PersistentVolume, other: &PersistentVolume) -> bool {
+pub fn is_duplicate(pv: &PersistentVolume, other: &PersistentVolume) -> bool {
     pv.metadata.uid != other.metadata.uid && volume_handle(pv) == volume_handle(other)
 }
 
 /// PVs by the volume that they name.
-pub struct Twins<'a>(HashMap<Option<&'a str>, Vec<&'a PersistentVolume>>);
+pub struct Duplicates<'a>(HashMap<Option<&'a str>, Vec<&'a PersistentVolume>>);
 
-impl<'a> Twins<'a> {
+impl<'a> Duplicates<'a> {
     pub fn among(pvs: impl IntoIterator<Item = &'a PersistentVolume>) -> Self {
         let mut by_handle: HashMap<_, Vec<_>> = HashMap::new();
         pvs.into_iter().for_each(|pv| by_handle.entry(volume_handle(pv)).or_default().push(pv));
@@ -78,7 +78,7 @@ impl<'a> Twins<'a> {
 
     /// Another PV that names the same volume as `pv`.
     pub fn of<'b>(&'b self, pv: &'b PersistentVolume) -> Option<&'b PersistentVolume> {
-        self.0.get(&volume_handle(pv))?.iter().copied().find(|other| is_twin(pv, other))
+        self.0.get(&volume_handle(pv))?.iter().copied().find(|other| is_duplicate(pv, other))
     }
 }
 

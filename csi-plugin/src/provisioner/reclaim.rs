@@ -1,17 +1,17 @@
-//! Carrying out the tasks that remove something. Each asks the API server again for its own PV and claim.
+//! The tasks that remove a PV or a volume. Each reads its PV and claim again before it acts.
 
 use std::time::Duration;
 
 use anyhow::Context as _;
 use common::api;
 use futures::channel::oneshot;
-use k8s_openapi::api::core::v1::{ObjectReference, PersistentVolume};
+use k8s_openapi::api::core::v1::PersistentVolume;
 use kube::ResourceExt;
 use kube::api::{DeleteParams, Preconditions};
 use serde_json::json;
 
-use super::act::Executor;
-use super::binding::{Age, Binding, Context};
+use super::binding::{Binding, PvAge, RelatedFacts};
+use super::executor::{Executor, ignore_not_found};
 use super::objects::{DELETION, REFUSED};
 use super::{decide, objects};
 use crate::error::{Error, Result};
@@ -19,17 +19,19 @@ use crate::names::FINALIZER;
 use crate::pool::{Claim, Pool, VolumeId};
 use crate::volume::delete;
 
-const WAY_BACK: &str = "first set the PV's policy to Retain, and then see `csi-plugin recover`";
+const HOW_TO_RECOVER: &str =
+    "first set the PV's policy to Retain, and then see `csi-plugin recover`";
 const WATCH_TIMEOUT: Duration = Duration::from_secs(15);
 
 impl Executor<'_> {
     pub(super) async fn reclaim(self, seen: &Binding) -> anyhow::Result<()> {
-        let Some(pv) = self.fresh(&seen.pv).await?.filter(objects::is_released_for_deletion) else {
+        let Some(pv) = self.reread_pv(&seen.pv).await?.filter(objects::is_released_for_deletion)
+        else {
             return Ok(());
         };
-        let binding = Binding::of(&pv, self.driver.node(), seen.context);
+        let binding = Binding::of(&pv, self.driver.node(), seen.related);
         let (Some(binding), Some(owner)) =
-            (binding.filter(|binding| binding.is_tied), objects::claim_of(&pv))
+            (binding.filter(|binding| binding.is_local), objects::claim_of(&pv))
         else {
             return Ok(());
         };
@@ -40,7 +42,7 @@ impl Executor<'_> {
             claim.filter(|claim| objects::bound_to(claim) == pv.metadata.name.as_deref())
         {
             let why = format!(
-                "the claim {} still names this PV, so the data stays; {WAY_BACK}",
+                "the claim {} still names this PV, so the data stays; {HOW_TO_RECOVER}",
                 claim.name_any()
             );
             return Err(Error::Blocked(why).into());
@@ -51,11 +53,11 @@ impl Executor<'_> {
         self.remove_finalizer(&pv).await?;
         let this_pv = DeleteParams::default()
             .preconditions(Preconditions { uid: pv.uid(), resource_version: None });
-        gone_is_fine(api::request(self.volumes().await?.delete(&pv.name_any(), &this_pv)).await)
+        ignore_not_found(api::request(self.volumes().await?.delete(&pv.name_any(), &this_pv)).await)
     }
 
-    /// Waiting for the volume's turn, or for its device to be closed, can take long. So the last
-    /// look at the cluster comes after both, and the turn is held until the data has gone.
+    /// Waiting for the volume's lock, or for its device to be closed, can take long. So the last
+    /// check of the cluster comes after both, and the lock is held until the data is gone.
     async fn delete_data(self, pv: &PersistentVolume, binding: Binding) -> anyhow::Result<()> {
         let (id, its_pool) = (binding.id.clone(), objects::pool_of(pv).cloned());
         let (ready, is_ready) = oneshot::channel();
@@ -67,64 +69,71 @@ impl Executor<'_> {
             }
             Ok(())
         });
-        // Dropping `confirm` calls the removal off.
-        let last_look = async move {
+        // Dropping `confirm` cancels the removal.
+        let final_check = async move {
             if is_ready.await.is_ok() {
                 self.check_still_wanted(pv).await?;
                 confirm.send(())?;
             }
             anyhow::Ok(())
         };
-        let (removal, last_look) = tokio::join!(removal, last_look);
+        let (removal, final_check) = tokio::join!(removal, final_check);
         removal?;
-        last_look
+        final_check
     }
 
     /// Fails if the PV has changed since it was read, or a second one has been made.
     async fn check_still_wanted(self, pv: &PersistentVolume) -> anyhow::Result<()> {
-        let (mark, twin) = self.barrier.mark();
+        let (mark, duplicate) = self.barrier.mark();
         let metadata = json!({
             "uid": pv.uid(),
             "resourceVersion": pv.resource_version(),
             "annotations": {DELETION: mark},
         });
         self.patch_metadata(&pv.name_any(), metadata).await?;
-        let twin = tokio::time::timeout(WATCH_TIMEOUT, twin).await.context(
+        let duplicate = tokio::time::timeout(WATCH_TIMEOUT, duplicate).await.context(
             "the watch of PVs is behind, so a second PV cannot be ruled out; check the API server",
         )??;
-        twin.map_or(Ok(()), |twin| Err(Error::Blocked(decide::kept_for(&twin)).into()))
+        duplicate.map_or(Ok(()), |duplicate| {
+            Err(Error::Blocked(decide::duplicate_message(&duplicate)).into())
+        })
     }
 
-    /// Leaves the reason on the PV, since `status` may not read events.
+    /// Writes the reason into an annotation on the PV, because the credential of `status` cannot read
+    /// events.
     pub(super) async fn note_refusal(self, binding: &Binding, why: &anyhow::Error) {
-        // The refusal itself is what gets logged and retried, and these two with it.
-        let _ = self.adopt(binding).await;
-        let metadata =
-            json!({"uid": binding.uid(), "annotations": {DELETION: format!("{REFUSED}{why:#}")}});
+        // The refusal is reported and retried, so failures of these two steps are ignored.
+        let _ = self.sync_record(binding).await;
+        let note = format!("{REFUSED}{why:#}");
+        let metadata = json!({"uid": binding.uid(), "annotations": {DELETION: note}});
         let _ = self.patch_metadata(binding.name(), metadata).await;
     }
 
-    pub(super) async fn unpin(self, seen: &Binding) -> anyhow::Result<()> {
-        let pv = self.fresh(&seen.pv).await?;
+    pub(super) async fn release_finalizer(self, seen: &Binding) -> anyhow::Result<()> {
+        let pv = self.reread_pv(&seen.pv).await?;
         let Some(pv) = pv.filter(|pv| pv.metadata.resource_version == seen.pv.resource_version)
         else {
             return Ok(());
         };
-        // The last chance to record that the data is to stay. A PV whose pool has gone, or that
-        // is too old to be recorded, still has to be let go.
-        if let Err(error) = self.adopt(seen).await {
+        // This is the last chance to record that the data is to stay. If that fails, because the pool
+        // is gone or the PV is outdated, the PV must still be released.
+        if let Err(error) = self.sync_record(seen).await {
             tracing::debug!("the PV {} goes unrecorded: {error:#}", seen.name());
         }
         self.remove_finalizer(&pv).await
     }
 
     /// A provisional volume has never been published, so discarding it loses nothing.
-    pub(super) async fn settle(self, id: &VolumeId, owner: &Claim) -> anyhow::Result<()> {
+    pub(super) async fn resolve_provisional(
+        self,
+        id: &VolumeId,
+        owner: &Claim,
+    ) -> anyhow::Result<()> {
         let node = self.driver.node();
         let pv = api::request(self.volumes().await?.get_opt(id.as_str())).await?;
-        let binding = pv.and_then(|pv| Binding::of(&pv, node, Context::default()));
-        if let Some(binding) = binding.filter(|binding| binding.is_tied && binding.id == *id) {
-            return Ok(self.adopt_first(binding).await?);
+        let binding = pv.and_then(|pv| Binding::of(&pv, node, RelatedFacts::default()));
+        if let Some(binding) = binding.filter(|binding| binding.is_local && binding.id == *id) {
+            return Ok(self.record_first_pv(binding).await?);
         }
         let claim = api::request(self.claims(&owner.namespace).await?.get_opt(&owner.name)).await?;
         if claim.is_some_and(|claim| {
@@ -142,23 +151,14 @@ impl Executor<'_> {
         Ok(discard.await?)
     }
 
-    pub(super) async fn fresh(
-        self,
-        seen: &ObjectReference,
-    ) -> Result<Option<PersistentVolume>, api::Error> {
-        let pv =
-            api::request(self.volumes().await?.get_opt(seen.name.as_deref().unwrap_or_default()))
-                .await?;
-        Ok(pv.filter(|pv| pv.metadata.uid == seen.uid))
-    }
-
     async fn remove_finalizer(self, pv: &PersistentVolume) -> anyhow::Result<()> {
         let metadata = json!({"uid": pv.uid(), "$deleteFromPrimitiveList/finalizers": [FINALIZER]});
-        gone_is_fine(self.patch_metadata(&pv.name_any(), metadata).await)
+        ignore_not_found(self.patch_metadata(&pv.name_any(), metadata).await)
     }
 }
 
-/// What the pool has against the deletion. `its_pool` is the one that the PV names.
+/// Fails if the pool's state forbids the deletion. `its_pool` is the ID of the pool that the PV
+/// names.
 fn check_deletable(pool: &Pool, binding: &Binding, its_pool: Option<String>) -> Result<()> {
     let Some(volume) = pool.find(&binding.id)? else {
         // The PV belongs to another pool, so its data may still exist on a disk that is not mounted.
@@ -172,20 +172,13 @@ fn check_deletable(pool: &Pool, binding: &Binding, its_pool: Option<String>) -> 
         };
     };
     if let Some(problem) = binding.problem(Some(&volume.record)) {
-        return Err(Error::Blocked(problem));
+        return Err(problem.into());
     }
     // A PV that is applied again from a saved manifest is Released at once: it names a claim that
     // has gone. Whoever applied it wants the data back.
-    if binding.age(&volume.record) == Age::Unknown && !volume.record.provisional {
-        let why = format!("this PV was never seen bound, so the data stays; {WAY_BACK}");
+    if binding.age(&volume.record) == PvAge::Unknown && !volume.record.provisional {
+        let why = format!("this PV was never seen bound, so the data stays; {HOW_TO_RECOVER}");
         return Err(Error::Blocked(why));
     }
     delete::check_unused(&volume)
-}
-
-pub(super) fn gone_is_fine<T>(result: Result<T, api::Error>) -> anyhow::Result<()> {
-    match result {
-        Err(error) if error.code() != Some(404) => Err(error.into()),
-        _ => Ok(()),
-    }
 }

@@ -1,44 +1,51 @@
-//! Which of the tasks that are called for may start now.
+//! Decides which tasks may start now, backs off those that fail, and keeps their problems open.
 
 use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
 
-use common::legacy::logging::Lasting;
+use common::report::{OpenProblems, Reporter};
 use common::time::Backoff;
 use tokio::time::Instant;
 
-use super::capacity::Published;
+use super::act;
+use super::capacity::CapacityState;
 use super::task::{Goal, Task};
 
-const LONGEST_PAUSE: Duration = Duration::from_secs(30);
-/// For our own change to come back through the watch.
-const SETTLE: Duration = Duration::from_secs(2);
-/// Events expire after an hour.
-const RESTATE: Duration = Duration::from_secs(10 * 60);
+const MAX_BACKOFF: Duration = Duration::from_secs(30);
+/// The time for the daemon's own change to come back through the watch.
+const WATCH_DELAY: Duration = Duration::from_secs(2);
+/// How often events and capacities are written again. Events expire after an hour.
+const REFRESH_INTERVAL: Duration = Duration::from_secs(10 * 60);
 
 #[derive(Default)]
 pub struct Schedule {
-    /// By [`Task::subject`].
+    reporter: Reporter,
+    /// The key is [`Task::subject`].
     entries: HashMap<String, Entry>,
     next_due: Option<Instant>,
-    /// The tasks that are due, and have not had room yet.
+    /// The tasks that are due and wait for a free slot.
     backlog: VecDeque<Task>,
-    /// The cluster is as it was when those were decided on.
+    /// The cluster has not changed since the backlog was planned.
     is_current: bool,
 }
 
 struct Entry {
     goal: Goal,
-    /// `None` while it runs.
+    /// It is `None` while the task runs.
     not_before: Option<Instant>,
-    /// Any change of goal counts, however small.
+    /// If this is set, even a small change of the goal makes the task due.
     exact: bool,
     backoff: Backoff,
-    problem: Lasting,
+    has_failed: bool,
+    problem: OpenProblems,
 }
 
 impl Schedule {
-    /// Takes all the tasks that are called for, in place of those that were.
+    pub fn new(reporter: &Reporter) -> Self {
+        Self { reporter: reporter.clone(), ..Self::default() }
+    }
+
+    /// Replaces the planned tasks. A task keeps its backoff for as long as its goal stays the same.
     pub fn plan(&mut self, tasks: Vec<Task>, now: Instant) {
         let mut old = std::mem::take(&mut self.entries);
         (self.backlog, self.is_current) = (VecDeque::new(), true);
@@ -59,8 +66,9 @@ impl Schedule {
                     goal,
                     not_before: Some(now),
                     exact: false,
-                    backoff: Backoff::up_to(LONGEST_PAUSE),
-                    problem: Lasting::default(),
+                    backoff: Backoff::up_to(MAX_BACKOFF),
+                    has_failed: false,
+                    problem: self.reporter.open_problems(),
                 },
             };
             if entry.not_before.is_some_and(|time| time <= now) {
@@ -73,7 +81,7 @@ impl Schedule {
         self.next_due = waiting.filter(|time| *time > now).min();
     }
 
-    /// Up to `room` of the plan's tasks, which then count as running.
+    /// Returns up to `room` due tasks, which then count as running.
     pub fn start(&mut self, room: usize) -> Vec<Task> {
         let count = if self.is_current { room.min(self.backlog.len()) } else { 0 };
         let tasks: Vec<_> = self.backlog.drain(..count).collect();
@@ -85,30 +93,37 @@ impl Schedule {
         tasks
     }
 
-    /// Nothing more starts until the next plan: a new PV may be what saves a volume's data.
-    pub fn outdate(&mut self) {
+    /// Stops tasks from starting until the next plan, because a PV that has just appeared may protect
+    /// a volume's data.
+    pub fn invalidate(&mut self) {
         self.is_current = false;
     }
 
     /// Whether tasks that were due are waiting for a new plan.
-    pub fn is_held_up(&self) -> bool {
+    pub fn needs_new_plan(&self) -> bool {
         !self.is_current && !self.backlog.is_empty()
     }
 
     pub fn finish(&mut self, task: &Task, result: anyhow::Result<()>, now: Instant) {
-        // The scheduler would otherwise send the claim straight back, on a capacity that is nearly true.
+        // Publish the exact capacity after a claim did not fit. Otherwise the scheduler would send
+        // the claim straight back.
         if matches!(task, Task::Provision { .. }) && result.is_err() {
             self.entries.values_mut().for_each(|entry| entry.exact = true);
         }
         let Some(entry) = self.entries.get_mut(&task.subject()) else { return };
         let pause = match (&result, task) {
             (Err(_), _) => entry.backoff.pause(),
-            (Ok(()), Task::Advertise { published: Published::Missing, .. }) => SETTLE,
-            (Ok(()), Task::Advertise { .. } | Task::Refuse { .. }) => RESTATE,
-            (Ok(()), _) => SETTLE,
+            (Ok(()), Task::PublishCapacity { published: CapacityState::Missing, .. }) => {
+                WATCH_DELAY
+            }
+            (Ok(()), Task::PublishCapacity { .. } | Task::RejectClaim { .. }) => REFRESH_INTERVAL,
+            (Ok(()), _) => WATCH_DELAY,
         };
         entry.not_before = Some(now + pause);
-        entry.problem.set(result.err().map(|error| format!("cannot {task}: {error:#}")));
+        let failed_before = std::mem::replace(&mut entry.has_failed, result.is_err());
+        // One conflict is routine, and the retry settles it.
+        let error = result.err().filter(|error| failed_before || !act::is_conflict(error));
+        entry.problem.set(error.and_then(|error| act::problem(task, &error)));
     }
 
     pub fn forget_finished(&mut self) {
@@ -129,12 +144,12 @@ impl Schedule {
 mod tests {
     use super::*;
 
-    fn advertise(class: &str, bytes: u64) -> Task {
-        Task::Advertise {
+    fn publish_capacity(class: &str, bytes: u64) -> Task {
+        Task::PublishCapacity {
             class: class.into(),
             class_uid: class.into(),
             bytes,
-            published: Published::Unowned,
+            published: CapacityState::Unowned,
         }
     }
 
@@ -148,57 +163,71 @@ mod tests {
     #[test]
     fn tasks_that_lacked_room_start_without_a_new_plan_unless_they_are_outdated() {
         let (mut schedule, now) = (Schedule::default(), Instant::now());
-        let tasks = |names: &str| names.split(' ').map(|name| advertise(name, 1)).collect();
+        let tasks = |names: &str| names.split(' ').map(|name| publish_capacity(name, 1)).collect();
         let subjects = |tasks: Vec<Task>| tasks.iter().map(Task::subject).collect::<Vec<_>>();
         assert_eq!(subjects(schedule.admit(tasks("a b c d"), 1, now)), ["capacity a"]);
         assert_eq!(subjects(schedule.start(1)), ["capacity b"]);
         assert_eq!(subjects(schedule.admit(tasks("a b d"), 5, now)), ["capacity d"]);
 
         schedule.plan(tasks("e"), now);
-        assert!(!schedule.is_held_up());
-        schedule.outdate();
-        assert!(schedule.start(5).is_empty() && schedule.is_held_up());
+        assert!(!schedule.needs_new_plan());
+        schedule.invalidate();
+        assert!(schedule.start(5).is_empty() && schedule.needs_new_plan());
         assert_eq!(subjects(schedule.admit(tasks("a e"), 5, now)), ["capacity e"]);
     }
 
     #[test]
     fn a_task_runs_once_at_a_time_within_the_room_and_backs_off_when_it_fails() {
         let (mut schedule, now) = (Schedule::default(), Instant::now());
-        let both = || vec![advertise("a", 1), advertise("b", 1)];
+        let both = || vec![publish_capacity("a", 1), publish_capacity("b", 1)];
         assert_eq!(schedule.admit(both(), 1, now)[0].subject(), "capacity a");
         assert_eq!(schedule.admit(both(), 5, now).len(), 1);
-        schedule.finish(&advertise("a", 1), Err(anyhow::anyhow!("no")), now);
+        schedule.finish(&publish_capacity("a", 1), Err(anyhow::anyhow!("no")), now);
         assert!(schedule.admit(both(), 5, now).is_empty());
-        assert_eq!(schedule.admit(both(), 5, now + LONGEST_PAUSE).len(), 1);
+        assert_eq!(schedule.admit(both(), 5, now + MAX_BACKOFF).len(), 1);
+    }
+
+    #[test]
+    fn a_failure_is_an_open_problem_until_the_task_succeeds_or_is_no_longer_needed() {
+        let (reporter, now) = (Reporter::default(), Instant::now());
+        let (mut schedule, task) = (Schedule::new(&reporter), publish_capacity("a", 1));
+        let refused = |code| Err(common::api::Error::Refused { code, message: "no".into() }.into());
+        schedule.admit(vec![publish_capacity("a", 1)], 5, now);
+        for (result, count) in
+            [(refused(409), 0), (refused(409), 1), (Ok(()), 0), (refused(403), 1)]
+        {
+            schedule.finish(&task, result, now);
+            assert_eq!(reporter.problems().len(), count);
+        }
+        schedule.plan(Vec::new(), now);
+        assert_eq!(reporter.problems(), []);
     }
 
     #[test]
     fn after_a_claim_did_not_fit_any_change_of_capacity_is_stated() {
         let (mut schedule, now) = (Schedule::default(), Instant::now());
-        schedule.admit(vec![advertise("a", 1000), advertise("a", 1000)], 5, now);
-        schedule.finish(&advertise("a", 1000), Ok(()), now);
-        let order = crate::volume::create::Order {
-            name: String::new(),
-            wish: Default::default(),
-            size: Default::default(),
-            claim: None,
-            provisional: true,
-        };
+        schedule.admit(vec![publish_capacity("a", 1000), publish_capacity("a", 1000)], 5, now);
+        schedule.finish(&publish_capacity("a", 1000), Ok(()), now);
         let provision = Task::Provision {
             claim: Default::default(),
-            order: order.into(),
+            new_volume: Box::default(),
             policy: String::new(),
         };
         schedule.finish(&provision, Err(anyhow::anyhow!("no room")), now);
-        assert_eq!(schedule.admit(vec![advertise("a", 999), advertise("a", 999)], 5, now).len(), 1);
+        assert_eq!(
+            schedule
+                .admit(vec![publish_capacity("a", 999), publish_capacity("a", 999)], 5, now)
+                .len(),
+            1
+        );
     }
 
     #[test]
     fn a_capacity_is_restated_only_when_it_has_really_changed() {
         let (mut schedule, now) = (Schedule::default(), Instant::now());
-        schedule.admit(vec![advertise("a", 1000)], 5, now);
-        schedule.finish(&advertise("a", 1000), Ok(()), now);
-        assert!(schedule.admit(vec![advertise("a", 995)], 5, now).is_empty());
-        assert_eq!(schedule.admit(vec![advertise("a", 985)], 5, now).len(), 1);
+        schedule.admit(vec![publish_capacity("a", 1000)], 5, now);
+        schedule.finish(&publish_capacity("a", 1000), Ok(()), now);
+        assert!(schedule.admit(vec![publish_capacity("a", 995)], 5, now).is_empty());
+        assert_eq!(schedule.admit(vec![publish_capacity("a", 985)], 5, now).len(), 1);
     }
 }

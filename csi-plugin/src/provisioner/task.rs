@@ -1,23 +1,21 @@
-//! One piece of the provisioner's work.
-
-use std::fmt;
+//! The tasks that the provisioner can run.
 
 use k8s_openapi::api::core::v1::ObjectReference;
 
-use super::binding::{Binding, Context};
-use super::capacity::Published;
+use super::binding::{Binding, RelatedFacts};
+use super::capacity::CapacityState;
 use crate::pool::{Claim, VolumeId};
-use crate::volume::create::Order;
+use crate::volume::create::NewVolume;
 
 #[derive(Debug)]
 pub enum Task {
     Provision {
         claim: ObjectReference,
-        order: Box<Order>,
+        new_volume: Box<NewVolume>,
         policy: String,
     },
     /// Says why the claim will wait until a person changes something.
-    Refuse {
+    RejectClaim {
         object: ObjectReference,
         reason: &'static str,
         why: String,
@@ -29,40 +27,40 @@ pub enum Task {
         size: u64,
     },
     /// Compares the PV with its volume's record, and records what is new.
-    Adopt(Binding),
+    SyncRecord(Binding),
     /// Deletes a released PV and its data.
     Reclaim(Binding),
-    /// Says why a PV is not deleted. It counts as a failure for as long as it is called for.
-    Keep(Binding, String),
-    /// Lets a PV that is being deleted go, and keeps its data.
-    Unpin(Binding),
-    /// Finds out whether a provisional volume is wanted.
-    Settle(VolumeId, Claim),
-    Advertise {
+    /// Says why a PV is not deleted. It always fails, so that the problem stays open.
+    HoldDeletion(Binding, String),
+    /// Removes the finalizer from a PV that is being deleted, and keeps its data.
+    RemoveFinalizer(Binding),
+    /// Keeps a provisional volume if it has a PV, and discards it if its claim is gone.
+    ResolveProvisional(VolumeId, Claim),
+    PublishCapacity {
         class: String,
         class_uid: String,
         bytes: u64,
-        published: Published,
+        published: CapacityState,
     },
     /// Deletes the capacity of this name, whose class has gone.
-    Withdraw(String),
+    DeleteCapacity(String),
 }
 
-/// What a task is to achieve. A new goal for the same subject does not wait out the old one's pause.
+/// What a task is to achieve. If a subject's goal changes, its task is due at once.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Goal {
     Named(&'static str),
     Size(u64),
     Capacity(u64),
     Message(String),
-    /// Of a PV.
-    Version(Option<String>, Context),
+    /// The resource version of a PV.
+    Version(Option<String>, RelatedFacts),
 }
 
 impl Goal {
     pub fn is_close_to(&self, new: &Self) -> bool {
         match (self, new) {
-            // Free space moves with every log line, and is not worth a request each time.
+            // Free space changes with every log line, so a change below 1% is not published.
             (Self::Capacity(old), Self::Capacity(new)) => old.abs_diff(*new) <= old / 100,
             _ => self == new,
         }
@@ -75,13 +73,14 @@ impl Task {
         match self {
             Self::Provision { claim: object, .. }
             | Self::Grow { claim: object, .. }
-            | Self::Refuse { object, .. } => object.uid.clone().unwrap_or_default(),
-            Self::Adopt(pv) | Self::Reclaim(pv) | Self::Keep(pv, _) | Self::Unpin(pv) => {
-                pv.uid().into()
-            }
-            Self::Settle(_, claim) => claim.uid.clone(),
-            Self::Advertise { class_uid, .. } => format!("capacity {class_uid}"),
-            Self::Withdraw(name) => format!("capacity {name}"),
+            | Self::RejectClaim { object, .. } => object.uid.clone().unwrap_or_default(),
+            Self::SyncRecord(pv)
+            | Self::Reclaim(pv)
+            | Self::HoldDeletion(pv, _)
+            | Self::RemoveFinalizer(pv) => pv.uid().into(),
+            Self::ResolveProvisional(_, claim) => claim.uid.clone(),
+            Self::PublishCapacity { class_uid, .. } => format!("capacity {class_uid}"),
+            Self::DeleteCapacity(name) => format!("capacity {name}"),
         }
     }
 
@@ -89,33 +88,20 @@ impl Task {
         match self {
             Self::Provision { .. } => Goal::Named("provision"),
             Self::Reclaim(_) => Goal::Named("reclaim"),
-            Self::Adopt(binding) => {
-                Goal::Version(binding.pv.resource_version.clone(), binding.context)
+            Self::SyncRecord(binding) => {
+                Goal::Version(binding.pv.resource_version.clone(), binding.related)
             }
-            Self::Unpin(_) => Goal::Named("unpin"),
-            Self::Settle(..) => Goal::Named("settle"),
-            Self::Refuse { why, .. } | Self::Keep(_, why) => Goal::Message(why.clone()),
+            Self::RemoveFinalizer(_) => Goal::Named("remove finalizer"),
+            Self::ResolveProvisional(..) => Goal::Named("resolve"),
+            Self::RejectClaim { why, .. } | Self::HoldDeletion(_, why) => {
+                Goal::Message(why.clone())
+            }
             Self::Grow { size, .. } => Goal::Size(*size),
-            Self::Advertise { published: Published::Missing, .. } => Goal::Named("publish"),
-            Self::Advertise { bytes, .. } => Goal::Capacity(*bytes),
-            Self::Withdraw(_) => Goal::Named("withdraw"),
-        }
-    }
-}
-
-impl fmt::Display for Task {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Provision { claim, .. } => write!(f, "provision {}", name_of(claim)),
-            Self::Refuse { object, .. } => write!(f, "write an event on {}", name_of(object)),
-            Self::Grow { claim, .. } => write!(f, "grow {}", name_of(claim)),
-            Self::Reclaim(pv) | Self::Keep(pv, _) | Self::Unpin(pv) => {
-                write!(f, "delete the PV {}", pv.name())
+            Self::PublishCapacity { published: CapacityState::Missing, .. } => {
+                Goal::Named("publish")
             }
-            Self::Adopt(pv) => write!(f, "record the PV {}", pv.name()),
-            Self::Withdraw(name) => write!(f, "delete the CSIStorageCapacity {name}"),
-            Self::Settle(id, _) => write!(f, "tell whether {id} is wanted"),
-            Self::Advertise { class, .. } => write!(f, "state the capacity for class {class}"),
+            Self::PublishCapacity { bytes, .. } => Goal::Capacity(*bytes),
+            Self::DeleteCapacity(_) => Goal::Named("withdraw"),
         }
     }
 }

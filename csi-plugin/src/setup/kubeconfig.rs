@@ -13,8 +13,8 @@ fn user(node: &str) -> String {
     format!("csi-node-{node}")
 }
 
-/// Refuses to replace anything but this node's own credential: the path may be a slip for the
-/// administrator's kubeconfig, or hold the credential of the node that this runs on.
+/// Refuses to replace anything but this node's own credential. By mistake, the path may name the
+/// administrator's kubeconfig, or another node's credential.
 pub fn check_replaceable(path: &Path, node: &str) -> anyhow::Result<()> {
     let content = missing_is_fine(small_file::read(path, 1 << 20))?.unwrap_or_default();
     let parsed = serde_json::from_slice::<serde_json::Value>(&content).unwrap_or_default();
@@ -27,7 +27,7 @@ pub fn check_replaceable(path: &Path, node: &str) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// The node trusts the server as the administrator does, and gets nothing else of theirs.
+/// Writes the node's kubeconfig. It takes only the server's address and CA from the administrator's.
 pub fn write(
     path: &Path,
     node: &str,

@@ -1,11 +1,13 @@
-//! `setup`: the cluster's objects, and a credential that is good for one node's volumes.
+//! The `setup` verb, which applies the cluster's objects and writes a credential that is confined to
+//! one node.
 
 mod kubeconfig;
 
 use std::time::Duration;
 
-use anyhow::{Context, bail};
+use anyhow::{Context as _, bail};
 use common::api::{self, Credential};
+use common::program::Context;
 use common::report::{self, Outcome};
 use k8s_openapi::api::core::v1::{Node, Secret};
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams};
@@ -15,32 +17,35 @@ use kube::{Api, Client, ResourceExt};
 use crate::cli::Setup;
 use crate::names::NAMESPACE;
 
-const TOKEN_PATIENCE: Duration = Duration::from_secs(30);
+const TOKEN_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// In this order, so that no credential exists before the policies that confine it.
+/// The order matters: the credential must not exist before the policies that confine it.
 fn manifests(node: &str) -> String {
     // A node name is letters, digits, dots and dashes, so it stays text in YAML.
     let own = include_str!("node.yaml").replace("NODE", node);
     [include_str!("cluster.yaml"), include_str!("policies.yaml"), &own].join("---\n")
 }
 
-pub async fn setup(node: &str, options: &Setup) -> anyhow::Result<Outcome> {
+pub async fn setup(context: &Context, node: &str, options: &Setup) -> anyhow::Result<Outcome> {
     if options.dry_run {
         report::print(&manifests(node))?;
         return Ok(Outcome::Fine);
     }
     kubeconfig::check_replaceable(&options.node_kubeconfig, node)?;
-    let admin = Credential::new(common::legacy::reporter(), &options.kubeconfig);
+    let admin = Credential::new(&context.reporter, &options.kubeconfig);
     let client = admin
         .client()
         .await
         .context("setup needs an administrator's kubeconfig in --kubeconfig")?;
 
     let mut confined = true;
-    for object in serde_saphyr::from_multiple::<DynamicObject>(&manifests(node))? {
+    for mut object in serde_saphyr::from_multiple::<DynamicObject>(&manifests(node))? {
         let kind =
             GroupVersionKind::try_from(object.types.as_ref().context("a manifest has no kind")?)?;
         let name = format!("{}/{}", kind.kind.to_lowercase(), object.name_any());
+        if !confined {
+            remove_node_status_rule(&mut object);
+        }
         match apply(&client, &kind, &object).await {
             Ok(verb) => report::print(&format!("{name} {verb}\n"))?,
             Err(error)
@@ -69,8 +74,8 @@ pub async fn setup(node: &str, options: &Setup) -> anyhow::Result<Outcome> {
 
     if !confined {
         tracing::warn!(
-            "this cluster has no admission policies, so the credential can change any PV or claim; \
-             run setup again once it has Kubernetes 1.30"
+            "this cluster has no admission policies, so the credential can change any PV or claim, \
+             and is not allowed to set a Node condition; run setup again once it has Kubernetes 1.30"
         );
     }
     if api::request(Api::<Node>::all(client).get_opt(node)).await.is_ok_and(|found| found.is_none())
@@ -80,6 +85,13 @@ pub async fn setup(node: &str, options: &Setup) -> anyhow::Result<Outcome> {
         );
     }
     Ok(Outcome::Fine)
+}
+
+/// Without its admission policy, that rule would let the credential change its Node's labels too.
+fn remove_node_status_rule(object: &mut DynamicObject) {
+    if let Some(rules) = object.data.get_mut("rules").and_then(|rules| rules.as_array_mut()) {
+        rules.retain(|rule| rule.pointer("/resources/0").is_none_or(|it| it != "nodes/status"));
+    }
 }
 
 async fn apply(
@@ -93,7 +105,7 @@ async fn apply(
         None => Api::all_with(client.clone(), &resource),
     };
     let before = api::request(objects.get_opt(&name)).await?;
-    // An administrator may have made the class anew with Retain, and that choice is not ours to undo.
+    // An administrator may have recreated the class with Retain, and `setup` must not undo that.
     if before.is_some() && kind.kind == "StorageClass" {
         return Ok("unchanged");
     }
@@ -125,7 +137,7 @@ async fn token(client: &Client, node: &str) -> anyhow::Result<String> {
         &name,
         |secret: Option<&Secret>| secret.and_then(token_in).is_some(),
     );
-    match tokio::time::timeout(TOKEN_PATIENCE, filled).await {
+    match tokio::time::timeout(TOKEN_TIMEOUT, filled).await {
         Ok(secret) => secret?.as_ref().and_then(token_in).context("the token has gone again"),
         Err(_) => bail!(
             "the Secret {NAMESPACE}/{name} got no token; check that the controller manager runs, and try again"
@@ -147,5 +159,16 @@ mod tests {
             );
             assert_eq!(objects[objects.len() - 2].data["rules"][0]["resourceNames"][0], node);
         }
+    }
+
+    #[test]
+    fn a_cluster_without_admission_policies_grants_no_right_to_the_nodes_status() {
+        let mut objects = serde_saphyr::from_multiple::<DynamicObject>(&manifests("a")).unwrap();
+        let rules = |objects: &[DynamicObject]| -> String {
+            objects.iter().map(|object| object.data["rules"].to_string()).collect()
+        };
+        assert!(rules(&objects).contains("nodes/status"));
+        objects.iter_mut().for_each(remove_node_status_rule);
+        assert!(!rules(&objects).contains("nodes/status") && rules(&objects).contains("nodes"));
     }
 }

@@ -38,6 +38,11 @@ rules:
     resources: [nodes]
     resourceNames: ["NODE"]
     verbs: [get]
+  # For the daemon's condition. The policy relight-csi-nodes allows no other change.
+  - apiGroups: [""]
+    resources: [nodes/status]
+    resourceNames: ["NODE"]
+    verbs: [patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

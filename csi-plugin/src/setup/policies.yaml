@@ -145,3 +145,91 @@ metadata:
 spec:
   policyName: relight-csi-capacities
   validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: relight-csi-nodes
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
+    objectSelector: {}
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: ["*"]
+        operations: [UPDATE]
+        scope: "*"
+        resources: [nodes/status]
+  matchConditions:
+    - name: is-a-relight-node
+      expression: request.userInfo.username.startsWith('system:serviceaccount:relight-system:csi-node-')
+  variables:
+    - name: node
+      expression: request.userInfo.username.substring(size('system:serviceaccount:relight-system:csi-node-'))
+    - name: condition
+      expression: "'RelightCsiPluginProblem'"
+  validations:
+    # A write to the status can also change labels and annotations. Every field is compared, so that
+    # those which a later Kubernetes adds are covered too. The API server itself updates managedFields.
+    - message: a node may not change its Node's metadata or spec
+      reason: Forbidden
+      expression: >-
+        object.metadata.name == variables.node && object.?spec == oldObject.?spec &&
+        [object, oldObject].all(node, node.metadata.all(key,
+          key == 'managedFields' || object.metadata[?key] == oldObject.metadata[?key]))
+    - message: a node may change only the condition RelightCsiPluginProblem in its Node's status
+      reason: Forbidden
+      expression: >-
+        [object, oldObject].all(node, node.status.all(key,
+          key == 'conditions' || object.status[?key] == oldObject.status[?key])) &&
+        object.status.?conditions.orValue([]).filter(it, it.type != variables.condition) ==
+          oldObject.status.?conditions.orValue([]).filter(it, it.type != variables.condition) &&
+        size(object.status.?conditions.orValue([]).filter(it, it.type == variables.condition)) <= 1
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: relight-csi-nodes
+spec:
+  policyName: relight-csi-nodes
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: relight-csi-events
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
+    objectSelector: {}
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: ["*"]
+        operations: [CREATE]
+        scope: "*"
+        resources: [events]
+  matchConditions:
+    - name: is-a-relight-node
+      expression: request.userInfo.username.startsWith('system:serviceaccount:relight-system:csi-node-')
+  variables:
+    - name: node
+      expression: request.userInfo.username.substring(size('system:serviceaccount:relight-system:csi-node-'))
+  validations:
+    - message: a node may write events only about claims, PVs and its own Node
+      reason: Forbidden
+      expression: >-
+        object.involvedObject.kind in ['PersistentVolume', 'PersistentVolumeClaim'] ||
+        (object.involvedObject.kind == 'Node' && object.involvedObject.name == variables.node &&
+          object.involvedObject.?uid.orValue(variables.node) == variables.node)
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: relight-csi-events
+spec:
+  policyName: relight-csi-events
+  validationActions: [Deny]

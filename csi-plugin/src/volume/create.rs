@@ -1,10 +1,11 @@
-//! Making a volume.
+//! Creating a volume. It is built in `creating`, and becomes live by one rename.
 
 use common::disk::durable;
-use common::legacy::logging;
+use common::problem::Problem;
 
-use super::wish::{Means, Plan, SizeRange, Wish};
+use super::request::{BackendPlan, NodeCapabilities, SizeRange, VolumeRequest};
 use super::{delete, image, quota};
+use crate::code::Code;
 use crate::error::{Error, Result};
 use crate::kernel;
 use crate::pool::{
@@ -12,18 +13,18 @@ use crate::pool::{
 };
 use crate::quantity;
 
-#[derive(Clone, Debug)]
-pub struct Order {
+#[derive(Clone, Debug, Default)]
+pub struct NewVolume {
     pub name: String,
-    pub wish: Wish,
+    pub request: VolumeRequest,
     pub size: SizeRange,
     pub claim: Option<Claim>,
     /// See [`Record::provisional`].
     pub provisional: bool,
 }
 
-pub fn means(pool: &Pool) -> Result<Means> {
-    Ok(Means {
+pub fn node_capabilities(pool: &Pool) -> Result<NodeCapabilities> {
+    Ok(NodeCapabilities {
         quotas: pool.quotas()?.is_some(),
         preallocation: pool.can_preallocate(),
         mkfs_ext4: image::mkfs(Filesystem::Ext4).is_some(),
@@ -31,30 +32,41 @@ pub fn means(pool: &Pool) -> Result<Means> {
     })
 }
 
+/// The bytes that new volumes can have. It fails if [`create`] would refuse every volume.
+pub fn available_bytes(pool: &Pool) -> Result<u64> {
+    pool.check_others_are_available()?;
+    Ok(pool.space()?.available)
+}
+
 /// Why the pool can make no volume for a claim of the default class, however much space it has.
-pub fn obstacle(pool: &Pool) -> Result<Option<String>> {
+pub fn backend_problem(pool: &Pool) -> Result<Option<Problem>> {
     if pool.is_in_memory() {
         return Ok(Some(pool::in_memory(pool.path())));
     }
-    let plan = Wish::default().plan(SizeRange::default(), means(pool)?);
-    Ok(plan.err().map(|why| format!("no volume with a size limit can be made: {why}")))
+    let plan = VolumeRequest::default().plan(SizeRange::default(), node_capabilities(pool)?);
+    Ok(plan.err().map(|why| {
+        let effect = "No volume with a size limit can be made";
+        why.to_failure(Code::BackendUnavailable, pool.path().display(), effect)
+    }))
 }
 
 /// Makes the volume, or finds the one that an earlier call made.
-pub fn create(pool: &Pool, id: &VolumeId, order: &Order) -> Result<Volume> {
+pub fn create(pool: &Pool, id: &VolumeId, new_volume: &NewVolume) -> Result<Volume> {
     if let Some(volume) = pool.find(id)? {
-        check_same(&volume.record, order)
+        check_same(&volume.record, new_volume)
             .map_err(|how| Error::Differs(format!("volume {id} exists, and {how}")))?;
-        delete::check_whole(&volume)?;
-        // That call may have died between its rename and the sync.
+        delete::check_not_half_deleted(&volume)?;
+        // The earlier call may have crashed between its rename and the sync.
         durable::sync(durable::parent(volume.folder.path()))?;
         return Ok(volume);
     }
-    let (plan, size) = order.wish.plan(order.size, means(pool)?)?;
-    delete::clear_leftovers(pool, id)?;
+    // The volume may exist in a pool that is unavailable, and an empty one must not take its place.
+    pool.check_others_are_available()?;
+    let (plan, size) = new_volume.request.plan(new_volume.size, node_capabilities(pool)?)?;
+    delete::repair_leftovers(pool, id)?;
 
     let (draft, folder) = (pool.folder(Stage::Creating, id), pool.folder(Stage::Live, id));
-    let record = build(pool, &draft, order, plan, size).inspect_err(|_| {
+    let record = build(pool, &draft, new_volume, plan, size).inspect_err(|_| {
         if let Err(error) = delete::clear_leftovers(pool, id) {
             tracing::debug!("the next sweep has to remove the unfinished {id}: {error}");
         }
@@ -62,10 +74,10 @@ pub fn create(pool: &Pool, id: &VolumeId, order: &Order) -> Result<Volume> {
     durable::rename(draft.path(), folder.path())?;
 
     let owner =
-        order.claim.as_ref().map(|claim| format!(" for {}/{}", claim.namespace, claim.name));
+        new_volume.claim.as_ref().map(|claim| format!(" for {}/{}", claim.namespace, claim.name));
     let reason = if owner.is_some() { "claim" } else { "csi-call" };
     let (owner, size) = (owner.unwrap_or_default(), quantity::exact(size));
-    logging::change(
+    pool.reporter().changed(
         "create",
         reason,
         id,
@@ -74,59 +86,59 @@ pub fn create(pool: &Pool, id: &VolumeId, order: &Order) -> Result<Volume> {
     Ok(Volume { id: id.clone(), folder, record })
 }
 
-/// Ends the time in which the volume may be discarded as never used.
-pub fn confirm(volume: &mut Volume) -> Result<()> {
-    if std::mem::take(&mut volume.record.provisional) {
-        volume.folder.save(&volume.record)?;
-    }
-    Ok(())
-}
-
-fn check_same(record: &Record, order: &Order) -> Result<(), String> {
-    if record.name != order.name {
+fn check_same(record: &Record, new_volume: &NewVolume) -> Result<(), String> {
+    if record.name != new_volume.name {
         Err(format!("was made under the name {:?}", record.name))
-    } else if !order.size.contains(record.capacity_bytes) {
+    } else if !new_volume.size.contains(record.capacity_bytes) {
         Err(format!("its size is {}", quantity::exact(record.capacity_bytes)))
     } else {
-        order.wish.check(record)
+        new_volume.request.check(record)
     }
 }
 
-fn build(pool: &Pool, draft: &Folder, order: &Order, plan: Plan, size: u64) -> Result<Record> {
+fn build(
+    pool: &Pool,
+    draft: &Folder,
+    new_volume: &NewVolume,
+    plan: BackendPlan,
+    size: u64,
+) -> Result<Record> {
     let save = |backend| {
-        let (name, claim) = (order.name.clone(), order.claim.clone());
+        let (name, claim) = (new_volume.name.clone(), new_volume.claim.clone());
         let record = Record {
             name,
             capacity_bytes: size,
             backend,
             claim,
             pv_uid: None,
-            provisional: order.provisional,
+            provisional: new_volume.provisional,
             history: Default::default(),
+            has_unrecorded_use: false,
         };
         draft.save(&record).map(|()| record)
     };
-    let room = pool.make_room(size)?;
-    // Not synced here: saving the record and the final rename see to that.
+    let room = pool.claim_room(size)?;
+    // This needs no sync, because saving the record and the final rename both sync.
     fs_err::create_dir(draft.path())?;
     Ok(match plan {
-        Plan::Image(filesystem) => {
+        BackendPlan::Image(filesystem) => {
             image::allocate(&draft.image(), size)?;
             drop(room);
             image::format(&draft.image(), filesystem)?;
             save(Backend::Image { filesystem })?
         }
-        Plan::Quota => {
+        BackendPlan::Quota => {
             let quotas = quota::of(pool)?;
             let project = quota::free_project(&quotas)?;
-            // First, so that a sweep knows which limit to lift.
+            // The record comes first, so that a sweep after a crash knows which project's limit to
+            // remove.
             let record = save(Backend::Quota { project })?;
             durable::create_folder(&draft.data(), 0o755)?;
             kernel::quota::assign(&draft.data(), project)?;
             quota::limit(&quotas, project, size)?;
             record
         }
-        Plan::Directory => {
+        BackendPlan::Directory => {
             drop(room);
             durable::create_folder(&draft.data(), 0o755)?;
             save(Backend::Directory)?

@@ -1,56 +1,49 @@
 //! Removing a volume. This is the only code that destroys data.
 
-use std::fs::Permissions;
 use std::io;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use common::disk::{durable, tree};
-use common::legacy::{logging, safe_mode};
+use common::problem::Problem;
+use common::text;
 
+use super::image;
 use super::mounts::Mounts;
-use super::{image, publish};
+use crate::code::Code;
 use crate::error::{Error, Result};
 use crate::kernel::quota;
 use crate::pool::{Backend, Pool, Stage, Volume, VolumeId};
 
-/// udev opens each device that changes, and so delays its release by a moment.
-const RELEASE_PATIENCE: Duration = Duration::from_secs(2);
+/// udev opens each device that changes, which delays the device's release for a moment.
+const DETACH_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// The mode of a live volume's folder while its data is removed in place. Unlike a file, it takes no space.
+/// The mode that marks a live volume's folder while its data is removed in place. Unlike a file, a
+/// mode can be written to a full disk.
 const HALF_DELETED: u32 = 0o1700;
 
-/// Removes the volume and its data, unless it is in use. It is fine if it has already gone.
-pub fn delete(pool: &Pool, id: &VolumeId, why: &str) -> Result<()> {
-    delete_unless(safe_mode::reason().as_deref(), pool, id, why)
-}
-
-/// Removes what an unfinished creation or deletion of `id` left.
-pub fn clear_leftovers(pool: &Pool, id: &VolumeId) -> Result<()> {
-    clear_leftovers_unless(safe_mode::reason().as_deref(), pool, id)
-}
-
-/// Fails for a volume that a deletion on a full pool left with only some of its files.
-pub fn check_whole(volume: &Volume) -> Result<()> {
-    let folder = volume.folder.path();
-    if fs_err::symlink_metadata(folder)?.mode() & 0o7777 == HALF_DELETED {
-        return Err(Error::Blocked(format!(
-            "its deletion was interrupted, so files are missing; let the deletion finish, or to use \
-             what is left, run `chmod 755 {}`",
-            folder.display()
-        )));
+/// Fails for a volume that an interrupted deletion on a full pool left with only some of its files.
+pub fn check_not_half_deleted(volume: &Volume) -> Result<()> {
+    if volume.folder.mode()? & 0o1777 != HALF_DELETED {
+        return Ok(());
     }
-    Ok(())
+    let folder = text::shell_word(volume.folder.path().display());
+    Err(Problem::error(
+        Code::VolumePartlyDeleted,
+        &volume.id,
+        format!("The deletion of {} was interrupted, so files are missing.", volume.describe()),
+        format!("Let the deletion finish. To use what is left instead, run `chmod 755 {folder}`."),
+    )
+    .into())
 }
 
-/// `hold` is the reason why no data may be deleted, if there is one.
-fn delete_unless(hold: Option<&str>, pool: &Pool, id: &VolumeId, why: &str) -> Result<()> {
-    clear_leftovers_unless(hold, pool, id)?;
+/// Removes the volume and its data, unless it is in use. It succeeds if the volume is already gone.
+pub fn delete(pool: &Pool, id: &VolumeId, why: &str) -> Result<()> {
+    repair_leftovers(pool, id)?;
     let Some(volume) = pool.find(id)? else { return pool.check_others_are_available() };
-    if let Some(hold) = hold {
+    if let Some(hold) = pool.config().deletion_hold() {
         tracing::info!("would delete {id}: {why}");
-        return Err(held_back(id, hold));
+        return Err(held_back(id, &hold));
     }
     check_unused(&volume)?;
     let retire = || durable::rename(volume.folder.path(), pool.folder(Stage::Deleting, id).path());
@@ -63,14 +56,13 @@ fn delete_unless(hold: Option<&str>, pool: &Pool, id: &VolumeId, why: &str) -> R
         }
         result => result?,
     }
-    logging::change("delete", "requested", id, format!("deleted {id}: {why}"));
-    clear_leftovers_unless(hold, pool, id)
+    pool.reporter().changed("delete", "requested", id, format!("deleted {id}: {why}"));
+    clear_leftovers(pool, id).map(drop)
 }
 
-/// The record stays, so that the deletion is taken up again after a crash.
+/// Removes the data and keeps the record, so that the deletion is resumed after a crash.
 fn remove_in_place(volume: &Volume) -> io::Result<()> {
-    fs_err::set_permissions(volume.folder.path(), Permissions::from_mode(HALF_DELETED))?;
-    durable::sync(volume.folder.path())?;
+    volume.folder.set_mode(HALF_DELETED)?;
     tree::remove(&volume.folder.image())?;
     tree::remove(&volume.folder.data())
 }
@@ -79,17 +71,33 @@ fn held_back(id: &VolumeId, hold: &str) -> Error {
     Error::Blocked(format!("volume {id} would be deleted, but is kept: {hold}"))
 }
 
-fn clear_leftovers_unless(hold: Option<&str>, pool: &Pool, id: &VolumeId) -> Result<()> {
+/// Like [`clear_leftovers`], for what an earlier operation left. That is reported as a repair.
+pub fn repair_leftovers(pool: &Pool, id: &VolumeId) -> Result<()> {
+    if clear_leftovers(pool, id)? {
+        let message =
+            format!("Removed what an interrupted creation or deletion of volume {id} had left.");
+        pool.reporter().repaired(
+            "remove",
+            "leftover",
+            Problem::repaired(Code::LeftoverRemoved, id, message),
+        );
+    }
+    Ok(())
+}
+
+/// Removes the volume's folders in `creating` and `deleting`. Returns whether there was one.
+pub fn clear_leftovers(pool: &Pool, id: &VolumeId) -> Result<bool> {
+    let mut has_removed = false;
     for stage in [Stage::Creating, Stage::Deleting] {
         let folder = pool.folder(stage, id);
         let Some(found) = durable::missing_is_fine(fs_err::symlink_metadata(folder.path()))? else {
             continue;
         };
         // No pod has seen a volume that was being made, so it holds no data.
-        if let Some(hold) = hold.filter(|_| stage == Stage::Deleting) {
-            return Err(held_back(id, hold));
+        if let Some(hold) = pool.config().deletion_hold().filter(|_| stage == Stage::Deleting) {
+            return Err(held_back(id, &hold));
         }
-        // If the rename that brought it here were lost in a power cut, half a volume would be live.
+        // Sync the rename first. If a power cut undid it, a half-deleted volume would be live again.
         durable::sync(durable::parent(folder.path()))?;
         if found.is_dir()
             && let Ok(Backend::Quota { project }) = folder.record().map(|record| record.backend)
@@ -100,34 +108,35 @@ fn clear_leftovers_unless(hold: Option<&str>, pool: &Pool, id: &VolumeId) -> Res
             quotas.set_limits(project, 0, 0)?;
         }
         if found.is_dir() {
-            image::give_space_back(&folder.image());
+            image::free_blocks(&folder.image());
         }
         tree::remove(folder.path())?;
         durable::sync(durable::parent(folder.path()))?;
+        has_removed = true;
     }
-    Ok(())
+    Ok(has_removed)
 }
 
 pub fn check_unused(volume: &Volume) -> Result<()> {
     check_unmounted(volume, &Mounts::read()?)?;
-    // A mount in another namespace shows only as a device that will not go.
+    // A mount in another namespace shows only as a loop device that cannot be detached.
     if matches!(volume.record.backend, Backend::Image { .. })
         && volume.folder.image().try_exists()?
     {
-        publish::release_devices(volume)?;
+        image::release_devices(volume)?;
         let device = || Ok(image::devices(volume)?.pop().map(|device| device.path().to_owned()));
-        check_detached(&volume.id, RELEASE_PATIENCE, device)?;
+        check_detached(&volume.id, DETACH_TIMEOUT, device)?;
     }
     Ok(())
 }
 
-/// `device` finds a device that the image is still attached to.
+/// Waits for the image to be detached. `device` finds a device that it is still attached to.
 fn check_detached(
     id: &VolumeId,
-    patience: Duration,
+    timeout: Duration,
     mut device: impl FnMut() -> io::Result<Option<PathBuf>>,
 ) -> Result<()> {
-    let deadline = Instant::now() + patience;
+    let deadline = Instant::now() + timeout;
     while let Some(path) = device()? {
         if Instant::now() > deadline {
             return Err(Error::Blocked(format!(
@@ -157,7 +166,9 @@ mod tests {
 
     use super::*;
     use crate::pool::tests::fixture;
-    use crate::pool::{Location, Pools};
+    use crate::pool::{PoolConfig, Pools};
+    use crate::volume::create::{self, NewVolume};
+    use crate::volume::request::{BackendChoice, SizeRange, VolumeRequest};
 
     fn plain(pool: &Pool) -> Volume {
         pool.get(&VolumeId::for_name("plain")).unwrap()
@@ -167,7 +178,9 @@ mod tests {
     fn a_hold_keeps_a_volume_and_an_unfinished_deletion_until_it_is_lifted() {
         let (_folder, pool) = fixture();
         let Volume { id, folder, .. } = plain(&pool);
-        let error = delete_unless(Some("a dry run"), &pool, &id, "").unwrap_err().to_string();
+        let dry_run = PoolConfig { dry_run: true, ..pool.config().clone() };
+        let dry_run = Pool::inspect(&dry_run).unwrap().unwrap();
+        let error = delete(&dry_run, &id, "").unwrap_err().to_string();
         assert!(error.contains("would be deleted") && error.contains("a dry run"), "{error}");
         assert!(folder.data().join("file").exists());
 
@@ -175,9 +188,9 @@ mod tests {
             [Stage::Creating, Stage::Deleting].map(|stage| pool.folder(stage, &id));
         fs::rename(folder.path(), deleting.path()).unwrap();
         fs::create_dir(creating.path()).unwrap();
-        assert!(clear_leftovers_unless(Some("a dry run"), &pool, &id).is_err());
+        assert!(clear_leftovers(&dry_run, &id).is_err());
         assert!(deleting.data().join("file").exists() && !creating.path().exists());
-        delete_unless(None, &pool, &id, "").unwrap();
+        delete(&pool, &id, "").unwrap();
         assert!(!deleting.path().exists());
     }
 
@@ -186,9 +199,7 @@ mod tests {
         let (_folder, pool) = fixture();
         let Volume { id, folder, .. } = plain(&pool);
         fs::write(folder.path().join("volume.json"), "").unwrap();
-        assert!(
-            delete_unless(None, &pool, &id, "").is_err() && folder.data().join("file").exists()
-        );
+        assert!(delete(&pool, &id, "").is_err() && folder.data().join("file").exists());
     }
 
     #[test]
@@ -210,41 +221,41 @@ mod tests {
 
     #[test]
     fn a_volume_whose_device_stays_open_is_in_use() {
-        let check = |patience| {
+        let check = |timeout| {
             let mut looks = std::iter::repeat_n(PathBuf::from("/dev/loop7"), 3);
-            check_detached(&VolumeId::for_name("v"), patience, || Ok(looks.next()))
+            check_detached(&VolumeId::for_name("v"), timeout, || Ok(looks.next()))
         };
         assert!(check(Duration::ZERO).unwrap_err().to_string().contains("has /dev/loop7 open"));
         check(Duration::from_secs(60)).unwrap();
     }
 
     #[test]
-    fn a_volume_that_may_be_in_an_unavailable_pool_does_not_count_as_deleted() {
+    fn a_volume_that_may_be_in_an_unavailable_pool_is_neither_deleted_nor_made_again() {
         let (folder, old) = fixture();
         let at = |name| folder.path().join(name);
-        let location = Location {
-            path: at("new"),
-            known_pools: at("kubelet/pools.json"),
-            kubelet_root: at("kubelet"),
-            reserve: None,
-        };
+        let config = PoolConfig { path: at("new"), ..old.config().clone() };
         let id = plain(&old).id;
         fs::rename(old.path(), at("away")).unwrap();
-        let pools = Pools::default().reopen(&location);
-        assert!(matches!(
-            delete_unless(None, pools.holding(&id).unwrap(), &id, ""),
-            Err(Error::NoPool(_))
-        ));
+        let pools = Pools::default().reopen(&config);
+        let pool = pools.holding(&id).unwrap();
+        assert!(matches!(delete(pool, &id, ""), Err(Error::NoPool(_))));
+
+        let request =
+            VolumeRequest { choice: BackendChoice::Directory, ..VolumeRequest::default() };
+        let new_volume =
+            NewVolume { request, size: SizeRange::at_least(1), ..NewVolume::default() };
+        assert!(matches!(create::create(pool, &id, &new_volume), Err(Error::NoPool(_))));
+        assert!(create::available_bytes(pool).is_err());
     }
 
     #[test]
     fn a_volume_that_was_deleted_in_part_says_so_and_its_deletion_can_be_finished() {
         let (_folder, pool) = fixture();
         let volume = plain(&pool);
-        check_whole(&volume).unwrap();
+        check_not_half_deleted(&volume).unwrap();
         remove_in_place(&volume).unwrap();
-        assert!(check_whole(&volume).unwrap_err().to_string().contains("interrupted"));
-        delete_unless(None, &pool, &volume.id, "").unwrap();
+        assert!(check_not_half_deleted(&volume).unwrap_err().to_string().contains("interrupted"));
+        delete(&pool, &volume.id, "").unwrap();
         assert!(!volume.folder.path().exists());
     }
 
@@ -260,7 +271,7 @@ mod tests {
         fs::create_dir(pool.folder(Stage::Deleting, &named).path()).unwrap();
         fs::hard_link(&backup, pool.folder(Stage::Deleting, &named).image()).unwrap();
         for (id, file) in [(linked, outside.join("image")), (named, backup)] {
-            clear_leftovers_unless(None, &pool, &id).unwrap();
+            clear_leftovers(&pool, &id).unwrap();
             assert_eq!(fs::read(file).unwrap(), b"precious");
         }
     }

@@ -1,4 +1,4 @@
-//! Opening a volume to a pod's `fsGroup`.
+//! Giving a volume's files to a pod's `fsGroup`.
 //!
 //! Left to itself, the kubelet makes every file writable by the group at every mount. After a boot,
 //! PostgreSQL would then refuse its data folder, and ssh its keys. We change the files only if the
@@ -16,7 +16,11 @@ use rustix::io::Errno;
 
 use crate::error::{Error, Result};
 
-/// What is added to the mode of a file, and of a folder. Set-group-ID makes new files inherit the group.
+/// A file in the volume's folder that exists while some files have not been given to the group.
+pub const UNFINISHED: &str = "fsgroup-unfinished";
+
+/// The bits that are added to the mode of a file, and of a folder. Set-group-ID makes new files
+/// inherit the group.
 const FILE_BITS: u32 = 0o660;
 const FOLDER_BITS: u32 = 0o2770;
 
@@ -33,9 +37,9 @@ pub fn parse(text: &str) -> Result<Option<Gid>> {
 /// Gives `top` and all below it to `group`, unless `top` is the group's already. Returns how many
 /// files could not be changed.
 ///
-/// The top folder comes last, so a change that was interrupted is taken up again at the next mount.
-/// So is one that left files out: the file `unfinished` then exists, and only the files that still
-/// have another group are changed, so that the modes which the pod has set since stay.
+/// The top folder is changed last, so the next mount repeats a run that was interrupted. If some
+/// files could not be changed, the file `unfinished` is left. The next mount then changes only the
+/// files that still have another group, which keeps the modes that the pod has set since.
 pub fn apply(top: BorrowedFd<'_>, group: Gid, unfinished: &Path) -> io::Result<usize> {
     let found = fs::fstat(top)?;
     let is_retry = found.st_gid == group.as_raw() && found.st_mode & FOLDER_BITS == FOLDER_BITS;
@@ -64,7 +68,8 @@ pub fn apply(top: BorrowedFd<'_>, group: Gid, unfinished: &Path) -> io::Result<u
     Ok(failures.get())
 }
 
-/// Through a descriptor, since another pod may swap the entry for a link meanwhile.
+/// This works through a descriptor, because another pod could replace the entry with a link at any
+/// moment.
 fn give(folder: BorrowedFd<'_>, name: &CStr, group: Gid, is_retry: bool) -> Result<(), Errno> {
     let entry = tree::open(folder, name, OFlags::PATH)?;
     let fs::Stat { st_mode: mode, st_gid, .. } = fs::fstat(&entry)?;

@@ -3,94 +3,119 @@
 use std::ffi::CStr;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::path::Path;
 
 use common::disk::mountinfo::Mount;
 use common::disk::tree;
+use common::problem::Problem;
 use common::text;
 use rustix::fs::{AtFlags, StatVfs, StatVfsMountFlags};
 use rustix::io::Errno;
 
-use super::{delete, filesystem, image, quota};
-use crate::error::Doing;
-use crate::pool::{Backend, Pool, Volume};
+use super::{delete, filesystem, group, image, quota};
+use crate::code::Code;
+use crate::error::{IoContext, Result};
+use crate::pool::{Backend, Filesystem, Pool, Volume, VolumeId};
 
-/// What a person should know about the volume, with the way out. `mount` is any one of its mounts.
-pub fn problem(pool: &Pool, volume: &Volume, mount: Option<&Mount>) -> Option<String> {
-    if let Err(error) = delete::check_whole(volume) {
-        return Some(error.to_string());
-    }
-    if let Backend::Image { filesystem } = volume.record.backend
-        && let Some(damage) = filesystem::damage(volume, filesystem)
-    {
-        return Some(damage);
-    }
-    let stored = match volume.record.backend {
-        Backend::Image { .. } => {
-            image_problem(&volume.folder.image()).map(|problem| problem.map(String::from))
+/// The volume's most serious problem. `mount` is any one of its mounts.
+pub fn problem(pool: &Pool, volume: &Volume, mount: Option<&Mount>) -> Option<Problem> {
+    let find = || -> Result<_> {
+        delete::check_not_half_deleted(volume)?;
+        let mount = mount.filter(|_| !volume.record.backend.is_block());
+        match filesystem::damage(volume).or_else(|| mount_problem(volume, mount?)) {
+            None => Ok(storage_problem(pool, volume)?.or_else(|| warning(volume))),
+            found => Ok(found),
         }
-        Backend::Quota { project } => {
-            Ok(match quota::check(pool, &volume.folder.data(), project) {
-                Ok(usage) => {
-                    (usage.limit == 0).then(|| "it has no size limit; restart its pod".to_owned())
-                }
-                Err(error) => Some(format!("it has no size limit: {error}")),
-            })
-        }
-        Backend::Directory => fs_err::symlink_metadata(volume.folder.data()).map(|_| None),
     };
-    let mounted = || mount.filter(|_| !volume.record.backend.is_block()).and_then(mount_problem);
-    mounted().or(stored.unwrap_or_else(|error| Some(error.to_string())))
+    find().unwrap_or_else(|error| Some(error.to_problem(&volume.id)))
 }
 
-/// A directory has no limit, so one that is a quarter past its size takes what others count on.
-pub fn overuse(volume: &Volume, used: u64) -> Option<String> {
+pub fn without_pv(id: &VolumeId) -> Problem {
+    let message = format!("The volume {id} has no PV, so no pod can use it. Its data is kept.");
+    Problem::error(Code::VolumeWithoutPv, id, message, "Give it a PV and a claim again.")
+        .with_command(format!("csi-plugin recover {id} | kubectl apply -f -"))
+}
+
+/// Reports a directory volume that is more than a quarter past its size. Nothing else limits it.
+pub fn overuse(volume: &Volume, used: u64) -> Option<Problem> {
     let size = volume.record.capacity_bytes;
-    (volume.record.backend == Backend::Directory && used > size.saturating_add(size / 4)).then(|| {
-        format!(
-            "it holds far more than its size of {}, and nothing stops it from filling the pool; \
-             remove files, or raise its claim's request",
-            text::size(size)
-        )
-    })
+    (volume.record.backend == Backend::Directory && used > size.saturating_add(size / 4)).then(
+        || {
+            let (name, size) = (volume.describe(), text::size(size));
+            let message = format!(
+                "The {name} holds far more than its size of {size}, and can fill the pool."
+            );
+            let remedy = "Remove files from it, or raise its claim's request.";
+            Problem::error(Code::VolumeOverSize, &volume.id, message, remedy)
+        },
+    )
 }
 
-fn image_problem(path: &Path) -> io::Result<Option<&'static str>> {
-    Ok(if image::has_holes(path)? {
-        Some("its image has holes, so a full pool could lose writes; restart its pod")
+/// Checks that the volume still has its space and its limit. A mount restores both.
+fn storage_problem(pool: &Pool, volume: &Volume) -> io::Result<Option<Problem>> {
+    let (image, data) = (volume.folder.image(), volume.folder.data());
+    let (code, what) = match volume.record.backend {
+        Backend::Image { .. } if image::has_holes(&image)? => (
+            Code::VolumeSpaceNotReserved,
+            "has holes in its image, so a full pool could lose its writes".into(),
+        ),
+        Backend::Image { .. } if image::shares_blocks(&image)? => (
+            Code::VolumeSpaceNotReserved,
+            "shares blocks with a copy, so a full pool would fail its writes".into(),
+        ),
+        Backend::Image { .. } => return Ok(None),
+        Backend::Quota { project } => match quota::check(pool, &data, project) {
+            Ok(usage) if usage.limit > 0 => return Ok(None),
+            Ok(_) => (Code::VolumeLimitMissing, "has no size limit".into()),
+            Err(error) => (Code::VolumeLimitMissing, format!("has no size limit, because {error}")),
+        },
+        Backend::Directory => return fs_err::symlink_metadata(data).map(|_| None),
+    };
+    let message = format!("The {} {what}.", volume.describe());
+    Ok(Some(Problem::error(code, &volume.id, message, "Restart its pod.")))
+}
+
+fn warning(volume: &Volume) -> Option<Problem> {
+    let is_ext4 = volume.record.backend == Backend::Image { filesystem: Filesystem::Ext4 };
+    let (code, what, remedy) = if is_ext4 && image::program("e2fsck").is_none() {
+        (Code::FilesystemNotChecked, "is mounted without a check", "Install e2fsprogs.")
+    } else if volume.folder.path().join(group::UNFINISHED).exists() {
+        let remedy = "Look for immutable or damaged files. The next mount tries again.";
+        (Code::FsGroupIncomplete, "has files that could not be given to the pod's fsGroup", remedy)
     } else {
-        image::shares_blocks(path)?.then_some("its image shares blocks with a copy, so a full pool would fail its writes; restart its pod")
-    })
+        return None;
+    };
+    Some(Problem::warning(code, &volume.id, format!("The {} {what}.", volume.describe()), remedy))
 }
 
-/// After an I/O error XFS fails every call, and ext4 turns read-only.
-fn mount_problem(mount: &Mount) -> Option<String> {
-    let way_out = "read the kernel's log (`journalctl -k`), and then stop all of its pods and start them again";
+/// After an I/O error, XFS fails every call, and ext4 turns read-only.
+fn mount_problem(volume: &Volume, mount: &Mount) -> Option<Problem> {
     // Before Linux 6.15, an ext4 that has shut down shows it only when something is read.
     let probe = match rustix::fs::lgetxattr(&mount.point, "user.relight", &mut [0_u8; 0]) {
         Err(Errno::IO) => Err(Errno::IO),
         _ => rustix::fs::lstat(&mount.point).and_then(|_| rustix::fs::statvfs(&mount.point)),
     };
-    match probe {
-        // It was unmounted this instant.
-        Err(Errno::NOENT) => None,
-        Err(error) => Some(format!("its filesystem has shut down ({error}); {way_out}")),
-        Ok(disk)
-            if mount.has_failed
-                || (disk.f_flag.contains(StatVfsMountFlags::RDONLY) && !mount.has("ro")) =>
-        {
-            Some(format!("its filesystem has turned read-only; {way_out}"))
-        }
-        Ok(_) => None,
-    }
+    let is_read_only =
+        |disk: &StatVfs| disk.f_flag.contains(StatVfsMountFlags::RDONLY) && !mount.has("ro");
+    let what = match probe {
+        Ok(disk) if mount.has_failed || is_read_only(&disk) => "has turned read-only".into(),
+        // ENOENT means that it has just been unmounted.
+        Ok(_) | Err(Errno::NOENT) => return None,
+        Err(error) => format!("has shut down ({error})"),
+    };
+    Some(Problem::error(
+        Code::VolumeFilesystemFailed,
+        &volume.id,
+        format!("The filesystem of {} {what}, so its pods cannot write.", volume.describe()),
+        "Read the kernel's log (`journalctl -k`). Then stop all of its pods, and start them again.",
+    ))
 }
 
 /// The numbers that `df` shows a pod.
 pub fn measure(mount: &Mount) -> io::Result<StatVfs> {
-    rustix::fs::statvfs(&mount.point).doing(|| format!("measure {}", mount.point.display()))
+    rustix::fs::statvfs(&mount.point).io_context(|| format!("measure {}", mount.point.display()))
 }
 
-/// `None` for raw block. For a directory this walks the whole tree.
+/// Returns `None` for raw block. For a directory volume, this walks the whole tree.
 pub fn used_bytes(pool: &Pool, volume: &Volume, mount: Option<&Mount>) -> io::Result<Option<u64>> {
     match (volume.record.backend, mount) {
         (backend, _) if backend.is_block() => Ok(None),
@@ -106,7 +131,7 @@ pub fn used_bytes(pool: &Pool, volume: &Volume, mount: Option<&Mount>) -> io::Re
     }
 }
 
-/// A file with several names counts once, and a folder that cannot be read not at all.
+/// A file with several hard links counts once. A folder that cannot be read is skipped.
 pub fn directory_bytes(volume: &Volume) -> io::Result<u64> {
     let mut bytes = 0_u64;
     let mut add = |folder: BorrowedFd<'_>, name: &CStr, is_folder| {
@@ -140,6 +165,6 @@ mod tests {
         std::fs::hard_link(at("a"), at("b")).unwrap();
         assert_eq!(problem(), None);
         std::fs::write(at("c"), noise(200)).unwrap();
-        assert!(problem().unwrap().contains("its size of 1Mi"));
+        assert!(problem().unwrap().message.contains("its size of 1Mi"));
     }
 }

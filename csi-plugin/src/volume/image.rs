@@ -1,25 +1,30 @@
 //! The image back end: a file that owns all of its blocks, on a loop device.
 //!
-//! A hole in it would be filled only when written to. On a full disk that write is lost, and a
-//! second fsync even reports success. So nothing here may leave one.
+//! A hole in the file gets its blocks only when it is written to. On a full disk that write is lost,
+//! and a second fsync even reports success. So no function here may leave a hole.
 
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
+use common::disk::durable::{self, missing_is_fine};
+use common::problem::Problem;
+use common::report::Reporter;
+use common::text;
 use fs_err::os::unix::fs::{FileExt, OpenOptionsExt};
 use fs_err::{File, OpenOptions};
 use rustix::fs::{FallocateFlags, IFlags, OFlags};
-use rustix::thread::CapabilitySet;
 
-use crate::error::{Doing, Error, Result};
-use crate::kernel::loop_device::{self, Loop};
+use super::mounts::Mounts;
+use crate::code::Code;
+use crate::error::{Error, IoContext, Result};
+use crate::kernel::loop_device::{self, LoopDevice};
 use crate::kernel::{extents, resize};
-use crate::pool::{self, Filesystem, Volume};
+use crate::pool::{self, Filesystem, Volume, VolumeId};
 use crate::quantity::MIB;
 
-const BLOCK: u64 = 4096;
+pub const BLOCK: u64 = 4096;
 
 /// Makes the file and gives it `size` bytes of disk.
 pub fn allocate(path: &Path, size: u64) -> Result<()> {
@@ -38,43 +43,31 @@ pub fn allocate(path: &Path, size: u64) -> Result<()> {
 
 /// Formats a new image. Nothing else in this program runs mkfs.
 pub fn format(path: &Path, filesystem: Filesystem) -> Result<()> {
-    let maxpct = format!("maxpct={}", resize::XFS_INODE_PERCENT);
-    // No discard and no lazy initialisation: both punch holes.
-    let options: &[&str] = match filesystem {
-        Filesystem::Xfs => &["-q", "-K", "-b", "size=4096", "-s", "size=4096", "-i", &maxpct],
-        Filesystem::Ext4 => &[
-            "-q",
-            "-F",
-            "-b",
-            "4096",
-            "-I",
-            "256",
-            "-m",
-            "0",
-            "-e",
-            "remount-ro",
-            "-O",
-            "has_journal",
-            "-E",
-            "nodiscard,lazy_itable_init=0,lazy_journal_init=0",
-        ],
-        Filesystem::None => return Ok(common::disk::durable::sync(path)?),
+    // Discards and lazy initialisation are turned off, because both punch holes in the image.
+    let options = match filesystem {
+        Filesystem::Xfs => {
+            format!("-q -K -b size=4096 -s size=4096 -i maxpct={}", resize::XFS_INODE_PERCENT)
+        }
+        Filesystem::Ext4 => "-q -F -b 4096 -I 256 -m 0 -e remount-ro -O has_journal \
+                             -E nodiscard,lazy_itable_init=0,lazy_journal_init=0"
+            .into(),
+        Filesystem::None => return Ok(durable::sync(path)?),
     };
     let name = filesystem.name();
     let program =
         mkfs(filesystem).ok_or_else(|| Error::NoRoom(format!("this node has no mkfs.{name}")))?;
     let output = Command::new(program)
-        .args(options)
+        .args(options.split(' '))
         .arg(path)
         .stdin(Stdio::null())
         .output()
-        .doing(|| format!("run mkfs.{name}"))?;
+        .io_context(|| format!("run mkfs.{name}"))?;
     if !output.status.success() {
-        let said = String::from_utf8_lossy(&output.stderr);
+        let output = text::decode(&output.stderr);
         return Err(io::Error::other(format!(
             "mkfs.{name} failed ({}): {}",
             output.status,
-            said.trim()
+            output.trim()
         ))
         .into());
     }
@@ -104,18 +97,31 @@ pub fn shares_blocks(path: &Path) -> io::Result<bool> {
     extents::are_shared(&File::open(path)?)
 }
 
-/// Gives the file blocks of its own wherever a restore or a copy left it without. The content stays.
-pub fn mend(path: &Path) -> io::Result<()> {
-    if has_holes(path)? {
+/// Gives the image its own blocks wherever a restore or a copy left it without. The content does not
+/// change.
+pub fn reserve_missing_blocks(reporter: &Reporter, volume: &Volume) -> io::Result<()> {
+    let path = &volume.folder.image();
+    let mut has_changed = has_holes(path)?;
+    if has_changed {
         fill(&open(path)?)?;
     }
     if shares_blocks(path)? {
         let file = open(path)?;
         let unshare = FallocateFlags::UNSHARE_RANGE | FallocateFlags::KEEP_SIZE;
-        // Not fatal: it takes as much room as the copy, and a write that finds none fails honestly.
-        if let Err(error) = rustix::fs::fallocate(&file, unshare, 0, file.metadata()?.len()) {
-            tracing::warn!("{} still shares blocks with a copy: {error}", path.display());
+        // This needs as much room as a copy. Without it, a write to a full pool fails with an error
+        // and is not silently lost, so the mount can go ahead.
+        match rustix::fs::fallocate(&file, unshare, 0, file.metadata()?.len()) {
+            Ok(()) => has_changed = true,
+            Err(error) => {
+                tracing::warn!("{} still shares blocks with a copy: {error}", path.display())
+            }
         }
+    }
+    if has_changed {
+        let message =
+            format!("Reserved the blocks that the image of {} lacked.", volume.describe());
+        let repair = Problem::repaired(Code::VolumeSpaceReserved, &volume.id, message);
+        reporter.repaired("repair", "image-space", repair);
     }
     Ok(())
 }
@@ -125,60 +131,30 @@ pub fn extend(path: &Path, size: u64) -> io::Result<()> {
     let file = open(path)?;
     let length = file.metadata()?.len();
     if size > length {
-        // A failed fallocate keeps what it got. No device has been told of that part yet.
+        // A failed fallocate keeps what it allocated. No loop device uses that part yet, so it can be
+        // cut off.
         reserve(&file, length, size - length)
             .or_else(|error| file.set_len(length).and(Err(error)))?;
     }
     file.sync_all()
 }
 
-/// For an image that is being deleted. XFS frees an unlinked file in the background, and a volume
-/// that is asked for at once would find no room. An image that has a second name is somebody's backup.
-pub fn give_space_back(path: &Path) {
+/// Truncates an image that is being deleted. XFS frees an unlinked file in the background, so a
+/// volume that is created right afterwards would find no room. An image with a second hard link is
+/// somebody's backup, and is left alone.
+pub fn free_blocks(path: &Path) {
     if path.symlink_metadata().is_ok_and(|found| found.is_file() && found.nlink() == 1) {
-        // Unlinking it frees the space too, only later.
+        // A failure does no harm, because the unlink frees the space too.
         let _ = open(path).and_then(|file| file.set_len(0));
     }
 }
 
-/// Fails if [`grow_content`] would, before any space is taken.
-pub fn check_can_grow(filesystem: Filesystem) -> Result<()> {
-    let capabilities = rustix::thread::capabilities(None).map_err(io::Error::from)?.effective;
-    if filesystem == Filesystem::Ext4 && !capabilities.contains(CapabilitySet::SYS_RESOURCE) {
-        return Err(Error::Blocked(
-            "growing ext4 needs CAP_SYS_RESOURCE, which this host withholds; copy the data to a larger volume".into(),
-        ));
-    }
-    Ok(())
-}
-
-/// Makes the devices and the filesystem as large as the file, whether or not a pod has them.
-pub fn grow_content(volume: &Volume, filesystem: Filesystem, size: u64) -> Result<()> {
-    for device in devices(volume)? {
-        device.refresh_size()?;
-    }
-    let grow = match filesystem {
-        Filesystem::Ext4 => resize::ext4,
-        Filesystem::Xfs => resize::xfs,
-        Filesystem::None => return Ok(()),
-    };
-    let device = device(volume, filesystem, false)?;
-    let number = device.number();
-    let grown = super::filesystem::mount(volume, filesystem, &device, &[]).and_then(|mount| {
-        let root = mount.root()?;
-        grow(&root, size / BLOCK)?;
-        Ok(rustix::fs::syncfs(&root).doing(|| "sync the grown filesystem".into())?)
-    });
-    drop(device);
-    loop_device::renew(number);
-    grown
-}
-
 /// The volume's device, which is attached if need be.
 ///
-/// The kernel would attach one file twice, and two mounts that know nothing of each other destroy
-/// a filesystem. So this looks first, and the caller has the volume to itself.
-pub fn device(volume: &Volume, filesystem: Filesystem, read_only: bool) -> io::Result<Loop> {
+/// The kernel allows one file on two devices, and two independent mounts would destroy the
+/// filesystem. So this looks for an existing device first, and the caller must hold the volume's
+/// lock.
+pub fn device(volume: &Volume, filesystem: Filesystem, read_only: bool) -> io::Result<LoopDevice> {
     let mut found = None;
     for device in devices(volume)? {
         if device.is_read_only()? == read_only {
@@ -187,7 +163,7 @@ pub fn device(volume: &Volume, filesystem: Filesystem, read_only: bool) -> io::R
     }
     let device = match found {
         Some(device) => device,
-        None => Loop::attach(&volume.folder.image(), filesystem.sector_bytes(), read_only)?,
+        None => LoopDevice::attach(&volume.folder.image(), filesystem.sector_bytes(), read_only)?,
     };
     if !read_only {
         device.forbid_discard()?;
@@ -196,21 +172,38 @@ pub fn device(volume: &Volume, filesystem: Filesystem, read_only: bool) -> io::R
 }
 
 /// The devices that the volume's image is attached to, by us or by anyone.
-pub fn devices(volume: &Volume) -> io::Result<Vec<Loop>> {
+pub fn devices(volume: &Volume) -> io::Result<Vec<LoopDevice>> {
     let named = loop_device::list()?
         .into_iter()
         .filter(|found| pool::volume_of(&found.file).as_ref() == Some(&volume.id));
-    named.filter_map(|found| Loop::open(found.number, &volume.folder.image()).transpose()).collect()
+    named
+        .filter_map(|found| LoopDevice::open(found.number, &volume.folder.image()).transpose())
+        .collect()
 }
 
-/// The bytes in use by the superblock's account, which is exact after a clean unmount.
+/// Detaches the image's loop devices that no mount uses.
+pub fn release_devices(volume: &Volume) -> io::Result<()> {
+    let devices = missing_is_fine(devices(volume))?.unwrap_or_default();
+    for number in devices.into_iter().map(|device| device.number()).collect::<Vec<_>>() {
+        if !Mounts::read()?.uses_device(number) {
+            release(number, &volume.id)?;
+        }
+    }
+    Ok(())
+}
+
+pub fn release(device: u32, id: &VolumeId) -> io::Result<()> {
+    loop_device::release(device, |file| pool::volume_of(file).as_ref() == Some(id))
+}
+
+/// The bytes in use according to the superblock, which is exact after a clean unmount.
 pub fn used_when_unmounted(path: &Path, filesystem: Filesystem) -> io::Result<Option<u64>> {
     let file = File::open(path)?;
     let read = |offset| {
         let mut bytes = [0; 8];
         file.read_exact_at(&mut bytes, offset).map(|()| bytes)
     };
-    // ext4 keeps the two halves of a count apart.
+    // ext4 stores the low and high halves of a count in separate fields.
     let halves = |low, high| {
         io::Result::Ok(
             u64::from_le_bytes(read(low)?) & 0xffff_ffff | u64::from_le_bytes(read(high)?) << 32,
@@ -228,7 +221,8 @@ fn open(path: &Path) -> io::Result<File> {
     OpenOptions::new().write(true).custom_flags(OFlags::NOFOLLOW.bits().cast_signed()).open(path)
 }
 
-/// In pieces, because XFS wants a range's whole size free even where the file has it already.
+/// Allocates the whole file in pieces, because XFS needs a range's full size to be free even where it
+/// is allocated already.
 fn fill(file: &File) -> io::Result<()> {
     let length = file.metadata()?.len();
     for start in (0..length).step_by(16 << 20) {
@@ -242,5 +236,5 @@ fn fill(file: &File) -> io::Result<()> {
 
 fn reserve(file: &File, start: u64, length: u64) -> io::Result<()> {
     rustix::fs::fallocate(file, FallocateFlags::empty(), start, length)
-        .doing(|| format!("set space aside for {}", file.path().display()))
+        .io_context(|| format!("set space aside for {}", file.path().display()))
 }

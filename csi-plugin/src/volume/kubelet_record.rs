@@ -1,4 +1,4 @@
-//! The kubelet's `vol_data.json`, in which it notes whose a mount is.
+//! The kubelet's `vol_data.json`, in which it records the driver and the volume behind a mount.
 //!
 //! Without that file the kubelet never asks us to unmount, and the pod stays Terminating. All that
 //! it needs from the file follows from the mount, so we write it again.
@@ -7,19 +7,30 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use common::disk::{durable, small_file};
-use common::legacy::logging;
+use common::problem::Problem;
 use serde_json::{Value, json};
 
 use super::mounts::Mounts;
+use crate::code::Code;
 use crate::names::DRIVER;
-use crate::pool::VolumeId;
+use crate::pool::{PoolConfig, VolumeId};
 
 /// A record that is missing or torn.
 #[derive(Debug, PartialEq)]
 pub struct Lost {
-    pub file: PathBuf,
+    file: PathBuf,
     /// The name of the PV.
     pv: String,
+}
+
+impl Lost {
+    pub fn problem(&self, id: &VolumeId) -> Problem {
+        let file = self.file.display();
+        let message = format!("The kubelet has lost {file}, so the pod would stay Terminating.");
+        let remedy = "The daemon writes it again within a minute, or at once when it is restarted.";
+        Problem::error(Code::KubeletRecordLost, id, message, remedy)
+            .with_command("systemctl restart csi-plugin")
+    }
 }
 
 /// The lost records of the mounts of volume `id` under the kubelet's `root`.
@@ -28,9 +39,10 @@ pub fn lost(root: &Path, mounts: &Mounts, id: &VolumeId) -> Vec<Lost> {
     mounts.of(id).filter_map(|mount| lost_for(&root, &mount.point)).collect()
 }
 
-/// The caller has the volume to itself, so the kubelet cannot be removing the record meanwhile.
-pub fn restore(root: &Path, id: &VolumeId, node: &str) -> io::Result<()> {
-    for Lost { file, pv } in lost(root, &Mounts::read()?, id) {
+/// Writes the lost records again. The caller holds the volume's lock, so the kubelet cannot be
+/// unmounting it and removing a record at the same time.
+pub fn restore(config: &PoolConfig, id: &VolumeId, node: &str) -> io::Result<()> {
+    for Lost { file, pv } in lost(&config.kubelet_root, &Mounts::read()?, id) {
         let record = json!({
             "specVolID": pv,
             "volumeHandle": id.as_str(),
@@ -40,8 +52,9 @@ pub fn restore(root: &Path, id: &VolumeId, node: &str) -> io::Result<()> {
         });
         durable::create_folder(durable::parent(&file), 0o750)?;
         durable::write(&file, record.to_string().as_bytes())?;
-        let message = format!("wrote the kubelet's lost {} again", file.display());
-        logging::change("rebuild", "kubelet-record", id, message);
+        let message = format!("Wrote the kubelet's lost {} again.", file.display());
+        let repair = Problem::repaired(Code::KubeletRecordRestored, id, message);
+        config.context.reporter.repaired("rebuild", "kubelet-record", repair);
     }
     Ok(())
 }

@@ -1,9 +1,10 @@
 //! Operations on one volume. Each can be repeated, and finishes what a crash interrupted.
 //!
-//! They block, and expect that no other runs on the same volume: see [`crate::driver`].
+//! They block, and expect the volume to be locked: see [`crate::driver`].
 
 pub mod create;
 pub mod delete;
+mod ext4_check;
 mod filesystem;
 pub mod group;
 pub mod grow;
@@ -14,4 +15,5 @@ pub mod mount_flags;
 pub mod mounts;
 pub mod publish;
 mod quota;
-pub mod wish;
+pub mod request;
+mod xfs_check;

@@ -4,10 +4,10 @@ use rustix::mount::MountAttrFlags as Attribute;
 
 use crate::error::{Error, Result};
 
-/// Of all options together, as in the CSI specification.
+/// The limit for all options together, from the CSI specification.
 const SIZE_LIMIT: usize = 4 << 10;
 
-/// Each with the flags that it clears, and those that it sets.
+/// The options that any mount accepts, each with the flags that it clears and those that it sets.
 const GENERIC: [(&str, Attribute, Attribute); 17] = {
     const NONE: Attribute = Attribute::empty();
     const ATIME: Attribute = Attribute::MOUNT_ATTR__ATIME;
@@ -35,7 +35,7 @@ const GENERIC: [(&str, Attribute, Attribute); 17] = {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct MountFlags {
     pub attributes: Attribute,
-    /// For ext4 or XFS itself, so only an image can have them.
+    /// The options for ext4 or XFS itself. Only an image can have them.
     pub filesystem: Vec<String>,
 }
 
@@ -58,9 +58,9 @@ impl MountFlags {
         for option in lists.iter().flatten().map(String::as_str) {
             if let Some((_, clears, sets)) = GENERIC.iter().find(|(name, ..)| *name == option) {
                 flags.attributes = flags.attributes.difference(*clears).union(*sets);
-            } else if let Some(harm) = harm(option) {
+            } else if let Some(why_refused) = why_refused(option) {
                 return Err(Error::Invalid(format!(
-                    "the mount option {:?} {harm}; remove it",
+                    "the mount option {:?} {why_refused}; remove it",
                     name(option)
                 )));
             } else {
@@ -107,12 +107,13 @@ fn split(list: &str) -> Result<Vec<String>> {
     Ok(options.filter(|option| !option.is_empty()).collect())
 }
 
-/// Without the value, which the specification warns may be a secret.
+/// The option's name. Messages leave the value out, because the specification warns that it may be a
+/// secret.
 fn name(option: &str) -> &str {
     option.split_once('=').map_or(option, |(name, _)| name)
 }
 
-fn harm(option: &str) -> Option<&'static str> {
+fn why_refused(option: &str) -> Option<&'static str> {
     match name(option) {
         "discard" => Some("would give the volume's space back"),
         "nobarrier" | "norecovery" | "noload" => Some("loses acknowledged writes in a power cut"),

@@ -1,4 +1,5 @@
-//! Which mounts are which volume's, by the kernel's account alone.
+//! Finds each volume's mounts. It uses only the mount table and sysfs, so it works when the pool is
+//! gone.
 
 use std::collections::HashMap;
 use std::io;
@@ -14,7 +15,7 @@ use crate::pool::{self, VolumeId};
 #[derive(Debug)]
 pub struct Mounts {
     entries: Vec<Entry>,
-    /// Places in `entries`, in order.
+    /// Indices into `entries`, in ascending order.
     by_volume: HashMap<VolumeId, Vec<usize>>,
 }
 
@@ -22,9 +23,9 @@ pub struct Mounts {
 pub struct Entry {
     pub mount: Mount,
     pub volume: Option<VolumeId>,
-    /// The loop device that this mounts the node of, or a filesystem on.
+    /// The loop device whose node or filesystem is mounted here.
     pub device: Option<u32>,
-    /// It is the node of a loop device that is attached to nothing any more.
+    /// This is a bind mount of the node of a loop device that is no longer attached.
     pub stale: bool,
 }
 

@@ -1,40 +1,38 @@
-//! Giving a volume to a pod, and taking it back. Neither formats, creates or removes data.
+//! Mounting a volume for a pod, and unmounting it. Neither formats, creates or removes data.
 
 use std::io;
 use std::os::fd::AsFd;
 use std::path::Path;
 
 use common::disk::durable::missing_is_fine;
-use common::legacy::logging;
 use common::text;
 use rustix::fs::Gid;
 use rustix::mount::MountAttrFlags;
 
 use super::mounts::{self, Entry, Mounts};
-use super::wish::Wish;
-use super::{create, delete, filesystem, group, image, kubelet_record, quota};
-use crate::error::{Doing, Error, Result};
-use crate::kernel::loop_device;
-use crate::kernel::mount::{self, Detached};
-use crate::pool::{self, Backend, Filesystem, Pool, Volume, VolumeId};
+use super::request::VolumeRequest;
+use super::{delete, filesystem, group, image, kubelet_record, quota};
+use crate::error::{Error, IoContext, Result};
+use crate::kernel::mount::{self, DetachedMount};
+use crate::pool::{Backend, Filesystem, Pool, PoolConfig, Volume, VolumeId};
 
 /// How a pod wants a volume.
 #[derive(Clone, Debug)]
-pub struct Use {
-    pub wish: Wish,
+pub struct PublishOptions {
+    pub request: VolumeRequest,
     /// The pod's `fsGroup`.
     pub group: Option<Gid>,
-    /// No other target may have it meanwhile.
+    /// The volume must not be mounted at any other target.
     pub exclusive: bool,
 }
 
-impl Use {
+impl PublishOptions {
     pub fn make_read_only(&mut self) {
-        self.wish.flags.attributes |= MountAttrFlags::MOUNT_ATTR_RDONLY;
+        self.request.flags.attributes |= MountAttrFlags::MOUNT_ATTR_RDONLY;
     }
 }
 
-pub fn publish(pool: &Pool, id: &VolumeId, target: &str, wanted: &Use) -> Result<()> {
+pub fn publish(pool: &Pool, id: &VolumeId, target: &str, wanted: &PublishOptions) -> Result<()> {
     let real_target = mounts::real_target(target)?;
     let mut volume = pool.get(id)?;
     let target = real_target.ok_or_else(|| {
@@ -49,7 +47,7 @@ pub fn publish(pool: &Pool, id: &VolumeId, target: &str, wanted: &Use) -> Result
         None => {}
     }
     wanted
-        .wish
+        .request
         .check(&volume.record)
         .map_err(|how| Error::Blocked(format!("volume {id} cannot be used so: {how}")))?;
     if let Some(other) = mounts.of(id).next().filter(|_| wanted.exclusive) {
@@ -59,31 +57,42 @@ pub fn publish(pool: &Pool, id: &VolumeId, target: &str, wanted: &Use) -> Result
         )));
     }
 
-    delete::check_whole(&volume)?;
-    create::confirm(&mut volume)?;
+    delete::check_not_half_deleted(&volume)?;
+    // From now on the volume may hold data, so it must not be discarded as unused.
+    if std::mem::take(&mut volume.record.provisional) {
+        volume.folder.save(&volume.record)?;
+    }
     make_target(&target, volume.record.backend.is_block())?;
     // After most errors the kubelet never unpublishes, so nothing may be left half done.
     attach(pool, &volume, &target, wanted).inspect_err(|_| {
-        if let Err(error) = release_devices(&volume).and(remove_target(&target)) {
+        if let Err(error) = image::release_devices(&volume).and(remove_target(&target)) {
             tracing::warn!("cannot undo the failed publication of {id}: {error}");
         }
     })?;
-    logging::change("publish", "csi-call", id, format!("published {id} at {}", target.display()));
+    pool.reporter().changed(
+        "publish",
+        "csi-call",
+        id,
+        format!("published {id} at {}", target.display()),
+    );
     Ok(())
 }
 
-/// Needs neither the record nor the pool, since the kubelet retries a failure for ever.
+/// This works without the record and without the pool, because the kubelet retries a failure for
+/// ever.
 pub fn unpublish(
+    config: &PoolConfig,
     pool: Option<&Pool>,
-    kubelet_root: &Path,
     id: Option<&VolumeId>,
     target: &str,
 ) -> Result<()> {
     if let Some(target) = mounts::real_target(target)? {
         pool.map_or(Ok(()), |pool| check_outside(pool, &target))?;
-        // A volume whose folder was moved out of the pool is no longer known by its path. But the
-        // kubelet gives each of its targets to one volume only.
-        let is_kubelets = kubelet_root
+        // A volume whose folder was moved out of the pool cannot be recognised by its path. But the
+        // kubelet uses each target for one volume only, so whatever is mounted at one of its targets
+        // is that volume.
+        let is_kubelets = config
+            .kubelet_root
             .canonicalize()
             .is_ok_and(|root| kubelet_record::file_for(&root, &target).is_some());
         while let Some(entry) = Mounts::read()?.at(&target) {
@@ -97,7 +106,7 @@ pub fn unpublish(
                 )));
             };
             mount::unmount(&target)?;
-            logging::change(
+            config.context.reporter.changed(
                 "unpublish",
                 "csi-call",
                 id,
@@ -106,30 +115,15 @@ pub fn unpublish(
             if let Some(number) = entry.device
                 && !Mounts::read()?.uses_device(number)
             {
-                release(number, id)?;
+                image::release(number, id)?;
             }
         }
         remove_target(&target)?;
     }
     match pool.zip(id).and_then(|(pool, id)| pool.find(id).ok().flatten()) {
-        Some(volume) => Ok(release_devices(&volume)?),
+        Some(volume) => Ok(image::release_devices(&volume)?),
         None => Ok(()),
     }
-}
-
-/// Lets go of the image's devices that no mount uses.
-pub(super) fn release_devices(volume: &Volume) -> io::Result<()> {
-    let devices = missing_is_fine(image::devices(volume))?.unwrap_or_default();
-    for number in devices.into_iter().map(|device| device.number()).collect::<Vec<_>>() {
-        if !Mounts::read()?.uses_device(number) {
-            release(number, &volume.id)?;
-        }
-    }
-    Ok(())
-}
-
-fn release(device: u32, id: &VolumeId) -> io::Result<()> {
-    loop_device::release(device, |file| pool::volume_of(file).as_ref() == Some(id))
 }
 
 fn check_outside(pool: &Pool, target: &Path) -> Result<()> {
@@ -139,13 +133,13 @@ fn check_outside(pool: &Pool, target: &Path) -> Result<()> {
     Ok(())
 }
 
-fn check_same(entry: &Entry, volume: &Volume, wanted: &Use) -> Result<()> {
-    let (mount, flags) = (&entry.mount, &wanted.wish.flags);
+fn check_same(entry: &Entry, volume: &Volume, wanted: &PublishOptions) -> Result<()> {
+    let (mount, flags) = (&entry.mount, &wanted.request.flags);
     let differs =
         |how| Err(Error::Differs(format!("{} is already mounted {how}", mount.point.display())));
     if entry.volume.as_ref() != Some(&volume.id) {
         differs("with something else")
-    } else if wanted.wish.check(&volume.record).is_err() {
+    } else if wanted.request.check(&volume.record).is_err() {
         differs("as another kind of volume")
     } else if mount.has("ro") != flags.is_read_only()
         || !flags.restrictions().all(|name| mount.has(name))
@@ -156,8 +150,8 @@ fn check_same(entry: &Entry, volume: &Volume, wanted: &Use) -> Result<()> {
     }
 }
 
-fn attach(pool: &Pool, volume: &Volume, target: &Path, wanted: &Use) -> Result<()> {
-    let flags = &wanted.wish.flags;
+fn attach(pool: &Pool, volume: &Volume, target: &Path, wanted: &PublishOptions) -> Result<()> {
+    let flags = &wanted.request.flags;
     let is_image = matches!(volume.record.backend, Backend::Image { .. });
     let source = if is_image { volume.folder.image() } else { volume.folder.data() };
     let found = missing_is_fine(fs_err::symlink_metadata(&source))?;
@@ -170,32 +164,34 @@ fn attach(pool: &Pool, volume: &Volume, target: &Path, wanted: &Use) -> Result<(
 
     let mount = match volume.record.backend {
         Backend::Image { filesystem: Filesystem::None } => {
-            image::mend(&source)?;
+            image::reserve_missing_blocks(pool.reporter(), volume)?;
             // A read-only bind of a device node still takes writes: the device itself must refuse.
             let device = image::device(volume, Filesystem::None, flags.is_read_only())?;
-            device.stay()?;
-            Detached::bind(device.path())?
+            device.disable_autoclear()?;
+            DetachedMount::bind(device.path())?
         }
         Backend::Image { filesystem } => {
-            image::mend(&source)?;
-            // Writable underneath also for a reader: the journal may need replaying, and a writer may join.
+            image::reserve_missing_blocks(pool.reporter(), volume)?;
+            // The device is writable even for a reader, because the journal may need a replay, and a
+            // writer may come later.
             let device = image::device(volume, filesystem, false)?;
-            filesystem::mount(volume, filesystem, &device, &flags.filesystem)?
+            filesystem::mount(pool.reporter(), volume, filesystem, &device, &flags.filesystem)?
         }
         Backend::Quota { project } => {
-            // A pod that has its data and no limit is better off than one that has neither.
+            // The volume is mounted even without its limit. Housekeeping reports that.
             if let Err(error) = quota::restore(pool, volume, project) {
                 tracing::warn!("volume {} has no size limit: {error}", volume.id);
             }
-            Detached::bind(&source)?
+            DetachedMount::bind(&source)?
         }
-        Backend::Directory => Detached::bind(&source)?,
+        Backend::Directory => DetachedMount::bind(&source)?,
     };
-    // Before the mount appears, as a repeated call does nothing more once it has.
+    // This comes before the mount is attached, because a repeated call does nothing once the mount
+    // exists.
     if let Some(group) = wanted.group.filter(|_| !flags.is_read_only()) {
-        let unfinished = volume.folder.path().join("fsgroup-unfinished");
+        let unfinished = volume.folder.path().join(group::UNFINISHED);
         let failures = group::apply(mount.root()?.as_fd(), group, &unfinished)
-            .doing(|| format!("give volume {} to the pod's fsGroup", volume.id))?;
+            .io_context(|| format!("give volume {} to the pod's fsGroup", volume.id))?;
         if failures > 0 {
             let files = text::count(failures, "file");
             tracing::warn!(
@@ -224,7 +220,8 @@ fn make_target(target: &Path, block: bool) -> Result<()> {
     Ok(())
 }
 
-/// Only if it is empty: whatever was written there with nothing mounted may be the only copy.
+/// Removes the target only if it is empty. Files that were written there with nothing mounted may be
+/// the only copy.
 fn remove_target(target: &Path) -> io::Result<()> {
     let removed = match missing_is_fine(fs_err::symlink_metadata(target))? {
         None => Ok(()),

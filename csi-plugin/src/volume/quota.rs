@@ -5,10 +5,11 @@ use std::os::fd::AsFd;
 use std::path::Path;
 
 use common::disk::tree;
-use common::legacy::logging;
+use common::problem::Problem;
 use rustix::fs::{self, AtFlags, FileType, OFlags};
 use rustix::io::Errno;
 
+use crate::code::Code;
 use crate::kernel::quota::{self, Quotas, Usage};
 use crate::pool::{Backend, PROJECTS, Pool, Record, Volume};
 
@@ -21,7 +22,7 @@ pub fn of(pool: &Pool) -> io::Result<Quotas> {
         .ok_or_else(|| io::Error::other("the pool's filesystem is not XFS mounted with prjquota"))
 }
 
-/// Drawn at random, so that a project that has just been freed is not taken again at once.
+/// Picks an unused project at random, so that one which has just been freed is not reused at once.
 pub fn free_project(quotas: &Quotas) -> io::Result<u32> {
     loop {
         let project = fastrand::u32(PROJECTS);
@@ -35,32 +36,32 @@ pub fn limit(quotas: &Quotas, project: u32, size: u64) -> io::Result<()> {
     quotas.set_limits(project, size, size / BYTES_PER_INODE)
 }
 
-/// Fails, with the way out, if the kernel does not hold `data` to a limit.
+/// Returns the project's usage. It fails if `data` is not in that project.
 pub fn check(pool: &Pool, data: &Path, project: u32) -> io::Result<Usage> {
     let usage = of(pool)?.usage(project)?;
     if quota::project_of(data)? != Some(project) {
-        return Err(io::Error::other(format!(
-            "its folder is not in project {project}; restart its pod"
-        )));
+        return Err(io::Error::other(format!("its folder is not in project {project}")));
     }
     Ok(usage)
 }
 
-/// Neither the project nor its limit is in the files, so a copy, a restore or a repair can lose them.
+/// Gives the volume its project and its limit again. A copy, a restore or a repair can lose both.
 pub fn restore(pool: &Pool, volume: &Volume, mut project: u32) -> io::Result<()> {
     let (quotas, data) = (of(pool)?, volume.folder.data());
     if quota::project_of(&data)? != Some(project) {
-        // The old one may still be the original's.
+        // Use a new project, because the volume that this was copied from may still have the old one.
         project = free_project(&quotas)?;
         volume
             .folder
             .save(&Record { backend: Backend::Quota { project }, ..volume.record.clone() })?;
         assign_tree(&data, project)?;
-        let message = format!("put the files of {} in the new project {project}", volume.id);
-        logging::change("repair", "project", &volume.id, message);
     }
     if quotas.usage(project)?.limit == 0 {
         limit(&quotas, project, volume.record.capacity_bytes)?;
+        let message =
+            format!("Gave {} its size limit again, in project {project}.", volume.describe());
+        let repair = Problem::repaired(Code::VolumeLimitRestored, &volume.id, message);
+        pool.reporter().repaired("repair", "project", repair);
     }
     Ok(())
 }

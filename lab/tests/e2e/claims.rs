@@ -1,4 +1,4 @@
-//! csi-plugin, as the owner of a claim meets it.
+//! Tests of csi-plugin from the point of view of a claim's owner.
 
 use anyhow::{Context, Result, ensure};
 use relight_lab::manifests::{claim, class, mounting, pod, unprivileged, with};
@@ -169,7 +169,7 @@ fn a_claim_grows_under_its_pod(namespace: &Namespace<'_>) -> Result<()> {
 
     namespace.apply(&[claim("data", "1Ti")])?;
     namespace.await_event("data", "no room")?;
-    // A growth that cannot be had must not keep the next pod from its data.
+    // A resize that fails must not keep the next pod from its data.
     namespace.kubectl("delete pod app")?;
     namespace.apply(&[mounting(pod("next"), "data")])?;
     namespace.await_ready(1)?;
@@ -190,7 +190,7 @@ fn a_claim_that_cannot_be_served_says_why(namespace: &Namespace<'_>) -> Result<(
         ),
         of_class(claim("typo", "1Mi"), "typo"),
         of_class(claim("eager", "1Mi"), "eager"),
-        // As if the scheduler had chosen on a capacity that was out of date.
+        // This is as if the scheduler had chosen the node from an out-of-date capacity.
         with(claim("late", "1Ti"), "metadata.annotations", chosen),
         claim("huge", "1Ti"),
     ])?;

@@ -13,7 +13,7 @@ crate::runner::tests! {
 
 /// The tests that need project quotas or CAP_SYS_RESOURCE, which the host may lack.
 const FOR_THE_MACHINE: [&str; 3] = ["quota::", "ext4::it_grows", "ext4::grow"];
-/// Those whose result depends on the kernel. They run on both.
+/// The tests whose result depends on the kernel. They run on both kinds of node.
 const FOR_BOTH: [&str; 4] =
     ["_errors", "volumes_made_at_once", "ext4::it_keeps", "block::it_keeps"];
 

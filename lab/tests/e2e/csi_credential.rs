@@ -2,18 +2,21 @@
 
 use anyhow::{Result, ensure};
 use relight_lab::manifests::{claim, mounting, pod, with};
-use relight_lab::{NODE, Namespace, wait};
+use relight_lab::{Lab, NODE, Namespace, wait};
 use serde_json::{Value, json};
 
-use crate::claims::volume_of;
+use crate::claims::{POOL, volume_of};
 
 crate::runner::tests! {
     OnNode: setup_can_be_repeated_printed_and_run_for_another_node,
         a_node_can_touch_only_its_own_volumes,
+        a_node_can_set_only_its_own_condition_and_write_only_its_own_events,
+        a_credential_from_before_the_condition_still_serves_volumes,
         a_revoked_credential_stays_revoked;
 }
 
 const KUBECTL: &str = "/opt/kubernetes/kubectl";
+const CONDITION: &str = "RelightCsiPluginProblem";
 
 fn setup_can_be_repeated_printed_and_run_for_another_node(
     Namespace { lab, .. }: &Namespace<'_>,
@@ -128,6 +131,106 @@ fn a_node_can_touch_only_its_own_volumes(namespace: &Namespace<'_>) -> Result<()
     Ok(())
 }
 
+fn a_node_can_set_only_its_own_condition_and_write_only_its_own_events(
+    Namespace { lab, .. }: &Namespace<'_>,
+) -> Result<()> {
+    lab.sh("csi-plugin setup --node-name other --node-kubeconfig /run/other.kubeconfig")?;
+    let (own, other) = ("/etc/relight/csi-plugin.kubeconfig", "/run/other.kubeconfig");
+    let attempt = |credential: &str, line: &str| {
+        lab.try_sh(&format!("{KUBECTL} --kubeconfig {credential} {line}"))
+    };
+    // kubectl reads the status before it patches it, and the credential may only patch it.
+    let patch = |credential: &str, path: &str, change: &Value| {
+        let view = |field| {
+            format!(
+                "$({KUBECTL} --kubeconfig {credential} config view --raw -o jsonpath={{{field}}})"
+            )
+        };
+        let (token, server) = (view(".users[0].user.token"), view(".clusters[0].cluster.server"));
+        let authority = view(".clusters[0].cluster.certificate-authority-data");
+        lab.sh(&format!(
+            "echo {authority} | base64 -d >/run/ca.pem; server={server}
+             curl -sS --cacert /run/ca.pem -X PATCH -H \"Authorization: Bearer {token}\" -d '{change}' \
+               -H 'Content-Type: application/strategic-merge-patch+json' \"${{server%/}}/api/v1/nodes/{path}?dryRun=All\""
+        ))
+    };
+    let status = format!("{NODE}/status");
+    let condition = |fields: Value| json!({"status": {"conditions": [fields]}});
+    let allowed = condition(json!({"type": CONDITION, "status": "True", "reason": "Test"}));
+    let answer: Value = serde_json::from_str(&patch(own, &status, &allowed)?)?;
+    ensure!(answer["kind"] == "Node", "{answer}");
+    for (credential, path) in [(other, status.as_str()), (own, "other/status"), (own, NODE)] {
+        let answer = patch(credential, path, &allowed)?;
+        ensure!(answer.contains("cannot patch resource"), "{path}: {answer}");
+    }
+    for change in [
+        condition(json!({"type": "Ready", "status": "False"})),
+        condition(json!({"type": "Ready", "$patch": "delete"})),
+        condition(json!({"type": "RelightPodRecoveryProblem", "status": "True", "reason": "Test"})),
+        json!({"status": {"capacity": {"example.com/thing": "1"}}}),
+        json!({"status": {"addresses": null}}),
+        json!({"status": {"nodeInfo": {"bootID": "another"}}}),
+        json!({"metadata": {"labels": {"added": "1"}}}),
+        json!({"metadata": {"labels": null}}),
+        json!({"metadata": {"annotations": {"added": "1"}}}),
+        json!({"metadata": {"finalizers": ["example.com/added"]}}),
+    ] {
+        let answer = patch(own, &status, &change)?;
+        ensure!(answer.contains("a node may"), "{change}: {answer}");
+    }
+
+    let event = |kind: &str, name: &str| {
+        let about = json!({"kind": kind, "name": name});
+        let event = json!({"apiVersion": "v1", "kind": "Event", "metadata": {"name": "test"}, "involvedObject": about});
+        format!("create -n default --dry-run=server --validate=false -f - <<'END'\n{event}\nEND")
+    };
+    attempt(own, &event("Node", NODE))?.expect(0, "")?;
+    for (credential, kind, name) in
+        [(own, "Node", "other"), (own, "Pod", "app"), (other, "Node", NODE)]
+    {
+        attempt(credential, &event(kind, name))?.expect(1, "a node may write events only")?;
+    }
+
+    // The daemon itself gets by with these rights.
+    let volume = format!("{POOL}/live/damaged");
+    lab.sh(&format!("mkdir {POOL}/creating/unfinished {volume}; systemctl restart csi-plugin"))?;
+    await_condition(lab, "True", "VolumeRecordDamaged")?;
+    Namespace { lab, name: "default".into() }.await_event(NODE, "volume unfinished had left")?;
+    lab.sh(&format!("rmdir {volume}; systemctl restart csi-plugin"))?;
+    await_condition(lab, "False", "NoProblem")
+}
+
+fn await_condition(lab: &Lab, status: &str, reason: &str) -> Result<()> {
+    wait::until(&format!("the condition is {status}"), || {
+        let conditions = &lab.get(&format!("node/{NODE}"))?["status"]["conditions"];
+        let is_wanted = |it: &Value| {
+            it["type"] == CONDITION && it["status"] == status && it["reason"] == reason
+        };
+        ensure!(conditions.as_array().is_some_and(|all| all.iter().any(is_wanted)), "{conditions}");
+        Ok(())
+    })
+}
+
+fn a_credential_from_before_the_condition_still_serves_volumes(
+    namespace: &Namespace<'_>,
+) -> Result<()> {
+    let lab = namespace.lab;
+    lab.kubectl(&format!(
+        r#"patch clusterrole relight-csi-own-node-{NODE} --type=json -p [{{"op":"remove","path":"/rules/1"}}]"#
+    ))?;
+    lab.sh("systemctl restart csi-plugin")?;
+    namespace.apply(&[claim("data", "16Mi"), mounting(pod("app"), "data")])?;
+    namespace.await_ready(1)?;
+    lab.await_log("csi-plugin", "kubectl does not show the problems")?;
+    // In the first five minutes of a boot, a refusal by the API server is only logged.
+    let status = lab.try_sh("csi-plugin status")?.expect(0, "1 volume")?.stdout;
+    ensure!(
+        status.contains("NodeReportRefused") == status.contains("`csi-plugin setup`"),
+        "{status}"
+    );
+    lab.sh("csi-plugin setup").map(drop)
+}
+
 fn a_revoked_credential_stays_revoked(Namespace { lab, .. }: &Namespace<'_>) -> Result<()> {
     let setup = |file| {
         lab.sh(&format!("csi-plugin setup --node-name stolen --node-kubeconfig /run/{file}"))
@@ -141,5 +244,5 @@ fn a_revoked_credential_stays_revoked(Namespace { lab, .. }: &Namespace<'_>) -> 
     })?;
     lab.try_sh("csi-plugin status --kubeconfig /run/absent")?.expect(3, "`csi-plugin setup`")?;
     let status = lab.try_sh("csi-plugin status --kubeconfig /run/old")?;
-    status.expect(3, "revoked; if that lasts, run `csi-plugin setup`").map(drop)
+    status.expect(3, "revoked")?.expect(3, "Run: csi-plugin setup").map(drop)
 }

@@ -1,4 +1,4 @@
-//! csi-plugin when the power, the API server or the cluster's memory fails.
+//! Tests of csi-plugin when the power fails, the API server refuses it, or the cluster loses objects.
 
 use anyhow::{Result, ensure};
 use relight_lab::manifests::{claim, class, mounting, pod, with};
@@ -40,7 +40,8 @@ fn pods_do_not_notice_the_daemon_restart(namespace: &Namespace<'_>) -> Result<()
     namespace.exec("app", "echo kept | dd of=/data/file conv=fsync")?;
     namespace.exec("raw", "echo kept | dd of=/dev/data conv=fsync")?;
 
-    // Without its credential, and under a kubelet that then publishes over the live mounts.
+    // Start it without its credential, and restart the kubelet, which then publishes the live mounts
+    // again.
     lab.sh("mv /etc/relight/csi-plugin.kubeconfig /run/; systemctl start csi-plugin; systemctl restart kubelet")?;
     namespace.apply(&[mounting(pod("second"), "data")])?;
     for pod in namespace.await_ready(3)? {
@@ -164,7 +165,7 @@ fn a_pv_from_a_saved_manifest_or_with_a_twin_removes_nothing(
     let mut saved = lab.get(&format!("pv/{id}"))?;
     saved["metadata"] = json!({"name": id, "annotations": saved["metadata"]["annotations"]});
 
-    // With no label, and tied to the node in another way.
+    // The second PV has no label, and its node affinity uses another key.
     let twin = with(
         with(saved.clone(), "metadata", json!({"name": "twin"})),
         "spec.claimRef",
@@ -186,7 +187,7 @@ fn a_pv_from_a_saved_manifest_or_with_a_twin_removes_nothing(
     namespace.apply(&[with(claim("data", "16Mi"), "spec.volumeName", json!(id))])?;
     events.await_event(&id, "still names this PV")?;
 
-    // As the events say.
+    // Follow the advice in the events.
     set_policy(lab, &id, "Retain")?;
     namespace.kubectl(&format!("delete pvc/data pv/{id}"))?;
     lab.kubectl_with(
@@ -248,7 +249,7 @@ fn a_claim_that_was_bound_by_hand_is_told_how_to_grow(namespace: &Namespace<'_>)
     set_policy(lab, &id, "Delete")
 }
 
-/// Several faults behind one cut. `csi-contract` has each of them alone.
+/// Several faults in one power cut. `csi-contract` tests each of them alone.
 fn volumes_come_back_from_an_earlier_pool_with_damage_and_a_pod_leaves_without_its_record(
     namespace: &Namespace<'_>,
 ) -> Result<()> {
@@ -270,7 +271,7 @@ fn volumes_come_back_from_an_earlier_pool_with_damage_and_a_pod_leaves_without_i
     ))?;
     lab.boot()?;
     namespace.await_event("broken", &format!("e2fsck -fy /{broken}"))?;
-    lab.try_sh("csi-plugin status")?.expect(3, "its pod does not start")?;
+    lab.try_sh("csi-plugin status")?.expect(3, "MountFailed")?.expect(3, "VolumeNeedsRepair")?;
     wait::until("the other two pods run", || {
         namespace.exec("new", "test -b /dev/data")?;
         namespace.exec("old", "grep precious /data/file")
@@ -280,10 +281,10 @@ fn volumes_come_back_from_an_earlier_pool_with_damage_and_a_pod_leaves_without_i
     let old = volume_of(namespace, "old")?;
     lab.sh(&format!("cd /var/lib/kubelet; rm pods/*/volumes/kubernetes.io~csi/{old}/vol_data.json plugins/kubernetes.io/csi/volumeDevices/*/data/vol_data.json"))?;
     namespace.kubectl("delete pods --all --wait=false")?;
-    // The restart spares the wait for the next sweep.
+    // The restart avoids the wait for the next sweep.
     lab.sh("systemctl restart csi-plugin")?;
     namespace.clear()?;
-    lab.await_log("csi-plugin", "wrote the kubelet's lost")?;
+    lab.await_log("csi-plugin", "Wrote the kubelet's lost")?;
     lab.sh("rm /etc/relight/csi-plugin.env; systemctl restart csi-plugin")?;
     wait::until("the empty pool is let go", || {
         lab.sh("test -z \"$(grep /second /var/lib/kubelet/plugins/*/pools.json)\"")

@@ -1,4 +1,4 @@
-//! csi-plugin when etcd is restored, or the Node is deleted. Neither leaves a node fit for sharing.
+//! Tests of csi-plugin when etcd is restored or the Node is deleted. They need a node of their own.
 
 use anyhow::{Context, Result, ensure};
 use relight_lab::manifests::{claim, mounting, pod, with};
@@ -16,7 +16,7 @@ fn a_restored_etcd_deletes_no_newer_data_and_no_capacity_is_left_behind(
 ) -> Result<()> {
     let lab = namespace.lab;
     lab.put_relight()?;
-    // With the kind of certificate that MicroK8s issues.
+    // Use the kind of certificate that MicroK8s issues.
     lab.sh_with("cat >/run/v1.conf", &lab.v1_kubeconfig()?)?;
     lab.sh("csi-plugin setup --kubeconfig /run/v1.conf; systemctl enable --now csi-plugin")?;
     restore_etcd(namespace)?;
@@ -71,20 +71,20 @@ fn restore_etcd(namespace: &Namespace<'_>) -> Result<()> {
     lab.await_node()?;
     namespace.kubectl("delete pod/terminating pod/bound pvc/bound")?;
     for id in [&released, &terminating, &bound] {
-        lab.await_log("csi-plugin", &format!("cannot delete the PV {id}: it is older"))?;
+        lab.await_log("csi-plugin", &format!("The PV {id} is older"))?;
         let file = lab.sh(&format!(
             "cd $(mktemp -d); mkdir m; mount -o loop {POOL}/live/{id}/image m; cat m/file; umount m"
         ))?;
         ensure!(file == "newer", "{id} holds {file:?}");
-        lab.try_sh("csi-plugin status")?.expect(3, &format!("the PV {id}: it is older"))?;
+        lab.try_sh("csi-plugin status")?.expect(3, &format!("PvOutdated  {id}"))?;
     }
     lab.await_log("csi-plugin", &format!("the volume {lost} is not in the pool"))?;
     let status = lab.try_sh("csi-plugin status")?;
     status.expect(3, &format!("the volume {lost} is not in the pool"))?;
 
-    // The ways out, as `status` gives them.
+    // Run the commands that `status` gives.
     let status = lab.try_sh("csi-plugin status")?.stdout;
-    for (_, command) in status.lines().filter_map(|line| line.split_once(": kubectl ")) {
+    for (_, command) in status.lines().filter_map(|line| line.split_once("Run: kubectl ")) {
         lab.kubectl(command)?;
     }
     namespace.clear()?;

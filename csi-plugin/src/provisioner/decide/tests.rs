@@ -1,9 +1,11 @@
+//! Which tasks each state of the cluster leads to.
+
 use serde_json::{Value, json};
 
 use super::*;
 use crate::names::{DRIVER, TOPOLOGY_KEY};
 use crate::pool::VolumeId;
-use crate::volume::wish::Means;
+use crate::volume::request::NodeCapabilities;
 
 fn claim() -> Value {
     json!({
@@ -57,26 +59,28 @@ fn tasks_in(
     let class = serde_json::from_value(class).unwrap();
     let provisional = provisional
         .then(|| (VolumeId::for_name("pvc-1"), Claim { uid: "1".into(), ..Claim::default() }));
-    let survey = Survey {
+    let pool_summary = PoolSummary {
         available: 1 << 40,
-        means: Means::IMAGES,
+        capabilities: NodeCapabilities::IMAGES,
         provisional: provisional.into_iter().collect(),
     };
-    let view = View {
+    let view = ClusterView {
         node: "here",
         claims: claims.iter().collect(),
         volumes: volumes.iter().collect(),
         classes: vec![&class],
-        survey: &survey,
+        pool_summary: &pool_summary,
         capacities: None,
-        adopted: &[("9", false), ("8", true)]
-            .map(|(uid, has_twin)| (uid.into(), (None, Context { has_twin, ..Context::default() })))
+        synced: &[("9", false), ("8", true)]
+            .map(|(uid, has_duplicate)| {
+                (uid.into(), (None, RelatedFacts { has_duplicate, ..RelatedFacts::default() }))
+            })
             .into(),
         safe_mode,
     };
     let line = |task: &Task| match task {
-        Task::Refuse { why, .. } => format!("refuse: {why}"),
-        Task::Adopt(_) => "adopt".into(),
+        Task::RejectClaim { why, .. } => format!("refuse: {why}"),
+        Task::SyncRecord(_) => "sync".into(),
         _ => format!("{:?}", task.goal()),
     };
     decide(&view)[1..].iter().map(line).collect()
@@ -84,8 +88,8 @@ fn tasks_in(
 
 const PROVISION: [&str; 1] = [r#"Named("provision")"#];
 const RECLAIM: [&str; 1] = [r#"Named("reclaim")"#];
-const UNPIN: [&str; 1] = [r#"Named("unpin")"#];
-const SETTLE: [&str; 1] = [r#"Named("settle")"#];
+const REMOVE_FINALIZER: [&str; 1] = [r#"Named("remove finalizer")"#];
+const RESOLVE: [&str; 1] = [r#"Named("resolve")"#];
 const NOTHING: [&str; 0] = [];
 
 #[test]
@@ -95,12 +99,12 @@ fn a_claim_is_provisioned_until_its_pv_exists() {
 }
 
 #[test]
-fn a_waiting_claim_comes_before_the_pvs_that_a_start_adopts() {
+fn a_waiting_claim_comes_before_the_pvs_that_a_start_compares() {
     let old = with(pv("Bound", "Delete"), "metadata", "name", json!("old"));
     let old = with(old, "metadata", "uid", json!("7"));
     let old = with(old, "spec", "claimRef", json!({"namespace": "n", "name": "d", "uid": "2"}));
     let tasks = tasks(&[claim()], &[old], class(), false);
-    assert_eq!(tasks, [PROVISION[0], "adopt"]);
+    assert_eq!(tasks, [PROVISION[0], "sync"]);
 }
 
 #[test]
@@ -191,8 +195,8 @@ fn only_a_released_pv_with_policy_delete_is_reclaimed() {
 
 #[test]
 fn a_volume_that_a_second_pv_names_is_kept() {
-    let twin = with(pv("Bound", "Retain"), "metadata", "uid", json!("8"));
-    let tasks = tasks(&[], &[pv("Released", "Delete"), twin], class(), false);
+    let duplicate = with(pv("Bound", "Retain"), "metadata", "uid", json!("8"));
+    let tasks = tasks(&[], &[pv("Released", "Delete"), duplicate], class(), false);
     assert!(matches!(&tasks[..], [task] if task.contains("the data stays")), "{tasks:?}");
 }
 
@@ -203,7 +207,7 @@ fn a_deleted_pv_is_held_only_while_its_data_may_yet_have_to_go() {
     };
     assert_eq!(tasks(&[], &deleted("Bound", "Delete"), class(), false), NOTHING);
     assert_eq!(tasks(&[], &deleted("Released", "Delete"), class(), false), RECLAIM);
-    assert_eq!(tasks(&[], &deleted("Released", "Retain"), class(), false), UNPIN);
+    assert_eq!(tasks(&[], &deleted("Released", "Retain"), class(), false), REMOVE_FINALIZER);
 }
 
 #[test]
@@ -248,10 +252,10 @@ fn a_claim_grows_while_it_has_less_than_it_asks_for() {
 }
 
 #[test]
-fn a_provisional_volume_is_settled_once_its_claim_no_longer_waits() {
+fn a_provisional_volume_is_resolved_once_its_claim_no_longer_waits() {
     assert_eq!(tasks(&[claim()], &[], class(), true), PROVISION);
-    assert_eq!(tasks(&[], &[], class(), true), SETTLE);
-    assert_eq!(tasks(&[claim()], &[pv("Pending", "Delete")], class(), true), SETTLE);
+    assert_eq!(tasks(&[], &[], class(), true), RESOLVE);
+    assert_eq!(tasks(&[claim()], &[pv("Pending", "Delete")], class(), true), RESOLVE);
 }
 
 #[test]

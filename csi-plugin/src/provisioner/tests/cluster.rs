@@ -12,9 +12,9 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::driver::Driver;
-use crate::pool::Location;
-use crate::provisioner::act::Executor;
-use crate::provisioner::barrier::Barrier;
+use crate::pool::PoolConfig;
+use crate::provisioner::barrier::WatchBarrier;
+use crate::provisioner::executor::Executor;
 use crate::provisioner::task::Task;
 
 #[derive(Default)]
@@ -23,6 +23,8 @@ pub struct Store {
     pub objects: BTreeMap<String, Value>,
     /// Objects that somebody else writes just before the next patch arrives.
     pub racing: Vec<Value>,
+    /// Every request is refused, as with a revoked token.
+    pub is_revoked: bool,
     version: u64,
 }
 
@@ -47,19 +49,15 @@ impl Cluster {
         let store = Arc::<Mutex<Store>>::default();
         let served = Arc::clone(&store);
         std::thread::spawn(move || listener.incoming().for_each(|it| serve(it.unwrap(), &served)));
-        let location = Location {
+        let config = PoolConfig {
             path: at("pool"),
             known_pools: at("known"),
             kubelet_root: at(""),
             reserve: Some("0%".parse().unwrap()),
+            ..PoolConfig::default()
         };
-        let (driver, credential) = (Driver::new("here".into(), location), at("kubeconfig"));
-        Self {
-            folder,
-            driver,
-            credential: Credential::new(common::legacy::reporter(), credential),
-            store,
-        }
+        let (driver, credential) = (Driver::new("here".into(), config), at("kubeconfig"));
+        Self { folder, driver, credential: Credential::new(&Default::default(), credential), store }
     }
 
     pub fn store(&self) -> MutexGuard<'_, Store> {
@@ -72,9 +70,9 @@ impl Cluster {
         pvs.map(|pv| serde_json::from_value(pv.clone()).unwrap()).collect()
     }
 
-    /// Polls in place of the watch.
-    pub async fn carry_out(&self, task: &Task) -> Result<(), String> {
-        let barrier = Barrier::default();
+    /// Runs the task, and polls the store in place of a watch.
+    pub async fn execute(&self, task: &Task) -> Result<(), String> {
+        let barrier = WatchBarrier::default();
         let executor =
             Executor { driver: &self.driver, credential: &self.credential, barrier: &barrier };
         let watch = async {
@@ -84,7 +82,7 @@ impl Cluster {
             }
         };
         tokio::select! {
-            result = executor.carry_out(task) => result.map_err(|error| format!("{error:#}")),
+            result = executor.execute(task) => result.map_err(|error| format!("{error:#}")),
             never = watch => never,
         }
     }
@@ -112,6 +110,7 @@ impl Store {
 
     fn answer(&mut self, method: &str, name: &str, body: Value) -> Result<Value, u16> {
         match method {
+            _ if self.is_revoked => Err(401),
             "GET" => self.objects.get(name).cloned().ok_or(404),
             "DELETE" => self.objects.remove(name).ok_or(404),
             "PATCH" => {

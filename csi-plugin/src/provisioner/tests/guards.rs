@@ -1,4 +1,4 @@
-//! What else keeps a volume, or a claim from waiting on this node.
+//! The other checks that keep a volume's data, or that send a claim back to the scheduler.
 
 use std::fs;
 
@@ -14,8 +14,8 @@ async fn released() -> Cluster {
 #[tokio::test]
 async fn a_second_pv_that_is_made_while_the_deletion_is_under_way_saves_the_data() {
     let cluster = released().await;
-    let twin = cluster.twin();
-    cluster.store().racing.push(twin);
+    let duplicate = cluster.duplicate();
+    cluster.store().racing.push(duplicate);
     cluster.assert_kept("the PV twin has the same volume").await;
 }
 
@@ -30,7 +30,7 @@ async fn retain_saves_the_data_after_the_decision_and_while_the_deletion_is_unde
         } else {
             cluster.store().put(retained);
         }
-        assert_eq!(cluster.carry_out(&tasks[0]).await.is_err(), is_under_way);
+        assert_eq!(cluster.execute(&tasks[0]).await.is_err(), is_under_way);
         assert!(cluster.has_data());
     }
 }
@@ -40,7 +40,7 @@ async fn a_decision_about_one_pv_is_not_applied_to_the_next_of_that_name() {
     let cluster = released().await;
     let tasks = cluster.tasks(None);
     cluster.replace_pv("next");
-    cluster.carry_out(&tasks[0]).await.unwrap();
+    cluster.execute(&tasks[0]).await.unwrap();
     assert!(cluster.has_data() && cluster.pvs().len() == 1);
 }
 
@@ -73,7 +73,7 @@ async fn a_pv_stays_while_its_data_may_be_in_another_pool() {
 #[tokio::test]
 async fn safe_mode_holds_a_deletion_back_and_says_so() {
     let cluster = released().await;
-    let held = cluster.carry_out(&cluster.tasks(Some("a typo"))[0]).await;
+    let held = cluster.execute(&cluster.tasks(Some("a typo"))[0]).await;
     assert!(cluster.has_data() && held.unwrap_err().contains("a typo"));
     assert!(cluster.problems().await.contains("a typo"));
     cluster.assert_deleted().await;
@@ -97,7 +97,7 @@ async fn a_pv_that_has_changed_since_the_decision_keeps_its_finalizer() {
     cluster.terminate(PV);
     let tasks = cluster.tasks(None);
     cluster.set_policy("Delete");
-    cluster.carry_out(&tasks[0]).await.unwrap();
+    cluster.execute(&tasks[0]).await.unwrap();
     assert_eq!(cluster.backup()[PV]["metadata"]["finalizers"], json!([crate::names::FINALIZER]));
 }
 
@@ -106,10 +106,10 @@ async fn a_bound_pv_without_its_volume_is_reported() {
     let cluster = Cluster::with_volume().await;
     assert_eq!(cluster.problems().await, "");
     fs::remove_dir_all(cluster.folder.path().join("pool/live").join(PV)).unwrap();
-    for said in [cluster.reconcile().await.unwrap_err(), cluster.problems().await] {
-        assert!(said.contains("n/first, but the volume pvc-1 is not in the pool"), "{said}");
+    for output in [cluster.reconcile().await.unwrap_err(), cluster.problems().await] {
+        assert!(output.contains("n/first, but the volume pvc-1 is not in the pool"), "{output}");
     }
-    // The way out.
+    // Deleting the claim resolves the problem.
     cluster.release("first");
     cluster.assert_deleted().await;
 }
@@ -149,7 +149,7 @@ async fn a_volume_is_discarded_only_if_it_was_never_used_and_nothing_wants_it() 
         }
         let (namespace, name, uid) = ("n".into(), "first".into(), "1".into());
         let owner = Claim { namespace, name, uid, ..Claim::default() };
-        cluster.carry_out(&Task::Settle(id(), owner)).await.unwrap();
+        cluster.execute(&Task::ResolveProvisional(id(), owner)).await.unwrap();
         assert_eq!(cluster.has_data(), stays, "{provisional} {has_pv} {claim:?}");
     }
 }
@@ -159,6 +159,6 @@ async fn a_claim_goes_back_to_the_scheduler_when_the_pool_is_unavailable() {
     let cluster = Cluster::start();
     fs::write(cluster.folder.path().join("pool"), "not a folder").unwrap();
     cluster.store().put(claim("first", "1"));
-    assert!(cluster.reconcile().await.unwrap_err().contains("the pool is unavailable"));
+    assert!(cluster.reconcile().await.unwrap_err().contains("is unavailable"));
     assert_eq!(cluster.backup()["first"]["metadata"]["annotations"], json!({}));
 }

@@ -1,4 +1,4 @@
-//! The guards before a deletion, from the decision to the disk.
+//! Tests of the checks before a deletion, from the decision down to the disk.
 
 mod cluster;
 mod guards;
@@ -9,10 +9,10 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 
 use self::cluster::Cluster;
-use super::decide::{self, View};
-use super::findings::NodePvs;
+use super::decide::{self, ClusterView};
+use super::node_pvs::NodePvs;
 use super::objects;
-use super::survey::Survey;
+use super::pool_summary::PoolSummary;
 use super::task::Task;
 use crate::names::DRIVER;
 use crate::pool::VolumeId;
@@ -29,7 +29,7 @@ fn claim(name: &str, uid: &str) -> Value {
     })
 }
 
-/// What a user and the controller manager do, and the daemon's answer.
+/// These methods act as a user and as the controller manager, and run the daemon's tasks.
 impl Cluster {
     /// The claim `first` is bound, with policy Delete.
     async fn with_volume() -> Self {
@@ -47,24 +47,24 @@ impl Cluster {
             objects.into_values().filter_map(|it| serde_json::from_value(it).ok()).collect();
         let class = json!({"metadata": {"name": "s"}, "provisioner": DRIVER, "parameters": {"backend": "directory"}});
         let class = serde_json::from_value(class).unwrap();
-        let mut tasks = decide::decide(&View {
+        let mut tasks = decide::decide(&ClusterView {
             node: "here",
             claims: claims.iter().filter(|claim| objects::concerns(claim, "here")).collect(),
             volumes: pvs.iter().collect(),
             classes: vec![&class],
             capacities: None,
-            survey: &Survey::NO_POOL,
-            adopted: &Default::default(),
+            pool_summary: &PoolSummary::NO_POOL,
+            synced: &Default::default(),
             safe_mode,
         });
-        tasks.retain(|task| !matches!(task, Task::Advertise { .. }));
+        tasks.retain(|task| !matches!(task, Task::PublishCapacity { .. }));
         tasks
     }
 
     async fn reconcile(&self) -> Result<(), String> {
         let mut result = Ok(());
         for task in self.tasks(None) {
-            result = result.and(self.carry_out(&task).await);
+            result = result.and(self.execute(&task).await);
         }
         result
     }
@@ -94,12 +94,14 @@ impl Cluster {
     }
 
     /// A copy of the PV's manifest, with Retain and no claim.
-    fn twin(&self) -> Value {
-        let mut twin = self.backup()[PV].clone();
-        (twin["metadata"]["name"], twin["metadata"]["uid"]) = ("twin".into(), "twin".into());
-        twin["spec"]["persistentVolumeReclaimPolicy"] = "Retain".into();
-        (twin["spec"]["claimRef"], twin["status"]) = (Value::Null, json!({"phase": "Available"}));
-        twin
+    fn duplicate(&self) -> Value {
+        let mut duplicate = self.backup()[PV].clone();
+        (duplicate["metadata"]["name"], duplicate["metadata"]["uid"]) =
+            ("twin".into(), "twin".into());
+        duplicate["spec"]["persistentVolumeReclaimPolicy"] = "Retain".into();
+        (duplicate["spec"]["claimRef"], duplicate["status"]) =
+            (Value::Null, json!({"phase": "Available"}));
+        duplicate
     }
 
     /// Deletes the PV and makes it again, from the same manifest.
@@ -125,7 +127,7 @@ impl Cluster {
     async fn problems(&self) -> String {
         let pvs = NodePvs::new("here", self.pvs());
         let problems = self.driver.read(move |pool| Ok(pvs.problems(|id| pool.find(id))));
-        problems.await.unwrap().join("\n")
+        problems.await.unwrap().iter().map(ToString::to_string).collect::<Vec<_>>().join("\n")
     }
 
     /// The data stays, and both the journal and `status` say `why`.

@@ -8,6 +8,19 @@ use crate::provisioner::binding::REVISION;
 const OLDER: &str = "older than its volume";
 
 impl Cluster {
+    /// What the Node service does before a mount.
+    async fn mount(&self) {
+        let driver = self.driver.clone();
+        let mark = move |pool: &_, id: &_| driver.mark_if_cluster_is_unseen(pool, id);
+        assert!(self.driver.change(&id(), mark).await.unwrap());
+    }
+
+    /// While it is full, the record cannot be written.
+    fn set_pool_full(&self, is_full: bool) {
+        let draft = self.folder.path().join("pool/live").join(PV).join(".volume.json.new");
+        if is_full { std::fs::create_dir(draft) } else { std::fs::remove_dir(draft) }.unwrap();
+    }
+
     /// Runs the command that `status` gives.
     async fn accept(&self) {
         let problem = self.problems().await;
@@ -129,8 +142,8 @@ async fn a_restore_that_loses_the_second_pv_deletes_nothing() {
     cluster.terminate("first");
     cluster.reconcile().await.unwrap();
     cluster.release("first");
-    let (backup, twin) = (cluster.backup(), cluster.twin());
-    cluster.store().put(twin);
+    let (backup, duplicate) = (cluster.backup(), cluster.duplicate());
+    cluster.store().put(duplicate);
     cluster.assert_kept("the PV twin has the same volume").await;
 
     cluster.restore(&backup);
@@ -193,24 +206,56 @@ async fn a_pod_that_came_while_the_daemon_had_no_api_access_protects_the_volume(
         cluster.release("first");
         let backup = cluster.backup();
         cluster.bind("second", "2");
-        cluster.driver.count_unseen_use(id(), Duration::ZERO).await;
+        // The mark is on the disk at once, so a power cut after the mount does not lose it.
+        cluster.set_pool_full(true);
+        cluster.mount().await;
+        cluster.set_pool_full(false);
 
         cluster.restore(&backup);
         cluster.assert_kept(OLDER).await;
+        cluster.accept().await;
+        cluster.assert_deleted().await;
+    }
+}
+
+#[tokio::test]
+async fn a_new_claim_that_cannot_be_recorded_protects_the_volume() {
+    for is_revoked in [false, true] {
+        let cluster = Cluster::with_volume().await;
+        cluster.release("first");
+        let backup = cluster.backup();
+        cluster.bind("second", "2");
+        cluster.store().is_revoked = is_revoked;
+        cluster.set_pool_full(true);
+        cluster.reconcile().await.unwrap_err();
+        cluster.store().is_revoked = false;
+        cluster.set_pool_full(false);
+        let present = cluster.backup();
+
+        cluster.restore(&backup);
+        cluster.assert_kept(OLDER).await;
+
+        // Once the new claim is recorded, its volume is deleted with it as usual.
+        cluster.restore(&present);
+        cluster.reconcile().await.unwrap();
+        cluster.release("second");
+        cluster.assert_deleted().await;
     }
 }
 
 #[tokio::test]
 async fn a_pod_holds_nothing_up_once_the_daemon_has_seen_the_cluster_again() {
-    let cluster = Cluster::with_volume().await;
-    cluster.driver.count_unseen_use(id(), Duration::ZERO).await;
-    cluster.reconcile().await.unwrap();
-    // As at a boot, where the kubelet is the first to reach the API server.
-    tokio::join!(cluster.driver.count_unseen_use(id(), Duration::from_secs(60)), async {
-        cluster.driver.set_sees_cluster(true);
-    });
-    cluster.release("first");
-    cluster.assert_deleted().await;
+    for is_seen_at_once in [false, true] {
+        let cluster = Cluster::with_volume().await;
+        cluster.mount().await;
+        cluster.driver.set_sees_cluster(is_seen_at_once);
+        cluster.driver.unmark_if_cluster_is_seen(&id(), Duration::ZERO).await;
+        if !is_seen_at_once {
+            cluster.reconcile().await.unwrap();
+        }
+        cluster.release("first");
+        cluster.assert_deleted().await;
+    }
 }
 
 #[tokio::test]

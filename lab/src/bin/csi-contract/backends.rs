@@ -1,4 +1,4 @@
-//! What every kind of volume has to do.
+//! The tests that run for every kind of volume.
 
 use std::io::{ErrorKind, Seek, SeekFrom, Write};
 use std::os::unix::fs::MetadataExt;
@@ -11,9 +11,9 @@ use tonic::Code;
 
 use crate::client::{Kind, MIB, at_least, refused};
 use crate::rig::{self, Rig, check_mark};
-use crate::{EachKind, named};
+use crate::{TestForEachKind, named};
 
-pub const TESTS: &[EachKind] = named![
+pub const TESTS: &[TestForEachKind] = named![
     every_call_can_be_repeated_and_data_outlives_the_pod,
     a_new_pod_may_come_before_the_old_one_goes_unless_it_is_exclusive,
     read_only_and_mount_flags_hold,
@@ -57,7 +57,7 @@ fn fill(kind: Kind, target: &Path) -> Result<i64> {
 fn every_call_can_be_repeated_and_data_outlives_the_pod(rig: &mut Rig, kind: Kind) -> Result<()> {
     let room = rig.csi.room()?;
     let target = rig.in_use(kind, "v")?;
-    ensure!(rig.csi.create(kind.order("v"))?.capacity_bytes == kind.size());
+    ensure!(rig.csi.create(kind.create_request("v"))?.capacity_bytes == kind.size());
     rig.stop()?;
     rig::write_mark(kind, &target)?;
     rig.start()?;
@@ -148,7 +148,7 @@ fn it_keeps_its_space_and_its_limit_on_a_full_pool(rig: &mut Rig, kind: Kind) ->
     }
     ensure!((kind.size() - MIB..=kind.size() + MIB).contains(&taken), "it took {taken}");
 
-    // Everything that is known to punch a hole through a loop device.
+    // Try everything that is known to punch a hole through a loop device.
     let punch = if kind == Kind::Block {
         "blkdiscard pods/v; fallocate -p -l 8M pods/v; fallocate -z -l 8M pods/v"
     } else {
@@ -160,10 +160,10 @@ fn it_keeps_its_space_and_its_limit_on_a_full_pool(rig: &mut Rig, kind: Kind) ->
         ensure!(image.blocks() * 512 >= image.len(), "the image has holes");
     }
 
-    let mut rest = Kind::Block.order("rest");
+    let mut rest = Kind::Block.create_request("rest");
     rest.capacity_range = at_least(rig.csi.room()? - 4 * MIB);
     rig.csi.create(rest)?;
-    refused(Code::ResourceExhausted, rig.csi.create(kind.order("one-more")))?;
+    refused(Code::ResourceExhausted, rig.csi.create(kind.create_request("one-more")))?;
     refused(Code::ResourceExhausted, rig.csi.grow("rest", at_least(room)))?;
     if kind.is_image() {
         // Not even somebody else's files can take an image's space.
@@ -213,7 +213,7 @@ fn a_volume_in_use_is_not_deleted(rig: &mut Rig, kind: Kind) -> Result<()> {
     let target = rig.in_use(kind, "v")?;
     refused(Code::FailedPrecondition, rig.csi.delete("v"))?;
 
-    // As the kubelet binds a subPath, or a device's node.
+    // The kubelet binds a subPath, or a device's node, in this way.
     rig.sh(if kind == Kind::Block {
         ": >pods/part; mount --bind pods/v pods/part"
     } else {
@@ -279,7 +279,7 @@ fn calls_at_once_on_one_volume_agree(rig: &mut Rig, kind: Kind) -> Result<()> {
     };
     let target = |number: usize| rig.target(&(number / 2).to_string());
     at_once(&|number| {
-        rig.csi.create(kind.order("v"))?;
+        rig.csi.create(kind.create_request("v"))?;
         Ok(rig.csi.publish("v", &target(number), kind.shared(), false)?)
     })?;
     ensure!(rig.mounts()?.len() == 3 && rig.loops()?.len() == usize::from(kind.is_image()));

@@ -15,7 +15,7 @@ use tonic::{Code, Response, Status};
 
 pub const MIB: i64 = 1 << 20;
 
-pub type Answer<T> = Result<T, Status>;
+pub type CallResult<T> = Result<T, Status>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -66,7 +66,7 @@ impl Kind {
         self.capability(Mode::SingleNodeMultiWriter, &[])
     }
 
-    pub fn order(self, name: &str) -> CreateVolumeRequest {
+    pub fn create_request(self, name: &str) -> CreateVolumeRequest {
         CreateVolumeRequest {
             name: name.into(),
             capacity_range: at_least(self.size()),
@@ -76,7 +76,7 @@ impl Kind {
         }
     }
 
-    /// Where a test keeps its mark in a volume that is published at `target`.
+    /// The file in which a test writes its marker, in a volume that is published at `target`.
     pub fn file(self, target: &Path) -> PathBuf {
         if self == Self::Block { target.into() } else { target.join("file") }
     }
@@ -88,7 +88,7 @@ pub fn at_least(bytes: i64) -> Option<CapacityRange> {
 
 /// Fails unless `answer` is an error with `code`.
 #[track_caller]
-pub fn refused<T: std::fmt::Debug>(code: Code, answer: Answer<T>) -> Result<()> {
+pub fn refused<T: std::fmt::Debug>(code: Code, answer: CallResult<T>) -> Result<()> {
     let here = std::panic::Location::caller();
     ensure!(
         answer.as_ref().is_err_and(|status| status.code() == code),
@@ -104,7 +104,10 @@ pub struct Client {
 
 impl Client {
     /// One call on a connection of its own, as the kubelet makes them.
-    pub fn call<T>(&self, call: impl AsyncFnOnce(Channel) -> Answer<Response<T>>) -> Answer<T> {
+    pub fn call<T>(
+        &self,
+        call: impl AsyncFnOnce(Channel) -> CallResult<Response<T>>,
+    ) -> CallResult<T> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let answer = runtime.block_on(async {
             tokio::time::timeout(
@@ -116,19 +119,19 @@ impl Client {
         answer.map_err(|_| Status::deadline_exceeded("no answer"))?.map(Response::into_inner)
     }
 
-    pub fn create(&self, request: CreateVolumeRequest) -> Answer<Volume> {
+    pub fn create(&self, request: CreateVolumeRequest) -> CallResult<Volume> {
         let answer =
             self.call(async |channel| ControllerClient::new(channel).create_volume(request).await)?;
         Ok(answer.volume.unwrap_or_default())
     }
 
-    pub fn delete(&self, id: &str) -> Answer<()> {
+    pub fn delete(&self, id: &str) -> CallResult<()> {
         let request = DeleteVolumeRequest { volume_id: id.into() };
         self.call(async |channel| ControllerClient::new(channel).delete_volume(request).await)
             .map(drop)
     }
 
-    pub fn grow(&self, id: &str, capacity_range: Option<CapacityRange>) -> Answer<i64> {
+    pub fn grow(&self, id: &str, capacity_range: Option<CapacityRange>) -> CallResult<i64> {
         let request = ControllerExpandVolumeRequest {
             volume_id: id.into(),
             capacity_range,
@@ -141,7 +144,7 @@ impl Client {
             .capacity_bytes)
     }
 
-    pub fn list(&self, max_entries: i32, token: &str) -> Answer<(Vec<String>, String)> {
+    pub fn list(&self, max_entries: i32, token: &str) -> CallResult<(Vec<String>, String)> {
         let request = ListVolumesRequest { max_entries, starting_token: token.into() };
         let page =
             self.call(async |channel| ControllerClient::new(channel).list_volumes(request).await)?;
@@ -151,13 +154,13 @@ impl Client {
         ))
     }
 
-    pub fn capacity(&self, request: GetCapacityRequest) -> Answer<i64> {
+    pub fn capacity(&self, request: GetCapacityRequest) -> CallResult<i64> {
         Ok(self
             .call(async |channel| ControllerClient::new(channel).get_capacity(request).await)?
             .available_capacity)
     }
 
-    pub fn room(&self) -> Answer<i64> {
+    pub fn room(&self) -> CallResult<i64> {
         self.capacity(GetCapacityRequest {
             parameters: Kind::Directory.parameters(),
             ..Default::default()
@@ -170,7 +173,7 @@ impl Client {
         target: &Path,
         capability: VolumeCapability,
         readonly: bool,
-    ) -> Answer<()> {
+    ) -> CallResult<()> {
         let (volume_id, target_path) = (id.into(), target.display().to_string());
         let request = NodePublishVolumeRequest {
             volume_id,
@@ -182,7 +185,7 @@ impl Client {
             .map(drop)
     }
 
-    pub fn unpublish(&self, id: &str, target: &Path) -> Answer<()> {
+    pub fn unpublish(&self, id: &str, target: &Path) -> CallResult<()> {
         let request = NodeUnpublishVolumeRequest {
             volume_id: id.into(),
             target_path: target.display().to_string(),
@@ -191,7 +194,7 @@ impl Client {
             .map(drop)
     }
 
-    pub fn stats(&self, id: &str, target: &Path) -> Answer<NodeGetVolumeStatsResponse> {
+    pub fn stats(&self, id: &str, target: &Path) -> CallResult<NodeGetVolumeStatsResponse> {
         let request = NodeGetVolumeStatsRequest {
             volume_id: id.into(),
             volume_path: target.display().to_string(),

@@ -4,12 +4,12 @@ use anyhow::{Context, Result, ensure};
 use relight_lab::wait;
 
 use crate::backends::size_at;
-use crate::client::{Answer, Client, Kind, MIB, at_least};
+use crate::client::{CallResult, Client, Kind, MIB, at_least};
 use crate::rig::{self, Rig};
-use crate::{EachKind, named};
+use crate::{TestForEachKind, named};
 use relight_lab::stepper;
 
-pub const TESTS: &[EachKind] = named![
+pub const TESTS: &[TestForEachKind] = named![
     create_survives_crashes,
     publish_survives_crashes,
     grow_survives_crashes,
@@ -27,7 +27,7 @@ enum Fault {
 fn at_each_step(
     rig: &mut Rig,
     prepare: impl Fn(&Rig) -> Result<()>,
-    operation: impl Fn(&Client) -> Answer<()> + Sync,
+    operation: impl Fn(&Client) -> CallResult<()> + Sync,
     recover: impl Fn(&Rig, bool) -> Result<()>,
 ) -> Result<()> {
     let room = rig.csi.room()?;
@@ -36,12 +36,12 @@ fn at_each_step(
             let mut round = || {
                 prepare(rig)?;
                 let mut answer = Ok(());
-                let last_rites = || if fault == Fault::Cut { rig.fail_disk() } else { Ok(()) };
+                let before_kill = || if fault == Fault::Cut { rig.fail_disk() } else { Ok(()) };
                 let interrupted = stepper::kill_at(
                     rig.pid()?,
                     step,
                     || answer = operation(&rig.csi),
-                    &last_rites,
+                    &before_kill,
                 )?;
                 rig.stop()?;
                 ensure!(
@@ -91,7 +91,7 @@ fn create_survives_crashes(rig: &mut Rig, kind: Kind) -> Result<()> {
     at_each_step(
         rig,
         |_| Ok(()),
-        |csi| csi.create(kind.order("v")).map(drop),
+        |csi| csi.create(kind.create_request("v")).map(drop),
         |rig, acknowledged| {
             ensure!(!acknowledged || exists(rig)?, "an acknowledged volume is gone");
             let size = size_at(kind, &rig.in_use(kind, "v")?)?;

@@ -1,4 +1,4 @@
-//! A pool in trouble, and callers that mean harm or slip.
+//! Tests with a faulty pool, and with callers that send bad requests.
 
 use anyhow::{Result, ensure};
 use proto::csi::ProbeRequest;
@@ -8,9 +8,9 @@ use tonic::Code;
 
 use crate::client::{Kind, MIB, refused};
 use crate::rig::{Rig, check_mark};
-use crate::{Once, named};
+use crate::{SingleTest, named};
 
-pub const TESTS: &[Once] = named![
+pub const TESTS: &[SingleTest] = named![
     a_pool_whose_disk_did_not_mount_is_refused_until_it_comes,
     fstab_and_mount_units_are_heeded_before_there_is_any_pool,
     a_damaged_record_stops_no_other_volume_and_loses_nothing,
@@ -32,7 +32,7 @@ fn a_pool_whose_disk_did_not_mount_is_refused_until_it_comes(rig: &mut Rig) -> R
     rig.stop()?;
     rig.unmount_all()?;
     rig.start()?;
-    refused(Code::Unavailable, rig.csi.create(kind.order("v")))?;
+    refused(Code::Unavailable, rig.csi.create(kind.create_request("v")))?;
     refused(Code::Unavailable, rig.csi.publish("v", &target, kind.shared(), false))?;
     refused(Code::Unavailable, rig.csi.delete("v"))?;
     refused(Code::Unavailable, rig.csi.list(0, ""))?;
@@ -41,7 +41,7 @@ fn a_pool_whose_disk_did_not_mount_is_refused_until_it_comes(rig: &mut Rig) -> R
         rig.csi.call(async |channel| IdentityClient::new(channel).probe(ProbeRequest {}).await),
     )?;
     rig.csi.unpublish("v", &target)?;
-    rig.status()?.expect(3, "mount its disk")?;
+    rig.status()?.expect(3, "PoolUnavailable")?;
     ensure!(rig.sh("ls -A disk")?.is_empty(), "something was made under the mount point");
 
     rig.mount_disk()?;
@@ -58,10 +58,10 @@ fn fstab_and_mount_units_are_heeded_before_there_is_any_pool(rig: &mut Rig) -> R
         rig.unmount_all()?;
         rig.sh(&format!("rm -r kubelet; mkdir -p $(dirname {file}); test ! -e {file}; echo \"{content}\" >{file}"))?;
         let result = rig.start().and_then(|()| rig.status()?.expect(3, file)).and_then(|_| {
-            refused(Code::Unavailable, rig.csi.create(Kind::Directory.order("v")))?;
+            refused(Code::Unavailable, rig.csi.create(Kind::Directory.create_request("v")))?;
             ensure!(rig.sh("ls -A disk")?.is_empty(), "a pool was started under the mount point");
             rig.mount_disk()?;
-            Ok(rig.csi.create(Kind::Directory.order("v"))?)
+            Ok(rig.csi.create(Kind::Directory.create_request("v"))?)
         });
         fs_err::remove_file(file)?;
         result?;
@@ -79,13 +79,13 @@ fn a_damaged_record_stops_no_other_volume_and_loses_nothing(rig: &mut Rig) -> Re
     );
     rig.csi.unpublish("v", &target)?;
     refused(Code::FailedPrecondition, rig.csi.publish("v", &target, kind.shared(), false))?;
-    refused(Code::FailedPrecondition, rig.csi.create(kind.order("v")))?;
+    refused(Code::FailedPrecondition, rig.csi.create(kind.create_request("v")))?;
     refused(Code::FailedPrecondition, rig.csi.delete("v"))?;
     rig.in_use(kind, "w")?;
     ensure!(rig.csi.list(0, "")?.0 == ["v", "w"]);
-    rig.status()?.expect(3, "the data is untouched")?;
+    rig.status()?.expect(3, "VolumeRecordDamaged")?;
 
-    // As the manual says.
+    // Write the record as the manual says.
     rig.sh(r#"echo '{"format": 1, "name": "v", "capacityBytes": 16777216, "backend": "image", "filesystem": "ext4"}' >disk/pool/live/v/volume.json"#)?;
     rig.csi.publish("v", &target, kind.shared(), false)?;
     check_mark(kind, &target)
@@ -93,7 +93,7 @@ fn a_damaged_record_stops_no_other_volume_and_loses_nothing(rig: &mut Rig) -> Re
 
 fn no_id_name_or_path_reaches_outside(rig: &mut Rig) -> Result<()> {
     let kind = Kind::Directory;
-    rig.csi.create(kind.order("v"))?;
+    rig.csi.create(kind.create_request("v"))?;
     rig.sh("cp -r disk/pool/live/v disk/outside; echo precious >disk/outside/data/file; mkdir empty; ln -s $PWD/empty pods/link; ln -s ../../outside disk/pool/live/link")?;
     let tree = || rig.sh("find disk/outside empty pods | sort; ls disk disk/pool");
     let before = tree()?;
@@ -102,7 +102,7 @@ fn no_id_name_or_path_reaches_outside(rig: &mut Rig) -> Result<()> {
     for name in ["../../outside", "..", ".", "v/../../../outside", &outside, "a\nb", "v\0"] {
         refused(Code::NotFound, rig.csi.publish(name, &rig.target("t"), kind.shared(), false))?;
         rig.csi.delete(name)?;
-        let id = rig.csi.create(kind.order(name))?.volume_id;
+        let id = rig.csi.create(kind.create_request(name))?.volume_id;
         ensure!(
             rig.pool().join("live").join(&id).join("volume.json").exists() && !id.contains('/'),
             "{id}"
@@ -139,8 +139,7 @@ fn files_in_an_unmounted_target_are_kept(rig: &mut Rig) -> Result<()> {
             .is_err_and(|status| status.message().contains("move that away"))
     );
     ensure!(rig.sh("cat pods/v/*")? == "precious");
-    rig.status()?.expect(3, "its pod stays Terminating")?;
-    Ok(())
+    rig.await_problem("UnmountFailed", true)
 }
 
 fn trouble_shows_in_the_condition_and_holes_are_filled(rig: &mut Rig) -> Result<()> {
@@ -148,12 +147,12 @@ fn trouble_shows_in_the_condition_and_holes_are_filled(rig: &mut Rig) -> Result<
     let condition =
         || anyhow::Ok(rig.csi.stats("v", &target)?.volume_condition.unwrap_or_default());
     let room = rig.csi.room()?;
-    for (harm, words) in [
+    for (damage, words) in [
         ("fallocate -p -o 280M -l 16M disk/pool/live/v/image", "holes"),
         ("xfs_io -f -c 'reflink disk/pool/live/v/image 280m 0 16m' disk/copy", "shares blocks"),
     ] {
         // Blocks that were never written are not shared.
-        rig.sh(&format!("dd if=/dev/zero of=disk/pool/live/v/image bs=1M seek=280 count=16 conv=notrunc,fsync; {harm}"))?;
+        rig.sh(&format!("dd if=/dev/zero of=disk/pool/live/v/image bs=1M seek=280 count=16 conv=notrunc,fsync; {damage}"))?;
         ensure!(
             condition()?.abnormal && condition()?.message.contains(words),
             "{:?}",
@@ -192,7 +191,7 @@ fn ext4_refuses_to_grow_without_the_capability_and_takes_no_space(rig: &mut Rig)
 }
 
 fn a_deleted_images_space_is_back_at_once_and_its_backups_are_whole(rig: &mut Rig) -> Result<()> {
-    let mut most = Kind::Block.order("v");
+    let mut most = Kind::Block.create_request("v");
     most.capacity_range = crate::client::at_least(rig.csi.room()? * 2 / 3);
     for _ in 0..10 {
         rig.csi.create(most.clone())?;
@@ -224,9 +223,10 @@ fn volumes_made_at_once_never_exceed_the_pool(rig: &mut Rig) -> Result<()> {
     let size = rig.csi.room()? * 2 / 7;
     let made = std::thread::scope(|scope| {
         let create = |name: &'static str| {
-            let mut order = if rig.quotas { Kind::Quota } else { Kind::Block }.order(name);
-            order.capacity_range = crate::client::at_least(size);
-            scope.spawn(|| rig.csi.create(order))
+            let mut request =
+                if rig.quotas { Kind::Quota } else { Kind::Block }.create_request(name);
+            request.capacity_range = crate::client::at_least(size);
+            scope.spawn(|| rig.csi.create(request))
         };
         ["a", "b", "c", "d", "e", "f"]
             .map(create)
@@ -259,9 +259,10 @@ fn a_dry_run_serves_volumes_and_deletes_none(rig: &mut Rig) -> Result<()> {
 fn a_mount_that_fails_and_a_directory_past_its_size_need_attention(rig: &mut Rig) -> Result<()> {
     let (kind, target) = (Kind::Directory, rig.target("v"));
     ensure!(rig.csi.publish("v", &target, kind.shared(), false).is_err());
-    rig.status()?.expect(3, "its pod does not start: there is no volume v")?;
+    rig.await_problem("MountFailed", true)?;
     rig.await_log("its pod does not start: there is no volume v")?;
     rig.in_use(kind, "v")?;
+    rig.await_problem("MountFailed", false)?;
     rig.status()?.expect(0, "1 volume")?;
 
     rig.sh("fallocate -l 21M pods/v/large")?;
@@ -276,7 +277,7 @@ fn a_volume_that_was_moved_out_of_the_pool_can_still_be_unmounted(rig: &mut Rig)
     let folder = rig.folder.join("kubelet/pods/1/volumes/kubernetes.io~csi/pv");
     fs_err::create_dir_all(&folder)?;
     for kind in [Kind::Ext4, Kind::Directory] {
-        rig.csi.create(kind.order("v"))?;
+        rig.csi.create(kind.create_request("v"))?;
         rig.csi.publish("v", &folder.join("mount"), kind.shared(), false)?;
         rig.sh(&format!("mv disk/pool/live/v disk/{kind:?}"))?;
         rig.csi.unpublish("v", &folder.join("mount"))?;

@@ -1,4 +1,4 @@
-//! What is inside an image: damage, and files that cannot be changed.
+//! Tests with damaged filesystems in images, and with files that cannot be changed.
 
 use std::os::unix::fs::MetadataExt;
 
@@ -11,9 +11,9 @@ use tonic::Code;
 
 use crate::client::{Kind, refused};
 use crate::rig::{Rig, check_mark};
-use crate::{Once, named};
+use crate::{SingleTest, named};
 
-pub const TESTS: &[Once] = named![
+pub const TESTS: &[SingleTest] = named![
     ext4_errors_that_cost_nothing_are_repaired_before_the_mount,
     ext4_errors_that_may_cost_data_are_left_for_a_person,
     ext4_errors_in_the_journal_are_repaired_or_left_for_a_person,
@@ -40,17 +40,17 @@ fn ext4_errors_that_cost_nothing_are_repaired_before_the_mount(rig: &mut Rig) ->
     rig.csi.publish("v", &target, kind.shared(), false)?;
     ensure!(fs_err::metadata(kind.file(&target))?.nlink() == 1, "it was not repaired");
     check_mark(kind, &target)?;
-    rig.await_log("repaired the filesystem of v")?;
+    rig.await_log("Repaired the filesystem of volume v")?;
     rig.status()?.expect(0, "1 volume").map(drop)
 }
 
-/// Does each harm to the image of `v` in turn, and then follows the advice for the last.
-fn check_left_for_a_person(rig: &Rig, kind: Kind, harms: &[String]) -> Result<()> {
+/// Damages the image of `v` in each of these ways, and then runs the advised repair for the last.
+fn check_left_for_a_person(rig: &Rig, kind: Kind, damages: &[String]) -> Result<()> {
     let (target, mut advice) = (rig.target("v"), String::new());
     rig.sh(&format!("cp --sparse=always {IMAGE} whole"))?;
-    for harm in harms {
+    for damage in damages {
         let mut check = || {
-            rig.sh(&format!("cp whole {IMAGE}; {harm}; cp --sparse=always {IMAGE} harmed"))?;
+            rig.sh(&format!("cp whole {IMAGE}; {damage}; cp --sparse=always {IMAGE} harmed"))?;
             for _ in 0..2 {
                 refused(
                     Code::FailedPrecondition,
@@ -58,14 +58,15 @@ fn check_left_for_a_person(rig: &Rig, kind: Kind, harms: &[String]) -> Result<()
                 )?;
             }
             rig.sh(&format!("cmp {IMAGE} harmed"))?;
-            // Also once no pod waits for it.
+            // `status` reports it even when no pod waits for the volume.
             rig.csi.unpublish("v", &target)?;
-            advice = rig.status()?.expect(3, "cannot be repaired without a risk of loss")?.stdout;
+            advice = rig.status()?.expect(3, "VolumeNeedsRepair")?.stdout;
             anyhow::Ok(())
         };
-        check().with_context(|| harm.clone())?;
+        check().with_context(|| damage.clone())?;
     }
-    let command = advice.split('`').find(|part| part.starts_with("flock")).context("no command")?;
+    let mut commands = advice.lines().filter_map(|line| line.strip_prefix("  Run: "));
+    let command = commands.find(|it| it.starts_with("flock")).context("no command")?;
     rig.await_log(command)?;
     let repair_under_way =
         common::disk::lock::Lock::acquire(&rig.folder.join(IMAGE), Default::default())?;
@@ -83,7 +84,7 @@ fn ext4_errors_that_may_cost_data_are_left_for_a_person(rig: &mut Rig) -> Result
     let target = rig.in_use(Kind::Ext4, "v")?;
     rig.sh("echo lost >pods/v/other")?;
     rig.csi.unpublish("v", &target)?;
-    // e2fsck mends the first of these two faults before it gives up on the second.
+    // e2fsck corrects the first of these two faults before it gives up on the second.
     let nameless = debugfs(r"sif /file links_count 2\nunlink /other\nssv state 2\n");
     let journal = zero("$(debugfs -R 'bmap <8> 0' whole)", "1");
     check_left_for_a_person(rig, Kind::Ext4, &[zero("0", "1"), zero("1", "1"), journal, nameless])
@@ -128,7 +129,7 @@ fn a_filesystem_that_shut_down_is_reported_until_it_is_mounted_anew(rig: &mut Ri
     for kind in [Kind::Ext4, Kind::Xfs] {
         let target = rig.in_use(kind, "v")?;
         rig.fail_volume(&target)?;
-        rig.status()?.expect(3, "its filesystem has shut down")?;
+        rig.status()?.expect(3, "VolumeFilesystemFailed")?;
         rig.csi.unpublish("v", &target)?;
         rig.csi.publish("v", &target, kind.shared(), false)?;
         check_mark(kind, &target)?;
@@ -141,7 +142,7 @@ fn a_filesystem_that_shut_down_is_reported_until_it_is_mounted_anew(rig: &mut Ri
 
 /// A kernel with `bdev_allow_write_mounted=0` would refuse the mount.
 fn no_writer_has_the_device_open_while_it_is_mounted(rig: &mut Rig) -> Result<()> {
-    rig.csi.create(Kind::Ext4.order("v"))?;
+    rig.csi.create(Kind::Ext4.create_request("v"))?;
     let (daemon, mut seen) = (rig.pid()?, Vec::new());
     // The mode of a link in `fd` is that of the descriptor.
     let devices_if_mounting = format!(

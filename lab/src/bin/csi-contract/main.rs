@@ -25,8 +25,8 @@ use crate::client::Kind;
 use crate::rig::Rig;
 
 /// A test that runs once for each kind of volume.
-type EachKind = (&'static str, fn(&mut Rig, Kind) -> Result<()>);
-type Once = (&'static str, fn(&mut Rig) -> Result<()>);
+type TestForEachKind = (&'static str, fn(&mut Rig, Kind) -> Result<()>);
+type SingleTest = (&'static str, fn(&mut Rig) -> Result<()>);
 
 macro_rules! named {
     ($($function:ident),+ $(,)?) => { &[$((stringify!($function), $function)),+] };

@@ -1,4 +1,4 @@
-//! A pool that is changed, damaged or unfit.
+//! Tests with a pool that is replaced, copied, damaged or unsuitable.
 
 use anyhow::{Result, ensure};
 use proto::csi::GetCapacityRequest;
@@ -6,10 +6,11 @@ use tonic::Code;
 
 use crate::client::{Kind, refused};
 use crate::rig::{Rig, check_mark};
-use crate::{Once, named};
+use crate::{SingleTest, named};
 
-pub const TESTS: &[Once] = named![
+pub const TESTS: &[SingleTest] = named![
     an_earlier_pool_stays_served_whichever_list_is_emptied,
+    a_copy_of_a_pool_replaces_no_volume_that_is_in_use,
     a_pool_that_cannot_preallocate_has_no_room_and_one_in_memory_is_refused,
     a_node_without_mkfs_has_room_for_raw_block_alone,
 ];
@@ -52,6 +53,30 @@ fn an_earlier_pool_stays_served_whichever_list_is_emptied(rig: &mut Rig) -> Resu
     rig.status()?.expect(0, "1 volume").map(drop)
 }
 
+fn a_copy_of_a_pool_replaces_no_volume_that_is_in_use(rig: &mut Rig) -> Result<()> {
+    let in_use = [(Kind::Ext4, "image"), (Kind::Directory, "directory")];
+    for (kind, name) in in_use {
+        rig.in_use(kind, name)?;
+    }
+    rig.csi.unpublish("idle", &rig.in_use(Kind::Ext4, "idle")?)?;
+    rig.stop()?;
+    rig.sh("cp -a disk/pool disk/second")?;
+    rig.pool = "disk/second";
+    rig.start()?;
+    rig.status()?.expect(3, "VolumeCopyOutdated")?;
+    rig.csi.publish("idle", &rig.target("idle"), Kind::Ext4.shared(), false)?;
+    ensure!(rig.sh("find disk -name moved-to")? == "disk/pool/live/idle/moved-to");
+    for (kind, name) in in_use {
+        let target = rig.target(name);
+        rig.csi.unpublish(name, &target)?;
+        refused(Code::FailedPrecondition, rig.csi.publish(name, &target, kind.shared(), false))?;
+        rig.sh(&format!("mv disk/second/live/{name} disk/unwanted-{name}"))?;
+        rig.csi.publish(name, &target, kind.shared(), false)?;
+        check_mark(kind, &target)?;
+    }
+    rig.status()?.expect(0, "2 volumes in the earlier pool").map(drop)
+}
+
 fn a_pool_that_cannot_preallocate_has_no_room_and_one_in_memory_is_refused(
     rig: &mut Rig,
 ) -> Result<()> {
@@ -61,13 +86,13 @@ fn a_pool_that_cannot_preallocate_has_no_room_and_one_in_memory_is_refused(
     rig.pool = "plain/pool";
     rig.start()?;
     ensure!(room_for(rig, Kind::Ext4)? == 0 && room_for(rig, Kind::Directory)? > 0);
-    refused(Code::ResourceExhausted, rig.csi.create(Kind::Ext4.order("v")))?;
+    refused(Code::ResourceExhausted, rig.csi.create(Kind::Ext4.create_request("v")))?;
     rig.status()?.expect(3, "cannot set space aside")?;
     rig.await_log("cannot set space aside")?;
 
     rig.pool = "memory/pool";
     rig.start()?;
-    refused(Code::Unavailable, rig.csi.create(Kind::Directory.order("v")))?;
+    refused(Code::Unavailable, rig.csi.create(Kind::Directory.create_request("v")))?;
     rig.status()?.expect(3, "tmpfs")?;
     rig.sh("test ! -e memory/pool").map(drop)
 }
@@ -76,7 +101,7 @@ fn a_node_without_mkfs_has_room_for_raw_block_alone(rig: &mut Rig) -> Result<()>
     rig.start_with("TemporaryFileSystem=/usr/sbin\nEnvironment=PATH=/usr/sbin")?;
     for kind in [Kind::Ext4, Kind::Xfs] {
         ensure!(room_for(rig, kind)? == 0);
-        refused(Code::ResourceExhausted, rig.csi.create(kind.order("v")))?;
+        refused(Code::ResourceExhausted, rig.csi.create(kind.create_request("v")))?;
     }
     ensure!(room_for(rig, Kind::Block)? > 0);
     Ok(())

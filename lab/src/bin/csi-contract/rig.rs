@@ -1,4 +1,4 @@
-//! One daemon, under a copy of the unit that is shipped, with a disk of its own for the pool.
+//! The test rig: one daemon under a copy of the shipped unit, with a disk of its own for the pool.
 
 use std::io::Write;
 use std::os::unix::fs::{FileExt, MetadataExt};
@@ -35,14 +35,15 @@ pub struct Rig {
     disk: String,
     pub quotas: bool,
     pub reserve: Option<&'static str>,
-    /// Within `folder`.
+    /// The pool's path, relative to `folder`.
     pub pool: &'static str,
 }
 
 impl Rig {
     /// Runs `test`, and adds the end of the daemon's log to its failure.
     pub fn with(test: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
-        // With the lab's name in their paths, it knows the loop devices even of a disk that is shut down.
+        // The lab's name is in the path, so the lab can find these loop devices even after the disk
+        // has shut down.
         let lab = fs_err::read_to_string("/.is-a-lab-node")?;
         let scratch =
             tempfile::TempDir::with_prefix_in(format!("{}.", lab.trim()), "/var/tmp")?.keep();
@@ -140,6 +141,16 @@ impl Rig {
         })
     }
 
+    /// Waits until the daemon has the problem `code`, or no longer has it. `status` would not show it,
+    /// because it asks only the daemon under the real unit.
+    pub fn await_problem(&self, code: &str, is_open: bool) -> Result<()> {
+        wait::until(&format!("whether {code} is open is {is_open}"), || {
+            let record = fs_err::read_to_string("/run/relight/csi-plugin.problems.json")?;
+            ensure!(record.contains(code) == is_open, "{record}");
+            Ok(())
+        })
+    }
+
     pub fn pid(&self) -> Result<Pid> {
         let pid = systemctl(&["show", "-P", "MainPID"])?.parse()?;
         ensure!(pid > 0, "the daemon is not running");
@@ -170,7 +181,7 @@ impl Rig {
         .map(drop)
     }
 
-    /// What a reboot does to the rig's mounts and loop devices.
+    /// Removes the rig's mounts and loop devices, as a reboot would.
     pub fn unmount_all(&self) -> Result<()> {
         for point in self.mounts()?.iter().rev() {
             sh(&format!("umount {}", point.display()))?;
@@ -210,7 +221,7 @@ impl Rig {
     /// Makes the volume `name`, publishes it at the target of that name, and leaves a synced mark in it.
     pub fn in_use(&self, kind: Kind, name: &str) -> Result<PathBuf> {
         let target = self.target(name);
-        self.csi.create(kind.order(name))?;
+        self.csi.create(kind.create_request(name))?;
         self.csi.publish(name, &target, kind.shared(), false)?;
         write_mark(kind, &target)?;
         Ok(target)

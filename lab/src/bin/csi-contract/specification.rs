@@ -14,9 +14,9 @@ use tonic::Code::{
 
 use crate::client::{Kind, MIB, at_least, refused};
 use crate::rig::Rig;
-use crate::{Once, named};
+use crate::{SingleTest, named};
 
-pub const TESTS: &[Once] =
+pub const TESTS: &[SingleTest] =
     named![create_errors, validate_list_and_capacity_errors, expand_errors, node_errors];
 
 fn on(node: &str) -> Topology {
@@ -25,61 +25,61 @@ fn on(node: &str) -> Topology {
 
 fn create_errors(rig: &mut Rig) -> Result<()> {
     type Change = fn(&mut CreateVolumeRequest);
-    let elsewhere: Change = |order| {
-        order.accessibility_requirements =
+    let elsewhere: Change = |request| {
+        request.accessibility_requirements =
             Some(TopologyRequirement { requisite: vec![on("there")] })
     };
     let attempt = |change: Change| {
-        let mut order = Kind::Ext4.order("v");
-        change(&mut order);
-        rig.csi.create(order)
+        let mut request = Kind::Ext4.create_request("v");
+        change(&mut request);
+        rig.csi.create(request)
     };
-    refused(InvalidArgument, attempt(|order| order.name.clear()))?;
-    refused(InvalidArgument, attempt(|order| order.name = "n".repeat(129)))?;
-    refused(InvalidArgument, attempt(|order| order.volume_capabilities.clear()))?;
-    refused(InvalidArgument, attempt(|order| order.volume_capabilities[0].access_mode = None))?;
+    refused(InvalidArgument, attempt(|request| request.name.clear()))?;
+    refused(InvalidArgument, attempt(|request| request.name = "n".repeat(129)))?;
+    refused(InvalidArgument, attempt(|request| request.volume_capabilities.clear()))?;
+    refused(InvalidArgument, attempt(|request| request.volume_capabilities[0].access_mode = None))?;
     refused(
         InvalidArgument,
-        attempt(|order| order.volume_capabilities.push(Kind::Block.shared())),
+        attempt(|request| request.volume_capabilities.push(Kind::Block.shared())),
     )?;
     refused(
         InvalidArgument,
-        attempt(|order| {
-            order.volume_capabilities.push(Kind::Ext4.capability(Mode::MultiNodeMultiWriter, &[]))
+        attempt(|request| {
+            request.volume_capabilities.push(Kind::Ext4.capability(Mode::MultiNodeMultiWriter, &[]))
         }),
     )?;
     refused(
         InvalidArgument,
-        attempt(|order| order.volume_content_source = Some(VolumeContentSource {})),
+        attempt(|request| request.volume_content_source = Some(VolumeContentSource {})),
     )?;
     refused(
         InvalidArgument,
-        attempt(|order| order.parameters = [("colour".into(), "red".into())].into()),
+        attempt(|request| request.parameters = [("colour".into(), "red".into())].into()),
     )?;
     refused(
         InvalidArgument,
-        attempt(|order| order.mutable_parameters = [("iops".into(), "1".into())].into()),
+        attempt(|request| request.mutable_parameters = [("iops".into(), "1".into())].into()),
     )?;
-    refused(InvalidArgument, attempt(|order| order.capacity_range = at_least(-1)))?;
+    refused(InvalidArgument, attempt(|request| request.capacity_range = at_least(-1)))?;
     refused(
         OutOfRange,
-        attempt(|order| {
-            order.capacity_range = Some(CapacityRange { required_bytes: 1, limit_bytes: MIB })
+        attempt(|request| {
+            request.capacity_range = Some(CapacityRange { required_bytes: 1, limit_bytes: MIB })
         }),
     )?;
-    refused(OutOfRange, attempt(|order| order.capacity_range = at_least(i64::MAX)))?;
-    refused(ResourceExhausted, attempt(|order| order.capacity_range = at_least(1 << 40)))?;
+    refused(OutOfRange, attempt(|request| request.capacity_range = at_least(i64::MAX)))?;
+    refused(ResourceExhausted, attempt(|request| request.capacity_range = at_least(1 << 40)))?;
     refused(ResourceExhausted, attempt(elsewhere))?;
     ensure!(rig.sh("find disk/pool -mindepth 2")?.is_empty(), "a refusal left something");
 
     ensure!(attempt(|_| ())?.accessible_topology == [on("here")]);
-    refused(AlreadyExists, attempt(|order| order.capacity_range = at_least(32 * MIB)))?;
-    refused(AlreadyExists, attempt(|order| *order = Kind::Block.order("v")))?;
-    refused(AlreadyExists, attempt(|order| *order = Kind::Directory.order("v")))?;
+    refused(AlreadyExists, attempt(|request| request.capacity_range = at_least(32 * MIB)))?;
+    refused(AlreadyExists, attempt(|request| *request = Kind::Block.create_request("v")))?;
+    refused(AlreadyExists, attempt(|request| *request = Kind::Directory.create_request("v")))?;
     refused(AlreadyExists, attempt(elsewhere))?;
     refused(InvalidArgument, rig.csi.delete(""))?;
 
-    let mut auto = Kind::Directory.order("auto");
+    let mut auto = Kind::Directory.create_request("auto");
     auto.parameters.clear();
     rig.csi.create(auto)?;
     rig.sh(&format!(
@@ -91,7 +91,7 @@ fn create_errors(rig: &mut Rig) -> Result<()> {
 
 fn validate_list_and_capacity_errors(rig: &mut Rig) -> Result<()> {
     for name in ["a", "b", "c"] {
-        rig.csi.create(Kind::Directory.order(name))?;
+        rig.csi.create(Kind::Directory.create_request(name))?;
     }
     let validate = |id: &str, volume_capabilities| {
         let request = ValidateVolumeCapabilitiesRequest {

@@ -1,4 +1,4 @@
-//! For `make bench`: each kind of volume beside a plain folder on the pool's filesystem.
+//! For `make bench`: compares each kind of volume with a plain folder on the pool's filesystem.
 
 use std::io::Write;
 use std::path::Path;
@@ -15,11 +15,11 @@ const ROUNDS: usize = 7;
 pub fn compare(rig: &mut Rig) -> Result<()> {
     let plain = rig.folder.join("disk/plain");
     for kind in Kind::ALL.into_iter().filter(|kind| rig.check_has(*kind).is_ok()) {
-        let (mut order, target) = (kind.order("v"), rig.target("v"));
-        order.capacity_range = at_least(400 * MIB);
-        rig.csi.create(order)?;
+        let (mut request, target) = (kind.create_request("v"), rig.target("v"));
+        request.capacity_range = at_least(400 * MIB);
+        rig.csi.create(request)?;
         rig.csi.publish("v", &target, kind.shared(), false)?;
-        // Turn about, so that the machine's moods fall on both alike.
+        // The two alternate, so that changes in the machine's load affect both alike.
         let ratios = |size, writes, sync_each| -> Result<String> {
             let ratio = |_| {
                 Ok(seconds(&plain, size, writes, sync_each)?

@@ -1,4 +1,5 @@
-//! What a caller asks for, and the back end and size that answer it. Nothing here touches the disk.
+//! What a caller asks for, and the choice of a back end and a size for it. Nothing here touches the
+//! disk.
 
 use super::mount_flags::MountFlags;
 use crate::error::{Error, Result};
@@ -8,12 +9,12 @@ use crate::quantity::{self, MIB};
 const DEFAULT_SIZE: u64 = 1024 * MIB;
 /// mkfs.xfs refuses less.
 const SMALLEST_XFS: u64 = 300 * MIB;
-/// Much less, and ext4 is made without the journal that brings it through a power cut.
+/// A much smaller ext4 is made without a journal, which it needs to survive a power cut.
 const SMALLEST_EXT4: u64 = 16 * MIB;
 
 /// The StorageClass parameter `backend`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Choice {
+pub enum BackendChoice {
     #[default]
     Auto,
     Quota,
@@ -23,8 +24,8 @@ pub enum Choice {
 
 /// The kind of volume that is wanted.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Wish {
-    pub choice: Choice,
+pub struct VolumeRequest {
+    pub choice: BackendChoice,
     /// `Filesystem::None` asks for raw block, and `None` for any filesystem.
     pub filesystem: Option<Filesystem>,
     pub flags: MountFlags,
@@ -32,7 +33,7 @@ pub struct Wish {
 
 /// What this node can do.
 #[derive(Clone, Copy, Debug)]
-pub struct Means {
+pub struct NodeCapabilities {
     pub quotas: bool,
     /// The pool can set an image's space aside.
     pub preallocation: bool,
@@ -40,14 +41,15 @@ pub struct Means {
     pub mkfs_xfs: bool,
 }
 
-impl Means {
+impl NodeCapabilities {
     pub const NONE: Self =
         Self { quotas: false, preallocation: false, mkfs_ext4: false, mkfs_xfs: false };
     #[cfg(test)]
     pub const IMAGES: Self =
         Self { quotas: false, preallocation: true, mkfs_ext4: true, mkfs_xfs: true };
 
-    /// The error is "no room", so that the claim goes back to the scheduler: another node may do.
+    /// The error is `NoRoom`, so that the claim goes back to the scheduler, which may find another
+    /// node.
     fn check_image(self, filesystem: Filesystem) -> Result<()> {
         let lack = match filesystem {
             _ if !self.preallocation => {
@@ -67,23 +69,25 @@ pub struct SizeRange {
     pub at_most: Option<u64>,
 }
 
-/// A back end before its details are settled.
+/// The chosen back end, before a quota has its project.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Plan {
+pub enum BackendPlan {
     Quota,
     Image(Filesystem),
     Directory,
 }
 
-impl Wish {
+impl VolumeRequest {
     pub fn from_parameters<'a>(
         parameters: impl IntoIterator<Item = (&'a String, &'a String)>,
     ) -> Result<Self> {
-        let mut wish = Self::default();
+        let mut request = Self::default();
         for (key, value) in parameters {
             match key.as_str() {
-                "backend" => wish.choice = parse_choice(value)?,
-                "fsType" | "csi.storage.k8s.io/fstype" => wish.want(parse_filesystem(value)?)?,
+                "backend" => request.choice = parse_choice(value)?,
+                "fsType" | "csi.storage.k8s.io/fstype" => {
+                    request.require_filesystem(parse_filesystem(value)?)?
+                }
                 // What an external provisioner adds to say whom the volume is for.
                 "csi.storage.k8s.io/pvc/name"
                 | "csi.storage.k8s.io/pvc/namespace"
@@ -95,11 +99,12 @@ impl Wish {
                 }
             }
         }
-        Ok(wish)
+        Ok(request)
     }
 
-    /// Narrows the wish. Raw block overrides a class's filesystem, as one class serves both modes.
-    pub fn want(&mut self, filesystem: Option<Filesystem>) -> Result<()> {
+    /// Adds a filesystem to the request. Raw block overrides a class's filesystem, because one class
+    /// serves both volume modes.
+    pub fn require_filesystem(&mut self, filesystem: Option<Filesystem>) -> Result<()> {
         match (self.filesystem, filesystem) {
             (Some(old), Some(new)) if old != new && new != Filesystem::None => Err(Error::Invalid(
                 format!("a volume cannot be both {} and {}", old.name(), new.name()),
@@ -111,50 +116,64 @@ impl Wish {
         }
     }
 
-    pub fn plan(&self, range: SizeRange, means: Means) -> Result<(Plan, u64)> {
+    pub fn plan(
+        &self,
+        range: SizeRange,
+        capabilities: NodeCapabilities,
+    ) -> Result<(BackendPlan, u64)> {
         let fits_quota = self.check_for_folder(Some(Filesystem::Xfs));
         let plan = match self.choice {
-            Choice::Directory => self.check_for_folder(None).map(|()| Plan::Directory)?,
-            Choice::Quota | Choice::Auto if means.quotas && fits_quota.is_ok() => Plan::Quota,
-            Choice::Quota => {
+            BackendChoice::Directory => {
+                self.check_for_folder(None).map(|()| BackendPlan::Directory)?
+            }
+            BackendChoice::Quota | BackendChoice::Auto
+                if capabilities.quotas && fits_quota.is_ok() =>
+            {
+                BackendPlan::Quota
+            }
+            BackendChoice::Quota => {
                 fits_quota?;
                 return Err(Error::NoRoom(
                     "the quota back end needs a pool on XFS that is mounted with prjquota".into(),
                 ));
             }
-            // XFS where it fits: it can grow on any host, and ext4 only with CAP_SYS_RESOURCE.
-            Choice::Image | Choice::Auto => Plan::Image(match self.filesystem {
-                Some(filesystem) => filesystem,
-                None if means.mkfs_xfs && range.choose(MIB)? >= SMALLEST_XFS => Filesystem::Xfs,
-                None if means.mkfs_xfs && !means.mkfs_ext4 => Filesystem::Xfs,
-                None => Filesystem::Ext4,
-            }),
+            // XFS is preferred, because it can grow on any host, and ext4 only with CAP_SYS_RESOURCE.
+            BackendChoice::Image | BackendChoice::Auto => {
+                BackendPlan::Image(match self.filesystem {
+                    Some(filesystem) => filesystem,
+                    None if capabilities.mkfs_xfs && range.choose(MIB)? >= SMALLEST_XFS => {
+                        Filesystem::Xfs
+                    }
+                    None if capabilities.mkfs_xfs && !capabilities.mkfs_ext4 => Filesystem::Xfs,
+                    None => Filesystem::Ext4,
+                })
+            }
         };
-        if let Plan::Image(filesystem) = plan {
-            means.check_image(filesystem)?;
+        if let BackendPlan::Image(filesystem) = plan {
+            capabilities.check_image(filesystem)?;
         }
         let smallest = match plan {
-            Plan::Image(Filesystem::Xfs) => SMALLEST_XFS,
-            Plan::Image(Filesystem::Ext4) => SMALLEST_EXT4,
+            BackendPlan::Image(Filesystem::Xfs) => SMALLEST_XFS,
+            BackendPlan::Image(Filesystem::Ext4) => SMALLEST_EXT4,
             _ => MIB,
         };
         Ok((plan, range.choose(smallest)?))
     }
 
-    /// The largest volume of this kind that `available` bytes make.
-    pub fn room(&self, available: u64, means: Means) -> u64 {
+    /// The size of the largest volume of this kind that fits in `available` bytes.
+    pub fn room(&self, available: u64, capabilities: NodeCapabilities) -> u64 {
         let everything = SizeRange { at_least: available, at_most: Some(available) };
-        self.plan(everything, means).map_or(0, |(_, size)| size)
+        self.plan(everything, capabilities).map_or(0, |(_, size)| size)
     }
 
-    /// Fails, saying how, if the volume is not of the kind that is wanted.
+    /// Fails with the difference if the volume is not of the requested kind.
     pub fn check(&self, record: &Record) -> Result<(), String> {
         let backend = record.backend;
         let chosen = match self.choice {
-            Choice::Auto => true,
-            Choice::Quota => matches!(backend, Backend::Quota { .. }),
-            Choice::Image => matches!(backend, Backend::Image { .. }),
-            Choice::Directory => backend == Backend::Directory,
+            BackendChoice::Auto => true,
+            BackendChoice::Quota => matches!(backend, Backend::Quota { .. }),
+            BackendChoice::Image => matches!(backend, Backend::Image { .. }),
+            BackendChoice::Directory => backend == Backend::Directory,
         };
         match backend {
             _ if !chosen => Err(format!("its back end is {}", backend.name())),
@@ -174,13 +193,13 @@ impl Wish {
         }
     }
 
-    /// `lies_on` is the filesystem that the folder is sure to be on.
-    fn check_for_folder(&self, lies_on: Option<Filesystem>) -> Result<()> {
+    /// `known_filesystem` is the filesystem that the folder is sure to be on.
+    fn check_for_folder(&self, known_filesystem: Option<Filesystem>) -> Result<()> {
         match self.filesystem {
             Some(Filesystem::None) => {
                 Err(Error::Invalid("raw block needs the image back end".into()))
             }
-            Some(wanted) if Some(wanted) != lies_on => {
+            Some(wanted) if Some(wanted) != known_filesystem => {
                 Err(Error::Invalid(format!("fsType {} needs the image back end", wanted.name())))
             }
             _ => self.flags.check_for_folder(),
@@ -213,12 +232,12 @@ impl SizeRange {
     }
 }
 
-fn parse_choice(text: &str) -> Result<Choice> {
+fn parse_choice(text: &str) -> Result<BackendChoice> {
     match text.trim().to_lowercase().as_str() {
-        "auto" => Ok(Choice::Auto),
-        "quota" => Ok(Choice::Quota),
-        "image" => Ok(Choice::Image),
-        "directory" => Ok(Choice::Directory),
+        "auto" => Ok(BackendChoice::Auto),
+        "quota" => Ok(BackendChoice::Quota),
+        "image" => Ok(BackendChoice::Image),
+        "directory" => Ok(BackendChoice::Directory),
         _ => Err(Error::Invalid(format!(
             "the backend {text:?} is unknown; there are auto, quota, image and directory"
         ))),
@@ -238,67 +257,88 @@ pub fn parse_filesystem(text: &str) -> Result<Option<Filesystem>> {
 mod tests {
     use super::*;
 
-    const PLAIN: Means = Means::IMAGES;
-    const QUOTAS: Means = Means { quotas: true, ..PLAIN };
+    const PLAIN: NodeCapabilities = NodeCapabilities::IMAGES;
+    const QUOTAS: NodeCapabilities = NodeCapabilities { quotas: true, ..PLAIN };
 
     fn plan(
-        choice: Choice,
+        choice: BackendChoice,
         filesystem: Option<Filesystem>,
         mib: u64,
-        means: Means,
-    ) -> Result<(Plan, u64)> {
-        let wish = Wish { choice, filesystem, ..Wish::default() };
-        wish.plan(SizeRange::at_least(mib * MIB), means).map(|(plan, size)| (plan, size / MIB))
+        capabilities: NodeCapabilities,
+    ) -> Result<(BackendPlan, u64)> {
+        let request = VolumeRequest { choice, filesystem, ..VolumeRequest::default() };
+        request
+            .plan(SizeRange::at_least(mib * MIB), capabilities)
+            .map(|(plan, size)| (plan, size / MIB))
     }
 
     #[test]
     fn auto_is_a_quota_where_one_will_do_and_else_an_image_and_never_a_directory() {
-        let auto = |filesystem, mib, means| plan(Choice::Auto, filesystem, mib, means).unwrap();
-        assert_eq!(auto(None, 1, QUOTAS), (Plan::Quota, 1));
-        assert_eq!(auto(Some(Filesystem::Ext4), 1, QUOTAS), (Plan::Image(Filesystem::Ext4), 16));
-        assert_eq!(auto(Some(Filesystem::None), 1, QUOTAS), (Plan::Image(Filesystem::None), 1));
-        assert_eq!(auto(None, 299, PLAIN), (Plan::Image(Filesystem::Ext4), 299));
-        assert_eq!(auto(None, 300, PLAIN), (Plan::Image(Filesystem::Xfs), 300));
-        assert_eq!(auto(Some(Filesystem::Xfs), 1, PLAIN), (Plan::Image(Filesystem::Xfs), 300));
+        let auto = |filesystem, mib, capabilities| {
+            plan(BackendChoice::Auto, filesystem, mib, capabilities).unwrap()
+        };
+        assert_eq!(auto(None, 1, QUOTAS), (BackendPlan::Quota, 1));
         assert_eq!(
-            auto(None, 300, Means { mkfs_xfs: false, ..PLAIN }),
-            (Plan::Image(Filesystem::Ext4), 300)
+            auto(Some(Filesystem::Ext4), 1, QUOTAS),
+            (BackendPlan::Image(Filesystem::Ext4), 16)
+        );
+        assert_eq!(
+            auto(Some(Filesystem::None), 1, QUOTAS),
+            (BackendPlan::Image(Filesystem::None), 1)
+        );
+        assert_eq!(auto(None, 299, PLAIN), (BackendPlan::Image(Filesystem::Ext4), 299));
+        assert_eq!(auto(None, 300, PLAIN), (BackendPlan::Image(Filesystem::Xfs), 300));
+        assert_eq!(
+            auto(Some(Filesystem::Xfs), 1, PLAIN),
+            (BackendPlan::Image(Filesystem::Xfs), 300)
+        );
+        assert_eq!(
+            auto(None, 300, NodeCapabilities { mkfs_xfs: false, ..PLAIN }),
+            (BackendPlan::Image(Filesystem::Ext4), 300)
         );
     }
 
     #[test]
     fn a_back_end_that_was_named_is_never_swapped_for_another() {
         assert!(
-            matches!(plan(Choice::Quota, None, 1, PLAIN), Err(Error::NoRoom(_))),
+            matches!(plan(BackendChoice::Quota, None, 1, PLAIN), Err(Error::NoRoom(_))),
             "another node may have it"
         );
         assert!(matches!(
-            plan(Choice::Quota, Some(Filesystem::Ext4), 1, QUOTAS),
+            plan(BackendChoice::Quota, Some(Filesystem::Ext4), 1, QUOTAS),
             Err(Error::Invalid(_))
         ));
         assert!(matches!(
-            plan(Choice::Directory, Some(Filesystem::None), 1, QUOTAS),
+            plan(BackendChoice::Directory, Some(Filesystem::None), 1, QUOTAS),
             Err(Error::Invalid(_))
         ));
     }
 
     #[test]
     fn an_image_that_this_node_cannot_make_has_no_room() {
-        let no_mkfs = Means { mkfs_ext4: false, mkfs_xfs: false, ..PLAIN };
-        for (filesystem, means) in [
-            (None, Means { preallocation: false, ..PLAIN }),
-            (Some(Filesystem::None), Means { preallocation: false, ..QUOTAS }),
+        let no_mkfs = NodeCapabilities { mkfs_ext4: false, mkfs_xfs: false, ..PLAIN };
+        for (filesystem, capabilities) in [
+            (None, NodeCapabilities { preallocation: false, ..PLAIN }),
+            (Some(Filesystem::None), NodeCapabilities { preallocation: false, ..QUOTAS }),
             (None, no_mkfs),
-            (Some(Filesystem::Xfs), Means { mkfs_xfs: false, ..PLAIN }),
-            (Some(Filesystem::Ext4), Means { mkfs_ext4: false, ..PLAIN }),
+            (Some(Filesystem::Xfs), NodeCapabilities { mkfs_xfs: false, ..PLAIN }),
+            (Some(Filesystem::Ext4), NodeCapabilities { mkfs_ext4: false, ..PLAIN }),
         ] {
-            assert!(matches!(plan(Choice::Auto, filesystem, 300, means), Err(Error::NoRoom(_))));
-            assert_eq!(Wish { filesystem, ..Wish::default() }.room(1024 * MIB, means), 0);
+            assert!(matches!(
+                plan(BackendChoice::Auto, filesystem, 300, capabilities),
+                Err(Error::NoRoom(_))
+            ));
+            assert_eq!(
+                VolumeRequest { filesystem, ..VolumeRequest::default() }
+                    .room(1024 * MIB, capabilities),
+                0
+            );
         }
-        assert!(plan(Choice::Auto, Some(Filesystem::None), 1, no_mkfs).is_ok());
-        assert!(plan(Choice::Directory, None, 1, Means::NONE).is_ok());
-        let only_xfs = plan(Choice::Auto, None, 1, Means { mkfs_ext4: false, ..PLAIN });
-        assert_eq!(only_xfs.unwrap(), (Plan::Image(Filesystem::Xfs), 300));
+        assert!(plan(BackendChoice::Auto, Some(Filesystem::None), 1, no_mkfs).is_ok());
+        assert!(plan(BackendChoice::Directory, None, 1, NodeCapabilities::NONE).is_ok());
+        let only_xfs =
+            plan(BackendChoice::Auto, None, 1, NodeCapabilities { mkfs_ext4: false, ..PLAIN });
+        assert_eq!(only_xfs.unwrap(), (BackendPlan::Image(Filesystem::Xfs), 300));
     }
 
     #[test]

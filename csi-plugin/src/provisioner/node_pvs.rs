@@ -1,20 +1,22 @@
-//! What `status` learns from this node's PVs.
+//! This node's PVs and their problems, for `status`.
 
 use std::collections::HashSet;
 use std::time::Duration;
 
 use common::api::{self, Credential, Mirror};
+use common::problem::Problem;
 use k8s_openapi::api::core::v1::PersistentVolume;
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
 
-use super::binding::{Binding, Context};
+use super::binding::{Binding, RelatedFacts};
 use super::objects::{self, DELETION, REFUSED};
-use crate::error::Result;
+use crate::code::Code;
+use crate::error::{self, Result};
 use crate::pool::{Volume, VolumeId};
 
 const API_TIMEOUT: Duration = Duration::from_secs(10);
-/// Even a burst of deletions is through by then.
+/// Even a burst of deletions finishes within this time.
 const DELETION_OVERDUE: SignedDuration = SignedDuration::from_mins(5);
 
 /// The PVs that may name a volume of this node.
@@ -24,7 +26,7 @@ pub struct NodePvs {
 }
 
 impl NodePvs {
-    /// Among all PVs, since one that was written by hand may lack our label.
+    /// This lists all PVs, because one that was written by hand may lack the node's label.
     pub async fn list(credential: &Credential, node: &str) -> Result<Self, api::Error> {
         let mut mirror = Mirror::new(credential, Default::default(), |pv: &PersistentVolume| {
             objects::possible_handle(pv, node).is_some()
@@ -43,35 +45,39 @@ impl NodePvs {
         self.pvs.iter().filter_map(|pv| objects::possible_handle(pv, &self.node)).collect()
     }
 
-    /// What needs a person, each with its cause and way out. `find` looks a volume up on this node.
-    pub fn problems(&self, find: impl Fn(&VolumeId) -> Result<Option<Volume>>) -> Vec<String> {
-        let twins = objects::Twins::among(&self.pvs);
+    /// The problems of these PVs. `find` looks up a volume on this node.
+    pub fn problems(&self, find: impl Fn(&VolumeId) -> Result<Option<Volume>>) -> Vec<Problem> {
+        let duplicates = objects::Duplicates::among(&self.pvs);
         let problem = |pv: &PersistentVolume| {
-            let context = Context { has_twin: twins.of(pv).is_some(), is_claim_deleted: false };
-            let binding = Binding::of(pv, &self.node, context)?;
+            let related = RelatedFacts {
+                has_duplicate: duplicates.of(pv).is_some(),
+                is_claim_deleted: false,
+            };
+            let binding = Binding::of(pv, &self.node, related)?;
             // A record that cannot be read is reported with its volume.
             let mismatch = find(&binding.id)
                 .ok()
                 .and_then(|volume| binding.problem(volume.as_ref().map(|volume| &volume.record)));
-            let problem = mismatch.or_else(|| not_deleted(pv).filter(|_| binding.is_tied))?;
-            Some(format!("the PV {}: {problem}", binding.name()))
+            mismatch.or_else(|| not_deleted(pv).filter(|_| binding.is_local))
         };
         self.pvs.iter().filter_map(problem).collect()
     }
 }
 
 /// Why a PV that should have been deleted is still there.
-fn not_deleted(pv: &PersistentVolume) -> Option<String> {
+fn not_deleted(pv: &PersistentVolume) -> Option<Problem> {
+    let name = pv.name_any();
     let refusal = pv.annotations().get(DELETION).and_then(|note| note.strip_prefix(REFUSED));
     let is_due = objects::is_released_for_deletion(pv);
     if let Some(why) = refusal.filter(|_| is_due || pv.metadata.deletion_timestamp.is_some()) {
-        return Some(format!("it is not deleted: {why}"));
+        let (effect, why) = (format!("The PV {name} is not deleted"), why.trim_end_matches('.'));
+        return Some(error::failure(Code::PvNotDeleted, name, effect, why));
     }
     // The daemon is not running, or may not write to the PV.
     let since = pv.status.as_ref()?.last_phase_transition_time.as_ref()?.0;
     (is_due && Timestamp::now().duration_since(since) > DELETION_OVERDUE).then(|| {
-        format!(
-            "it was released at {since} and is still not deleted; `journalctl -u csi-plugin` says why"
-        )
+        let message = format!("The PV {name} was released at {since}, and is still not deleted.");
+        Problem::error(Code::PvNotDeleted, name, message, "The daemon's journal says why.")
+            .with_command("journalctl -u csi-plugin")
     })
 }

@@ -1,0 +1,107 @@
+//! The tasks that make a volume or grow it.
+
+use anyhow::Context as _;
+use common::api;
+use k8s_openapi::api::core::v1::ObjectReference;
+use kube::api::{Patch, PatchParams, PostParams};
+use serde_json::json;
+
+use super::binding::{Binding, RelatedFacts};
+use super::executor::Executor;
+use super::objects::{self, SELECTED_NODE};
+use crate::error::Error;
+use crate::pool::VolumeId;
+use crate::quantity;
+use crate::volume::create::{self, NewVolume};
+use crate::volume::grow;
+use crate::volume::request::SizeRange;
+
+impl Executor<'_> {
+    /// The volume comes first, so that there is never a PV without data.
+    pub(super) async fn provision(
+        self,
+        claim: &ObjectReference,
+        new_volume: &NewVolume,
+        policy: &str,
+    ) -> anyhow::Result<()> {
+        let (id, owner, node) = (
+            VolumeId::for_name(&new_volume.name),
+            new_volume.claim.clone().unwrap_or_default(),
+            self.driver.node(),
+        );
+        let new_volume = new_volume.clone();
+        let made = self
+            .driver
+            .change(&id, move |pool, id| Ok((create::create(pool, id, &new_volume)?, pool.id)))
+            .await;
+        // These errors are this node's, so the claim goes back to the scheduler. The others are
+        // mistakes in the claim, or mean that its volume is here already.
+        if let Err(Error::NoRoom(_) | Error::NoPool(_) | Error::Io(_)) = made {
+            let unschedule = json!({"metadata": {"resourceVersion": claim.resource_version, "annotations": {SELECTED_NODE: null}}});
+            api::request(self.claims(&owner.namespace).await?.patch(
+                &owner.name,
+                &PatchParams::default(),
+                &Patch::Merge(unschedule),
+            ))
+            .await
+            .context(
+                "this node cannot make the volume, nor hand the claim back to the scheduler",
+            )?;
+        }
+        let (volume, pool) = made?;
+
+        let volumes = self.volumes().await?;
+        let pv = serde_json::from_value(objects::persistent_volume(
+            &volume, &owner, policy, pool, node,
+        ))?;
+        let pv = match api::request(volumes.create(&PostParams::default(), &pv)).await {
+            Err(error) if error.code() == Some(409) => {
+                api::request(volumes.get(id.as_str())).await?
+            }
+            result => result?,
+        };
+        let binding = Binding::of(&pv, node, RelatedFacts::default())
+            .filter(|binding| binding.is_local && binding.id == id)
+            .with_context(|| format!("the PV {id} exists, and is not this node's"))?;
+        self.record_first_pv(binding).await?;
+        let size = quantity::exact(volume.record.capacity_bytes);
+        let message = format!("made {id} on node {node}: {size}, {}", volume.record.backend.name());
+        let _ = self.event(claim, "Normal", "ProvisioningSucceeded", &message).await;
+        Ok(())
+    }
+
+    /// The filesystem grows here too, so the kubelet has nothing left to do and no pod has to restart.
+    pub(super) async fn grow(
+        self,
+        claim: &ObjectReference,
+        pv: &str,
+        id: &VolumeId,
+        size: u64,
+    ) -> anyhow::Result<()> {
+        let size = self
+            .driver
+            .change(id, move |pool, id| grow::grow(pool, id, SizeRange::at_least(size)))
+            .await?;
+        let (size, options) = (quantity::exact(size), PatchParams::default());
+        let capacity = json!({"capacity": {"storage": size}});
+        api::request(self.volumes().await?.patch(
+            pv,
+            &options,
+            &Patch::Merge(json!({"spec": capacity})),
+        ))
+        .await?;
+
+        let claims = self.claims(claim.namespace.as_deref().unwrap_or_default()).await?;
+        let status = Patch::Merge(json!({"metadata": {"uid": claim.uid}, "status": capacity}));
+        api::request(claims.patch_status(
+            claim.name.as_deref().unwrap_or_default(),
+            &options,
+            &status,
+        ))
+        .await?;
+        let _ = self
+            .event(claim, "Normal", "VolumeResizeSuccessful", &format!("grew {id} to {size}"))
+            .await;
+        Ok(())
+    }
+}
