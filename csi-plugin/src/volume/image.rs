@@ -63,11 +63,11 @@ pub fn format(path: &Path, filesystem: Filesystem) -> Result<()> {
         .output()
         .io_context(|| format!("run mkfs.{name}"))?;
     if !output.status.success() {
-        let output = text::decode(&output.stderr);
+        let stderr = text::decode(&output.stderr);
         return Err(io::Error::other(format!(
             "mkfs.{name} failed ({}): {}",
             output.status,
-            output.trim()
+            stderr.trim()
         ))
         .into());
     }
