@@ -11,7 +11,7 @@ use tokio::sync::watch;
 
 use crate::error::Result;
 use crate::failures::Failures;
-use crate::pool::{Pool, PoolConfig, Pools, VolumeId};
+use crate::pool::{Mark, Pool, PoolConfig, Pools, VolumeId};
 
 type VolumeLock = tokio::sync::Mutex<()>;
 
@@ -119,7 +119,7 @@ impl Driver {
     pub fn mark_if_cluster_is_unseen(&self, pool: &Pool, id: &VolumeId) -> Result<bool> {
         match pool.find(id)? {
             Some(volume) if volume.record.pv_uid.is_some() && !*self.0.sees_cluster.borrow() => {
-                match volume.folder.set_unrecorded_use(true) {
+                match volume.folder.set_mark(Mark::UnseenUse, true) {
                     // A pod can add no data to a pool that is read-only.
                     Err(error) if error.kind() == io::ErrorKind::ReadOnlyFilesystem => Ok(false),
                     result => Ok(result?),
@@ -138,7 +138,7 @@ impl Driver {
         if tokio::time::timeout(timeout, sees.wait_for(|sees| *sees)).await.is_ok() {
             // If this fails, the provisioner clears the mark when it next compares the PV.
             let _ = self
-                .change(id, |pool, id| Ok(pool.get(id)?.folder.set_unrecorded_use(false)?))
+                .change(id, |pool, id| Ok(pool.get(id)?.folder.set_mark(Mark::UnseenUse, false)?))
                 .await;
         }
     }
@@ -181,7 +181,7 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn a_volume_stays_taken_after_its_caller_gives_up_and_others_do_not_wait() {
+    async fn a_volume_stays_locked_after_its_caller_gives_up_and_others_do_not_wait() {
         let (_folder, config) = crate::pool::tests::scratch();
         let driver = Driver::new("node".into(), config);
         let [a, b] = ["a", "b"].map(VolumeId::for_name);

@@ -71,13 +71,12 @@ impl Controller for Driver {
             .try_for_each(|capability| fields::check_complete(capability).map(drop))?;
         let id = fields::volume_id(&volume_id)?;
         let record = self.read_all(move |pools| pools.holding(&id)?.get(&id)).await?.record;
-        let volume_request = fields::volume_request(&parameters, &volume_capabilities)
+        let wanted = fields::volume_request(&parameters, &volume_capabilities)
             .map_err(|error| error.to_string());
-        let (confirmed, message) =
-            match volume_request.and_then(|volume_request| volume_request.check(&record)) {
-                Ok(()) => (Some(Confirmed { volume_capabilities, parameters }), String::new()),
-                Err(why) => (None, why),
-            };
+        let (confirmed, message) = match wanted.and_then(|wanted| wanted.check(&record)) {
+            Ok(()) => (Some(Confirmed { volume_capabilities, parameters }), String::new()),
+            Err(why) => (None, why),
+        };
         Ok(Response::new(ValidateVolumeCapabilitiesResponse { confirmed, message }))
     }
 
@@ -127,9 +126,9 @@ impl Controller for Driver {
             request.accessible_topology.is_none_or(|place| fields::includes(&place, self.node()));
         let available =
             match fields::volume_request(&request.parameters, &request.volume_capabilities) {
-                Ok(volume_request) if here => {
+                Ok(wanted) if here => {
                     self.read(move |pool| {
-                        Ok(volume_request
+                        Ok(wanted
                             .room(create::available_bytes(pool)?, create::node_capabilities(pool)?))
                     })
                     .await?
@@ -176,7 +175,7 @@ pub(super) async fn expand(
     range: SizeRange,
     used_as: Option<VolumeCapability>,
 ) -> Result<i64> {
-    let wanted = used_as.as_ref().map(fields::usage).transpose()?;
+    let wanted = used_as.as_ref().map(fields::publish_options).transpose()?;
     let size = driver.change(id, move |pool, id| {
         if let Some(wanted) = wanted {
             let fits = wanted.request.check(&pool.get(id)?.record);

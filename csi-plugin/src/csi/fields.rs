@@ -50,27 +50,19 @@ pub fn check_complete(capability: &VolumeCapability) -> Result<(&AccessType, Mod
     Ok((access_type, mode.ok_or_else(|| missing("a capability's access_mode"))?))
 }
 
-pub fn usage(capability: &VolumeCapability) -> Result<PublishOptions> {
+pub fn publish_options(capability: &VolumeCapability) -> Result<PublishOptions> {
     let (access_type, mode) = check_complete(capability)?;
-    let volume_request = match access_type {
-        AccessType::Block(_) => {
-            VolumeRequest { filesystem: Some(Filesystem::None), ..VolumeRequest::default() }
+    let (mut request, mut group) = (VolumeRequest::default(), None);
+    match access_type {
+        AccessType::Block(_) => request.filesystem = Some(Filesystem::None),
+        AccessType::Mount(mount) => {
+            request.filesystem = request::parse_filesystem(&mount.fs_type)?;
+            request.flags = MountFlags::parse(&mount.mount_flags)?;
+            group = group::parse(&mount.volume_mount_group)?;
         }
-        AccessType::Mount(mount) => VolumeRequest {
-            filesystem: request::parse_filesystem(&mount.fs_type)?,
-            flags: MountFlags::parse(&mount.mount_flags)?,
-            ..VolumeRequest::default()
-        },
-    };
-    let group = match access_type {
-        AccessType::Block(_) => None,
-        AccessType::Mount(mount) => group::parse(&mount.volume_mount_group)?,
-    };
-    let mut wanted = PublishOptions {
-        request: volume_request,
-        group,
-        exclusive: mode != Mode::SingleNodeMultiWriter,
-    };
+    }
+    let exclusive = mode != Mode::SingleNodeMultiWriter;
+    let mut wanted = PublishOptions { request, group, exclusive };
     match mode {
         Mode::SingleNodeWriter | Mode::SingleNodeSingleWriter | Mode::SingleNodeMultiWriter => {}
         Mode::SingleNodeReaderOnly => wanted.make_read_only(),
@@ -89,20 +81,20 @@ pub fn volume_request(
     parameters: &HashMap<String, String>,
     capabilities: &[VolumeCapability],
 ) -> Result<VolumeRequest> {
-    let mut volume_request = VolumeRequest::from_parameters(parameters)?;
+    let mut wanted = VolumeRequest::from_parameters(parameters)?;
     let requests = capabilities
         .iter()
-        .map(|capability| Ok(usage(capability)?.request))
+        .map(|capability| Ok(publish_options(capability)?.request))
         .collect::<Result<Vec<_>>>()?;
     let blocks = requests.iter().filter(|one| one.filesystem == Some(Filesystem::None)).count();
     if blocks != 0 && blocks != requests.len() {
         return Err(Error::Invalid("a volume cannot be both raw block and a filesystem".into()));
     }
     for one in requests {
-        volume_request.require_filesystem(one.filesystem)?;
-        volume_request.flags.filesystem.extend(one.flags.filesystem);
+        wanted.require_filesystem(one.filesystem)?;
+        wanted.flags.filesystem.extend(one.flags.filesystem);
     }
-    Ok(volume_request)
+    Ok(wanted)
 }
 
 pub fn topology(node: &str) -> Topology {

@@ -37,8 +37,8 @@ impl Node for Driver {
         let published = self.run(Some(&locked_id), move |pools| {
             let mut is_marked = false;
             // For this call, the specification has FAILED_PRECONDITION for an unsupported capability.
-            let wanted =
-                fields::usage(&capability).map_err(|error| Error::Blocked(error.to_string()));
+            let wanted = fields::publish_options(&capability)
+                .map_err(|error| Error::Blocked(error.to_string()));
             let result = wanted.and_then(|mut wanted| {
                 if readonly {
                     wanted.make_read_only();

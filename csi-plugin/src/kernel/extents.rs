@@ -11,6 +11,7 @@ const LAST: u32 = 0x1;
 const SHARED: u32 = 0x2000;
 const BATCH_SIZE: u32 = 128;
 
+/// `struct fiemap_extent`.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 struct Extent {
@@ -22,6 +23,7 @@ struct Extent {
     more_reserved: [u32; 3],
 }
 
+/// `struct fiemap`, with room for one batch of extents.
 #[repr(C)]
 pub struct Map {
     start: u64,

@@ -29,9 +29,16 @@ pub(super) const RECORD: &str = "volume.json";
 /// A file that marks a pool or a volume as the original of a copy. It holds the path of the new pool.
 pub(super) const MOVED_TO: &str = "moved-to";
 
-/// The bit in a volume folder's mode that stores [`Record::has_unrecorded_use`]. Unlike a file, it can
-/// be set on a full disk. It is set-user-ID, which Linux ignores on a folder.
-const UNRECORDED_USE: u32 = 0o4000;
+/// A sign that a volume's record may be behind the cluster, so that a restored PV must not delete it.
+///
+/// Each is a bit in the mode of the volume's folder, because a mode can be written to a full disk.
+#[derive(Clone, Copy, Debug)]
+pub enum Mark {
+    /// The volume was mounted while the daemon could not see the cluster.
+    UnseenUse = 0o4000,
+    /// The daemon has seen a new claim, a new PV or the policy Retain, and has not recorded it yet.
+    UnrecordedChange = 0o2000,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
@@ -87,19 +94,23 @@ impl Folder {
     }
 
     pub fn record(&self) -> Result<Record, String> {
-        let has_unrecorded_use = self.mode().map_err(|it| it.to_string())? & UNRECORDED_USE != 0;
-        Ok(Record { has_unrecorded_use, ..Record::read(&self.record_file())? })
+        let mode = self.mode().map_err(|error| error.to_string())?;
+        Ok(Record {
+            has_unseen_use: mode & Mark::UnseenUse as u32 != 0,
+            has_unrecorded_change: mode & Mark::UnrecordedChange as u32 != 0,
+            ..Record::read(&self.record_file())?
+        })
     }
 
-    /// Writes `volume.json`. It does not change [`Record::has_unrecorded_use`].
+    /// Writes `volume.json`. It changes no [`Mark`].
     pub fn save(&self, record: &Record) -> io::Result<()> {
         record.write(&self.record_file())
     }
 
-    /// Durably sets or clears [`Record::has_unrecorded_use`]. Returns whether that changed it.
-    pub fn set_unrecorded_use(&self, is_set: bool) -> io::Result<bool> {
+    /// Durably sets or clears a mark. Returns whether that changed it.
+    pub fn set_mark(&self, mark: Mark, is_set: bool) -> io::Result<bool> {
         let old = self.mode()?;
-        let new = if is_set { old | UNRECORDED_USE } else { old & !UNRECORDED_USE };
+        let new = if is_set { old | mark as u32 } else { old & !(mark as u32) };
         if new != old {
             self.set_mode(new)?;
         }

@@ -28,7 +28,7 @@ pub use self::config::{PoolConfig, Reserve};
 pub use self::id::VolumeId;
 use self::identity::unavailable;
 use self::layout::{DATA, LIVE, MOVED_TO};
-pub use self::layout::{Folder, Stage, Volume, volume_of};
+pub use self::layout::{Folder, Mark, Stage, Volume, volume_of};
 pub use self::pools::Pools;
 pub use self::record::{Backend, Claim, Filesystem, History, PROJECTS, Record};
 use crate::code::Code;

@@ -38,10 +38,11 @@ pub struct Record {
     pub provisional: bool,
     #[serde(default, skip_serializing_if = "History::is_empty")]
     pub history: History,
-    /// A pod may have used the volume under a claim that this record does not know. It is stored in the
-    /// mode of the volume's folder, and not in the file.
+    /// These two are the volume's [marks](super::Mark), which are not stored in the file.
     #[serde(skip)]
-    pub has_unrecorded_use: bool,
+    pub has_unseen_use: bool,
+    #[serde(skip)]
+    pub has_unrecorded_change: bool,
 }
 
 /// What was last seen of the volume's PV. It is used to tell an older state of the cluster from a

@@ -88,8 +88,7 @@ impl Binding {
         if self.revision > record.revision() {
             // An operator has accepted the PV, or it is the pool that was restored from a backup.
             PvAge::Newer
-        } else if record.has_unrecorded_use && self.has_policy_delete && self.is_released {
-            // It asks for a deletion, and the data may belong to a claim that the record never saw.
+        } else if self.is_refused_by_mark(record) {
             PvAge::Older
         } else if record.pv_uid == self.pv.uid {
             self.age_of_recorded_pv(record)
@@ -140,10 +139,24 @@ impl Binding {
         claim_uid(&self.claim) == claim_uid(&record.claim)
     }
 
-    /// Whether a pod can now write to the volume through a claim or a PV that the record does not have.
-    pub fn is_new_use(&self, record: &Record) -> bool {
-        let is_recorded = record.pv_uid == self.pv.uid && self.has_same_claim(record);
-        record.pv_uid.is_some() && !is_recorded && !self.is_released
+    fn has_same_pv_and_claim(&self, record: &Record) -> bool {
+        record.pv_uid == self.pv.uid && self.has_same_claim(record)
+    }
+
+    /// Whether the PV has a change that a restore must not take back: a new claim, a new PV, or Retain.
+    pub fn protects_more_than(&self, record: &Record) -> bool {
+        let is_newly_retained = self.retains() && !record.history.retained;
+        let has_changed = is_newly_retained || !self.has_same_pv_and_claim(record);
+        has_changed && record.pv_uid.is_some() && !self.is_released
+    }
+
+    /// A marked record may lack the volume's latest claim, so the revisions alone prove nothing.
+    fn is_refused_by_mark(&self, record: &Record) -> bool {
+        let asks_for_deletion = self.has_policy_delete && self.is_released;
+        // The daemon has seen a change, and this PV does not have it.
+        let is_rolled_back = !self.retains() && self.has_same_pv_and_claim(record);
+        (record.has_unseen_use && asks_for_deletion)
+            || (record.has_unrecorded_change && (asks_for_deletion || is_rolled_back))
     }
 
     /// The record of a volume that gets its first PV. There is no earlier state, so the revision
@@ -209,8 +222,8 @@ impl Binding {
         let (id, name, claim) = (&self.id, self.name(), claim_name(&record.claim));
         let policy = if record.history.retained { "Retain" } else { "Delete" };
         let accepted = self.annotation(record.revision().saturating_add(1));
-        let (verb, since) = if record.has_unrecorded_use {
-            ("may be", " It has since been used while the daemon could not record its claim.")
+        let (verb, since) = if record.has_unseen_use || record.has_unrecorded_change {
+            ("may be", " The daemon could not record what has happened to it since.")
         } else {
             ("is", "")
         };

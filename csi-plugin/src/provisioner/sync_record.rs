@@ -8,7 +8,7 @@ use super::executor::Executor;
 use super::objects::{self, DELETION};
 use crate::error::Result;
 use crate::names::FINALIZER;
-use crate::pool::{Pool, VolumeId};
+use crate::pool::{Mark, Pool, VolumeId};
 
 impl Executor<'_> {
     /// Fails if the PV is older than its volume, or is bound and has none.
@@ -62,17 +62,17 @@ impl Executor<'_> {
 
 /// Returns whether there is anything to write or to report.
 ///
-/// If the volume has a new claim or a new PV, it is marked first. The steps that record the change
-/// need the API server and free space, and a pod can use the volume while they fail.
+/// A change that protects the data is marked first. The steps that record it need the API server and
+/// free space, and a pod can use the volume while they fail.
 fn prepare(pool: &Pool, id: &VolumeId, binding: &Binding) -> Result<bool> {
     let Some(volume) = pool.find(id)? else { return Ok(binding.problem(None).is_some()) };
     let (record, age) = (&volume.record, binding.age(&volume.record));
-    if age == PvAge::Newer && binding.is_new_use(record) {
-        volume.folder.set_unrecorded_use(true)?;
+    if age == PvAge::Newer && binding.protects_more_than(record) {
+        volume.folder.set_mark(Mark::UnrecordedChange, true)?;
     }
     Ok(match age {
         PvAge::Newer | PvAge::Older => true,
-        PvAge::Same => record.has_unrecorded_use || binding.missing_annotation(record).is_some(),
+        PvAge::Same => record.has_unseen_use || binding.missing_annotation(record).is_some(),
         PvAge::Unknown => false,
     })
 }
@@ -91,9 +91,10 @@ fn record(pool: &Pool, id: &VolumeId, binding: &Binding) -> Result<Option<String
     if age == PvAge::Newer {
         volume.record = binding.next_record(&volume.record);
         volume.folder.save(&volume.record)?;
+        volume.folder.set_mark(Mark::UnrecordedChange, false)?;
     }
     if age != PvAge::Unknown {
-        volume.folder.set_unrecorded_use(false)?;
+        volume.folder.set_mark(Mark::UnseenUse, false)?;
     }
     Ok(binding.missing_annotation(&volume.record))
 }

@@ -113,7 +113,8 @@ fn build(
             pv_uid: None,
             provisional: new_volume.provisional,
             history: Default::default(),
-            has_unrecorded_use: false,
+            has_unseen_use: false,
+            has_unrecorded_change: false,
         };
         draft.save(&record).map(|()| record)
     };

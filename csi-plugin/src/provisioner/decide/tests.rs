@@ -43,8 +43,8 @@ fn with(mut object: Value, part: &str, field: &str, value: Value) -> Value {
 }
 
 /// The tasks other than the capacity, one line each.
-fn tasks(claims: &[Value], volumes: &[Value], class: Value, provisional: bool) -> Vec<String> {
-    tasks_in(None, claims, volumes, class, provisional)
+fn tasks(claims: &[Value], volumes: &[Value]) -> Vec<String> {
+    tasks_in(None, claims, volumes, class(), false)
 }
 
 fn tasks_in(
@@ -94,8 +94,8 @@ const NOTHING: [&str; 0] = [];
 
 #[test]
 fn a_claim_is_provisioned_until_its_pv_exists() {
-    assert_eq!(tasks(&[claim()], &[], class(), false), PROVISION);
-    assert_eq!(tasks(&[claim()], &[pv("Pending", "Delete")], class(), false), NOTHING);
+    assert_eq!(tasks(&[claim()], &[]), PROVISION);
+    assert_eq!(tasks(&[claim()], &[pv("Pending", "Delete")]), NOTHING);
 }
 
 #[test]
@@ -103,7 +103,7 @@ fn a_waiting_claim_comes_before_the_pvs_that_a_start_compares() {
     let old = with(pv("Bound", "Delete"), "metadata", "name", json!("old"));
     let old = with(old, "metadata", "uid", json!("7"));
     let old = with(old, "spec", "claimRef", json!({"namespace": "n", "name": "d", "uid": "2"}));
-    let tasks = tasks(&[claim()], &[old], class(), false);
+    let tasks = tasks(&[claim()], &[old]);
     assert_eq!(tasks, [PROVISION[0], "sync"]);
 }
 
@@ -118,10 +118,7 @@ fn a_claim_of_another_node_driver_or_class_is_left_alone() {
     assert!(concerns(json!({objects::SELECTED_NODE: "here"})));
     assert!(!concerns(json!({})) && !concerns(json!({objects::SELECTED_NODE: "there"})));
     assert!(!concerns(json!({objects::SELECTED_NODE: "here", objects::PROVISIONER: "other"})));
-    assert_eq!(
-        tasks(&[with(claim(), "spec", "storageClassName", json!("other"))], &[], class(), false),
-        NOTHING
-    );
+    assert_eq!(tasks(&[with(claim(), "spec", "storageClassName", json!("other"))], &[]), NOTHING);
 }
 
 #[test]
@@ -129,16 +126,13 @@ fn a_claim_for_which_a_pv_is_reserved_gets_no_empty_volume() {
     let old = with(pv("Available", "Retain"), "metadata", "name", json!("old"));
     let reserved_for =
         |name| [with(old.clone(), "spec", "claimRef", json!({"namespace": "n", "name": name}))];
-    assert_eq!(tasks(&[claim()], &reserved_for("c"), class(), false), NOTHING);
-    assert_eq!(tasks(&[claim()], &reserved_for("another"), class(), false), PROVISION);
+    assert_eq!(tasks(&[claim()], &reserved_for("c")), NOTHING);
+    assert_eq!(tasks(&[claim()], &reserved_for("another")), PROVISION);
 }
 
 #[test]
 fn a_bound_claim_whose_pv_is_lost_gets_no_empty_volume() {
-    assert_eq!(
-        tasks(&[with(claim(), "spec", "volumeName", json!("pvc-1"))], &[], class(), false),
-        NOTHING
-    );
+    assert_eq!(tasks(&[with(claim(), "spec", "volumeName", json!("pvc-1"))], &[]), NOTHING);
 }
 
 #[test]
@@ -168,7 +162,7 @@ fn what_is_unsupported_is_refused_by_name() {
             with(class(), "", "volumeBindingMode", json!("Immediate")),
         ),
     ] {
-        let tasks = tasks(&[claim], &[], class, false);
+        let tasks = tasks_in(None, &[claim], &[], class, false);
         assert!(
             matches!(&tasks[..], [task] if task.starts_with("refuse") && task.contains(name)),
             "{name}: {tasks:?}"
@@ -182,21 +176,17 @@ fn only_a_released_pv_with_policy_delete_is_reclaimed() {
         for policy in ["Delete", "Retain"] {
             let expected: &[_] =
                 if (phase, policy) == ("Released", "Delete") { &RECLAIM } else { &NOTHING };
-            assert_eq!(
-                tasks(&[], &[pv(phase, policy)], class(), false),
-                expected,
-                "{phase} {policy}"
-            );
+            assert_eq!(tasks(&[], &[pv(phase, policy)]), expected, "{phase} {policy}");
         }
     }
     let made_by_hand = with(pv("Released", "Delete"), "metadata", "annotations", json!({}));
-    assert_eq!(tasks(&[], &[made_by_hand], class(), false), NOTHING);
+    assert_eq!(tasks(&[], &[made_by_hand]), NOTHING);
 }
 
 #[test]
 fn a_volume_that_a_second_pv_names_is_kept() {
     let duplicate = with(pv("Bound", "Retain"), "metadata", "uid", json!("8"));
-    let tasks = tasks(&[], &[pv("Released", "Delete"), duplicate], class(), false);
+    let tasks = tasks(&[], &[pv("Released", "Delete"), duplicate]);
     assert!(matches!(&tasks[..], [task] if task.contains("the data stays")), "{tasks:?}");
 }
 
@@ -205,9 +195,9 @@ fn a_deleted_pv_is_held_only_while_its_data_may_yet_have_to_go() {
     let deleted = |phase, policy| {
         [with(pv(phase, policy), "metadata", "deletionTimestamp", json!("2026-01-01T00:00:00Z"))]
     };
-    assert_eq!(tasks(&[], &deleted("Bound", "Delete"), class(), false), NOTHING);
-    assert_eq!(tasks(&[], &deleted("Released", "Delete"), class(), false), RECLAIM);
-    assert_eq!(tasks(&[], &deleted("Released", "Retain"), class(), false), REMOVE_FINALIZER);
+    assert_eq!(tasks(&[], &deleted("Bound", "Delete")), NOTHING);
+    assert_eq!(tasks(&[], &deleted("Released", "Delete")), RECLAIM);
+    assert_eq!(tasks(&[], &deleted("Released", "Retain")), REMOVE_FINALIZER);
 }
 
 #[test]
@@ -218,8 +208,8 @@ fn a_pv_that_is_not_tied_to_this_node_is_never_removed() {
         with(pv("Released", "Retain"), "metadata", "deletionTimestamp", deleted),
     ] {
         let untied = with(pv.clone(), "spec", "nodeAffinity", json!(null));
-        assert_eq!(tasks(&[], &[pv], class(), false).len(), 1);
-        assert_eq!(tasks(&[], &[untied], class(), false), NOTHING);
+        assert_eq!(tasks(&[], &[pv]).len(), 1);
+        assert_eq!(tasks(&[], &[untied]), NOTHING);
     }
 }
 
@@ -247,15 +237,15 @@ fn a_claim_grows_while_it_has_less_than_it_asks_for() {
             json!({"storage": size}),
         )]
     };
-    assert_eq!(tasks(&has("1Gi"), &[pv("Bound", "Delete")], class(), false), ["Size(2147483648)"]);
-    assert_eq!(tasks(&has("2Gi"), &[pv("Bound", "Delete")], class(), false), NOTHING);
+    assert_eq!(tasks(&has("1Gi"), &[pv("Bound", "Delete")]), ["Size(2147483648)"]);
+    assert_eq!(tasks(&has("2Gi"), &[pv("Bound", "Delete")]), NOTHING);
 }
 
 #[test]
 fn a_provisional_volume_is_resolved_once_its_claim_no_longer_waits() {
-    assert_eq!(tasks(&[claim()], &[], class(), true), PROVISION);
-    assert_eq!(tasks(&[], &[], class(), true), RESOLVE);
-    assert_eq!(tasks(&[claim()], &[pv("Pending", "Delete")], class(), true), RESOLVE);
+    assert_eq!(tasks_in(None, &[claim()], &[], class(), true), PROVISION);
+    assert_eq!(tasks_in(None, &[], &[], class(), true), RESOLVE);
+    assert_eq!(tasks_in(None, &[claim()], &[pv("Pending", "Delete")], class(), true), RESOLVE);
 }
 
 #[test]
@@ -263,7 +253,7 @@ fn a_claim_for_a_volume_populator_is_left_to_it_and_one_for_a_snapshot_is_refuse
     let tasks_for = |group: &str, kind: &str| {
         let source = json!({"apiGroup": group, "kind": kind, "name": "n"});
         let claim = with(claim(), "spec", "dataSource", source.clone());
-        tasks(&[with(claim, "spec", "dataSourceRef", source)], &[], class(), false)
+        tasks(&[with(claim, "spec", "dataSourceRef", source)], &[])
     };
     assert!(tasks_for("hello.example.com", "Hello").is_empty());
     for (group, kind) in

@@ -16,7 +16,7 @@ async fn a_second_pv_that_is_made_while_the_deletion_is_under_way_saves_the_data
     let cluster = released().await;
     let duplicate = cluster.duplicate();
     cluster.store().racing.push(duplicate);
-    cluster.assert_kept("the PV twin has the same volume").await;
+    cluster.assert_kept("the PV copy has the same volume").await;
 }
 
 #[tokio::test]

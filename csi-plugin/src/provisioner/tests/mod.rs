@@ -97,7 +97,7 @@ impl Cluster {
     fn duplicate(&self) -> Value {
         let mut duplicate = self.backup()[PV].clone();
         (duplicate["metadata"]["name"], duplicate["metadata"]["uid"]) =
-            ("twin".into(), "twin".into());
+            ("copy".into(), "copy".into());
         duplicate["spec"]["persistentVolumeReclaimPolicy"] = "Retain".into();
         (duplicate["spec"]["claimRef"], duplicate["status"]) =
             (Value::Null, json!({"phase": "Available"}));

@@ -144,7 +144,7 @@ async fn a_restore_that_loses_the_second_pv_deletes_nothing() {
     cluster.release("first");
     let (backup, duplicate) = (cluster.backup(), cluster.duplicate());
     cluster.store().put(duplicate);
-    cluster.assert_kept("the PV twin has the same volume").await;
+    cluster.assert_kept("the PV copy has the same volume").await;
 
     cluster.restore(&backup);
     cluster.assert_kept(OLDER).await;
@@ -241,6 +241,23 @@ async fn a_new_claim_that_cannot_be_recorded_protects_the_volume() {
         cluster.release("second");
         cluster.assert_deleted().await;
     }
+}
+
+#[tokio::test]
+async fn retain_that_cannot_be_recorded_is_not_undone_by_a_restore() {
+    let cluster = Cluster::with_volume().await;
+    let backup = cluster.backup();
+    cluster.set_policy("Retain");
+    cluster.set_pool_full(true);
+    cluster.reconcile().await.unwrap_err();
+    cluster.set_pool_full(false);
+
+    cluster.restore(&backup);
+    cluster.assert_kept(OLDER).await;
+    cluster.accept().await;
+    cluster.reconcile().await.unwrap();
+    cluster.release("first");
+    cluster.assert_deleted().await;
 }
 
 #[tokio::test]
