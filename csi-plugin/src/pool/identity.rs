@@ -44,6 +44,10 @@ pub struct KnownPools {
     /// instead, and the original's disk is only late.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub vacated: BTreeSet<String>,
+    /// Pools that have volumes at more than one path, after a partial copy. None of those paths is
+    /// taken for vacated.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub split: BTreeSet<Uuid>,
 }
 
 impl KnownPools {

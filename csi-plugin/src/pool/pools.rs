@@ -43,10 +43,8 @@ impl Pools {
                 Some(pool) => Ok(pool),
                 None => open(config).map(Arc::new).map_err(|error| pool_problem(config, error)),
             };
-        // Opening the main pool adds it to the list, so read the list first to see whether it is new.
-        let known = identity::known_pools(config);
         let mut pools = Self { main: Some(open(config, Pool::open)), ..Self::default() };
-        let Some(mut known) = pools.add_earlier(config, known, |earlier| {
+        let Some(mut known) = pools.add_earlier(config, |earlier| {
             open(earlier, |it| Pool::inspect_earlier(it).and_then(|_| Pool::open(it)))
         }) else {
             return pools;
@@ -58,6 +56,7 @@ impl Pools {
         // A full disk must not keep volumes from their pods, so these failures are only reported.
         let marked = pools.mark_replaced();
         let retired = pools.retire_empty(&mut known);
+        known.split.retain(|id| known.pools.values().filter(|it| *it == id).count() > 1);
         pools.save_failure =
             marked.and(retired).and(pools.save(config, &known)).err().map(|error| {
                 let effect = "The daemon cannot record which pools it serves";
@@ -71,7 +70,7 @@ impl Pools {
         let main = Pool::inspect(config).map_err(|error| pool_problem(config, error));
         let mut pools =
             Self { main: main.map(|it| it.map(Arc::new)).transpose(), ..Self::default() };
-        pools.add_earlier(config, identity::known_pools(config), |earlier| {
+        pools.add_earlier(config, |earlier| {
             Pool::inspect_earlier(earlier).map(Arc::new).map_err(|it| pool_problem(earlier, it))
         });
         pools.replaced = pools.find_replaced();
@@ -163,11 +162,11 @@ impl Pools {
     fn add_earlier(
         &mut self,
         config: &PoolConfig,
-        known: Result<KnownPools>,
         open: impl Fn(&PoolConfig) -> Opened,
     ) -> Option<KnownPools> {
-        let mut known =
-            known.map_err(|it| self.earlier.push(Err(pool_problem(config, it)))).ok()?;
+        let mut known = identity::known_pools(config)
+            .map_err(|it| self.earlier.push(Err(pool_problem(config, it))))
+            .ok()?;
         let main = self.main().ok().cloned();
         if let Some(main) = &main {
             follow_move(main, &mut known);
@@ -248,7 +247,7 @@ impl Pools {
 
 /// Lists `main`, and drops the other paths of that pool at which there is nothing to serve.
 fn follow_move(main: &Pool, known: &mut KnownPools) {
-    let has_just_moved = known.pools.insert(main.config.key(), main.id).is_none();
+    known.pools.insert(main.config.key(), main.id);
     // An original whose disk was late has appeared.
     let is_back = |path: &String| matches!(Pool::inspect(&main.config.at(path)), Ok(Some(pool)) if pool.id == main.id);
     known.pools.extend(known.vacated.extract_if(.., is_back).map(|path| (path, main.id)));
@@ -257,14 +256,15 @@ fn follow_move(main: &Pool, known: &mut KnownPools) {
         if known.pools.get(&other.key()) != Some(&main.id) {
             continue;
         }
-        // If the original goes missing later, it is an unavailable pool like any other.
-        let is_vacated = has_just_moved && copies::is_vacated(&other.path);
+        let is_vacated = !known.split.contains(&main.id) && copies::is_vacated(&other.path);
         if is_vacated {
             known.vacated.insert(other.key());
         }
         let is_retired = other.path.join(MOVED_TO).exists();
         if is_vacated || is_retired || copies::is_same_folder(&other.path, main.path()) {
             known.pools.remove(&other.key());
+        } else {
+            known.split.insert(main.id);
         }
     }
 }

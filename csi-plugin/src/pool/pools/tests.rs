@@ -134,6 +134,17 @@ fn a_pool_can_be_moved_linked_or_copied_and_its_old_copy_is_never_served_again()
 }
 
 #[test]
+fn a_pool_that_moved_under_an_earlier_release_is_not_missed_at_its_old_path() {
+    let (_folder, config) = scratch();
+    let id = open(&config).main().unwrap().id;
+    let paths = serde_json::json!({config.key(): id, beside(&config, "old").key(): id});
+    fs::write(&config.known_pools, format!(r#"{{"format": 1, "pools": {paths}}}"#)).unwrap();
+    let pools = open(&config);
+    assert_eq!(pools.problems(), []);
+    pools.main().unwrap().check_others_are_available().unwrap();
+}
+
+#[test]
 fn a_copy_does_not_replace_an_original_that_has_changed_since() {
     for changed in ["volume.json", "image", "data/sub", "data/sub/file", "short image"] {
         let (_folder, old) = scratch();
