@@ -1,6 +1,7 @@
 //! The kubelet's folders and sockets, whether it runs, and how plugins register with it.
 
 pub mod plugin_info;
+pub mod plugin_registry;
 pub mod registration;
 pub(crate) mod root_check;
 
