@@ -1,6 +1,7 @@
 //! The kubelet as its neighbours see it: where it keeps things, whether it runs, and its plugins.
 
 pub mod plugin_info;
+pub mod plugin_registry;
 pub mod registration;
 pub(crate) mod root_check;
 
