@@ -5,6 +5,7 @@ mod credential;
 mod event;
 mod mirror;
 mod node_report;
+pub mod pod;
 pub mod pods;
 
 use std::path::PathBuf;

@@ -1,4 +1,4 @@
-//! Listing pods a page at a time, into a type that parses only the fields that its caller needs.
+//! Lists pods a page at a time, as [`super::pod::Pod`] or as a type that is made from it.
 
 use kube::Client;
 use kube::core::Request;
