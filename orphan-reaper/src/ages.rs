@@ -1,47 +1,47 @@
-//! For how long each thing has been a leftover without a break, on the monotonic clock.
+//! Measures how long each path has been a leftover without a break, on the monotonic clock.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use crate::disk::Stamp;
+use crate::disk::FileStamp;
 
 #[derive(Debug, Default)]
 pub struct Ages {
-    /// What the last whole pass saw, and this one has not yet.
-    earlier: HashMap<PathBuf, Sighting>,
-    current: HashMap<PathBuf, Sighting>,
-    /// Whether things that turn up from now on stay at age zero.
+    /// The paths that the last complete pass saw, and this one has not seen yet.
+    earlier: HashMap<PathBuf, Entry>,
+    current: HashMap<PathBuf, Entry>,
+    /// Whether new paths are ignored.
     closed: bool,
 }
 
 #[derive(Debug)]
-struct Sighting {
-    stamp: Option<Stamp>,
+struct Entry {
+    stamp: Option<FileStamp>,
     since: Instant,
 }
 
 impl Ages {
-    /// Notes that `path` is a leftover in this pass. A new `stamp` makes it a new one.
+    /// Records that `path` is a leftover in this pass, and returns its age. A new `stamp` resets that.
     ///
-    /// `None` for a newcomer after [`Self::close`].
-    pub fn see(&mut self, path: &Path, stamp: Option<Stamp>, now: Instant) -> Option<Duration> {
+    /// It returns `None` for a path that is first seen after [`Self::close`].
+    pub fn see(&mut self, path: &Path, stamp: Option<FileStamp>, now: Instant) -> Option<Duration> {
         let known = self.earlier.remove(path).or_else(|| self.current.remove(path));
         let since = match known.filter(|known| known.stamp == stamp) {
             Some(known) => known.since,
             None if self.closed => return None,
             None => now,
         };
-        self.current.insert(path.into(), Sighting { stamp, since });
+        self.current.insert(path.into(), Entry { stamp, since });
         Some(now.saturating_duration_since(since))
     }
 
-    /// Forgets what this pass did not see, so that its time starts anew.
+    /// Forgets what this pass did not see, so that its age starts again from zero.
     pub fn end_pass(&mut self) {
         self.earlier = std::mem::take(&mut self.current);
     }
 
-    /// Takes no more newcomers, so that one pass with its grace periods ends on a busy node too.
+    /// Ignores new paths from now on, so that `run --once` ends on a busy node too.
     pub fn close(&mut self) {
         self.closed = true;
     }
@@ -52,7 +52,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_age_needs_every_pass_and_a_closed_list_takes_no_newcomer() {
+    fn an_age_needs_every_pass_and_a_closed_list_ignores_new_paths() {
         let (mut ages, start) = (Ages::default(), Instant::now());
         let pass = |ages: &mut Ages, seconds, names: &[&str]| {
             let now = start + Duration::from_secs(seconds);

@@ -1,4 +1,4 @@
-//! Looking at single files below an open folder, through no link and no mount.
+//! Reads single files below an open folder, without following a link or entering a mount.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -13,12 +13,12 @@ use common::disk::tree;
 use rustix::fs::{FileType, Mode, OFlags};
 use rustix::io::Errno;
 
-/// Far more than any file that we judge holds. A larger one is not read, and so not touched.
+/// Real state files are far smaller. A larger file is not read, and so is never cleared.
 const SIZE_LIMIT: u64 = 4 << 20;
 
 /// Tells a file from a later one of the same name, and from itself after a write.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Stamp {
+pub struct FileStamp {
     inode: u64,
     pub size: u64,
     /// The `ctime`, which no program can set.
@@ -26,21 +26,21 @@ pub struct Stamp {
 }
 
 #[cfg(test)]
-impl Stamp {
+impl FileStamp {
     pub fn example() -> Self {
         Self { inode: 1, size: 1, changed: SystemTime::UNIX_EPOCH }
     }
 }
 
-/// A plain file, as it was read.
+/// A regular file, as it was read.
 #[derive(Debug)]
-pub struct Plain {
-    pub stamp: Stamp,
+pub struct FileContent {
+    pub stamp: FileStamp,
     pub content: Vec<u8>,
 }
 
-impl Plain {
-    /// Empty, or only the zeros that some filesystems show for data that never reached the disk.
+impl FileContent {
+    /// Whether it is empty or all zeros. Some filesystems show zeros for data that never reached the disk.
     pub fn is_blank(&self) -> bool {
         self.content.iter().all(|&byte| byte == 0)
     }
@@ -52,14 +52,14 @@ pub fn open_root(path: &Path) -> io::Result<Option<OwnedFd>> {
     missing_is_fine(rustix::fs::open(path, flags, Mode::empty()).map_err(Into::into))
 }
 
-/// What `path` itself is. A mount point is `EXDEV`: unlike `stat`, this cannot hang on a dead one.
-pub fn examine(folder: BorrowedFd<'_>, path: &Path) -> Result<(FileType, Stamp), Errno> {
+/// Like `lstat`, but a mount point gives `EXDEV`, so a dead mount cannot hang it.
+pub fn examine(folder: BorrowedFd<'_>, path: &Path) -> Result<(FileType, FileStamp), Errno> {
     let stat = rustix::fs::fstat(tree::open(folder, path, OFlags::PATH)?)?;
     let since_1970 = Duration::new(
         stat.st_ctime.try_into().unwrap_or(0),
         stat.st_ctime_nsec.try_into().unwrap_or(0),
     );
-    let stamp = Stamp {
+    let stamp = FileStamp {
         inode: stat.st_ino,
         size: stat.st_size.try_into().unwrap_or(0),
         changed: SystemTime::UNIX_EPOCH.checked_add(since_1970).ok_or(Errno::OVERFLOW)?,
@@ -67,25 +67,27 @@ pub fn examine(folder: BorrowedFd<'_>, path: &Path) -> Result<(FileType, Stamp),
     Ok((FileType::from_raw_mode(stat.st_mode), stamp))
 }
 
-/// The file at `path`, or `None` if no plain file is there.
-pub fn read(folder: BorrowedFd<'_>, path: &Path) -> io::Result<Option<Plain>> {
-    let Some((FileType::RegularFile, stamp)) = within_reach(examine(folder, path))? else {
+/// The file at `path`, or `None` if no regular file is there.
+pub fn read(folder: BorrowedFd<'_>, path: &Path) -> io::Result<Option<FileContent>> {
+    let Some((FileType::RegularFile, stamp)) = none_if_unreachable(examine(folder, path))? else {
         return Ok(None);
     };
     if stamp.size > SIZE_LIMIT {
         let message = format!("it is larger than the limit of {} MiB", SIZE_LIMIT >> 20);
         return Err(io::Error::new(io::ErrorKind::FileTooLarge, message));
     }
-    let opened = within_reach(tree::open(folder, path, OFlags::RDONLY | OFlags::NONBLOCK))?;
+    let opened = none_if_unreachable(tree::open(folder, path, OFlags::RDONLY | OFlags::NONBLOCK))?;
     let Some(file) = opened else { return Ok(None) };
     let mut content = Vec::with_capacity(stamp.size.try_into().unwrap_or(0));
     File::from(file).take(SIZE_LIMIT).read_to_end(&mut content)?;
-    Ok(Some(Plain { stamp, content }))
+    Ok(Some(FileContent { stamp, content }))
 }
 
 /// The names in the folder at `path`, sorted. There are none if no real folder is there.
 pub fn names(folder: BorrowedFd<'_>, path: &Path) -> io::Result<Vec<OsString>> {
-    let Some(opened) = within_reach(tree::open_folder(folder, path))? else { return Ok(vec![]) };
+    let Some(opened) = none_if_unreachable(tree::open_folder(folder, path))? else {
+        return Ok(vec![]);
+    };
     let entries = tree::entries(opened.as_fd())?.into_iter();
     let mut names: Vec<_> =
         entries.map(|(name, _)| OsString::from_vec(name.into_bytes())).collect();
@@ -93,8 +95,8 @@ pub fn names(folder: BorrowedFd<'_>, path: &Path) -> io::Result<Vec<OsString>> {
     Ok(names)
 }
 
-/// What is missing, or lies behind a link or a mount, is none of our business.
-fn within_reach<T>(result: Result<T, Errno>) -> io::Result<Option<T>> {
+/// A path that is missing, or behind a link or a mount, is skipped and is no error.
+fn none_if_unreachable<T>(result: Result<T, Errno>) -> io::Result<Option<T>> {
     match result {
         Ok(found) => Ok(Some(found)),
         Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP | Errno::XDEV) => Ok(None),

@@ -1,7 +1,7 @@
-//! Clears what dead pods and torn writes left on disk, and never a byte that matters.
+//! Clears what dead pods and torn writes left on disk, without losing anybody's data.
 //!
-//! A [`pass`] gathers facts with [`look`], and has [`decide`] turn them into a [`verdict`] on each
-//! thing. [`status`] prints the verdicts; [`run`] hands their plans to [`act`].
+//! The `inspector` gathers facts with `look` and `known_pods`. A `pass` has `decide` turn them into a
+//! `verdict` on each file and folder. `status` prints the verdicts, and `run` gives their plans to `act`.
 
 mod act;
 mod ages;
@@ -9,30 +9,46 @@ mod cli;
 mod code;
 mod decide;
 mod disk;
+mod inspector;
+mod known_pods;
 mod look;
 mod pass;
-mod problems;
+mod problem_groups;
 mod quarantine;
 mod run;
+mod scope;
 mod status;
 mod verdict;
-mod witnesses;
 
 use common::program::{Context, Daemon};
 use common::report::Outcome;
 
 pub use crate::cli::Cli;
 use crate::cli::Verb;
+use crate::code::Code;
 
 impl Daemon for Cli {
-    type Code = code::Code;
+    type Code = Code;
+
+    const FOUND_BY_STATUS: &[Code] = &[
+        Code::NodeBootIdMismatch,
+        Code::WrongRuntime,
+        Code::TornKubeletState,
+        Code::TornClientCredential,
+        Code::TornServingCertificate,
+        Code::TornDeviceCheckpoint,
+        Code::TornCniFile,
+        Code::PodStuckWithoutVolumeRecord,
+        Code::OrphanStillMounted,
+        Code::OrphanVolumeInUse,
+    ];
 
     async fn execute(self, context: &Context) -> anyhow::Result<Outcome> {
         let Self { settings, verb } = self;
         settings.kubelet.check_access()?;
         match verb {
-            Verb::Run(flags) => run::run(&settings, flags).await,
-            Verb::Status(output) => status::report(&settings).await?.print(context, output),
+            Verb::Run(flags) => run::run(context, &settings, flags).await,
+            Verb::Status(output) => status::print(context, &settings, output).await,
             Verb::Quarantine(verb) => quarantine::verbs::run(&settings, verb),
         }
     }

@@ -1,45 +1,33 @@
-//! One look at everything, with a verdict on each thing as it is met.
-//!
-//! The disk is read before the witnesses are asked, so whatever is on it was made before they answered.
+//! One pass over the facts. It gives each file and folder its age, and has `decide` judge it.
 
 use std::collections::{HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
-use std::path::PathBuf;
+use std::os::fd::BorrowedFd;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
-
-use common::api::Credential;
 
 use crate::ages::Ages;
 use crate::cli::Settings;
 use crate::decide::cni::{Fault, Owners};
-use crate::decide::pods::{ORPHAN, Orphan, Standing, stuck_without_record};
+use crate::decide::orphan::{self, ORPHAN_REASON, Orphan};
+use crate::decide::pods::{self, FolderState};
 use crate::decide::{self, remaining, safe_mode};
-use crate::disk::{self, Stamp};
-use crate::look::cni::CniFile;
+use crate::disk::FileStamp;
+use crate::known_pods::KnownPods;
+use crate::look::cni::{self, CniFile};
 use crate::look::credential::TornCredential;
 use crate::look::folder::{self, Volume};
 use crate::look::mounts::Mounts;
-use crate::look::runtime::{self, Activity, Runtime};
-use crate::look::state::{self, Torn};
-use crate::look::{Kind, Unreadable, cni, credential};
+use crate::look::runtime::{self, Activity};
+use crate::look::state::{self, TornFile};
+use crate::look::{Kind, Unreadable};
+use crate::scope::Scope;
 use crate::verdict::Verdict;
-use crate::witnesses::Witnesses;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Scope {
-    /// Torn files alone, with no API server: the boot waits for this.
-    Early,
-    /// Everything, but the API server is spared while the runtime knows every folder.
-    Routine,
-    Once,
-    /// Every pod's folder in detail, and each verdict as it will be after its short wait.
-    Status,
-}
-
+/// A file or a pod folder, with the verdict on it.
 #[derive(Debug)]
-pub struct Finding {
+pub struct Entry {
     pub kind: Kind,
     pub path: PathBuf,
     pub verdict: Verdict,
@@ -50,184 +38,63 @@ pub struct Finding {
 pub struct PodFolder {
     /// `NAMESPACE/NAME`.
     pub name: Option<String>,
-    pub standing: Standing,
+    pub state: FolderState,
     pub volumes: Vec<Volume>,
 }
 
-/// What kept a pass from judging everything.
-#[derive(Debug, Default)]
-pub struct Gaps {
-    pub unreadable: Unreadable,
-    /// Why a witness is missing, if a pod's folder needed it.
-    pub witness: Option<String>,
-    /// Whether CNI files wait for the runtime's answer.
-    pub awaits_runtime: bool,
+pub struct Pass<'a, H> {
+    pub settings: &'a Settings,
+    pub node: &'a str,
+    pub scope: Scope,
+    pub safe_mode: bool,
+    pub known: &'a KnownPods,
+    pub ages: &'a mut Ages,
+    /// When `known` was asked. Later time does not count towards a grace period.
+    pub now: Instant,
+    pub activity: Activity,
+    pub unreadable: &'a mut Unreadable,
+    /// This is read when it is first needed.
+    pub names_in_logs: Option<HashMap<String, String>>,
+    pub handle: H,
 }
 
-/// What lasts from pass to pass.
-pub struct Inspector<'a> {
-    settings: &'a Settings,
-    node: String,
-    credential: Credential,
-    pub ages: Ages,
-    /// A settings file has a mistake, so nothing may be deleted.
-    safe_mode: bool,
-    /// The CNI files that we saw while no runtime ran. Unlike a date, this needs no right clock.
-    before_runtime: HashSet<Stamp>,
-}
-
-impl<'a> Inspector<'a> {
-    pub fn new(settings: &'a Settings) -> anyhow::Result<Self> {
-        Ok(Self {
-            settings,
-            node: settings.node.resolve()?,
-            credential: Credential::new(common::legacy::reporter(), &settings.api.kubeconfig),
-            ages: Ages::default(),
-            safe_mode: common::legacy::safe_mode::reason().is_some(),
-            before_runtime: HashSet::new(),
-        })
-    }
-
-    /// Hands each finding to `handle` at once, so that it is acted on while it is fresh.
-    pub async fn pass(&mut self, scope: Scope, handle: impl AsyncFnMut(Finding)) -> Gaps {
-        let settings = self.settings;
-        let mut unreadable = Unreadable::default();
-        let torn = state::of_node(&settings.kubelet, &mut unreadable);
-        let credentials = credential::torn(&settings.kubelet, &mut unreadable);
-        let temporary = state::temporary_files(&settings.kubelet, &mut unreadable);
-        let cni_files = cni::files(&settings.cni_root, &mut unreadable);
-        let pods =
-            unreadable.note(disk::open_root(&settings.kubelet.pods()), || settings.kubelet.pods());
-        let folders = pods.as_ref().map(|pods| folder::list(pods.as_fd())).transpose();
-        let folders = unreadable.note(folders, || settings.kubelet.pods());
-
-        let witnesses =
-            Witnesses::hear(settings, (&self.credential, &self.node), scope, folders.as_deref())
-                .await;
-        if matches!(witnesses.runtime, Runtime::Absent) {
-            self.before_runtime = cni_files.iter().map(|file| file.stamp).collect();
-        }
-        let mut pass = Pass {
-            settings,
-            node: &self.node,
-            scope,
-            safe_mode: self.safe_mode,
-            witnesses: &witnesses,
-            ages: &mut self.ages,
-            now: Instant::now(),
-            activity: runtime::activity(settings, &witnesses.runtime),
-            gaps: Gaps { unreadable, witness: witnesses.failure.clone(), awaits_runtime: false },
-            names_in_logs: None,
-            handle,
-        };
-        pass.credentials(credentials).await;
-        pass.torn_files(torn).await;
-        pass.temporary_files(temporary).await;
-        pass.cni_files(&cni_files, &self.before_runtime).await;
-        if let Some((pods, folders)) = pods.zip(folders)
-            && let Err(error) = pass.pod_folders(pods.as_fd(), &folders).await
-        {
-            pass.gaps.unreadable.0.push((settings.kubelet.pods(), error));
-        }
-        pass.ages.end_pass();
-        pass.gaps
-    }
-}
-
-struct Pass<'a, H> {
-    settings: &'a Settings,
-    node: &'a str,
-    scope: Scope,
-    safe_mode: bool,
-    witnesses: &'a Witnesses,
-    ages: &'a mut Ages,
-    /// When the witnesses answered. Time that passes after that proves nothing.
-    now: Instant,
-    activity: Activity,
-    gaps: Gaps,
-    names_in_logs: Option<HashMap<String, String>>,
-    handle: H,
-}
-
-impl<H: AsyncFnMut(Finding)> Pass<'_, H> {
-    async fn file(&mut self, kind: Kind, path: PathBuf, verdict: Verdict) {
-        let verdict = if self.safe_mode { safe_mode::keep_originals(verdict) } else { verdict };
-        (self.handle)(Finding { kind, path, verdict, pod: None }).await;
-        // Acting may have blocked, and a signal or the early pass's limit may be due.
-        tokio::task::yield_now().await;
-    }
-
-    /// For what does not keep the node down.
-    fn hold_in_safe_mode(&self, verdict: Verdict) -> Verdict {
-        if self.safe_mode { safe_mode::hold(verdict) } else { verdict }
-    }
-
-    fn age(&mut self, path: &std::path::Path, stamp: Option<Stamp>) -> Option<Duration> {
-        match self.scope {
-            Scope::Status => Some(Duration::MAX),
-            Scope::Early | Scope::Routine | Scope::Once => self.ages.see(path, stamp, self.now),
-        }
-    }
-
-    /// A kubelet may have started since the pass began.
-    fn refresh_activity(&mut self) {
-        if !matches!(self.activity, Activity::Busy(_)) {
-            self.activity = runtime::activity(self.settings, &self.witnesses.runtime);
-        }
-    }
-
-    async fn credentials(&mut self, credentials: Vec<TornCredential>) {
+impl<H: AsyncFnMut(Entry)> Pass<'_, H> {
+    pub async fn credentials(&mut self, credentials: Vec<TornCredential>) {
         for torn in credentials {
             let stamp = torn.file.as_ref().map(|file| file.stamp);
             let Some(age) = self.age(&torn.path(), stamp) else { continue };
             let verdict = decide::credential::judge(&torn, &self.activity, age);
-            self.file(torn.kind, torn.path(), verdict).await;
+            self.handle_file(torn.kind, torn.path(), verdict).await;
         }
     }
 
-    async fn temporary_files(&mut self, files: Vec<(PathBuf, Stamp)>) {
+    pub async fn temporary_files(&mut self, files: Vec<(PathBuf, FileStamp)>) {
         let root = self.settings.kubelet.root();
         for (file, stamp) in files {
             self.refresh_activity();
             let (path, judge) = (root.join(&file), decide::torn::judge_temporary);
             if let Some(age) = self.age(&path, Some(stamp))
-                && let Some(verdict) = judge(root, (&file, stamp), &self.activity, age)
+                && let Some(verdict) = judge(root, &file, stamp, &self.activity, age)
             {
-                self.file(Kind::KubeletTemporaryFile, path, self.hold_in_safe_mode(verdict)).await;
+                let verdict = self.hold_in_safe_mode(&path, verdict);
+                self.handle_file(Kind::KubeletTemporaryFile, path, verdict).await;
             }
         }
     }
 
-    async fn torn_files(&mut self, files: Vec<Torn>) {
+    pub async fn torn_files(&mut self, files: Vec<TornFile>) {
         for torn in files {
             self.refresh_activity();
             let Some(age) = self.age(&torn.path(), Some(torn.file.stamp)) else { continue };
-            self.file(torn.kind, torn.path(), decide::torn::judge(&torn, &self.activity, age))
-                .await;
+            let verdict = decide::torn::judge(&torn, &self.activity, age);
+            self.handle_file(torn.kind, torn.path(), verdict).await;
         }
     }
 
-    async fn torn_files_of_pod(&mut self, opened: BorrowedFd<'_>, uid: &OsStr) {
-        let pods = self.settings.kubelet.pods();
-        let damage = state::of_pod(&pods, opened, uid, &mut self.gaps.unreadable);
-        self.torn_files(damage.torn).await;
-        for volume in damage.unrecorded {
-            self.refresh_activity();
-            let path = pods.join(&volume);
-            let judge = decide::torn::judge_unrecorded;
-            if let Some(age) = self.age(&path, None)
-                && let Some(verdict) = judge(&pods, &volume, &self.activity, age)
-            {
-                self.file(Kind::VolumeRecord, path, verdict).await;
-            }
-        }
-    }
-
-    async fn cni_files(&mut self, files: &[CniFile], before_runtime: &HashSet<Stamp>) {
-        let (root, listed) = (&self.settings.cni_root, self.witnesses.sandboxes());
-        self.gaps.awaits_runtime = listed.is_none() && !files.is_empty();
+    pub async fn cni_files(&mut self, files: &[CniFile], older_than_runtime: &HashSet<FileStamp>) {
+        let (root, listed) = (&self.settings.cni_root, self.known.sandboxes());
         let default = cni::default_network(&self.settings.cni_config);
-        let owners = Owners::of(files, &self.gaps.unreadable, listed, default.as_deref());
+        let owners = Owners::of(files, self.unreadable, listed, default.as_deref());
         for file in files {
             let Some(fault) = owners.fault(file, listed) else { continue };
             let path = root.join(&file.path);
@@ -236,25 +103,26 @@ impl<H: AsyncFnMut(Finding)> Pass<'_, H> {
                     let Some(age) = self.age(&path, Some(file.stamp)) else { continue };
                     owners.judge_torn(root, file, &self.activity, age)
                 }
-                (Fault::TornOfUnknownOwner, _) => decide::cni::torn_of_unknown_owner(),
+                (Fault::TornUnknownOwner, _) => decide::cni::torn_of_unknown_owner(&path),
                 (Fault::Stale, Some(runtime)) => {
+                    // This is the real age for `status` too: a new lease is most often a starting pod's.
                     let Some(age) = self.ages.see(&path, Some(file.stamp), self.now) else {
                         continue;
                     };
-                    let is_older = before_runtime.contains(&file.stamp)
+                    let is_older = older_than_runtime.contains(&file.stamp)
                         || runtime.started.is_some_and(|started| file.stamp.changed < started);
                     let grace = self.settings.cni_grace;
-                    self.hold_in_safe_mode(decide::cni::judge_stale(
-                        root, file, runtime, is_older, age, grace,
-                    ))
+                    let stale = decide::cni::judge_stale(root, file, runtime, is_older, age, grace);
+                    self.hold_in_safe_mode(&path, stale)
                 }
                 (Fault::Stale, None) => continue,
             };
-            self.file(file.kind, path, verdict).await;
+            self.handle_file(file.kind, path, verdict).await;
         }
     }
 
-    async fn pod_folders(
+    /// `opened` is the kubelet's `pods/`, and `folders` are the names in it.
+    pub async fn pod_folders(
         &mut self,
         opened: BorrowedFd<'_>,
         folders: &[OsString],
@@ -264,53 +132,116 @@ impl<H: AsyncFnMut(Finding)> Pass<'_, H> {
         let in_use = self.unaccounted_volumes(opened, folders);
         for uid in folders {
             tokio::task::consume_budget().await;
-            let (path, standing) = (pods.join(uid), self.standing(uid));
-            let age = (standing == Standing::Orphan).then(|| self.age(&path, None)).flatten();
-            let left = age.map(|age| remaining(self.settings.grace, age));
-            let is_due = left == Some(None);
-            // An orphan's torn files go with the rest of it: now, or later if pods are running.
-            let goes_now = is_due && !self.safe_mode;
-            let is_busy = matches!(self.activity, Activity::Busy(_));
-            let goes_later = standing == Standing::Orphan && is_busy;
-            if !goes_now && !goes_later {
+            let (path, state) = (pods.join(uid), self.folder_state(uid));
+            let orphaned_for =
+                if state == FolderState::Orphan { self.age(&path, None) } else { None };
+            let is_due = orphaned_for.is_some_and(|age| age >= self.settings.grace);
+            if !self.leaves_torn_files_to_the_folder(state, is_due) {
                 self.torn_files_of_pod(opened, uid).await;
             }
-            let is_overdue = self.witnesses.is_overdue(uid);
-            let wanted = is_due || is_overdue || self.scope == Scope::Status;
-            if left.is_none() && !wanted {
+
+            if let Some(left) = orphaned_for.and_then(|age| remaining(self.settings.grace, age)) {
+                let verdict = Verdict::Wait(left, ORPHAN_REASON.into());
+                self.handle_folder(uid, state, Vec::new(), verdict).await;
                 continue;
             }
-
-            let contents =
-                if wanted { folder::survey(kubelet, opened, uid) } else { Default::default() };
-            let verdict = match (standing, left.flatten()) {
-                _ if is_overdue && let Some(stuck) = stuck_without_record(&contents.volumes) => {
-                    Verdict::Report(stuck)
+            // Scanning a folder is costly, so the daemon skips those of ordinary pods.
+            let is_overdue = self.known.is_deletion_overdue(uid);
+            if !is_due && !is_overdue && self.scope != Scope::Status {
+                continue;
+            }
+            let contents = folder::scan(kubelet, opened, uid);
+            let verdict = match state {
+                _ if is_overdue && pods::has_lost_volume_records(&contents.volumes) => {
+                    let name = self.name(uid).unwrap_or_default();
+                    Verdict::Report(pods::stuck_without_record(&path, &name))
                 }
-                (Standing::Kept(why), _) => Verdict::Keep(why.into()),
-                (Standing::Unknown, _) => Verdict::Keep("a witness has not answered".into()),
-                (Standing::Orphan, Some(left)) => Verdict::Wait(left, ORPHAN.into()),
-                (Standing::Orphan, None) => {
+                FolderState::Kept(why) => Verdict::Keep(why.into()),
+                FolderState::Unknown => {
+                    Verdict::Keep("the runtime or the API server has not answered".into())
+                }
+                FolderState::Orphan => {
                     let mounts = mounts.of(uid)?;
-                    Orphan { pods: &pods, contents: &contents, mounts, in_use: &in_use }
+                    Orphan { pods: &pods, uid, contents: &contents, mounts, in_use: &in_use }
                         .judge(self.settings.unmount)
                 }
             };
-            let verdict = self.hold_in_safe_mode(verdict);
-            let pod = Some(PodFolder { name: self.name(uid), standing, volumes: contents.volumes });
-            (self.handle)(Finding { kind: Kind::PodFolder, path, verdict, pod }).await;
+            self.handle_folder(uid, state, contents.volumes, verdict).await;
         }
         Ok(())
     }
 
-    /// The Node's volumes in use that no living pod's record names.
+    /// An orphan's torn files need no verdict of their own if the whole folder is about to go. Nor do they
+    /// while pods run: they could only be reported, and the folder goes after its grace period anyway.
+    fn leaves_torn_files_to_the_folder(&self, state: FolderState, is_due: bool) -> bool {
+        let pods_may_run = matches!(self.activity, Activity::Busy(_));
+        state == FolderState::Orphan && (pods_may_run || (is_due && !self.safe_mode))
+    }
+
+    async fn torn_files_of_pod(&mut self, opened: BorrowedFd<'_>, uid: &OsStr) {
+        let pods = self.settings.kubelet.pods();
+        let damage = state::of_pod(&pods, opened, uid, self.unreadable);
+        self.torn_files(damage.torn).await;
+        for volume in damage.unrecorded {
+            self.refresh_activity();
+            let (path, judge) = (pods.join(&volume), decide::torn::judge_unrecorded);
+            if let Some(age) = self.age(&path, None)
+                && let Some(verdict) = judge(&pods, &volume, &self.activity, age)
+            {
+                self.handle_file(Kind::VolumeRecord, path, verdict).await;
+            }
+        }
+    }
+
+    async fn handle_file(&mut self, kind: Kind, path: PathBuf, mut verdict: Verdict) {
+        if self.safe_mode {
+            verdict = safe_mode::keep_originals(&path, verdict);
+        }
+        (self.handle)(Entry { kind, path, verdict, pod: None }).await;
+        // The action may have blocked the thread. This lets a signal or the boot pass's time limit act.
+        tokio::task::yield_now().await;
+    }
+
+    async fn handle_folder(
+        &mut self,
+        uid: &OsStr,
+        state: FolderState,
+        volumes: Vec<Volume>,
+        verdict: Verdict,
+    ) {
+        let path = self.settings.kubelet.pods().join(uid);
+        let verdict = self.hold_in_safe_mode(&path, verdict);
+        let pod = Some(PodFolder { name: self.name(uid), state, volumes });
+        (self.handle)(Entry { kind: Kind::PodFolder, path, verdict, pod }).await;
+    }
+
+    fn hold_in_safe_mode(&self, path: &Path, verdict: Verdict) -> Verdict {
+        if self.safe_mode { safe_mode::hold(path, verdict) } else { verdict }
+    }
+
+    /// How long `path` has been a leftover. `None` means that this run ignores it: see [`Ages::close`].
+    fn age(&mut self, path: &Path, stamp: Option<FileStamp>) -> Option<Duration> {
+        match self.scope {
+            Scope::Status => Some(Duration::MAX),
+            Scope::Boot | Scope::Routine | Scope::Once => self.ages.see(path, stamp, self.now),
+        }
+    }
+
+    /// A kubelet may have started since the pass began.
+    fn refresh_activity(&mut self) {
+        if !matches!(self.activity, Activity::Busy(_)) {
+            self.activity = runtime::activity(self.settings, &self.known.runtime);
+        }
+    }
+
+    /// The entries of the Node's `volumesInUse` that no existing pod's CSI record explains.
     fn unaccounted_volumes(&self, pods: BorrowedFd<'_>, folders: &[OsString]) -> Vec<String> {
-        let in_use = self.witnesses.volumes_in_use();
+        let in_use = self.known.volumes_in_use();
         let mut left: HashSet<_> = in_use.iter().collect();
         for uid in folders {
-            if !left.is_empty() && self.witnesses.standing(uid) != Standing::Orphan {
-                let volumes = folder::survey(&self.settings.kubelet, pods, uid).volumes;
-                for name in volumes.iter().filter_map(decide::pods::name_in_use) {
+            if !left.is_empty() && self.known.folder_state(uid) != FolderState::Orphan {
+                let volumes = folder::scan(&self.settings.kubelet, pods, uid).volumes;
+                for name in volumes.iter().filter_map(orphan::name_in_use) {
                     left.remove(&name);
                 }
             }
@@ -318,11 +249,9 @@ impl<H: AsyncFnMut(Finding)> Pass<'_, H> {
         in_use.iter().filter(|name| left.contains(name)).cloned().collect()
     }
 
-    fn standing(&mut self, uid: &OsStr) -> Standing {
-        match self.witnesses.standing(uid) {
-            Standing::Orphan => {
-                decide::pods::orphan_unless_static(self.name(uid).as_deref(), self.node)
-            }
+    fn folder_state(&mut self, uid: &OsStr) -> FolderState {
+        match self.known.folder_state(uid) {
+            FolderState::Orphan => pods::orphan_unless_static(self.name(uid).as_deref(), self.node),
             other => other,
         }
     }
@@ -331,6 +260,6 @@ impl<H: AsyncFnMut(Finding)> Pass<'_, H> {
         let uid = uid.to_str()?;
         let in_logs =
             || self.names_in_logs.get_or_insert_with(folder::names_in_logs).get(uid).cloned();
-        self.witnesses.name(uid).or_else(in_logs)
+        self.known.name(uid).or_else(in_logs)
     }
 }

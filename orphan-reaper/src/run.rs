@@ -1,44 +1,49 @@
-//! The daemon, and `run --once`.
+//! `run`: the service's loop, and the single run of `--once`.
 
 use std::collections::HashSet;
-use std::io;
-use std::path::PathBuf;
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::ensure;
 use common::disk::folder_watch::FolderWatch;
-use common::legacy::logging::Lasting;
-use common::legacy::metrics;
-use common::report::Outcome;
+use common::problem::Problem;
+use common::program::Context;
+use common::report::{OpenProblems, Outcome, Reporter};
 use common::settings::flags::RunFlags;
 use common::systemd::{self, Stop};
 use common::text;
 use common::time::Backoff;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use crate::act;
+use crate::act::Executor;
 use crate::cli::Settings;
-use crate::pass::{Finding, Inspector, Scope};
-use crate::problems::Problems;
-use crate::quarantine::Quarantine;
-use crate::verdict::{Problem, Verdict};
+use crate::code::Code;
+use crate::inspector::Inspector;
+use crate::pass::Entry;
+use crate::problem_groups::ProblemGroups;
+use crate::scope::Scope;
+use crate::verdict::Verdict;
 
-const RESCAN: Duration = Duration::from_secs(60);
+const RESCAN_INTERVAL: Duration = Duration::from_secs(60);
 /// Lets the kubelet finish with a pod that it has begun to start or to clear.
 const DEBOUNCE: Duration = Duration::from_secs(5);
-/// Half of the time for which a daemon may hold the boot back. What is left then is cleared beside the running kubelet.
-const EARLY_LIMIT: Duration = Duration::from_secs(2);
+/// Half of the time for which a daemon may hold the boot back. Later passes clear what is left.
+const BOOT_PASS_LIMIT: Duration = Duration::from_secs(2);
 
-pub async fn run(settings: &Settings, flags: RunFlags) -> anyhow::Result<Outcome> {
+pub async fn run(
+    context: &Context,
+    settings: &Settings,
+    flags: RunFlags,
+) -> anyhow::Result<Outcome> {
     let stop = Stop::listen()?;
+    let reporter = &context.reporter;
     let mut reaper = Reaper {
-        inspector: Inspector::new(settings)?,
-        hands: Hands {
-            quarantine: Quarantine::new(settings),
-            foretold: flags.dry_run.then(HashSet::new),
-            cleared: 0,
-        },
-        lasting: Lasting::default(),
+        reporter,
+        inspector: Inspector::new(context, settings)?,
+        executor: Executor::new(reporter, settings, flags.dry_run),
+        open: reporter.open_problems(),
+        cleared: 0,
     };
     if flags.once {
         let stopped = || anyhow::bail!("stopped before the pass was complete");
@@ -50,170 +55,158 @@ pub async fn run(settings: &Settings, flags: RunFlags) -> anyhow::Result<Outcome
 }
 
 struct Reaper<'a> {
+    reporter: &'a Reporter,
     inspector: Inspector<'a>,
-    hands: Hands,
-    lasting: Lasting,
-}
-
-struct Hands {
-    quarantine: Quarantine,
-    /// In a dry run, what it has already said.
-    foretold: Option<HashSet<String>>,
+    executor: Executor,
+    open: OpenProblems,
+    /// How many files and folders this process has cleared.
     cleared: usize,
 }
 
-/// What a pass left.
+/// What a pass left undone.
 #[derive(Debug, Default)]
-struct Tally {
-    warnings: Problems,
-    attention: Problems,
-    failures: Problems,
-    witness: Option<String>,
+struct PassResult {
+    /// What only a person can resolve.
+    reported: ProblemGroups,
+    /// The actions that failed. They are soon tried again, and they make `--once` exit 1.
+    failed: ProblemGroups,
+    pods_unknown: Option<Problem>,
     awaits_runtime: bool,
-    /// The locks that could not be had.
-    contended: HashSet<PathBuf>,
-    /// The shortest and the longest wait.
+    /// The locks that another process holds.
+    busy_locks: HashSet<PathBuf>,
+    /// The shortest and the longest of the grace periods that are still running.
     waits: Option<(Duration, Duration)>,
 }
 
-impl Tally {
-    fn wait(&mut self, left: Duration) {
+impl PassResult {
+    fn add_wait(&mut self, left: Duration) {
         let (shortest, longest) = self.waits.unwrap_or((left, left));
         self.waits = Some((shortest.min(left), longest.max(left)));
     }
 
-    fn missing_witness(&self) -> Option<String> {
-        self.witness.as_ref().map(|why| format!("no pod folder is removed: {why}"))
+    fn add_failure(&mut self, path: &Path, error: &io::Error) {
+        let path = path.display();
+        let message = format!("{path} cannot be cleared ({error}).");
+        let problem = |remedy| Problem::error(Code::CleanupFailed, path, message, remedy);
+        if matches!(error.kind(), ErrorKind::ResourceBusy | ErrorKind::CrossesDevices) {
+            self.reported.add(problem("Unmount what is mounted there."));
+        } else {
+            self.failed.add(problem("Fix that cause, and the next pass clears it."));
+        }
     }
 
-    fn errors(&self) -> impl Iterator<Item = String> {
-        self.missing_witness().into_iter().chain(self.failures.lines())
-    }
-
-    fn notes(&self) -> impl Iterator<Item = String> {
-        self.warnings.lines().chain(self.attention.lines())
+    fn errors(&self) -> impl Iterator<Item = Problem> {
+        self.pods_unknown.clone().into_iter().chain(self.failed.problems())
     }
 }
 
 impl Reaper<'_> {
     async fn once(&mut self) -> anyhow::Result<Outcome> {
-        let mut backoff = Backoff::up_to(RESCAN);
-        let mut tally = self.pass(Scope::Once).await;
+        let mut backoff = Backoff::up_to(RESCAN_INTERVAL);
+        let mut result = self.pass(Scope::Once).await;
         self.inspector.ages.close();
-        if let Some((_, longest)) = tally.waits.filter(|(_, longest)| !longest.is_zero()) {
-            tracing::info!(
-                "waiting up to {} for grace periods",
-                humantime::format_duration(longest)
-            );
+        if let Some((_, longest)) = result.waits.filter(|(_, longest)| !longest.is_zero()) {
+            let longest = humantime::format_duration(longest);
+            tracing::info!("waiting up to {longest} for grace periods");
         }
-        while let Some((shortest, _)) = tally.waits {
-            // What waits may turn out to be in use, and then there is no need to wait on.
+        while let Some((shortest, _)) = result.waits {
+            // Look again before the period ends, because the folder or file may turn out to be in use.
             sleep(shortest.min(backoff.pause().max(Duration::from_secs(1)))).await;
-            tally = self.pass(Scope::Once).await;
+            result = self.pass(Scope::Once).await;
         }
-        self.lasting.set(tally.notes());
-        let errors: Vec<_> = tally.errors().collect();
-        ensure!(errors.is_empty(), "{}", errors.join(". "));
-        Ok(Outcome::attention_if(tally.attention.count() > 0))
+        self.open.set(result.reported.problems());
+        let errors: Vec<_> = result.errors().map(|it| format!("{}: {it}", it.code)).collect();
+        ensure!(errors.is_empty(), "{}", errors.join(" "));
+        Ok(Outcome::attention_if(result.reported.error_count() > 0))
     }
 
     async fn serve(&mut self, settings: &Settings) {
-        if let Ok(tally) = timeout(EARLY_LIMIT, self.pass(Scope::Early)).await {
-            self.tell(&tally);
+        let (mut watch, mut backoff) = (FolderWatch::default(), Backoff::up_to(RESCAN_INTERVAL));
+        if let Ok(result) = timeout(BOOT_PASS_LIMIT, self.pass(Scope::Boot)).await {
+            self.report(&result, &watch);
         }
         systemd::ready();
+        self.inspector.report_on_node();
 
-        let (mut watch, mut backoff) = (FolderWatch::default(), Backoff::up_to(RESCAN));
         loop {
             watch.add(&settings.kubelet.pods());
-            let tally = self.pass(Scope::Routine).await;
-            self.tell(&tally);
-            let mut pause = tally.waits.map_or(RESCAN, |(shortest, _)| shortest.min(RESCAN));
-            if tally.witness.is_some() || tally.awaits_runtime || tally.failures.count() > 0 {
+            let result = self.pass(Scope::Routine).await;
+            self.report(&result, &watch);
+            let has_failed = result.errors().next().is_some();
+            if !has_failed {
+                self.reporter.pass_succeeded();
+            }
+            self.executor.quarantine.update_metrics(self.reporter).await;
+
+            let next_due = result.waits.map_or(Duration::MAX, |(shortest, _)| shortest);
+            let mut pause = next_due.min(RESCAN_INTERVAL);
+            if has_failed || result.awaits_runtime {
                 pause = pause.min(backoff.pause());
             } else {
                 backoff.reset();
             }
-            if tally.errors().next().is_none() {
-                metrics::pass_succeeded();
-            }
-            self.hands.quarantine.measure().await;
             let next = Instant::now() + pause;
             systemd::idle(watch.changed(pause)).await;
             systemd::idle(sleep_until(next.min(Instant::now() + DEBOUNCE))).await;
         }
     }
 
-    fn tell(&mut self, tally: &Tally) {
-        self.lasting
-            .set_with_waits(tally.notes().chain(tally.failures.lines()), tally.missing_witness());
-        let left = tally.attention.count() + tally.failures.count();
-        let witness = tally.witness.as_ref().map(|why| format!("; {why}")).unwrap_or_default();
-        common::legacy::status(&format!(
-            "{} cleared; {} left{witness}",
-            text::count(self.hands.cleared, "leftover"),
+    fn report(&mut self, result: &PassResult, watch: &FolderWatch) {
+        self.open.set(result.errors().chain(result.reported.problems()).chain(watch.failure()));
+        let left = result.reported.error_count() + result.failed.error_count();
+        let mut line = format!(
+            "{} cleared; {} left",
+            text::count(self.cleared, "leftover"),
             text::count(left, "problem")
-        ));
+        );
+        if let Some(problem) = &result.pods_unknown {
+            line += &format!(". {}", problem.message);
+        }
+        self.reporter.set_status(&line);
     }
 
-    async fn pass(&mut self, scope: Scope) -> Tally {
-        let mut tally = Tally::default();
-        let handle = async |finding| self.hands.handle(finding, &mut tally).await;
+    async fn pass(&mut self, scope: Scope) -> PassResult {
+        let mut result = PassResult::default();
+        let handle = async |entry| {
+            self.cleared += usize::from(handle(&mut self.executor, entry, &mut result).await);
+        };
         let gaps = self.inspector.pass(scope, handle).await;
-        for (path, error) in &gaps.unreadable.0 {
-            tally.attention.add(path, &Problem::unreadable(error));
+        gaps.unreadable.problems().for_each(|problem| result.reported.add(problem));
+        PassResult {
+            pods_unknown: gaps.pods_unknown,
+            awaits_runtime: gaps.awaits_runtime,
+            ..result
         }
-        Tally { witness: gaps.witness, awaits_runtime: gaps.awaits_runtime, ..tally }
     }
 }
 
-impl Hands {
-    async fn handle(&mut self, Finding { kind, path, verdict, pod }: Finding, tally: &mut Tally) {
-        systemd::alive();
-        let mut plan = match verdict {
-            Verdict::Keep(_) => return,
-            Verdict::Wait(left, _) => return tally.wait(left),
-            Verdict::Warn(problem) => return tally.warnings.add(&path, &problem),
-            Verdict::Report(problem) => return tally.attention.add(&path, &problem),
-            Verdict::Clear(plan) => plan,
-        };
-        if let Some(name) = pod.and_then(|pod| pod.name) {
-            plan.why = format!("{} {name}", plan.why);
+/// Acts on one verdict, and returns whether the entry has been cleared.
+async fn handle(executor: &mut Executor, entry: Entry, result: &mut PassResult) -> bool {
+    systemd::alive();
+    match entry.verdict {
+        Verdict::Keep(_) => {}
+        Verdict::Wait(left, _) => result.add_wait(left),
+        Verdict::Report(problem) => result.reported.add(problem),
+        // Without this, every file under a busy lock would wait for it in turn.
+        Verdict::Clear(plan) if plan.lock.iter().any(|lock| result.busy_locks.contains(lock)) => {
+            let error = io::Error::other("another process holds the allocator's lock");
+            result.add_failure(&entry.path, &error);
         }
-        let result = match &mut self.foretold {
-            // Each file would wait for it anew.
-            _ if plan.lock.as_ref().is_some_and(|lock| tally.contended.contains(lock)) => {
-                Err(io::Error::other("another process holds the allocator's lock"))
+        Verdict::Clear(mut plan) => {
+            if let Some(name) = entry.pod.and_then(|pod| pod.name) {
+                plan.why = format!("{} {name}", plan.why);
             }
-            Some(foretold) => act::foretell(&plan, &self.quarantine).map(|lines| {
-                for line in lines.into_iter().filter(|line| foretold.insert(line.clone())) {
-                    tracing::info!("{}", text::printable(&line));
-                }
-                false
-            }),
-            None => act::carry_out(&plan, &kind.label(), &self.quarantine).await,
-        };
-        match result {
-            // What the mounts hid has yet to be looked at.
-            Ok(true) if plan.detaches() => tally.wait(Duration::ZERO),
-            Ok(done) => self.cleared += usize::from(done),
-            Err(error) => {
-                let what = format!("cannot clear it: {error}");
-                tally
-                    .contended
-                    .extend(plan.lock.filter(|_| error.kind() == io::ErrorKind::WouldBlock));
-                match error.kind() {
-                    io::ErrorKind::ResourceBusy | io::ErrorKind::CrossesDevices => {
-                        tally
-                            .attention
-                            .add(&path, &Problem::new(what, "unmount what is mounted there"));
-                    }
-                    _ => {
-                        let way_out = "mend that, and it goes in the next pass";
-                        tally.failures.add(&path, &Problem::new(what, way_out));
-                    }
+            match executor.execute(&plan, entry.kind.into()).await {
+                // The next pass has to judge what the mounts were hiding.
+                Ok(true) if plan.detaches() => result.add_wait(Duration::ZERO),
+                Ok(is_done) => return is_done,
+                Err(error) => {
+                    let is_locked = error.kind() == ErrorKind::WouldBlock;
+                    result.busy_locks.extend(plan.lock.filter(|_| is_locked));
+                    result.add_failure(&entry.path, &error);
                 }
             }
         }
     }
+    false
 }

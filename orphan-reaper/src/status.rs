@@ -1,21 +1,23 @@
-//! `status`: each pod's folder and each leftover, and what `run` would do with it.
+//! `status`: lists each pod folder and each leftover file, and what `run` would do with it.
 
-use common::legacy::Report;
-use common::report::{Outcome, Output, Row};
+use common::program::Context;
+use common::report::{Outcome, Output, Report, Row};
 use common::text;
 use serde::Serialize;
 
 use crate::cli::Settings;
-use crate::decide::pods::Standing;
+use crate::decide::pods::FolderState;
+use crate::inspector::Inspector;
 use crate::look::Kind;
 use crate::look::folder::Volume;
-use crate::pass::{Finding, Inspector, Scope};
-use crate::problems::Problems;
+use crate::pass::Entry;
+use crate::problem_groups::ProblemGroups;
 use crate::quarantine::{Quarantine, verbs};
-use crate::verdict::{Problem, Verdict};
+use crate::scope::Scope;
+use crate::verdict::Verdict;
 
 #[derive(Debug, Serialize)]
-pub struct Item {
+struct Item {
     path: String,
     kind: Kind,
     /// `NAMESPACE/NAME`.
@@ -47,77 +49,49 @@ impl Row for Item {
     }
 }
 
-/// The usual report, and the size of the quarantine.
-#[derive(Debug)]
-pub struct Status {
-    report: Report<Item>,
-    quarantine: serde_json::Value,
-}
-
-impl Status {
-    pub fn print(
-        self,
-        context: &common::program::Context,
-        output: Output,
-    ) -> anyhow::Result<Outcome> {
-        context.print_status_with(
-            self.report.new_style(),
-            output,
-            serde_json::json!({"quarantine": self.quarantine}),
-        )
-    }
-}
-
-pub async fn report(settings: &Settings) -> anyhow::Result<Status> {
-    let mut report = Report::default();
-    let (mut attention, mut warnings) = (Problems::default(), Problems::default());
-    let handle = async |finding: Finding| {
-        match &finding.verdict {
-            Verdict::Report(problem) => attention.add(&finding.path, problem),
-            Verdict::Warn(problem) => warnings.add(&finding.path, problem),
-            _ => {}
+pub async fn print(
+    context: &Context,
+    settings: &Settings,
+    output: Output,
+) -> anyhow::Result<Outcome> {
+    let (mut items, mut groups) = (Vec::new(), ProblemGroups::default());
+    let handle = async |entry: Entry| {
+        if let Verdict::Report(problem) = &entry.verdict {
+            groups.add(problem.clone());
         }
-        report.items.push(item(finding));
+        items.push(item(entry));
     };
-    let gaps = Inspector::new(settings)?.pass(Scope::Status, handle).await;
-    for (path, error) in &gaps.unreadable.0 {
-        attention.add(path, &Problem::unreadable(error));
-    }
-    report.attention.extend(gaps.witness.map(|why| format!("orphans cannot be told: {why}")));
-    report.attention.extend(attention.lines());
-    report.warnings.extend(warnings.lines());
+    let gaps = Inspector::new(context, settings)?.pass(Scope::Status, handle).await;
+    gaps.unreadable.problems().for_each(|problem| groups.add(problem));
 
     let held = verbs::list(&Quarantine::new(settings))?;
     let bytes: u64 = held.items.iter().filter_map(|item| item.size_bytes).sum();
-    let folders = report.items.iter().filter(|item| item.kind == Kind::PodFolder);
-    let orphans =
-        folders.clone().filter(|item| matches!(item.verdict, "orphan" | "blocked")).count();
-    let folders = folders.count();
-    report.summary = format!(
+    let more = serde_json::json!({"quarantine": {"items": held.items.len(), "sizeBytes": bytes}});
+    let folders = items.iter().filter(|item| item.kind == Kind::PodFolder).count();
+    let orphans = items.iter().filter(|item| matches!(item.verdict, "orphan" | "blocked")).count();
+    let summary = format!(
         "{}, of which {orphans} orphaned; {}. {}",
         text::count(folders, "pod folder"),
-        text::count(report.items.len() - folders, "torn or stale file"),
+        text::count(items.len() - folders, "torn or stale file"),
         held.summary
     );
-    report.warnings.extend(held.warnings);
-    Ok(Status {
-        report,
-        quarantine: serde_json::json!({"items": held.items.len(), "sizeBytes": bytes}),
-    })
+    let problems = gaps.pods_unknown.into_iter().chain(groups.problems()).chain(held.problems);
+    context.print_status_with(Report { summary, items, problems: problems.collect() }, output, more)
 }
 
-fn item(Finding { kind, path, verdict, pod }: Finding) -> Item {
-    let label = match (pod.as_ref().map(|pod| pod.standing), &verdict) {
-        (Some(Standing::Kept(_)), _) => "kept",
-        (Some(Standing::Unknown), _) => "unknown",
-        (Some(Standing::Orphan), Verdict::Report(_)) => "blocked",
-        (Some(Standing::Orphan), _) => "orphan",
-        (None, _) => "leftover",
+fn item(Entry { kind, path, verdict, pod }: Entry) -> Item {
+    let is_blocked = matches!(&verdict, Verdict::Report(problem) if problem.needs_attention());
+    let label = match pod.as_ref().map(|pod| pod.state) {
+        Some(FolderState::Kept(_)) => "kept",
+        Some(FolderState::Unknown) => "unknown",
+        Some(FolderState::Orphan) if is_blocked => "blocked",
+        Some(FolderState::Orphan) => "orphan",
+        None => "leftover",
     };
     let (action, reason) = match verdict {
         Verdict::Keep(why) => ("none", why),
         Verdict::Wait(_, why) => ("wait", why),
-        Verdict::Warn(problem) | Verdict::Report(problem) => ("none", problem.what),
+        Verdict::Report(problem) => ("none", problem.message),
         Verdict::Clear(plan) => {
             let quarantines = plan.steps.iter().any(|step| step.change.quarantines());
             let action = match (plan.detaches(), quarantines) {

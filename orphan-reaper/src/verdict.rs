@@ -1,54 +1,44 @@
-//! What deciding yields, and acting takes.
+//! The verdict on a file or folder, and the plan for clearing it. `decide` makes them, and `act` executes plans.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use crate::disk::Stamp;
+use common::problem::Problem;
+
+use crate::code::Code;
+use crate::disk::FileStamp;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Verdict {
-    /// It is in use, or not ours to judge.
+    /// It is in use, or may be. The text is the reason.
     Keep(String),
-    /// It goes if it is still so when this much more time has passed.
+    /// It is cleared if nothing changes in this much more time. The text is the reason.
     Wait(Duration, String),
-    /// It is odd, and stops nothing.
-    Warn(Problem),
-    /// It needs a person.
+    /// It stays, and the operator is told.
     Report(Problem),
     Clear(Plan),
-}
-
-#[derive(Debug, PartialEq, Eq)]
-pub struct Problem {
-    pub what: String,
-    /// Problems with the same way out are alike, and share a log line.
-    pub way_out: &'static str,
-}
-
-impl Problem {
-    pub fn new(what: impl Into<String>, way_out: &'static str) -> Self {
-        Self { what: what.into(), way_out }
-    }
-
-    pub fn unreadable(error: &std::io::Error) -> Self {
-        let way_out = "it is left alone; check it as root, and the disk that it is on";
-        Self::new(format!("cannot read it: {error}"), way_out)
-    }
 }
 
 /// Steps to take in order, as far as the first that fails.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Plan {
+    /// The code under which the repair is reported.
+    pub code: Code,
     /// The steps' paths are relative to this, and lead through no link and no mount.
     pub base: PathBuf,
-    /// The file to `flock` meanwhile.
+    /// A file to `flock` while the steps run.
     pub lock: Option<PathBuf>,
     pub steps: Vec<Step>,
+    /// The reason, as a clause that can follow "because".
     pub why: String,
 }
 
 impl Plan {
+    pub fn new(code: Code, base: &Path, steps: Vec<Step>, why: impl Into<String>) -> Self {
+        Self { code, base: base.into(), lock: None, steps, why: why.into() }
+    }
+
     pub fn detaches(&self) -> bool {
         self.steps.iter().any(|step| step.change == Change::Detach)
     }
@@ -62,31 +52,32 @@ pub struct Step {
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Change {
+    /// Unmounts lazily.
     Detach,
     /// Moves files that may be somebody's only copy to quarantine.
-    Rescue,
+    QuarantineData,
     /// Moves a file to quarantine, if it is still the one that was judged.
-    SetAside {
-        stamp: Stamp,
-        /// It holds nothing, and so is unlinked if the quarantine cannot take it.
+    QuarantineFile {
+        stamp: FileStamp,
+        /// The file holds no data, so it is unlinked if the quarantine cannot take it.
         blank: bool,
     },
     /// Points a link at another file beside it, if it is still the link that was judged.
     Relink {
-        stamp: Stamp,
+        stamp: FileStamp,
         target: OsString,
     },
     /// Unlinks a file, if it is still the one that was judged.
-    Unlink(Stamp),
+    Unlink(FileStamp),
     /// Removes a tree of empty folders, by `rmdir` alone.
-    Prune,
+    RemoveEmptyTree,
     /// Deletes a tree with all that is in it.
-    Delete,
+    DeleteTree,
     Rmdir,
 }
 
 impl Change {
     pub fn quarantines(&self) -> bool {
-        matches!(self, Self::Rescue | Self::SetAside { .. })
+        matches!(self, Self::QuarantineData | Self::QuarantineFile { .. })
     }
 }

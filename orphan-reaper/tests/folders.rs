@@ -1,4 +1,4 @@
-//! The executable on temporary folders, as at boot: no runtime, no kubelet and no API server.
+//! Runs the executable on temporary folders, as at boot: no runtime, no kubelet and no API server.
 #![cfg(test)]
 
 use std::fs;
@@ -16,7 +16,7 @@ use tempfile::TempDir;
 const KEY: &str = "-----BEGIN RSA PRIVATE KEY-----\nMAMCAQE=\n-----END RSA PRIVATE KEY-----\n";
 const RESULT: &str =
     "cni/results/net-0123456789abcdef0123456789abcdef0123456789abcdef0123456789abcdef-eth0";
-const SET_ASIDE: [(&str, &str); 7] = [
+const QUARANTINED: [(&str, &str); 7] = [
     ("kubelet/cpu_manager_state", ""),
     ("kubelet/dra_manager_state", "\0half"),
     ("kubelet/pod_status_manager_state", "{\"entries\":{"),
@@ -33,7 +33,7 @@ const REMOVED: [(&str, &str); 6] = [
     ("cni/networks/net/10.0.0.2", ""),
     ("cni/networks/net/fd00::2", "\0"),
 ];
-const SOUND: [(&str, &str); 14] = [
+const INTACT: [(&str, &str); 14] = [
     ("kubelet/.2024", "an operator's notes"),
     ("kubelet/.keep", ""),
     ("net.d/10-net.conflist", "{\"name\":\"net\"}"),
@@ -50,7 +50,7 @@ const SOUND: [(&str, &str); 14] = [
     ("cni/networks/net/last_reserved_ip.0", ""),
     ("elsewhere/10.0.0.4", ""),
 ];
-const TORN: usize = SET_ASIDE.len() + REMOVED.len();
+const TORN: usize = QUARANTINED.len() + REMOVED.len();
 
 fn put(root: &Path, path: &str, content: &str) {
     fs::create_dir_all(root.join(path).parent().unwrap()).unwrap();
@@ -59,7 +59,7 @@ fn put(root: &Path, path: &str, content: &str) {
 
 fn node() -> TempDir {
     let root = TempDir::new().unwrap();
-    for (path, content) in SET_ASIDE.iter().chain(&REMOVED).chain(&SOUND) {
+    for (path, content) in QUARANTINED.iter().chain(&REMOVED).chain(&INTACT) {
         put(root.path(), path, content);
     }
     symlink("../../elsewhere", root.path().join("cni/networks/link")).unwrap();
@@ -67,9 +67,9 @@ fn node() -> TempDir {
     root
 }
 
-fn start_mute_runtime(root: &Path) {
-    let mute = UnixListener::bind(root.join("cri.sock")).unwrap();
-    std::thread::spawn(move || mute.incoming().for_each(drop));
+fn start_failing_runtime(root: &Path) {
+    let socket = UnixListener::bind(root.join("cri.sock")).unwrap();
+    std::thread::spawn(move || socket.incoming().for_each(drop));
 }
 
 /// An API server whose Node reports `boot`, and has `pods`.
@@ -127,17 +127,18 @@ fn run(mut command: Command, root: &Path, line: &str) -> (i32, String) {
         "--node-name=node",
     ]);
     command.current_dir(root).env_clear().env("RELIGHT_CONFIG_DIR", root);
+    command.env("RELIGHT_STATE_DIR", root.join("state"));
     let output = command.env("RELIGHT_ALL", "true").output().unwrap();
     let said = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
     (output.status.code().unwrap(), said)
 }
 
 fn torn_left(root: &Path) -> usize {
-    for (path, content) in SOUND {
+    for (path, content) in INTACT {
         assert_eq!(fs::read_to_string(root.join(path)).unwrap(), content, "{path}");
     }
     assert!(root.join("cni/results/link").is_symlink());
-    SET_ASIDE.iter().chain(&REMOVED).filter(|(path, _)| root.join(path).exists()).count()
+    QUARANTINED.iter().chain(&REMOVED).filter(|(path, _)| root.join(path).exists()).count()
 }
 
 fn quarantined(root: &Path) -> Vec<Value> {
@@ -158,13 +159,19 @@ fn torn_files_go_and_nothing_else_does() {
     assert_eq!((reaper(root, "run --once").0, torn_left(root)), (0, 0));
     assert_eq!(fs::metadata(root.join("quarantine")).unwrap().permissions().mode() & 0o777, 0o700);
     assert!(reaper(root, "status").1.contains("holds 7 items"));
+    let history: Value = serde_json::from_str(&reaper(root, "repairs -o json").1).unwrap();
+    let counts = json!({
+        "TornKubeletState": 4, "TornServingCertificate": 2, "TornVolumeRecord": 3,
+        "TornCniFile": 3, "UnfinishedCheckpoint": 2,
+    });
+    assert_eq!(history["boots"][0]["counts"], counts);
     for item in quarantined(root) {
         assert_eq!(
             reaper(root, &format!("quarantine restore {}", item["id"].as_str().unwrap())).0,
             0
         );
     }
-    for (path, content) in SET_ASIDE {
+    for (path, content) in QUARANTINED {
         assert_eq!(fs::read_to_string(root.join(path)).unwrap(), content, "{path}");
     }
     assert_eq!(fs::read_dir(root.join("quarantine")).unwrap().count(), 0);
@@ -208,7 +215,7 @@ fn a_volumes_folder_without_a_record_goes_at_boot_if_it_holds_nothing() {
     };
 
     let all = left();
-    start_mute_runtime(root.path());
+    start_failing_runtime(root.path());
     reaper(root.path(), "run --once");
     assert_eq!(left(), all, "pods may be running");
 
@@ -255,7 +262,7 @@ fn a_pod_that_is_stuck_terminating_without_a_volume_record_is_reported() {
 }
 
 #[test]
-fn a_mirror_vouches_for_its_static_pod_and_another_machines_node_is_no_witness() {
+fn a_mirror_pod_keeps_its_static_pods_folder_and_another_machines_node_is_not_believed() {
     for (boot, verdict) in [(Boot::now().unwrap().id, "kept"), ("other".into(), "unknown")] {
         let root = TempDir::new().unwrap();
         fs::create_dir_all(root.path().join("kubelet/pods/static-1")).unwrap();
@@ -274,7 +281,7 @@ fn what_the_chosen_quarantine_cannot_take_survives_a_wipe_of_the_kubelets_root()
     put(root, "quarantine", "in the way");
     assert_eq!(reaper(root, "run --once").0, 0);
     fs::remove_dir_all(root.join("kubelet")).unwrap();
-    assert_eq!(quarantined(root).len(), SET_ASIDE.len());
+    assert_eq!(quarantined(root).len(), QUARANTINED.len());
 }
 
 #[test]
@@ -315,7 +322,7 @@ fn a_torn_rotated_certificate_gives_way_to_the_valid_one_that_lasts_longest_even
         let node = rotated(role, &[2125, 2120, 2001]);
         let root = node.path();
         if pods_may_run {
-            start_mute_runtime(root);
+            start_failing_runtime(root);
         }
         let current = root.join(format!("kubelet/pki/kubelet-{role}-current.pem"));
         let torn = fs::read(&current).unwrap();
@@ -367,7 +374,7 @@ fn a_client_credential_with_no_earlier_one_and_the_device_checkpoint_are_only_re
 #[test]
 fn a_file_that_is_too_large_to_read_is_reported_and_never_taken_for_torn() {
     let root = node();
-    for (path, _) in SET_ASIDE.iter().chain(&REMOVED) {
+    for (path, _) in QUARANTINED.iter().chain(&REMOVED) {
         // All zeros, which within the limit would be removed without a copy.
         fs::File::create(root.path().join(path)).unwrap().set_len(1 << 30).unwrap();
     }
@@ -405,9 +412,9 @@ fn a_link_in_place_of_a_cni_folder_is_not_followed() {
 #[test]
 fn a_runtime_that_does_not_answer_is_not_taken_for_an_idle_one() {
     let root = node();
-    start_mute_runtime(root.path());
+    start_failing_runtime(root.path());
     let (code, said) = reaper(root.path(), "run --once");
-    assert_eq!((code, torn_left(root.path())), (3, SET_ASIDE.len() + 3), "{said}");
+    assert_eq!((code, torn_left(root.path())), (3, QUARANTINED.len() + 3), "{said}");
     assert!(said.contains("unknown whether pods run"), "{said}");
 }
 
@@ -419,7 +426,7 @@ fn a_lease_stays_while_the_allocator_has_its_lock_and_stops_nothing_else() {
     let (code, said) = reaper(root.path(), "run --once");
     assert_eq!((code, torn_left(root.path())), (1, 2));
     assert_eq!(said.matches("holds the lock").count(), 1, "{said}");
-    assert!(said.contains("2 alike"), "{said}");
+    assert!(said.contains("CleanupFailed") && said.contains("1 other path"), "{said}");
 }
 
 #[test]
@@ -428,15 +435,15 @@ fn with_no_quarantine_only_what_is_blank_goes() {
     let root = node.path();
     block_quarantines(root);
     assert_eq!(reaper(root, "run --once --dry-run").0, 1);
-    assert_eq!((reaper(root, "run --once").0, torn_left(root)), (1, SET_ASIDE.len() - 2));
+    assert_eq!((reaper(root, "run --once").0, torn_left(root)), (1, QUARANTINED.len() - 2));
 
     fs::remove_file(root.join("kubelet/relight-quarantine")).unwrap();
     assert_eq!((reaper(root, "run --once").0, torn_left(root)), (0, 0));
-    assert_eq!(quarantined(root).len(), SET_ASIDE.len() - 2);
+    assert_eq!(quarantined(root).len(), QUARANTINED.len() - 2);
 }
 
 #[test]
-fn a_quarantine_of_format_1_opens_whole_and_nothing_is_lost_by_a_slip() {
+fn a_quarantine_of_format_1_opens_whole_and_nothing_is_lost_by_a_wrong_command() {
     const ID: &str = "20261225-101500-0a1b2c";
     let node = TempDir::new().unwrap();
     let root = node.path();

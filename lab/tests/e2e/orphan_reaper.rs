@@ -1,21 +1,21 @@
-//! orphan-reaper. Each test shows the harm first, so that it cannot pass for want of any.
+//! Tests of orphan-reaper. Each shows the harm first, so that it cannot pass because there was none.
 
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use relight_lab::damage::{self, CNI_LEASES, CNI_RESULTS};
-use relight_lab::{NODE, Namespace, manifests, wait};
+use relight_lab::{Lab, NODE, Namespace, manifests, wait};
 use serde_json::{Value, json};
 
 crate::runner::tests! {
     OnStockNodeWithContainerd1: empty_cni_files_strand_a_pod_and_an_address_until_they_are_removed;
     OnNode: a_stale_lease_leaks_until_it_is_removed_and_no_other_lease_is,
-        a_cut_that_empties_the_kubelets_files_does_not_keep_it_down,
+        emptied_kubelet_files_do_not_keep_it_down_and_repairs_and_problems_show_on_the_node,
         the_kubelet_meets_no_volume_without_a_record_at_boot,
         each_torn_file_crashes_the_kubelet_until_it_is_set_aside,
         orphans_that_the_kubelet_cannot_clear_go_and_their_files_are_kept,
         a_valid_record_waits_for_its_driver_and_a_volume_in_use_for_the_kubelet,
-        no_folder_goes_unless_both_witnesses_disown_it,
+        no_folder_goes_unless_the_runtime_and_the_api_server_both_lack_its_pod,
         a_dead_mount_hangs_nothing_and_is_detached_only_on_request,
         a_mount_in_another_namespace_blocks_its_pod,
         random_trees_lose_nothing_to_random_kills,
@@ -24,10 +24,12 @@ crate::runner::tests! {
 
 const PODS: &str = "/var/lib/kubelet/pods";
 /// A kubelet root that no kubelet clears, so that whatever happens there is the reaper's doing.
-const ASIDE: &str = "/var/lib/aside";
+const TEST_ROOT: &str = "/var/lib/test-root";
 
-fn aside(arguments: &str) -> String {
-    format!("orphan-reaper {arguments} --grace 0s --kubelet-root {ASIDE} --cni-root {ASIDE}/cni")
+fn on_test_root(arguments: &str) -> String {
+    format!(
+        "orphan-reaper {arguments} --grace 0s --kubelet-root {TEST_ROOT} --cni-root {TEST_ROOT}/cni"
+    )
 }
 
 /// containerd 2 gets past an empty result by itself, and leaks only the address. The demo shows that.
@@ -91,7 +93,7 @@ fn a_stale_lease_leaks_until_it_is_removed_and_no_other_lease_is(
     .map(drop)
 }
 
-fn a_cut_that_empties_the_kubelets_files_does_not_keep_it_down(
+fn emptied_kubelet_files_do_not_keep_it_down_and_repairs_and_problems_show_on_the_node(
     Namespace { lab, .. }: &Namespace<'_>,
 ) -> Result<()> {
     lab.sh("sync -f /")?;
@@ -104,11 +106,51 @@ fn a_cut_that_empties_the_kubelets_files_does_not_keep_it_down(
             "var/lib/kubelet/pki/kubelet.key",
         ],
     )?;
+    // The repairs are made while the API server is down, so their events have to be sent later.
+    lab.set_api(false)?;
     lab.boot()?;
+    lab.await_log("orphan-reaper", "cpu_manager_state to quarantine")?;
+    lab.set_api(true)?;
     lab.await_node()?;
     lab.sh("test $(systemctl show kubelet -P NRestarts) = 0")?;
     lab.try_sh("orphan-reaper quarantine list")?.expect(0, "/var/lib/kubelet/pki/kubelet.key")?;
+
+    // The item's ID tells this repair from those of earlier tests.
+    let id = lab.sh(
+        "orphan-reaper quarantine list | awk '/cpu_manager_state/ { id = $1 } END { print id }'",
+    )?;
+    ensure!(!id.is_empty(), "the state file is not in quarantine");
+    wait::until("the repair is an event on the Node", || {
+        let events = lab.list("events -n default --field-selector reason=TornKubeletState")?;
+        let event = events.iter().find(|event| event["message"].to_string().contains(&id));
+        let object = &event.context("there is no such event")?["involvedObject"];
+        ensure!(object["kind"] == "Node" && object["name"] == NODE, "{object}");
+        Ok(())
+    })?;
+    await_condition(lab, "False", "NoProblem", "TornKubeletState")?;
+
+    // A torn lease cannot be removed while another process holds the allocator's lock.
+    lab.sh("mkdir -p /var/lib/cni/networks/lab; cd /var/lib/cni/networks/lab
+         systemd-run --collect -u holder flock $PWD/lock sh -c \": >$PWD/10.88.9.9; echo locked; sleep 600\"")?;
+    lab.await_log("holder", "locked")?;
+    lab.sh("systemctl restart orphan-reaper")?;
+    await_condition(lab, "True", "CleanupFailed", "10.88.9.9")?;
+    lab.try_sh("orphan-reaper status")?.expect(3, "Needs attention: CleanupFailed")?;
+    lab.sh("systemctl stop holder")?;
+    await_condition(lab, "False", "NoProblem", "TornCniFile")?;
     lab.sh("orphan-reaper quarantine purge --all").map(drop)
+}
+
+fn await_condition(lab: &Lab, status: &str, reason: &str, words: &str) -> Result<()> {
+    wait::until(&format!("the daemon's condition is {status}, for {reason}"), || {
+        let node = lab.get(&format!("node/{NODE}"))?;
+        let mut conditions = node["status"]["conditions"].as_array().into_iter().flatten();
+        let ours = conditions.find(|it| it["type"] == "RelightOrphanReaperProblem");
+        let ours = ours.context("the Node does not have it")?;
+        let has_words = ours["message"].to_string().contains(words);
+        ensure!(ours["status"] == status && ours["reason"] == reason && has_words, "{ours}");
+        Ok(())
+    })
 }
 
 /// The pod that never ends needs a race inside the kubelet, so this looks for the step before it.
@@ -174,7 +216,7 @@ fn each_torn_file_crashes_the_kubelet_until_it_is_set_aside(
         })?;
         lab.try_sh("systemctl stop kubelet; orphan-reaper run --once")?
             .expect(0, "to quarantine")?;
-        // A stop that comes between two restarts leaves their count standing.
+        // A stop that comes between two restarts does not reset their count.
         lab.sh("systemctl reset-failed kubelet; systemctl start kubelet")?;
         // It serves this only once it has read all its state.
         wait::until("the kubelet is up", || lab.sh("ss -xl | grep pod-resources"))?;
@@ -216,7 +258,7 @@ fn orphans_that_the_kubelet_cannot_clear_go_and_their_files_are_kept(
         "ls -d {PODS}/dead-1 {PODS}/dead-2 {PODS}/dead-3; mkdir -p /var/log/pods/shop_db-0_dead-2
          echo RELIGHT_UNMOUNT=ture >>/etc/relight/orphan-reaper.env; systemctl start orphan-reaper"
     ))?;
-    lab.await_log("orphan-reaper", "it stays until the mistake in the settings is mended")?;
+    lab.await_log("orphan-reaper", "CleanupOnHold")?;
     lab.sh(&format!(
         "ls -d {PODS}/dead-1 {PODS}/dead-2 {PODS}/dead-3; sed -i /UNMOUNT/d /etc/relight/orphan-reaper.env"
     ))?;
@@ -238,27 +280,32 @@ fn a_valid_record_waits_for_its_driver_and_a_volume_in_use_for_the_kubelet(
     Namespace { lab, .. }: &Namespace<'_>,
 ) -> Result<()> {
     lab.sh(&format!(
-        r#"volume={ASIDE}/pods/dead-1/volumes/kubernetes.io~csi/pv; mkdir -p $volume/mount
+        r#"volume={TEST_ROOT}/pods/dead-1/volumes/kubernetes.io~csi/pv; mkdir -p $volume/mount
            echo '{{"driverName":"absent.example","volumeHandle":"h"}}' >$volume/vol_data.json"#
     ))?;
-    lab.try_sh(&aside("run --once --unmount"))?
+    lab.try_sh(&on_test_root("run --once --unmount"))?
         .expect(3, "waits for the CSI driver \"absent.example\"")?;
 
     // The kubelet would put the list right again.
     lab.sh(&format!(
-        "systemctl stop kubelet; : >{ASIDE}/pods/dead-1/volumes/kubernetes.io~csi/pv/vol_data.json"
+        "systemctl stop kubelet; : >{TEST_ROOT}/pods/dead-1/volumes/kubernetes.io~csi/pv/vol_data.json"
     ))?;
     let in_use = |list: &str| {
         lab.kubectl(&format!(r#"patch node {NODE} --subresource=status --type=merge -p {{"status":{{"volumesInUse":{list}}}}}"#))
     };
     in_use(r#"["kubernetes.io/csi/absent.example^h"]"#)?;
-    lab.try_sh(&aside("run --once"))?.expect(3, "the Node lists in use")?;
+    lab.try_sh(&on_test_root("run --once"))?.expect(3, "the Node lists in use")?;
     in_use("null")?;
-    lab.sh(&format!("systemctl start kubelet; {}; rmdir {ASIDE}/pods {ASIDE}", aside("run --once")))
-        .map(drop)
+    lab.sh(&format!(
+        "systemctl start kubelet; {}; rmdir {TEST_ROOT}/pods {TEST_ROOT}",
+        on_test_root("run --once")
+    ))
+    .map(drop)
 }
 
-fn no_folder_goes_unless_both_witnesses_disown_it(namespace: &Namespace<'_>) -> Result<()> {
+fn no_folder_goes_unless_the_runtime_and_the_api_server_both_lack_its_pod(
+    namespace: &Namespace<'_>,
+) -> Result<()> {
     let lab = namespace.lab;
     let unstarted = manifests::mounting(manifests::pod("unstarted"), "absent");
     namespace.apply(&[manifests::pod("app"), manifests::pod("forced")])?;
@@ -267,9 +314,9 @@ fn no_folder_goes_unless_both_witnesses_disown_it(namespace: &Namespace<'_>) -> 
     let uids = [&pods[0], &pods[1], &namespace.get("pod/unstarted")?]
         .map(|pod| pod["metadata"]["uid"].to_string());
     let all = format!("{} 5a71c0de dead-1", uids.join(" "));
-    let are_there = format!("cd {ASIDE}/pods; ls -d {all}");
+    let are_there = format!("cd {TEST_ROOT}/pods; ls -d {all}");
     lab.sh(&format!(
-        "mkdir -p {ASIDE}/pods; cd {ASIDE}/pods; mkdir {all}; systemctl stop kubelet"
+        "mkdir -p {TEST_ROOT}/pods; cd {TEST_ROOT}/pods; mkdir {all}; systemctl stop kubelet"
     ))?;
     namespace.kubectl("delete pod forced --force --wait=false")?;
 
@@ -277,26 +324,29 @@ fn no_folder_goes_unless_both_witnesses_disown_it(namespace: &Namespace<'_>) -> 
     let other = json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "other"}});
     namespace.apply(&[other])?;
     for (flags, why) in [
-        ("--node-name typo", "--node-name typo seems to be wrong"),
-        ("--node-name other --kubeconfig /etc/kubernetes/admin.conf", "this machine's boot ID"),
-        ("--runtime-endpoint /run/absent.sock", "no runtime"),
+        ("--node-name typo", "RELIGHT_NODE_NAME"),
+        ("--node-name other --kubeconfig /etc/kubernetes/admin.conf", "NodeBootIdMismatch"),
+        ("--runtime-endpoint /run/absent.sock", "RuntimeUnreachable"),
     ] {
-        lab.try_sh(&aside(&format!("run --once {flags}")))?.expect(1, why)?;
+        lab.try_sh(&on_test_root(&format!("run --once {flags}")))?.expect(1, why)?;
     }
     lab.kubectl("delete node other")?;
     lab.try_sh("orphan-reaper run --once --node-name typo")?.expect(1, "typo")?;
     lab.set_api(false)?;
-    lab.try_sh(&aside("run --once"))?.expect(1, "cannot reach")?;
-    lab.try_sh(&aside("status"))?.expect(3, "unknown")?;
+    lab.try_sh(&on_test_root("run --once"))?.expect(1, "ApiServerUnreachable")?;
+    lab.try_sh(&on_test_root("status"))?.expect(3, "unknown")?;
     lab.set_api(true)?;
-    lab.try_sh(&format!("timeout 2 orphan-reaper run --once --kubelet-root {ASIDE}"))?
+    lab.try_sh(&format!("timeout 2 orphan-reaper run --once --kubelet-root {TEST_ROOT}"))?
         .expect(124, "waiting up to 2m")?;
     lab.sh(&are_there)?;
 
-    lab.try_sh(&aside("status"))?.expect(0, &format!("{}/forced", namespace.name))?;
-    wait::until("a pass has succeeded", || lab.sh(&aside("run --once")))?;
+    // `status` also shows the service's problems, which can outlast the outage by a pass.
+    wait::until("status is clean", || {
+        lab.try_sh(&on_test_root("status"))?.expect(0, &format!("{}/forced", namespace.name))
+    })?;
+    wait::until("a pass has succeeded", || lab.sh(&on_test_root("run --once")))?;
     lab.sh(&format!(
-        "cd {ASIDE}/pods; mkdir dead-1; {are_there}; rm -r {ASIDE}; systemctl start kubelet"
+        "cd {TEST_ROOT}/pods; mkdir dead-1; {are_there}; rm -r {TEST_ROOT}; systemctl start kubelet"
     ))
     .map(drop)
 }
@@ -306,16 +356,16 @@ fn a_dead_mount_hangs_nothing_and_is_detached_only_on_request(
     Namespace { lab, .. }: &Namespace<'_>,
 ) -> Result<()> {
     ensure!(lab.sh(": <>/dev/fuse").is_ok(), "this host has no FUSE");
-    let (status, once) = (aside("status"), aside("run --once"));
+    let (status, once) = (on_test_root("status"), on_test_root("run --once"));
     lab.try_sh(&format!(
-        "point={ASIDE}/pods/dead-1/volumes/kubernetes.io~nfs/v; mkdir -p $point; exec 3<>/dev/fuse
+        "point={TEST_ROOT}/pods/dead-1/volumes/kubernetes.io~nfs/v; mkdir -p $point; exec 3<>/dev/fuse
          mount -i -t fuse -o fd=3,rootmode=40000,user_id=0,group_id=0 dead $point
          timeout -s KILL 0.5 stat $point 3>&- && exit 9
          timeout -s KILL 60 {status} 3>&- && exit 9 || test $? = 3
          timeout -s KILL 60 {once} 3>&- && exit 9 || test $? = 3
          grep -q $point /proc/self/mountinfo
          timeout -s KILL 60 {once} --unmount 3>&-
-         rmdir {ASIDE}/pods {ASIDE}"
+         rmdir {TEST_ROOT}/pods {TEST_ROOT}"
     ))?
     .expect(0, "set --unmount")
     .map(drop)
@@ -327,14 +377,19 @@ fn a_mount_in_another_namespace_blocks_its_pod(
     let (volume, scratch) =
         ("dead-1/volumes/kubernetes.io~nfs/v", "dead-2/volumes/kubernetes.io~empty-dir/v");
     lab.sh(&format!(
-        "mkdir -p {ASIDE}/pods; cd {ASIDE}/pods; mkdir -p {volume} {scratch} /run/view
+        "mkdir -p {TEST_ROOT}/pods; cd {TEST_ROOT}/pods; mkdir -p {volume} {scratch} /run/view
          systemd-run --collect -u apart -p PrivateMounts=yes -p WorkingDirectory=$PWD sh -ec \\
            'mount -t tmpfs x {volume}; mount --bind {scratch} /run/view; touch {volume}/x /run/view/x; echo mounted; sleep 600'"
     ))?;
     lab.await_log("apart", "mounted")?;
-    lab.try_sh(&aside("run --once --unmount"))?.expect(3, "2 alike")?.expect(3, "as process")?;
-    lab.sh(&format!("systemctl stop apart; {}; rmdir {ASIDE}/pods {ASIDE}", aside("run --once")))
-        .map(drop)
+    lab.try_sh(&on_test_root("run --once --unmount"))?
+        .expect(3, "1 other path")?
+        .expect(3, "as process")?;
+    lab.sh(&format!(
+        "systemctl stop apart; {}; rmdir {TEST_ROOT}/pods {TEST_ROOT}",
+        on_test_root("run --once")
+    ))
+    .map(drop)
 }
 
 fn random_trees_lose_nothing_to_random_kills(namespace: &Namespace<'_>) -> Result<()> {

@@ -1,9 +1,10 @@
-//! Carrying out a plan. The kernel itself refuses any step through a link or into a mount.
+//! Executes a plan. The kernel itself refuses any step that would follow a link or enter a mount.
 //!
-//! Removals are not synced: what comes back after another cut is removed again.
+//! Removals are not synced. Whatever comes back after another power cut is removed again.
 
 mod detach;
 
+use std::collections::HashSet;
 use std::ffi::{CStr, CString, OsStr};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -14,127 +15,158 @@ use std::time::Duration;
 use common::disk::durable::{self, missing_is_fine};
 use common::disk::lock::Lock;
 use common::disk::tree;
-use common::legacy::logging;
+use common::problem::Problem;
+use common::report::Reporter;
+use common::text;
 use rustix::fs::{AtFlags, unlinkat};
 
+use self::detach::Detacher;
+use crate::cli::Settings;
 use crate::disk;
 use crate::quarantine::Quarantine;
 use crate::verdict::{Change, Plan, Step};
 
-/// The allocator holds its lock for milliseconds, and at boot nobody holds it.
-const LOCK_PATIENCE: Duration = Duration::from_millis(50);
+/// The address allocator holds its lock for milliseconds, and at boot nobody holds it.
+const LOCK_TIMEOUT: Duration = Duration::from_millis(50);
 
-/// Says whether the plan was carried out. It is dropped if a file has changed since it was judged.
-pub async fn carry_out(plan: &Plan, reason: &str, quarantine: &Quarantine) -> io::Result<bool> {
-    let lock = plan.lock.as_ref().map(|path| missing_is_fine(Lock::acquire(path, LOCK_PATIENCE)));
-    let _lock = lock.transpose()?;
-    let Some(base) = disk::open_root(&plan.base)? else { return Ok(false) };
-    let mut open: Option<(&Path, OwnedFd)> = None;
-    for step in &plan.steps {
-        let above = durable::parent(&step.path);
-        let taken = async {
-            let folder = match open.take().filter(|(path, _)| *path == above) {
-                Some((_, folder)) => folder,
-                None => tree::open_folder(base.as_fd(), above)?,
-            };
-            take(plan, step, reason, open.insert((above, folder)).1.as_fd(), quarantine).await
-        };
-        match missing_is_fine(taken.await) {
-            Ok(None) if step.change == Change::Detach => return Ok(false),
-            // The kubelet clears orphans too, and may have been quicker.
-            Ok(None | Some(true)) => {}
-            Ok(Some(false)) => return Ok(false),
-            Err(error) => {
-                let message = format!("{}: {error}", step.path.display());
-                return Err(io::Error::new(error.kind(), message));
-            }
-        }
-    }
-    Ok(true)
+pub struct Executor {
+    reporter: Reporter,
+    pub quarantine: Quarantine,
+    detacher: Detacher,
+    /// In a dry run, the lines that have been logged. `None` in a real run.
+    dry_run_log: Option<HashSet<String>>,
 }
 
-/// What [`carry_out`] would log, or the error that it would meet in the quarantine.
-pub fn foretell(plan: &Plan, quarantine: &Quarantine) -> io::Result<Vec<String>> {
-    let news = plan.steps.iter().filter(|step| is_news(plan, step)).map(|step| {
-        let room = || quarantine.has_room_for(&plan.base.join(&step.path));
-        Ok(match &step.change {
-            Change::Relink { target, .. } => {
-                line(plan, step, "would point", &format!(" at {}", target.display()))
+impl Executor {
+    pub fn new(reporter: &Reporter, settings: &Settings, dry_run: bool) -> Self {
+        Self {
+            reporter: reporter.clone(),
+            quarantine: Quarantine::new(settings),
+            detacher: Detacher::new(),
+            dry_run_log: dry_run.then(HashSet::new),
+        }
+    }
+
+    /// Returns whether the plan was executed. It is dropped if a file has changed since it was judged.
+    ///
+    /// `reason` is the label for the metrics and the journal.
+    pub async fn execute(&mut self, plan: &Plan, reason: &str) -> io::Result<bool> {
+        if let Some(logged) = &mut self.dry_run_log {
+            let lines = dry_run_lines(plan, &self.quarantine)?;
+            for line in lines.into_iter().filter(|line| logged.insert(line.clone())) {
+                tracing::info!("{}", text::printable(&line));
             }
-            Change::Detach => line(plan, step, "would detach", ""),
-            Change::SetAside { blank: true, .. } if room().is_err() => {
-                line(plan, step, "would remove", "")
+            return Ok(false);
+        }
+        let lock = |path| missing_is_fine(Lock::acquire(path, LOCK_TIMEOUT));
+        let _lock = plan.lock.as_deref().map(lock).transpose()?;
+        let Some(base) = disk::open_root(&plan.base)? else { return Ok(false) };
+        // Steps in the same folder share its descriptor.
+        let mut open: Option<(&Path, OwnedFd)> = None;
+        for step in &plan.steps {
+            let parent = durable::parent(&step.path);
+            let result = async {
+                let folder = match open.take().filter(|(path, _)| *path == parent) {
+                    Some((_, folder)) => folder,
+                    None => tree::open_folder(base.as_fd(), parent)?,
+                };
+                self.execute_step(plan, step, reason, open.insert((parent, folder)).1.as_fd()).await
+            };
+            match missing_is_fine(result.await) {
+                Ok(None) if step.change == Change::Detach => return Ok(false),
+                // The kubelet clears orphans too, and may have been quicker.
+                Ok(None | Some(true)) => {}
+                Ok(Some(false)) => return Ok(false),
+                Err(error) => {
+                    let message = format!("{}: {error}", step.path.display());
+                    return Err(io::Error::new(error.kind(), message));
+                }
+            }
+        }
+        Ok(true)
+    }
+
+    /// `folder` holds the step's file. Returns false if that has changed since it was judged.
+    async fn execute_step(
+        &self,
+        plan: &Plan,
+        step: &Step,
+        reason: &str,
+        folder: BorrowedFd<'_>,
+    ) -> io::Result<bool> {
+        let path = plan.base.join(&step.path);
+        let entry = Path::new(step.path.file_name().ok_or(io::ErrorKind::InvalidInput)?);
+        let name = CString::new(entry.as_os_str().as_bytes())?;
+        if let Change::Unlink(stamp)
+        | Change::QuarantineFile { stamp, .. }
+        | Change::Relink { stamp, .. } = step.change
+            && disk::examine(folder, entry)?.1 != stamp
+        {
+            return Ok(false);
+        }
+        let (mut action, mut verb, mut place) = ("remove", "Removed", String::new());
+        match &step.change {
+            Change::Relink { target, .. } => {
+                relink(folder, &name, target)?;
+                (action, verb, place) = ("restore", "Pointed", format!(" at {}", target.display()));
+            }
+            Change::Detach => {
+                self.detacher.detach(folder, entry).await?;
+                (action, verb) = ("unmount", "Detached");
+            }
+            Change::QuarantineData | Change::QuarantineFile { .. } => {
+                match self.quarantine.add(folder, &path, &why(plan, step)) {
+                    Ok(id) => {
+                        (action, verb) = ("quarantine", "Moved");
+                        place = format!(" to quarantine as {id}");
+                    }
+                    // A full disk must not keep the kubelet down for the sake of an empty file.
+                    Err(_) if matches!(step.change, Change::QuarantineFile { blank: true, .. }) => {
+                        unlinkat(folder, &name, AtFlags::empty())?;
+                    }
+                    // The caller takes "not found" to mean that the files have gone, and they have not.
+                    Err(error) if disk::examine(folder, entry).is_ok() => {
+                        let message = format!("the quarantine cannot take it: {error}");
+                        return Err(io::Error::other(message));
+                    }
+                    Err(error) => return Err(error),
+                }
+            }
+            Change::Unlink(_) => unlinkat(folder, &name, AtFlags::empty())?,
+            Change::RemoveEmptyTree => tree::remove_folders_at(folder, &name)?,
+            Change::DeleteTree => tree::remove_at(folder, &name)?,
+            Change::Rmdir => unlinkat(folder, &name, AtFlags::REMOVEDIR)?,
+        }
+        if is_reported(plan, step) {
+            let message = describe(plan, step, verb, &place);
+            let repair = Problem::repaired(plan.code, path.display(), message);
+            self.reporter.repaired(action, reason, repair);
+        }
+        Ok(true)
+    }
+}
+
+/// What a real run would log, or the error that it would get from the quarantine.
+fn dry_run_lines(plan: &Plan, quarantine: &Quarantine) -> io::Result<Vec<String>> {
+    let lines = plan.steps.iter().filter(|step| is_reported(plan, step)).map(|step| {
+        let check_room = || quarantine.check_room_for(&plan.base.join(&step.path));
+        let (verb, place) = match &step.change {
+            Change::Relink { target, .. } => ("would point", format!(" at {}", target.display())),
+            Change::Detach => ("would detach", String::new()),
+            Change::QuarantineFile { blank: true, .. } if check_room().is_err() => {
+                ("would remove", String::new())
             }
             change if change.quarantines() => {
-                room().map(|()| line(plan, step, "would move", " to quarantine"))?
+                check_room().map(|()| ("would move", " to quarantine".into()))?
             }
-            _ => line(plan, step, "would remove", ""),
-        })
+            _ => ("would remove", String::new()),
+        };
+        Ok(describe(plan, step, verb, &place))
     });
-    news.collect()
+    lines.collect()
 }
 
-async fn take(
-    plan: &Plan,
-    step: &Step,
-    reason: &str,
-    folder: BorrowedFd<'_>,
-    quarantine: &Quarantine,
-) -> io::Result<bool> {
-    let entry = Path::new(step.path.file_name().ok_or(io::ErrorKind::InvalidInput)?);
-    let name = CString::new(entry.as_os_str().as_bytes())?;
-    if let Change::Unlink(stamp) | Change::SetAside { stamp, .. } | Change::Relink { stamp, .. } =
-        step.change
-        && disk::examine(folder, entry)?.1 != stamp
-    {
-        return Ok(false);
-    }
-    let (mut action, mut verb, mut place) = ("remove", "removed", String::new());
-    match &step.change {
-        Change::Relink { target, .. } => {
-            relink(folder, &name, target)?;
-            (action, verb, place) = ("restore", "pointed", format!(" at {}", target.display()));
-        }
-        Change::Detach => {
-            detach::detach(folder, entry).await?;
-            (action, verb) = ("unmount", "detached");
-        }
-        Change::Rescue | Change::SetAside { .. } => {
-            match quarantine.admit(folder, &plan.base.join(&step.path), &why(plan, step)) {
-                Ok(id) => {
-                    (action, verb, place) =
-                        ("quarantine", "moved", format!(" to quarantine as {id}"))
-                }
-                // A full disk must not keep the kubelet down for the sake of an empty file.
-                Err(_) if matches!(step.change, Change::SetAside { blank: true, .. }) => {
-                    unlinkat(folder, &name, AtFlags::empty())?;
-                }
-                // Whatever is missing, it must not pass for the files having gone.
-                Err(error) if disk::examine(folder, entry).is_ok() => {
-                    return Err(io::Error::other(format!(
-                        "the quarantine cannot take it: {error}"
-                    )));
-                }
-                Err(error) => return Err(error),
-            }
-        }
-        Change::Unlink(_) => unlinkat(folder, &name, AtFlags::empty())?,
-        Change::Prune => tree::remove_folders_at(folder, &name)?,
-        Change::Delete => tree::remove_at(folder, &name)?,
-        Change::Rmdir => unlinkat(folder, &name, AtFlags::REMOVEDIR)?,
-    }
-    if is_news(plan, step) {
-        logging::change(
-            action,
-            reason,
-            plan.base.join(&step.path).display(),
-            line(plan, step, verb, &place),
-        );
-    }
-    Ok(true)
-}
-
-/// The link is replaced in one step, so a cut leaves the old one or the new.
+/// Replaces the link in one step, so that a power cut leaves either the old one or the new.
 fn relink(folder: BorrowedFd<'_>, link: &CStr, target: &OsStr) -> io::Result<()> {
     const DRAFT: &str = ".relight-link";
     missing_is_fine(unlinkat(folder, DRAFT, AtFlags::empty()).map_err(Into::into))?;
@@ -143,8 +175,8 @@ fn relink(folder: BorrowedFd<'_>, link: &CStr, target: &OsStr) -> io::Result<()>
     Ok(rustix::fs::fsync(folder)?)
 }
 
-/// The last step stands for all the plain removals before it.
-fn is_news(plan: &Plan, step: &Step) -> bool {
+/// Plain removals are reported once, by the last step of their plan.
+fn is_reported(plan: &Plan, step: &Step) -> bool {
     matches!(step.change, Change::Detach | Change::Relink { .. })
         || step.change.quarantines()
         || plan.steps.last() == Some(step)
@@ -152,14 +184,14 @@ fn is_news(plan: &Plan, step: &Step) -> bool {
 
 fn why(plan: &Plan, step: &Step) -> String {
     match step.change {
-        Change::Rescue => format!("{}, and this may be the only copy", plan.why),
+        Change::QuarantineData => format!("{}, and this may be the only copy", plan.why),
         _ => plan.why.clone(),
     }
 }
 
-fn line(plan: &Plan, step: &Step, verb: &str, place: &str) -> String {
+fn describe(plan: &Plan, step: &Step, verb: &str, place: &str) -> String {
     let path = plan.base.join(&step.path);
-    format!("{verb} {}{place}: {}", path.display(), why(plan, step))
+    format!("{verb} {}{place}, because {}.", path.display(), why(plan, step))
 }
 
 #[cfg(test)]
@@ -170,6 +202,7 @@ mod tests {
 
     use super::*;
     use crate::cli::Cli;
+    use crate::code::Code;
 
     #[tokio::test]
     async fn a_file_that_has_changed_since_it_was_judged_is_left_alone() {
@@ -184,12 +217,13 @@ mod tests {
         fs::write(&file, "whole").unwrap();
         for change in [
             Change::Unlink(stamp),
-            Change::SetAside { stamp, blank: true },
+            Change::QuarantineFile { stamp, blank: true },
             Change::Relink { stamp, target: "other".into() },
         ] {
             let steps = vec![Step { path: "file".into(), change }];
-            let plan = Plan { base: root.path().into(), lock: None, steps, why: String::new() };
-            assert!(!carry_out(&plan, "test", &Quarantine::new(&cli.settings)).await.unwrap());
+            let plan = Plan::new(Code::TornKubeletState, root.path(), steps, "");
+            let mut executor = Executor::new(&Reporter::default(), &cli.settings, false);
+            assert!(!executor.execute(&plan, "test").await.unwrap());
             assert_eq!(fs::read_to_string(&file).unwrap(), "whole");
         }
     }

@@ -1,41 +1,45 @@
-//! Which CNI files are leftovers of Kubernetes' own sandboxes.
+//! Decides which CNI files are leftovers of pods. Podman and nerdctl keep theirs in the same folders.
 
 use std::collections::HashSet;
 use std::net::IpAddr;
 use std::path::Path;
 use std::time::Duration;
 
-use super::{SETTLE, remaining};
+use common::problem::Problem;
+
+use super::{SETTLE_TIME, remaining};
+use crate::code::Code;
 use crate::look::cni::{CniFile, ID_LENGTH, container_in, is_hex};
 use crate::look::runtime::{Activity, Sandboxes};
 use crate::look::{Kind, Unreadable};
-use crate::verdict::{Change, Plan, Problem, Step, Verdict};
+use crate::verdict::{Change, Plan, Step, Verdict};
 
 /// CRI-O retries a failed CNI DEL 20 times, over 37 minutes.
 const CRI_O_RETRIES: Duration = Duration::from_secs(60 * 60);
 
-/// What all the files together show about whose each one is.
+/// Which networks and containers belong to pods, and which to other tools, going by all the files.
 #[derive(Debug, Default)]
 pub struct Owners<'a> {
-    our_networks: HashSet<&'a str>,
+    pod_networks: HashSet<&'a str>,
     other_networks: HashSet<&'a str>,
-    our_containers: HashSet<&'a str>,
+    pod_containers: HashSet<&'a str>,
     other_containers: HashSet<&'a str>,
-    /// The containers with a file that is torn or could not be read, and that may show them to be another tool's.
-    in_doubt: HashSet<String>,
-    handed_out: HashSet<IpAddr>,
+    /// The containers with a torn or unreadable file, which might have shown them to be another tool's.
+    uncertain_containers: HashSet<String>,
+    assigned_addresses: HashSet<IpAddr>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
     Torn,
-    /// Torn, in a network that the pods share with another tool, and nothing shows whose it is.
-    TornOfUnknownOwner,
+    /// It is torn, in a network that pods share with another tool, and nothing shows whose it is.
+    TornUnknownOwner,
     /// The runtime does not list its sandbox.
     Stale,
 }
 
 impl<'a> Owners<'a> {
+    /// `default` is the network that the runtime is configured to give its pods.
     pub fn of(
         files: &'a [CniFile],
         unreadable: &Unreadable,
@@ -44,45 +48,45 @@ impl<'a> Owners<'a> {
     ) -> Self {
         let mut owners = Self::default();
         let unread = unreadable.0.iter().filter_map(|(path, _)| container_in(path));
-        owners.in_doubt.extend(unread.map(String::from));
-        owners.our_networks.extend(default.filter(|name| !is_a_tools_network(name)));
+        owners.uncertain_containers.extend(unread.map(String::from));
+        owners.pod_networks.extend(default.filter(|name| !is_other_tools_network(name)));
         for file in files {
             let (network, container) = (file.network.as_deref(), file.container.as_deref());
             let is_listed = container.zip(listed).is_some_and(|(id, all)| all.ids.contains(id));
             if is_listed || file.for_a_pod == Some(true) {
-                owners.our_networks.extend(network);
-                owners.our_containers.extend(container);
+                owners.pod_networks.extend(network);
+                owners.pod_containers.extend(container);
             } else if file.for_a_pod == Some(false) {
                 owners.other_networks.extend(network);
                 owners.other_containers.extend(container);
             }
             if file.kind == Kind::CniResult {
-                owners.handed_out.extend(&file.addresses);
+                owners.assigned_addresses.extend(&file.addresses);
             }
         }
         for file in files {
             if file.network.as_deref().is_some_and(|name| owners.has_only_pods(name)) {
-                owners.our_containers.extend(file.container.as_deref());
+                owners.pod_containers.extend(file.container.as_deref());
             }
         }
         for file in files {
-            if file.torn && !owners.is_surely_ours(file) {
-                owners.in_doubt.extend(file.container.clone());
+            if file.torn && !owners.belongs_to_a_pod(file) {
+                owners.uncertain_containers.extend(file.container.clone());
             }
         }
         owners
     }
 
     fn has_only_pods(&self, network: &str) -> bool {
-        self.our_networks.contains(network) && !self.other_networks.contains(network)
+        self.pod_networks.contains(network) && !self.other_networks.contains(network)
     }
 
-    /// A torn file does not say whose it is, so its name and the other files have to.
-    fn is_surely_ours(&self, file: &CniFile) -> bool {
+    /// A torn file does not say whose it is, so this goes by its name and by the other files.
+    fn belongs_to_a_pod(&self, file: &CniFile) -> bool {
         match (file.kind, file.container.as_deref()) {
             (Kind::FlannelFile | Kind::MultusFile, _) => true,
             (Kind::CniLease, _) => file.network.as_deref().is_some_and(|it| self.has_only_pods(it)),
-            (_, container) => container.is_some_and(|id| self.our_containers.contains(id)),
+            (_, container) => container.is_some_and(|id| self.pod_containers.contains(id)),
         }
     }
 
@@ -92,11 +96,11 @@ impl<'a> Owners<'a> {
         if container.is_some_and(|id| self.other_containers.contains(id)) {
             return None;
         }
-        let is_ours = network.is_none_or(|name| self.our_networks.contains(name));
-        if file.torn && self.is_surely_ours(file) {
+        let is_ours = network.is_none_or(|name| self.pod_networks.contains(name));
+        if file.torn && self.belongs_to_a_pod(file) {
             return Some(Fault::Torn);
         } else if file.torn {
-            return (is_ours && network.is_some()).then_some(Fault::TornOfUnknownOwner);
+            return (is_ours && network.is_some()).then_some(Fault::TornUnknownOwner);
         }
         // nerdctl's IDs begin with a namespace, and so are not hexadecimal.
         let (id, listed) = container.filter(|id| is_ours && is_hex(id)).zip(listed)?;
@@ -104,7 +108,7 @@ impl<'a> Owners<'a> {
         let is_listed = |all: &HashSet<String>| {
             all.contains(id) || id.len() < ID_LENGTH && all.iter().any(|it| it.starts_with(id))
         };
-        (!is_listed(&listed.ids) && !self.in_doubt.contains(id)).then_some(Fault::Stale)
+        (!is_listed(&listed.ids) && !self.uncertain_containers.contains(id)).then_some(Fault::Stale)
     }
 
     pub fn judge_torn(
@@ -119,24 +123,28 @@ impl<'a> Owners<'a> {
             _ => "keeps its pod from restarting",
         };
         let why = format!("a torn {} {harm}", file.kind.name());
-        let is_held = file.addresses.iter().any(|address| self.handed_out.contains(address));
-        match remaining(SETTLE, age) {
-            _ if *activity == Activity::Off => clear(root, file, why),
+        let is_held =
+            file.addresses.iter().any(|address| self.assigned_addresses.contains(address));
+        match remaining(SETTLE_TIME, age) {
+            _ if *activity == Activity::Off => clear(Code::TornCniFile, root, file, why),
             Some(left) => Verdict::Wait(left, why),
-            None if is_held => Verdict::Warn(Problem::new(
-                "this lease is torn, but a container may still have its address",
-                "it goes when that container has gone",
-            )),
-            None => clear(root, file, why),
+            None if is_held => {
+                let path = root.join(&file.path);
+                let path = path.display();
+                let message = format!("The lease {path} is torn, and its address may be in use.");
+                let remedy = "Do nothing. It is removed when its container has gone.";
+                Verdict::Report(Problem::warning(Code::TornCniFile, path, message, remedy))
+            }
+            None => clear(Code::TornCniFile, root, file, why),
         }
     }
 }
 
-pub fn torn_of_unknown_owner() -> Verdict {
-    Verdict::Warn(Problem::new(
-        "this file is torn, and may be Podman's or nerdctl's, which use the pods' network too",
-        "remove it by hand while none of their containers runs",
-    ))
+pub fn torn_of_unknown_owner(path: &Path) -> Verdict {
+    let path = path.display();
+    let message = format!("{path} is torn. It stays because it may be Podman's or nerdctl's.");
+    let remedy = "Remove it by hand while none of their containers runs.";
+    Verdict::Report(Problem::warning(Code::TornCniFile, path, message, remedy))
 }
 
 /// `age` is how long the file has had no sandbox.
@@ -159,19 +167,19 @@ pub fn judge_stale(
     // minutes. No such chain outlives the runtime that ran it.
     match remaining(grace, age) {
         Some(left) if !predates_runtime => Verdict::Wait(left, why),
-        _ => clear(root, file, why),
+        _ => clear(Code::StaleCniFile, root, file, why),
     }
 }
 
-fn clear(root: &Path, file: &CniFile, why: String) -> Verdict {
+fn clear(code: Code, root: &Path, file: &CniFile, why: String) -> Verdict {
     // host-local creates, fills and releases leases under this lock.
     let lock = (file.kind == Kind::CniLease).then(|| root.join(&file.path).with_file_name("lock"));
     let steps = vec![Step { path: file.path.clone(), change: Change::Unlink(file.stamp) }];
-    Verdict::Clear(Plan { base: root.into(), lock, steps, why })
+    Verdict::Clear(Plan { lock, ..Plan::new(code, root, steps, why) })
 }
 
 /// Podman's and nerdctl's default networks.
-fn is_a_tools_network(name: &str) -> bool {
+fn is_other_tools_network(name: &str) -> bool {
     name.starts_with("podman") || name.starts_with("nerdctl") || name == "bridge"
 }
 
@@ -185,7 +193,7 @@ mod tests {
     use crate::look::cni;
 
     #[test]
-    fn only_what_is_surely_kubernetes_own_is_stale_or_torn() {
+    fn only_a_file_that_surely_belongs_to_a_pod_is_stale_or_torn() {
         let [live, dead, podman, unknown, unread, unsure, cut] =
             ["a", "b", "c", "d", "e", "f", "0"].map(|digit| digit.repeat(64));
         let result = |network: &str, id: &str, uid: &str| {
@@ -221,8 +229,8 @@ mod tests {
             (empty("networks/nobodys/10.4.0.3"), None),
             (empty(&format!("results/nobodys-{unknown}-eth0")), None),
             (empty("results/default-1-eth0"), None),
-            (empty("networks/pods/10.0.0.7"), Some(Fault::TornOfUnknownOwner)),
-            (empty(&format!("results/pods-{unsure}-eth0")), Some(Fault::TornOfUnknownOwner)),
+            (empty("networks/pods/10.0.0.7"), Some(Fault::TornUnknownOwner)),
+            (empty(&format!("results/pods-{unsure}-eth0")), Some(Fault::TornUnknownOwner)),
             (lease("pods/10.0.0.8", &unsure), None),
             (lease("nobodys/10.4.0.2", &unknown), None),
             (lease("pods/10.0.0.6", &unread), None),
@@ -251,7 +259,7 @@ mod tests {
         CniFile {
             kind: Kind::CniLease,
             path: "networks/pods/10.0.0.2".into(),
-            stamp: crate::disk::Stamp::example(),
+            stamp: crate::disk::FileStamp::example(),
             torn: true,
             network: None,
             container: None,
@@ -280,11 +288,13 @@ mod tests {
             owners.judge_torn(Path::new("cni"), &lease(), &activity, age)
         };
         let free = Owners::default();
-        let held =
-            Owners { handed_out: lease().addresses.into_iter().collect(), ..Owners::default() };
+        let held = Owners {
+            assigned_addresses: lease().addresses.into_iter().collect(),
+            ..Owners::default()
+        };
         assert!(matches!(judge(&free, Activity::Idle, Duration::ZERO), Verdict::Wait(..)));
         assert!(matches!(judge(&free, Activity::Idle, MINUTE), Verdict::Clear(_)));
-        assert!(matches!(judge(&held, Activity::Idle, MINUTE), Verdict::Warn(_)));
+        assert!(matches!(judge(&held, Activity::Idle, MINUTE), Verdict::Report(_)));
         assert!(matches!(judge(&held, Activity::Off, Duration::ZERO), Verdict::Clear(_)));
     }
 }

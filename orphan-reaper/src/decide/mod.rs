@@ -1,7 +1,8 @@
-//! From facts to verdicts. These are pure functions: no disk, no clock and no network.
+//! Turns facts into verdicts. These are pure functions, which use no disk, clock or network.
 
 pub mod cni;
 pub mod credential;
+pub mod orphan;
 pub mod pods;
 pub mod safe_mode;
 pub mod torn;
@@ -11,11 +12,11 @@ use std::time::Duration;
 use crate::look::runtime::Activity;
 
 /// A file that stays torn for this long is not merely between its creation and its first write.
-const SETTLE: Duration = Duration::from_secs(2);
+const SETTLE_TIME: Duration = Duration::from_secs(2);
 
-/// How much longer a writer may be about to finish something. At boot there is no writer.
-fn unsettled(activity: &Activity, age: Duration) -> Option<Duration> {
-    remaining(SETTLE, age).filter(|_| *activity != Activity::Off)
+/// How much longer to wait for a writer to finish the file. At boot there is no writer.
+fn settle_time_left(activity: &Activity, age: Duration) -> Option<Duration> {
+    remaining(SETTLE_TIME, age).filter(|_| *activity != Activity::Off)
 }
 
 /// What is left of `period`, if anything.

@@ -1,55 +1,73 @@
-//! What is left of a verdict while a settings file has a mistake.
+//! Restricts verdicts while a settings file has a mistake.
 //!
 //! The line that could not be read may have set a longer grace period or another folder. So torn
-//! files, which keep the node down, still go to quarantine, and all else waits.
+//! files, which keep the node down, still go to quarantine, and everything else waits.
 
-use crate::verdict::{Change, Plan, Problem, Step, Verdict};
+use std::path::Path;
 
-/// For an orphaned folder or a stale file, which can wait.
-pub fn hold(verdict: Verdict) -> Verdict {
+use common::problem::Problem;
+
+use crate::code::Code;
+use crate::verdict::{Change, Plan, Step, Verdict};
+
+/// Postpones the clearing of an orphaned folder or a stale file.
+pub fn hold(path: &Path, verdict: Verdict) -> Verdict {
     match verdict {
-        Verdict::Clear(plan) => held(&plan),
+        Verdict::Clear(plan) => on_hold(path, &plan),
         other => other,
     }
 }
 
-/// For a torn file: it is moved and not unlinked, and the folder around it stays.
-pub fn keep_originals(verdict: Verdict) -> Verdict {
+/// Has a torn file moved to quarantine instead of unlinked, and keeps the folder around it.
+pub fn keep_originals(path: &Path, verdict: Verdict) -> Verdict {
     let Verdict::Clear(mut plan) = verdict else { return verdict };
     let harmless = |Step { path, change }| {
         let change = match change {
-            Change::Unlink(stamp) => Change::SetAside { stamp, blank: stamp.size == 0 },
-            Change::SetAside { .. } | Change::Rescue | Change::Relink { .. } => change,
-            Change::Detach | Change::Prune | Change::Delete | Change::Rmdir => return None,
+            Change::Unlink(stamp) => Change::QuarantineFile { stamp, blank: stamp.size == 0 },
+            Change::QuarantineFile { .. } | Change::QuarantineData | Change::Relink { .. } => {
+                change
+            }
+            Change::Detach | Change::RemoveEmptyTree | Change::DeleteTree | Change::Rmdir => {
+                return None;
+            }
         };
         Some(Step { path, change })
     };
     plan.steps = std::mem::take(&mut plan.steps).into_iter().filter_map(harmless).collect();
-    if plan.steps.is_empty() { held(&plan) } else { Verdict::Clear(plan) }
+    if plan.steps.is_empty() { on_hold(path, &plan) } else { Verdict::Clear(plan) }
 }
 
-fn held(plan: &Plan) -> Verdict {
-    Verdict::Warn(Problem::new(&plan.why, "it stays until the mistake in the settings is mended"))
+fn on_hold(path: &Path, plan: &Plan) -> Verdict {
+    let path = path.display();
+    let message = format!("{path} stays for now, although {}.", plan.why);
+    let remedy = "Correct the mistake in the settings, and it is cleared.";
+    Verdict::Report(Problem::warning(Code::CleanupOnHold, path, message, remedy))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::disk::Stamp;
+    use crate::disk::FileStamp;
 
     fn clear(changes: impl IntoIterator<Item = Change>) -> Verdict {
         let steps = changes.into_iter().map(|change| Step { path: "a".into(), change }).collect();
-        Verdict::Clear(Plan { base: "root".into(), lock: None, steps, why: String::new() })
+        Verdict::Clear(Plan::new(Code::TornCniFile, Path::new("root"), steps, ""))
     }
 
     #[test]
     fn a_torn_file_is_set_aside_and_nothing_is_deleted() {
-        let stamp = Stamp::example();
-        let set_aside = clear([Change::SetAside { stamp, blank: false }]);
-        assert_eq!(keep_originals(clear([Change::Unlink(stamp), Change::Prune])), set_aside);
-        for change in [Change::Prune, Change::Delete, Change::Rmdir, Change::Detach] {
-            assert!(matches!(keep_originals(clear([change])), Verdict::Warn(_)));
+        let (path, stamp) = (Path::new("root/a"), FileStamp::example());
+        let set_aside = clear([Change::QuarantineFile { stamp, blank: false }]);
+        assert_eq!(
+            keep_originals(path, clear([Change::Unlink(stamp), Change::RemoveEmptyTree])),
+            set_aside
+        );
+        for change in [Change::RemoveEmptyTree, Change::DeleteTree, Change::Rmdir, Change::Detach] {
+            assert!(matches!(keep_originals(path, clear([change])), Verdict::Report(_)));
         }
-        assert!(matches!(hold(clear([Change::Rescue, Change::Rmdir])), Verdict::Warn(_)));
+        assert!(matches!(
+            hold(path, clear([Change::QuarantineData, Change::Rmdir])),
+            Verdict::Report(_)
+        ));
     }
 }

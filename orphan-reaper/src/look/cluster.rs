@@ -1,76 +1,50 @@
-//! The second witness: the API server. Only the few fields that we need are parsed.
+//! Asks the API server for this node's pods, and for the volumes that it has in use.
 
 use std::collections::HashMap;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use common::api::pod::{Metadata, Pod};
 use common::api::pods::{self, Among};
 use common::api::{self, Credential};
+use common::problem::Problem;
 use common::time::Boot;
 use kube::Client;
 use kube::core::Request;
 use kube::core::params::GetParams;
 use serde::Deserialize;
 
-/// For the kubelet to release a pod's volumes and report that, once the pod's grace period is over.
-const TEARDOWN: Duration = Duration::from_secs(15);
+use crate::code::Code;
+
+/// The time that the kubelet gets to release a pod's volumes, after the pod's grace period.
+const TEARDOWN_TIME: Duration = Duration::from_secs(15);
+const EFFECT: &str = "no orphaned pod folder is removed";
 
 #[derive(Debug, Default)]
 pub struct Cluster {
     /// The node's pods, by the names of their folders.
-    pub pods: HashMap<String, Known>,
+    pub pods: HashMap<String, ApiPod>,
     /// The Node's `volumesInUse`.
     pub volumes_in_use: Vec<String>,
 }
 
-#[derive(Debug)]
-pub struct Known {
+#[derive(Clone, Debug)]
+pub struct ApiPod {
     /// `NAMESPACE/NAME`.
     pub name: String,
-    pub running: bool,
-    /// It was deleted and has stopped, and the kubelet should have let go of it by now.
-    pub overdue: bool,
+    pub is_running: bool,
+    /// It was deleted and has stopped, and the kubelet should have finished with it by now.
+    pub is_deletion_overdue: bool,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Object {
-    metadata: Metadata,
-    status: Status,
+struct Node {
+    status: NodeStatus,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Metadata {
-    name: String,
-    namespace: String,
-    uid: String,
-    annotations: Annotations,
-    /// When the grace period ends.
-    deletion_timestamp: Option<String>,
-    /// The kubelet sets it to 0 when it has finished. Only a finalizer keeps the pod after that.
-    deletion_grace_period_seconds: Option<i64>,
-}
-
-impl Metadata {
-    fn is_kubelet_late(&self) -> bool {
-        let end = self.deletion_timestamp.as_ref().and_then(|it| humantime::parse_rfc3339(it).ok());
-        self.deletion_grace_period_seconds != Some(0)
-            && end.is_some_and(|end| end.elapsed().is_ok_and(|since| since > TEARDOWN))
-    }
-}
-
-#[derive(Default, Deserialize)]
-struct Annotations {
-    /// The name of a static pod's folder.
-    #[serde(rename = "kubernetes.io/config.mirror")]
-    mirror: Option<String>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Status {
-    phase: String,
+struct NodeStatus {
     node_info: NodeInfo,
     volumes_in_use: Vec<String>,
 }
@@ -82,37 +56,55 @@ struct NodeInfo {
     boot_id: String,
 }
 
-/// The pods of the Node `name`, once that has proved to be this machine.
-pub async fn ask(credential: &Credential, name: &str) -> anyhow::Result<Cluster> {
-    let client = credential.client().await?;
-    let request = Request::new("/api/v1/nodes").get(name, &GetParams::default())?;
-    let node: Object = match api::request(client.request(request)).await {
-        Err(error) if matches!(error.code(), Some(403 | 404)) => {
-            return Err(error).with_context(|| format!("--node-name {name} seems to be wrong"));
-        }
-        answer => answer?,
-    };
+/// Lists the pods of the Node `name`, after checking that it is this machine.
+pub async fn ask(credential: &Credential, name: &str) -> Result<Cluster, Problem> {
+    let client = credential.client().await.map_err(|error| error.problem(EFFECT))?;
+    let status = node_status(&client, name).await.map_err(|error| match error.code() {
+        Some(404) => api::node_not_found(name),
+        _ => error.problem(EFFECT),
+    })?;
     // Cloned machines share a machine ID, but never a boot ID.
-    ensure!(
-        node.status.node_info.boot_id == Boot::now()?.id,
-        "the Node {name} does not report this machine's boot ID, so either the kubelet has not \
-         come up yet or --node-name is wrong"
-    );
-    Ok(Cluster {
-        pods: by_folder(&client, name).await?,
-        volumes_in_use: node.status.volumes_in_use,
-    })
+    if !Boot::now().is_ok_and(|boot| boot.id == status.node_info.boot_id) {
+        return Err(Problem::error(
+            Code::NodeBootIdMismatch,
+            name,
+            format!("The Node {name} does not report this machine's boot ID, so {EFFECT}."),
+            "Wait for the kubelet to start. If it runs, check RELIGHT_NODE_NAME in relight.env.",
+        ));
+    }
+    let listed = pods::list(&client, Among::Node(name), |_| true).await;
+    let listed = listed.map_err(|error| error.problem(EFFECT))?;
+    let pods = listed.into_iter().flat_map(|Listed(folders)| folders).collect();
+    Ok(Cluster { pods, volumes_in_use: status.volumes_in_use })
 }
 
-async fn by_folder(client: &Client, node: &str) -> anyhow::Result<HashMap<String, Known>> {
-    let mut known = HashMap::new();
-    for Object { metadata, status } in pods::list(client, Among::Node(node), |_| true).await? {
-        let running = status.phase == "Running";
-        let overdue = !running && metadata.is_kubelet_late();
-        for folder in [metadata.uid].into_iter().chain(metadata.annotations.mirror) {
-            let name = format!("{}/{}", metadata.namespace, metadata.name);
-            known.insert(folder, Known { name, running, overdue });
-        }
+async fn node_status(client: &Client, name: &str) -> Result<NodeStatus, api::Error> {
+    let request = Request::new("/api/v1/nodes").get(name, &GetParams::default());
+    let request = request.map_err(kube::Error::BuildRequest)?;
+    Ok(api::request(client.request::<Node>(request)).await?.status)
+}
+
+/// A pod under each name that its folder may have. Only this much is kept of each page of the list.
+#[derive(Deserialize)]
+#[serde(from = "Pod")]
+struct Listed(Vec<(String, ApiPod)>);
+
+impl From<Pod> for Listed {
+    fn from(Pod { metadata, status, .. }: Pod) -> Self {
+        let is_running = status.phase == "Running";
+        let pod = ApiPod {
+            name: format!("{}/{}", metadata.namespace, metadata.name),
+            is_running,
+            is_deletion_overdue: !is_running && is_kubelet_late(&metadata),
+        };
+        let folders = [metadata.uid].into_iter().chain(metadata.annotations.mirror);
+        Self(folders.map(|folder| (folder, pod.clone())).collect())
     }
-    Ok(known)
+}
+
+/// A grace period of 0 means that the kubelet has finished, and only a finalizer keeps the pod.
+fn is_kubelet_late(pod: &Metadata) -> bool {
+    let end = pod.deletion_timestamp.as_ref().and_then(|it| humantime::parse_rfc3339(it).ok());
+    pod.deletion_grace_period_seconds != Some(0)
+        && end.is_some_and(|end| end.elapsed().is_ok_and(|since| since > TEARDOWN_TIME))
 }

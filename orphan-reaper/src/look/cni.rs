@@ -1,4 +1,4 @@
-//! The files that CNI keeps for each container, Kubernetes' or not.
+//! Reads the files that CNI keeps for each container, whether or not that belongs to a pod.
 
 use std::ffi::OsStr;
 use std::net::IpAddr;
@@ -10,7 +10,7 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use super::{Kind, Unreadable, formats};
-use crate::disk::{self, Plain, Stamp};
+use crate::disk::{self, FileContent, FileStamp};
 
 /// The length of a sandbox's ID, in containerd and CRI-O.
 pub const ID_LENGTH: usize = 64;
@@ -21,7 +21,7 @@ pub struct CniFile {
     pub kind: Kind,
     /// Relative to the CNI root.
     pub path: PathBuf,
-    pub stamp: Stamp,
+    pub stamp: FileStamp,
     pub torn: bool,
     pub network: Option<String>,
     pub container: Option<String>,
@@ -33,7 +33,7 @@ pub struct CniFile {
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Cached {
+struct CachedResult {
     container_id: Option<String>,
     network_name: Option<String>,
     cni_args: Option<Vec<(String, String)>>,
@@ -63,14 +63,14 @@ struct PluginConfiguration {
     bridge: Option<String>,
 }
 
-/// Leases come first: a result shows whose a lease is, and so has to outlive it.
+/// Leases come first, so that they are removed before the results that show whose they are.
 pub fn files(root: &Path, unreadable: &mut Unreadable) -> Vec<CniFile> {
-    let Some(opened) = unreadable.note(disk::open_root(root), || root.into()) else {
+    let Some(opened) = unreadable.check(disk::open_root(root), || root.into()) else {
         return Vec::new();
     };
     let networks = Path::new("networks");
     let networks = unreadable
-        .note(disk::names(opened.as_fd(), networks), || root.join(networks))
+        .check(disk::names(opened.as_fd(), networks), || root.join(networks))
         .into_iter()
         .map(|network| (Kind::CniLease, networks.join(network)));
     let others = [
@@ -81,9 +81,9 @@ pub fn files(root: &Path, unreadable: &mut Unreadable) -> Vec<CniFile> {
     ];
     let mut files = Vec::new();
     for (kind, folder) in networks.chain(others.map(|(kind, folder)| (kind, folder.into()))) {
-        for name in unreadable.note(disk::names(opened.as_fd(), &folder), || root.join(&folder)) {
+        for name in unreadable.check(disk::names(opened.as_fd(), &folder), || root.join(&folder)) {
             let path = folder.join(name);
-            files.extend(unreadable.note(read(opened.as_fd(), kind, &path), || root.join(&path)));
+            files.extend(unreadable.check(read(opened.as_fd(), kind, &path), || root.join(&path)));
         }
     }
     files
@@ -102,7 +102,7 @@ fn read(root: BorrowedFd<'_>, kind: Kind, path: &Path) -> std::io::Result<Option
     if !is_of_a_container {
         return Ok(None);
     }
-    let Some(Plain { stamp, content }) = disk::read(root, path)? else { return Ok(None) };
+    let Some(FileContent { stamp, content }) = disk::read(root, path)? else { return Ok(None) };
     let mut file = CniFile {
         kind,
         path: path.into(),
@@ -121,7 +121,7 @@ fn read(root: BorrowedFd<'_>, kind: Kind, path: &Path) -> std::io::Result<Option
             file.torn = file.container.is_none();
         }
         Kind::CniResult => {
-            // NETWORK-CONTAINER-INTERFACE, any of which may hold a dash.
+            // The name is NETWORK-CONTAINER-INTERFACE, and each part may hold a dash.
             let network = id.and_then(|id| name.split_once(id)?.0.strip_suffix('-'));
             file.network = network.map(String::from);
             match serde_json::from_slice(&content) {
@@ -135,7 +135,7 @@ fn read(root: BorrowedFd<'_>, kind: Kind, path: &Path) -> std::io::Result<Option
 }
 
 impl CniFile {
-    fn add(&mut self, cached: Cached) {
+    fn add(&mut self, cached: CachedResult) {
         self.container = cached.container_id.or(self.container.take());
         self.network = cached.network_name.or(self.network.take());
         // Podman passes the other K8S_ arguments too.
@@ -147,7 +147,7 @@ impl CniFile {
     }
 }
 
-/// The container that a file's name shows it to be of.
+/// The container ID in a file's name.
 pub fn container_in(path: &Path) -> Option<&str> {
     path.file_name()?.to_str()?.split('-').find(|part| part.len() == ID_LENGTH && is_hex(part))
 }

@@ -14,9 +14,9 @@ use common::disk::small_file;
 use common::kubelet::Kubelet;
 use rustix::fs::FileType;
 
-use super::state::File;
+use super::state::FileInfo;
 use super::{Kind, Unreadable, formats};
-use crate::disk::{self, Stamp};
+use crate::disk::{self, FileStamp};
 
 const SIZE_LIMIT: u64 = 1 << 20;
 
@@ -26,11 +26,11 @@ pub struct TornCredential {
     pub pki: PathBuf,
     /// The name of the `-current.pem` in `pki`.
     pub current: PathBuf,
-    /// `None` if it is not a link.
-    pub link: Option<Stamp>,
+    /// The stamp of `current`, or `None` if it is not a link.
+    pub link: Option<FileStamp>,
     /// The file with the torn content. `None` if that lies outside `pki`, and so is not the kubelet's own.
-    pub file: Option<File>,
-    /// Of the whole certificates beside it that have not expired, the one that lasts longest.
+    pub file: Option<FileInfo>,
+    /// The valid certificate in the same folder that expires last.
     pub previous: Option<OsString>,
 }
 
@@ -45,7 +45,7 @@ pub fn torn(kubelet: &Kubelet, unreadable: &mut Unreadable) -> Vec<TornCredentia
     [(Kind::ClientCredential, "kubelet-client-"), (Kind::ServingCertificate, "kubelet-server-")]
         .into_iter()
         .filter_map(|(kind, prefix)| {
-            unreadable.note(examine(&pki, kind, prefix), || pki.join(current(prefix)))
+            unreadable.check(examine(&pki, kind, prefix), || pki.join(current(prefix)))
         })
         .collect()
 }
@@ -61,7 +61,7 @@ fn is_whole(content: &[u8]) -> bool {
 fn examine(pki: &Path, kind: Kind, prefix: &str) -> io::Result<Option<TornCredential>> {
     let Some(folder) = disk::open_root(pki)? else { return Ok(None) };
     let (folder, current) = (folder.as_fd(), current(prefix));
-    // Before the content, so that a rotation in between shows as a changed link.
+    // This is taken before the content is read, so that a rotation in between shows as a changed link.
     let entry = disk::examine(folder, &current).ok();
     let content = missing_is_fine(small_file::read(&pki.join(&current), SIZE_LIMIT))?;
     if content.is_none_or(|content| is_whole(&content)) {
@@ -71,8 +71,8 @@ fn examine(pki: &Path, kind: Kind, prefix: &str) -> io::Result<Option<TornCreden
     let is_in_pki = durable::parent(&target) == fs_err::canonicalize(pki)?;
     let file = match target.file_name().filter(|_| is_in_pki) {
         Some(name) => match disk::read(folder, Path::new(name))? {
-            Some(plain) if is_whole(&plain.content) => return Ok(None),
-            plain => plain.map(|plain| File::new(name, &plain)),
+            Some(found) if is_whole(&found.content) => return Ok(None),
+            found => found.map(|found| FileInfo::new(name, &found)),
         },
         None => None,
     };

@@ -1,4 +1,4 @@
-//! What is in one pod's folder, by the kubelet's layout.
+//! Scans one pod's folder, and classifies what is in it by the kubelet's layout.
 
 use std::collections::HashMap;
 use std::ffi::{CStr, CString, OsStr, OsString};
@@ -14,7 +14,7 @@ use rustix::io::Errno;
 use serde::Serialize;
 
 use super::formats::{self, VolumeRecord};
-use crate::disk::{self, Stamp};
+use crate::disk::{self, FileStamp};
 
 pub const CSI: &str = "kubernetes.io~csi";
 pub const RECORD: &str = "vol_data.json";
@@ -32,7 +32,7 @@ const EPHEMERAL: [&str; 6] = [
 #[derive(Debug, Default)]
 pub struct Contents {
     pub volumes: Vec<Volume>,
-    /// Each folder after what it holds, so the pod's own is the last. Relative to `pods/`.
+    /// The paths are relative to `pods/`. A folder follows its content, so the pod's own is the last.
     pub parts: Vec<(PathBuf, Part)>,
 }
 
@@ -48,16 +48,16 @@ pub struct Volume {
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Part {
-    /// A folder of the layout, whose entries are parts of their own.
-    Frame,
+    /// A folder of the kubelet's layout, such as `volumes/`, whose entries are parts of their own.
+    Layout,
     /// The kubelet's own files, or a volume that dies with the pod.
     Ephemeral,
     /// A tree of nothing but folders.
-    Hollow,
+    EmptyTree,
     /// A bind target, a link to a device or a torn record, none of which holds anything.
-    Blank(Stamp),
+    Blank(FileStamp),
     /// Files that may be somebody's only copy.
-    Files,
+    Data,
     /// A valid CSI record.
     Record,
     Mounted,
@@ -67,7 +67,7 @@ pub enum Part {
 /// What the kubelet keeps at a path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
-    Frame,
+    Layout,
     Ephemeral,
     MountPoint,
     Record,
@@ -75,7 +75,7 @@ pub enum Role {
     Unknown,
 }
 
-/// The names on the way from a pod's folder to `path`, which is relative to `pods/`.
+/// The components of `path` after the pod's UID. `path` is relative to `pods/`.
 pub fn within_pod(path: &Path) -> Vec<&str> {
     path.iter().skip(1).map(|name| name.to_str().unwrap_or("\u{fffd}")).collect()
 }
@@ -88,7 +88,7 @@ pub fn role(names: &[&str]) -> Role {
         | ["volumes" | "volume-subpaths" | "volumeDevices"]
         | ["volumes" | "volume-subpaths" | "volumeDevices", _]
         | ["volumes", CSI, _]
-        | ["volume-subpaths", _, _] => Role::Frame,
+        | ["volume-subpaths", _, _] => Role::Layout,
         ["volumes", CSI, _, RECORD] => Role::Record,
         ["volumes", CSI, _, MOUNT_POINT, ..] | ["volume-subpaths", ..] => Role::MountPoint,
         ["volumes", CSI, ..] => Role::Unknown,
@@ -98,7 +98,7 @@ pub fn role(names: &[&str]) -> Role {
     }
 }
 
-/// The folders in `pods`, sorted. Like the kubelet, this passes over files and links.
+/// The folders in `pods`, sorted. Like the kubelet, this skips files and links.
 pub fn list(pods: BorrowedFd<'_>) -> io::Result<Vec<OsString>> {
     let is_folder = |(name, kind): &(CString, FileType)| match kind {
         FileType::Unknown => {
@@ -125,22 +125,22 @@ pub fn names_in_logs() -> HashMap<String, String> {
         .collect()
 }
 
-/// Looks through the folder `uid` in `pods`. It enters no mount, and no volume that dies anyway.
-pub fn survey(kubelet: &Kubelet, pods: BorrowedFd<'_>, uid: &OsStr) -> Contents {
-    let mut survey = Survey { kubelet, contents: Contents::default() };
+/// Scans the folder `uid` in `pods`. It enters no mount and no ephemeral volume.
+pub fn scan(kubelet: &Kubelet, pods: BorrowedFd<'_>, uid: &OsStr) -> Contents {
+    let mut scanner = Scanner { kubelet, contents: Contents::default() };
     if let Ok(name) = CString::new(uid.as_bytes()) {
-        survey.visit(pods, &name, uid.into());
+        scanner.visit(pods, &name, uid.into());
     }
-    survey.contents
+    scanner.contents
 }
 
-struct Survey<'a> {
+struct Scanner<'a> {
     kubelet: &'a Kubelet,
     contents: Contents,
 }
 
-impl Survey<'_> {
-    /// It recurses only into frames, which are at most four deep.
+impl Scanner<'_> {
+    /// It recurses only into layout folders, which are at most four deep.
     fn visit(&mut self, folder: BorrowedFd<'_>, name: &CStr, path: PathBuf) {
         let part = match self.classify(folder, name, &path) {
             Ok(part) => part,
@@ -161,15 +161,15 @@ impl Survey<'_> {
         let role = role(&names);
         match role {
             Role::Ephemeral => return Ok(Part::Ephemeral),
-            Role::Frame => match tree::open_folder(folder, name) {
-                Ok(frame) => {
-                    let mut entries = tree::entries(frame.as_fd())?;
+            Role::Layout => match tree::open_folder(folder, name) {
+                Ok(opened) => {
+                    let mut entries = tree::entries(opened.as_fd())?;
                     entries.sort_by(|one, other| one.0.cmp(&other.0));
                     for (entry, _) in entries {
                         let path = path.join(OsStr::from_bytes(entry.as_bytes()));
-                        self.visit(frame.as_fd(), &entry, path);
+                        self.visit(opened.as_fd(), &entry, path);
                     }
-                    return Ok(Part::Frame);
+                    return Ok(Part::Layout);
                 }
                 Err(Errno::NOTDIR | Errno::LOOP) => {}
                 Err(errno) => return Err(errno.into()),
@@ -178,7 +178,7 @@ impl Survey<'_> {
         }
         let entry = Path::new(OsStr::from_bytes(name.to_bytes()));
         Ok(match (role, disk::examine(folder, entry)?) {
-            (_, (FileType::Directory, _)) if tree::is_hollow_at(folder, name)? => Part::Hollow,
+            (_, (FileType::Directory, _)) if tree::is_hollow_at(folder, name)? => Part::EmptyTree,
             (Role::DeviceLink, (FileType::Symlink, stamp)) => Part::Blank(stamp),
             (Role::MountPoint | Role::DeviceLink, (FileType::RegularFile, stamp))
                 if stamp.size == 0 =>
@@ -186,7 +186,7 @@ impl Survey<'_> {
                 Part::Blank(stamp)
             }
             (Role::Record, (FileType::RegularFile, _)) => self.read_record(folder)?,
-            _ => Part::Files,
+            _ => Part::Data,
         })
     }
 
@@ -198,7 +198,7 @@ impl Survey<'_> {
                 Part::Record
             }
             _ if file.is_blank() => Part::Blank(file.stamp),
-            _ => Part::Files,
+            _ => Part::Data,
         })
     }
 

@@ -1,6 +1,6 @@
-//! Whether a file's own reader could parse it.
+//! Checks whether the program that owns a file could parse it. If it could not, the file is torn.
 //!
-//! A wrong checksum or an unknown field may be a newer release's doing.
+//! A wrong checksum or an unknown field does not count, because a newer release may have written it.
 
 use std::collections::BTreeMap;
 use std::time::SystemTime;
@@ -65,7 +65,7 @@ pub fn volume_record(content: &[u8]) -> Option<VolumeRecord> {
     values.next()?.ok()?;
     let first =
         text.get(..values.byte_offset()).filter(|it| it.trim_start().starts_with(['{', 'n']))?;
-    // A field of another type is no tear, and names no driver.
+    // A field of the wrong type does not make the file torn, but then it names no driver.
     let fields: Fields = serde_json::from_str(first).unwrap_or_default();
     Some(VolumeRecord {
         driver: fields.driver_name.unwrap_or_default(),
@@ -97,7 +97,7 @@ pub fn expiry(content: &[u8]) -> Option<SystemTime> {
 }
 
 /// The kubelet names the issuer of a certificate that it makes for itself `HOST-ca@TIME`.
-pub fn is_self_made(certificate: &[u8]) -> bool {
+pub fn is_self_signed(certificate: &[u8]) -> bool {
     pem_block(certificate, "CERTIFICATE").is_some_and(|der| der.windows(4).any(|it| it == b"-ca@"))
 }
 

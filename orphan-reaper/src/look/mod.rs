@@ -1,4 +1,4 @@
-//! Gathering facts. Nothing here changes anything.
+//! Gathers facts from the disk, the runtime and the API server. Nothing here changes anything.
 
 pub mod cluster;
 pub mod cni;
@@ -12,10 +12,15 @@ pub mod state;
 use std::io;
 use std::path::PathBuf;
 
+use common::problem::Problem;
 use serde::Serialize;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+use crate::code::Code;
+
+/// The names are public: they are `kind` in the JSON, and `reason` in the metrics and the journal.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::IntoStaticStr)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 pub enum Kind {
     PodFolder,
     KubeletState,
@@ -31,9 +36,20 @@ pub enum Kind {
 }
 
 impl Kind {
-    /// As in the JSON.
-    pub fn label(self) -> String {
-        serde_json::to_string(&self).unwrap_or_default().replace('"', "")
+    /// The code for a file of this kind that a power cut has damaged.
+    pub fn torn_code(self) -> Code {
+        match self {
+            Self::PodFolder => Code::OrphanedPodFolder,
+            Self::KubeletState => Code::TornKubeletState,
+            Self::KubeletTemporaryFile => Code::UnfinishedCheckpoint,
+            Self::ServingCertificate => Code::TornServingCertificate,
+            Self::ClientCredential => Code::TornClientCredential,
+            Self::DeviceCheckpoint => Code::TornDeviceCheckpoint,
+            Self::VolumeRecord => Code::TornVolumeRecord,
+            Self::CniResult | Self::CniLease | Self::FlannelFile | Self::MultusFile => {
+                Code::TornCniFile
+            }
+        }
     }
 
     pub fn name(self) -> &'static str {
@@ -53,13 +69,26 @@ impl Kind {
     }
 }
 
-/// What could not be read. One such thing stops nothing else.
+/// The paths that could not be read. They are collected so that the rest of the pass can go on.
 #[derive(Debug, Default)]
 pub struct Unreadable(pub Vec<(PathBuf, io::Error)>);
 
 impl Unreadable {
-    /// The value, or else the default and a note of the error.
-    pub fn note<T: Default>(&mut self, result: io::Result<T>, path: impl FnOnce() -> PathBuf) -> T {
+    pub fn problems(&self) -> impl Iterator<Item = Problem> {
+        self.0.iter().map(|(path, error)| {
+            let path = path.display();
+            let message = format!("{path} cannot be read ({error}), so it is left alone.");
+            let remedy = "Check it as root, and check the disk that it is on.";
+            Problem::error(Code::PathUnreadable, path, message, remedy)
+        })
+    }
+
+    /// Returns the value of `result`. On an error it records that, and returns the default.
+    pub fn check<T: Default>(
+        &mut self,
+        result: io::Result<T>,
+        path: impl FnOnce() -> PathBuf,
+    ) -> T {
         result.unwrap_or_else(|error| {
             self.0.push((path(), error));
             T::default()

@@ -1,6 +1,6 @@
-//! The mounts that concern each pod's folder, from the kernel's tables alone.
+//! Finds the mounts that concern each pod's folder, from the kernel's mount tables.
 //!
-//! A mount is placed by the filesystem that it lies on, and not by its path. So it is found under a
+//! A mount is located by the filesystem that it lies on, and not by its path. That also finds it under a
 //! second name of the kubelet's root, and in other mount namespaces, where our `rmdir` would detach it.
 
 use std::collections::{HashMap, HashSet};
@@ -13,20 +13,20 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 #[derive(Debug, Default)]
 pub struct PodMounts {
-    /// Those that a path through `pods/` leads to.
-    pub inside: Vec<Inside>,
+    /// The mounts in the folder, as this process sees it through `pods/`.
+    pub inside: Vec<InnerMount>,
     /// Where else a part of the folder is mounted, or has something mounted on it.
     pub elsewhere: Vec<String>,
 }
 
 #[derive(Debug)]
-pub struct Inside {
+pub struct InnerMount {
     /// Relative to `pods/`.
     pub path: PathBuf,
     /// It has files that exist only in memory, and no mount outside the pods would keep them.
     pub volatile: bool,
-    /// It is on a bind mount, and unmounting it would unmount its twin at that mount's source.
-    pub has_twin: bool,
+    /// It is on a shared bind mount, so unmounting it would also unmount the original at the source.
+    pub has_shared_peer: bool,
 }
 
 /// Reads the tables again whenever ours has changed, as a pass can be long.
@@ -57,8 +57,8 @@ impl Mounts {
     }
 }
 
-/// Where `pods/` is, in terms that hold in every namespace.
-struct Home {
+/// Where `pods/` is, as a filesystem and a path in it. Those are the same in every namespace.
+struct PodsFolder {
     device: u64,
     within: PathBuf,
 }
@@ -71,13 +71,14 @@ struct Place {
     through: u64,
 }
 
-impl Home {
+impl PodsFolder {
     /// `path` on `mount`, relative to `pods/`, if it is in a pod's folder.
     fn locate(&self, mount: &Mount, path: &Path) -> Option<PathBuf> {
         let path = mount.root.join(path).strip_prefix(&self.within).ok()?.to_owned();
         (mount.device == self.device && path.iter().next().is_some()).then_some(path)
     }
 
+    /// Pairs each mount with its place in a pod's folder, if it or a mount that it lies on has one.
     fn places<'a>(&self, table: &'a [Mount]) -> Vec<(&'a Mount, Option<Place>)> {
         let by_id: HashMap<_, _> = table.iter().map(|mount| (mount.id, mount)).collect();
         let below =
@@ -96,13 +97,14 @@ impl Home {
     }
 }
 
+/// Reads the mount tables of all namespaces, and sorts the mounts by pod UID.
 fn index(pods: &Path) -> io::Result<HashMap<OsString, PodMounts>> {
     let table = mountinfo::read()?;
     let (own, within) = mountinfo::holding(pods, &table)
         .and_then(|own| Some((own, own.root.join(pods.strip_prefix(&own.point).ok()?))))
         .ok_or_else(|| io::Error::other("the mount that holds it is not in the table of mounts"))?;
-    let home = Home { device: own.device, within };
-    let ours = home.places(&table);
+    let pods_folder = PodsFolder { device: own.device, within };
+    let ours = pods_folder.places(&table);
     let uid = |path: &Path| path.iter().next().unwrap_or_default().to_owned();
     let inside = ours.iter().filter_map(|(mount, place)| {
         Some((*mount, &place.as_ref().filter(|place| place.through == own.id)?.path))
@@ -112,12 +114,12 @@ fn index(pods: &Path) -> io::Result<HashMap<OsString, PodMounts>> {
 
     let mut by_pod: HashMap<_, PodMounts> = HashMap::new();
     let mut shared_outside = HashSet::new();
-    let mut sift = |mounts: &[(&Mount, Option<Place>)], whose: &str| {
+    let mut find_elsewhere = |mounts: &[(&Mount, Option<Place>)], suffix: &str| {
         for (mount, place) in mounts {
             let host = place.as_ref().map(|place| uid(&place.path));
             shared_outside.extend(mount.peer_group.filter(|_| host.is_none()));
-            let source = home.locate(mount, Path::new("")).map(|path| uid(&path));
-            // A propagated copy goes with its original.
+            let source = pods_folder.locate(mount, Path::new("")).map(|path| uid(&path));
+            // A propagated copy is no obstacle, as it is unmounted with its original.
             let is_ours = place
                 .as_ref()
                 .is_some_and(|it| originals.contains(&(&it.path, mount.device, &mount.root)));
@@ -127,15 +129,18 @@ fn index(pods: &Path) -> io::Result<HashMap<OsString, PodMounts>> {
                     .entry(pod)
                     .or_default()
                     .elsewhere
-                    .push(format!("{}{whose}", mount.point.display()));
+                    .push(format!("{}{suffix}", mount.point.display()));
             }
         }
     };
-    sift(&ours, "");
+    find_elsewhere(&ours, "");
     for process in other_namespaces()? {
         // It may have ended meanwhile.
         if let Ok(table) = mountinfo::read_of(&process) {
-            sift(&home.places(&table), &format!(" (as process {process} sees it)"));
+            find_elsewhere(
+                &pods_folder.places(&table),
+                &format!(" (as process {process} sees it)"),
+            );
         }
     }
 
@@ -148,7 +153,7 @@ fn index(pods: &Path) -> io::Result<HashMap<OsString, PodMounts>> {
     let outside: HashSet<_> = outside.map(|(it, _)| (it.device, it.root.as_path())).collect();
     for (mount, path) in inside {
         let is_kept = || mount.root.ancestors().any(|root| outside.contains(&(mount.device, root)));
-        // A mount that covers it may be a dead one.
+        // Reading through a mount that covers it could hang, as that may be dead.
         let is_covered = || {
             let above = mount.point.ancestors().filter_map(|point| devices_at.get(point));
             above.flatten().any(|device| *device != mount.device)
@@ -157,12 +162,12 @@ fn index(pods: &Path) -> io::Result<HashMap<OsString, PodMounts>> {
             || !is_covered() && mount.point.read_dir().is_ok_and(|mut it| it.next().is_none());
         let volatile = matches!(&*mount.filesystem, "tmpfs" | "ramfs") && !is_kept() && !is_empty();
         let below = by_id.get(&mount.parent).filter(|below| below.id != own.id);
-        let has_twin =
+        let has_shared_peer =
             below.and_then(|it| it.peer_group).is_some_and(|it| shared_outside.contains(&it));
-        by_pod.entry(uid(path)).or_default().inside.push(Inside {
+        by_pod.entry(uid(path)).or_default().inside.push(InnerMount {
             path: path.clone(),
             volatile,
-            has_twin,
+            has_shared_peer,
         });
     }
     Ok(by_pod)

@@ -10,7 +10,7 @@ use common::kubelet::Kubelet;
 
 use super::folder::{CSI, MOUNT_POINT, RECORD};
 use super::{Kind, Unreadable, formats};
-use crate::disk::{self, Plain, Stamp};
+use crate::disk::{self, FileContent, FileStamp};
 
 /// The kubelet refuses to start on a damaged one of these, and does without a missing one.
 const STATE_FILES: [&str; 6] = [
@@ -25,35 +25,41 @@ const STATE_FILES: [&str; 6] = [
 type Parses<'a> = &'a dyn Fn(&[u8]) -> bool;
 
 #[derive(Debug)]
-pub struct Torn {
+pub struct TornFile {
     pub kind: Kind,
     pub base: PathBuf,
-    pub file: File,
-    /// The other half of a certificate and its key. The kubelet makes both anew, or neither.
-    pub partner: Option<File>,
+    pub file: FileInfo,
+    /// The other half of a certificate and its key. The kubelet makes both again, or neither.
+    pub partner: Option<FileInfo>,
     /// The folder of the volume whose record it is, if that holds nothing else.
-    pub vacant: Option<PathBuf>,
+    pub empty_volume: Option<PathBuf>,
 }
 
-/// What a cut has left in one pod's folder.
+/// What a power cut has left in one pod's folder.
 #[derive(Debug)]
-pub struct Damage {
-    pub torn: Vec<Torn>,
+pub struct PodDamage {
+    pub torn: Vec<TornFile>,
     /// The folders of CSI volumes that hold nothing, not even a record. Relative to `pods/`.
     pub unrecorded: Vec<PathBuf>,
 }
 
 #[derive(Debug)]
-pub struct File {
+pub struct FileInfo {
     /// Relative to the base.
     pub path: PathBuf,
-    pub stamp: Stamp,
+    pub stamp: FileStamp,
     pub blank: bool,
 }
 
-impl Torn {
-    fn new(kind: Kind, base: &Path, path: impl Into<PathBuf>, plain: &Plain) -> Self {
-        Self { kind, base: base.into(), file: File::new(path, plain), partner: None, vacant: None }
+impl TornFile {
+    fn new(kind: Kind, base: &Path, path: impl Into<PathBuf>, file: &FileContent) -> Self {
+        Self {
+            kind,
+            base: base.into(),
+            file: FileInfo::new(path, file),
+            partner: None,
+            empty_volume: None,
+        }
     }
 
     pub fn path(&self) -> PathBuf {
@@ -61,20 +67,20 @@ impl Torn {
     }
 }
 
-impl File {
-    pub fn new(path: impl Into<PathBuf>, plain: &Plain) -> Self {
-        Self { path: path.into(), stamp: plain.stamp, blank: plain.is_blank() }
+impl FileInfo {
+    pub fn new(path: impl Into<PathBuf>, file: &FileContent) -> Self {
+        Self { path: path.into(), stamp: file.stamp, blank: file.is_blank() }
     }
 }
 
 /// The torn files outside `pods/`.
-pub fn of_node(kubelet: &Kubelet, unreadable: &mut Unreadable) -> Vec<Torn> {
+pub fn of_node(kubelet: &Kubelet, unreadable: &mut Unreadable) -> Vec<TornFile> {
     let mut read = |base: &Path, name: &str| {
         let read = || match disk::open_root(base)? {
             Some(folder) => disk::read(folder.as_fd(), Path::new(name)),
             None => Ok(None),
         };
-        unreadable.note(read(), || base.join(name))
+        unreadable.check(read(), || base.join(name))
     };
     let (root, pki) = (kubelet.root(), kubelet.root().join("pki"));
     let devices = root.join("device-plugins");
@@ -84,7 +90,7 @@ pub fn of_node(kubelet: &Kubelet, unreadable: &mut Unreadable) -> Vec<Torn> {
     let state = STATE_FILES.map(|name| (Kind::KubeletState, root, name));
     for (kind, base, name) in state.into_iter().chain([checkpoint]) {
         let damaged = read(base, name).filter(|file| !formats::is_kubelet_state(&file.content));
-        torn.extend(damaged.map(|file| Torn::new(kind, base, name, &file)));
+        torn.extend(damaged.map(|file| TornFile::new(kind, base, name, &file)));
     }
 
     // The kubelet writes its certificate first, and does not start if the key never followed.
@@ -93,27 +99,36 @@ pub fn of_node(kubelet: &Kubelet, unreadable: &mut Unreadable) -> Vec<Torn> {
         .symlink_metadata()
         .is_err_and(|it| it.kind() == ErrorKind::NotFound);
     let is_usable =
-        |it: &[u8]| formats::has_certificate(it) && !(is_keyless && formats::is_self_made(it));
+        |it: &[u8]| formats::has_certificate(it) && !(is_keyless && formats::is_self_signed(it));
     let halves: [(_, Parses<'_>); 2] =
         [("kubelet.crt", &is_usable), ("kubelet.key", &formats::has_private_key)];
     let mut pair: Vec<_> = halves
         .into_iter()
         .filter_map(|(name, parses)| {
-            read(&pki, name).map(|file| (parses(&file.content), File::new(name, &file)))
+            read(&pki, name).map(|file| (parses(&file.content), FileInfo::new(name, &file)))
         })
         .collect();
     pair.sort_by_key(|(sound, _)| *sound);
     let mut pair = pair.into_iter();
     if let Some((false, file)) = pair.next() {
         let partner = pair.next().map(|(_, file)| file);
-        torn.push(Torn { kind: Kind::ServingCertificate, base: pki, file, partner, vacant: None });
+        torn.push(TornFile {
+            kind: Kind::ServingCertificate,
+            base: pki,
+            file,
+            partner,
+            empty_volume: None,
+        });
     }
     torn
 }
 
 /// The kubelet writes a checkpoint under a name like `.1501036925` and then renames it. It never
-/// removes one that a cut has left. The paths are relative to its root.
-pub fn temporary_files(kubelet: &Kubelet, unreadable: &mut Unreadable) -> Vec<(PathBuf, Stamp)> {
+/// removes one that a power cut has left. The paths are relative to its root.
+pub fn temporary_files(
+    kubelet: &Kubelet,
+    unreadable: &mut Unreadable,
+) -> Vec<(PathBuf, FileStamp)> {
     let is_temporary = |name: &OsString| {
         let digits = name.to_str().and_then(|name| name.strip_prefix('.'));
         digits.is_some_and(|it| it.parse::<u32>().is_ok_and(|number| number.to_string() == it))
@@ -132,7 +147,7 @@ pub fn temporary_files(kubelet: &Kubelet, unreadable: &mut Unreadable) -> Vec<(P
         }
         Ok(files)
     };
-    unreadable.note(find(), || kubelet.root().into())
+    unreadable.check(find(), || kubelet.root().into())
 }
 
 /// Looks in the folder `uid` of `pods`, which is open as `folder`.
@@ -141,41 +156,41 @@ pub fn of_pod(
     folder: BorrowedFd<'_>,
     uid: &OsStr,
     unreadable: &mut Unreadable,
-) -> Damage {
+) -> PodDamage {
     let (mut torn, mut unrecorded) = (Vec::new(), Vec::new());
     let userns = Path::new(uid).join("userns");
-    let mappings = unreadable.note(disk::read(folder, &userns), || pods.join(&userns));
+    let mappings = unreadable.check(disk::read(folder, &userns), || pods.join(&userns));
     // An empty one means that the pod has no user namespace.
     let is_torn =
-        |file: &Plain| !file.content.is_empty() && !formats::is_json_object(&file.content);
+        |file: &FileContent| !file.content.is_empty() && !formats::is_json_object(&file.content);
     torn.extend(
-        mappings.filter(is_torn).map(|file| Torn::new(Kind::KubeletState, pods, userns, &file)),
+        mappings.filter(is_torn).map(|file| TornFile::new(Kind::KubeletState, pods, userns, &file)),
     );
 
     let volumes = Path::new(uid).join("volumes").join(CSI);
-    for volume in unreadable.note(disk::names(folder, &volumes), || pods.join(&volumes)) {
+    for volume in unreadable.check(disk::names(folder, &volumes), || pods.join(&volumes)) {
         let volume = volumes.join(volume);
         let path = volume.join(RECORD);
-        match unreadable.note(disk::read(folder, &path), || pods.join(&path)) {
-            Some(file) if formats::volume_record(&file.content).is_none() => torn.push(Torn {
-                vacant: is_vacant(folder, &volume, Some(RECORD)).then_some(volume),
-                ..Torn::new(Kind::VolumeRecord, pods, path, &file)
+        match unreadable.check(disk::read(folder, &path), || pods.join(&path)) {
+            Some(file) if formats::volume_record(&file.content).is_none() => torn.push(TornFile {
+                empty_volume: is_empty_volume(folder, &volume, Some(RECORD)).then_some(volume),
+                ..TornFile::new(Kind::VolumeRecord, pods, path, &file)
             }),
-            None if is_vacant(folder, &volume, None) => unrecorded.push(volume),
+            None if is_empty_volume(folder, &volume, None) => unrecorded.push(volume),
             _ => {}
         }
     }
-    Damage { torn, unrecorded }
+    PodDamage { torn, unrecorded }
 }
 
 /// Whether a CSI volume's folder holds nothing but `record`, and a mount point without files.
-/// A link, a mount and what cannot be read all count as something.
-fn is_vacant(pods: BorrowedFd<'_>, volume: &Path, record: Option<&str>) -> bool {
+/// A link, a mount or anything unreadable makes it false.
+fn is_empty_volume(pods: BorrowedFd<'_>, volume: &Path, record: Option<&str>) -> bool {
     let Ok(folder) = tree::open_folder(pods, volume) else { return false };
-    let is_nothing = |name: &CStr| match name.to_str() {
+    let holds_no_data = |name: &CStr| match name.to_str() {
         Ok(MOUNT_POINT) => tree::is_hollow_at(folder.as_fd(), name).unwrap_or(false),
         Ok(name) => Some(name) == record,
         Err(_) => false,
     };
-    tree::entries(folder.as_fd()).is_ok_and(|all| all.iter().all(|(name, _)| is_nothing(name)))
+    tree::entries(folder.as_fd()).is_ok_and(|all| all.iter().all(|(name, _)| holds_no_data(name)))
 }

@@ -1,8 +1,8 @@
-//! Where things that may matter are kept until a person decides.
+//! The quarantine keeps files that may matter until a person restores or purges them.
 //!
 //! An item is a folder with `record.json` and `data`, the thing itself. The record is on the disk
 //! before the rename that brings the data, so data never lacks its record. A record without data is
-//! what a crash left, and counts for nothing.
+//! left by a crash, and is ignored.
 
 mod record;
 pub mod verbs;
@@ -17,25 +17,25 @@ use std::time::Duration;
 use common::disk::durable::{self, missing_is_fine};
 use common::disk::lock::Lock;
 use common::disk::{expected_mounts, tree};
-use common::legacy::metrics;
+use common::report::Reporter;
 use rustix::fs::{AtFlags, CWD, RenameFlags, StatxFlags};
 
 pub use self::record::Record;
 use crate::cli::Settings;
 
-/// The name of the places that serve when the chosen one cannot.
-const SPARE: &str = "relight-quarantine";
+/// The name of the folders that are used when `--quarantine` cannot be.
+const FALLBACK_NAME: &str = "relight-quarantine";
 const DATA: &str = "data";
 const RECORD: &str = "record.json";
-const LOCK_PATIENCE: Duration = Duration::from_secs(5);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Debug)]
 pub struct Quarantine {
-    /// The chosen folder, the one beside the kubelet's root, and the one in it. That comes last, as
-    /// `kubeadm reset` empties the root.
+    /// In order of preference: `--quarantine`, a folder beside the kubelet's root, and one inside it.
+    /// The one inside comes last because `kubeadm reset` empties the root.
     places: [PathBuf; 3],
     pods: PathBuf,
-    /// By ID.
+    /// The items' sizes by ID, for the metrics.
     sizes: HashMap<String, u64>,
 }
 
@@ -52,8 +52,8 @@ impl Quarantine {
         Self {
             places: [
                 settings.quarantine.clone(),
-                real_root.with_file_name(SPARE),
-                root.join(SPARE),
+                real_root.with_file_name(FALLBACK_NAME),
+                root.join(FALLBACK_NAME),
             ],
             pods: settings.kubelet.pods(),
             sizes: HashMap::new(),
@@ -61,7 +61,7 @@ impl Quarantine {
     }
 
     /// Moves `origin`, whose folder is open as `folder`, into a new item. Returns its ID.
-    pub fn admit(&self, folder: BorrowedFd<'_>, origin: &Path, reason: &str) -> io::Result<String> {
+    pub fn add(&self, folder: BorrowedFd<'_>, origin: &Path, reason: &str) -> io::Result<String> {
         let name = origin.file_name().ok_or(io::ErrorKind::InvalidInput)?;
         let record = Record::new(origin, reason);
         let item = self.new_item(self.place_for(folder, origin, make_private)?, &record.stem())?;
@@ -70,8 +70,8 @@ impl Quarantine {
             Ok(rustix::fs::renameat_with(folder, name, CWD, item.data(), RenameFlags::NOREPLACE)?)
         });
         if let Err(error) = moved {
-            // The first error is the one to tell.
-            let _ = item.forget();
+            // The first error is the one to report.
+            let _ = item.remove_record();
             return Err(error);
         }
         durable::sync(&item.folder)?;
@@ -79,7 +79,7 @@ impl Quarantine {
         Ok(item.id)
     }
 
-    /// Oldest first, as far as the clock was right.
+    /// The items, oldest first if the clock was right.
     pub fn items(&self) -> io::Result<Vec<Item>> {
         let mut items = Vec::new();
         let mut seen = Vec::new();
@@ -103,9 +103,9 @@ impl Quarantine {
         Ok(items)
     }
 
-    /// Brings the metrics up to date. An item is measured once, as it may be large and does not change.
-    pub async fn measure(&mut self) {
-        let Some(Ok(items)) = metrics::is_enabled().then(|| self.items()) else { return };
+    /// An item is measured once, as it may be large and does not change.
+    pub async fn update_metrics(&mut self, reporter: &Reporter) {
+        let Some(Ok(items)) = reporter.has_metrics().then(|| self.items()) else { return };
         let known = std::mem::take(&mut self.sizes);
         let size = move |item: Item| {
             let size = known.get(&item.id).copied().or_else(|| tree::size(&item.data()).ok());
@@ -113,21 +113,21 @@ impl Quarantine {
         };
         let sizes = tokio::task::spawn_blocking(|| items.into_iter().map(size).collect());
         self.sizes = sizes.await.unwrap_or_default();
-        metrics::set("quarantine_items", "Items in quarantine.", self.sizes.len() as u64);
-        metrics::set(
+        reporter.set_gauge("quarantine_items", "Items in quarantine.", self.sizes.len() as u64);
+        reporter.set_gauge(
             "quarantine_size_bytes",
             "The space that they take.",
             self.sizes.values().sum(),
         );
     }
 
-    /// Whether there is a place to which `origin` could be moved. It changes nothing.
-    pub fn has_room_for(&self, origin: &Path) -> io::Result<()> {
+    /// Fails if there is no place to which `origin` could be moved. It changes nothing.
+    pub fn check_room_for(&self, origin: &Path) -> io::Result<()> {
         let folder = fs_err::File::open(durable::parent(origin))?;
         self.place_for(folder.as_fd(), origin, |_| Ok(())).map(drop)
     }
 
-    /// The first place that is fit, and that `prepare` succeeds on. A rename works only within one mount.
+    /// The first place that is usable, and that `prepare` succeeds on. A rename works only within one mount.
     fn place_for(
         &self,
         folder: BorrowedFd<'_>,
@@ -146,11 +146,11 @@ impl Quarantine {
         for place in &self.places {
             let Some(nearest) = place.ancestors().find(|above| above.exists()) else { continue };
             // A disk that is mounted later would hide the items, and the kubelet owns all in pods/.
-            let is_fit = nearest.is_dir()
+            let is_usable = nearest.is_dir()
                 && mount(CWD, nearest) == Ok(wanted)
                 && matches!(within(&self.pods, place), Ok(None))
                 && matches!(expected_mounts::missing(place), Ok(None));
-            match is_fit.then(|| prepare(place)) {
+            match is_usable.then(|| prepare(place)) {
                 Some(Ok(())) => return Ok(place),
                 Some(Err(error)) => failure = error,
                 None => {}
@@ -188,7 +188,7 @@ fn within(folder: &Path, path: &Path) -> io::Result<Option<PathBuf>> {
     Ok(real.ancestors().find(is_it).and_then(|above| Some(real.strip_prefix(above).ok()?.into())))
 }
 
-/// Makes the folder, for root alone. One that holds other things keeps its mode: each item has its own.
+/// Makes the folder, for root alone. A folder that is not empty keeps its mode, as each item is private too.
 fn make_private(place: &Path) -> io::Result<()> {
     durable::create_folder(place, 0o700)?;
     if fs_err::metadata(place)?.mode() & 0o077 != 0 && fs_err::read_dir(place)?.next().is_none() {
@@ -211,13 +211,13 @@ impl Item {
         let _lock = self.lock()?;
         durable::create_folder(durable::parent(to), 0o750)?;
         durable::rename(&self.data(), to)?;
-        self.forget()
+        self.remove_record()
     }
 
     pub fn purge(&self) -> io::Result<()> {
         let _lock = self.lock()?;
         tree::remove(&self.data())?;
-        self.forget()
+        self.remove_record()
     }
 
     fn has_data(&self) -> io::Result<bool> {
@@ -225,11 +225,11 @@ impl Item {
     }
 
     fn lock(&self) -> io::Result<Lock> {
-        Lock::acquire(&self.folder, LOCK_PATIENCE)
+        Lock::acquire(&self.folder, LOCK_TIMEOUT)
     }
 
     /// Removes an item whose data has gone, or never came.
-    fn forget(&self) -> io::Result<()> {
+    fn remove_record(&self) -> io::Result<()> {
         for name in [RECORD, ".record.json.new"] {
             missing_is_fine(fs_err::remove_file(self.folder.join(name)))?;
         }

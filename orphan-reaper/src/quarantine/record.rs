@@ -1,4 +1,4 @@
-//! `record.json`: where an item came from, when and why.
+//! An item's `record.json`, which says where the item came from, when and why.
 
 use std::ffi::OsString;
 use std::io;

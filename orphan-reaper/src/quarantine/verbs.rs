@@ -1,17 +1,18 @@
-//! `quarantine list`, `restore` and `purge`.
+//! The commands `quarantine list`, `restore` and `purge`.
 
 use std::io;
 use std::path::PathBuf;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use common::disk::tree;
-use common::legacy::Report;
-use common::report::{self, Outcome, Row};
+use common::problem::Problem;
+use common::report::{self, Outcome, Report, Row};
 use common::text;
 use serde::Serialize;
 
 use super::{Item, Quarantine};
 use crate::cli::{QuarantineVerb, Settings};
+use crate::code::Code;
 use crate::look::folder::{self, Role};
 
 #[derive(Debug, Serialize)]
@@ -50,7 +51,7 @@ pub fn run(settings: &Settings, verb: QuarantineVerb) -> anyhow::Result<Outcome>
         }
         QuarantineVerb::Purge { ids, all } => {
             let items = quarantine.items()?;
-            // One wrong ID, and nothing is deleted.
+            // All IDs are checked first, so that a wrong one deletes nothing.
             let mut chosen =
                 ids.iter().map(|id| find(&items, id)).collect::<Result<Vec<_>, _>>()?;
             chosen.extend(items.iter().filter(|_| all));
@@ -65,7 +66,12 @@ pub fn run(settings: &Settings, verb: QuarantineVerb) -> anyhow::Result<Outcome>
 pub fn list(quarantine: &Quarantine) -> io::Result<Report<Listed>> {
     let mut report = Report::default();
     for item in quarantine.items()? {
-        let mut warn = |error: io::Error| report.warnings.push(error.to_string());
+        let mut warn = |error: io::Error| {
+            let (code, id) = (Code::QuarantineItemUnreadable, &item.id);
+            let message = format!("The quarantined item {id} cannot be read in full ({error}).");
+            let remedy = "Its data is untouched. Restore it with --to, or purge it.";
+            report.problems.push(Problem::warning(code, id, message, remedy));
+        };
         let record = item.record().map_err(&mut warn).ok();
         let size_bytes = tree::size(&item.data()).map_err(&mut warn).ok();
         report.items.push(Listed {

@@ -1,10 +1,10 @@
 //! `reaper-trial LIVE_POD_UID FIRST_SEED LAST_SEED`: orphan-reaper on random pod folders.
 //!
-//! It runs on the lab node, with the real runtime and API server as witnesses, but on a kubelet root
+//! It runs on the lab node, against the real runtime and API server, but on a kubelet root
 //! of its own. The reaper is killed at random changes, and mounts appear while it works.
 #![allow(clippy::indexing_slicing, clippy::print_stdout, reason = "this is a test")]
 
-mod census;
+mod inventory;
 mod trees;
 
 use std::collections::BTreeSet;
@@ -18,10 +18,12 @@ use nix::unistd::Pid;
 use relight_lab::{command, stepper};
 use rustix::mount::{UnmountFlags, unmount};
 
-use crate::census::Census;
-use crate::trees::{Builder, Fate};
+use crate::inventory::Inventory;
+use crate::trees::{Builder, Expected};
 
 const ROOT: &str = "/var/lib/reaper-trial";
+/// The trial has its own history of repairs, which the service would otherwise send as events.
+const STATE: &str = "/run/reaper-trial";
 
 fn main() -> Result<()> {
     ensure!(
@@ -39,7 +41,7 @@ fn main() -> Result<()> {
         {
             unmount(&mount.point, UnmountFlags::DETACH)?;
         }
-        command::sh(&format!("rm -rf {ROOT}"))?;
+        command::sh(&format!("rm -rf {ROOT} {STATE}"))?;
     }
     ensure!(kills > 0, "the reaper was never interrupted");
     println!("nothing lost in {kills} kills");
@@ -52,7 +54,7 @@ fn trial(seed: u64, live: &str) -> Result<usize> {
     let mut builder = Builder::new(seed, root);
     let unmounting = seed.is_multiple_of(2);
     let line = format!(
-        "exec orphan-reaper run --once --grace 0s --kubelet-root {ROOT}/kubelet --cni-root {ROOT}/cni \
+        "RELIGHT_STATE_DIR={STATE} exec orphan-reaper run --once --grace 0s --kubelet-root {ROOT}/kubelet --cni-root {ROOT}/cni \
          --quarantine {ROOT}/quarantine {}",
         if unmounting { "--unmount" } else { "" }
     );
@@ -73,16 +75,16 @@ fn trial(seed: u64, live: &str) -> Result<usize> {
         pods.push((builder.pod(&pod, is_orphan)?, is_orphan, pod));
     }
     let late = builder.outside()?;
-    let before = Census::of(root)?;
+    let before = Inventory::of(root)?;
     let run = |more: &str| {
         command::attempt(Command::new("sh").args(["-c", &format!("{line} {more}")]), b"")
     };
 
-    let foretold = run("--dry-run")?;
-    ensure!(Census::of(root)? == before, "the dry run changed something");
+    let planned = run("--dry-run")?;
+    ensure!(Inventory::of(root)? == before, "the dry run changed something");
     let (mut kills, mut disturbed) = (0, Vec::new());
-    let is_calm = seed % 5 == 1;
-    for _ in 0..if is_calm { 0 } else { 4 } {
+    let is_uninterrupted = seed % 5 == 1;
+    for _ in 0..if is_uninterrupted { 0 } else { 4 } {
         let kill_at = builder.rng.usize(..40);
         let mount_at = builder.rng.usize(..=kill_at);
         let points = builder.rng.choose_multiple(&builder.scratch, 3);
@@ -96,29 +98,30 @@ fn trial(seed: u64, live: &str) -> Result<usize> {
             // With --unmount the reaper may have been first.
             let _ = unmount(&point, UnmountFlags::DETACH);
         }
-        Census::of(root)?.check_against(&before, root)?;
+        Inventory::of(root)?.check_against(&before, root)?;
     }
 
     let done = run("")?;
-    let after = Census::of(root)?;
+    let after = Inventory::of(root)?;
     after.check_against(&before, root)?;
     ensure!(matches!(done.code, Some(0 | 3)), "{done:#?}");
-    let pods_that_go = pods.iter().filter(|(fate, ..)| *fate == Fate::Goes).count();
-    for (fate, is_orphan, pod) in pods {
-        let goes = fate == Fate::Goes || fate == Fate::GoesWithUnmount && unmounting;
-        ensure!(pod.exists() != goes, "{pod:?} should be {fate:?}: {}", done.stderr);
+    let pods_that_go = pods.iter().filter(|(expected, ..)| *expected == Expected::Goes).count();
+    for (expected, is_orphan, pod) in pods {
+        let goes =
+            expected == Expected::Goes || expected == Expected::GoesWithUnmount && unmounting;
+        ensure!(pod.exists() != goes, "{pod:?} should be {expected:?}: {}", done.stderr);
         ensure!(
             goes || unmounting && is_orphan || after.under(&pod) == before.under(&pod),
             "{pod:?} was touched"
         );
     }
-    if is_calm {
-        let (foretold, done) = (deeds(&foretold.stderr), deeds(&done.stderr));
-        // What a mount hides cannot be foretold.
-        let is_exact = if unmounting { foretold.is_subset(&done) } else { foretold == done };
+    if is_uninterrupted {
+        let (planned, done) = (logged_changes(&planned.stderr), logged_changes(&done.stderr));
+        // A dry run cannot see what a mount hides.
+        let is_exact = if unmounting { planned.is_subset(&done) } else { planned == done };
         ensure!(
-            is_exact && foretold.len() >= pods_that_go,
-            "the dry run said {foretold:#?}, and the run {done:#?}"
+            is_exact && planned.len() >= pods_that_go,
+            "the dry run said {planned:#?}, and the run {done:#?}"
         );
     }
     Ok(kills)
@@ -136,17 +139,17 @@ fn traced(line: &str, mut before_change: impl FnMut(usize, Pid)) -> Result<()> {
 }
 
 /// The changes in a log, without their tense and the quarantine's IDs.
-fn deeds(log: &str) -> BTreeSet<String> {
-    let deed = |line: &str| {
+fn logged_changes(log: &str) -> BTreeSet<String> {
+    let change = |line: &str| {
         let line = line.split_once(" INFO ")?.1;
         let line = line
-            .replacen("would detach", "detached", 1)
-            .replacen("would remove", "removed", 1)
-            .replacen("would move", "moved", 1);
+            .replacen("would detach", "Detached", 1)
+            .replacen("would remove", "Removed", 1)
+            .replacen("would move", "Moved", 1);
         Some(match line.split_once(" to quarantine as ") {
-            Some((start, rest)) => format!("{start} to quarantine:{}", rest.split_once(':')?.1),
+            Some((start, rest)) => format!("{start} to quarantine,{}", rest.split_once(',')?.1),
             None => line,
         })
     };
-    log.lines().filter_map(deed).collect()
+    log.lines().filter_map(change).collect()
 }

@@ -1,4 +1,4 @@
-//! Random pod folders. A file's name ends in `.keep` or `.dies`, which is all that the judge knows.
+//! Builds random pod folders. A file's name ends in `.keep` if it must survive, and otherwise in `.dies`.
 
 use std::ffi::OsString;
 use std::io::Write;
@@ -23,7 +23,7 @@ pub struct Builder {
 
 /// What must become of a pod's folder.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Fate {
+pub enum Expected {
     Goes,
     GoesWithUnmount,
     Stays,
@@ -34,11 +34,11 @@ impl Builder {
         Self { rng: Rng::with_seed(seed), root: root.into(), count: 0, scratch: Vec::new() }
     }
 
-    pub fn pod(&mut self, pod: &Path, is_orphan: bool) -> Result<Fate> {
+    pub fn pod(&mut self, pod: &Path, is_orphan: bool) -> Result<Expected> {
         let own = if is_orphan { "dies" } else { "keep" };
         self.fill(&pod.join("containers/main"), own)?;
         fs_err::write(pod.join("etc-hosts"), "hosts")?;
-        let mut fate = if is_orphan { Fate::Goes } else { Fate::Stays };
+        let mut expected = if is_orphan { Expected::Goes } else { Expected::Stays };
         for _ in 0..self.rng.usize(1..6) {
             let name = self.name("v");
             let volume =
@@ -69,29 +69,29 @@ impl Builder {
                         volume("empty-dir").join("in")
                     };
                     bind(&self.outside()?, &point)?;
-                    fate = fate.max(Fate::GoesWithUnmount);
+                    expected = expected.max(Expected::GoesWithUnmount);
                 }
                 18 => {
                     tmpfs(persistent)?;
                     self.fill(persistent, "keep")?;
-                    fate = Fate::Stays;
+                    expected = Expected::Stays;
                 }
                 19 => {
                     self.fill(&volume("empty-dir"), "keep")?;
                     bind(&volume("empty-dir"), &self.root.join(self.name_of("borrowed")))?;
-                    fate = Fate::Stays;
+                    expected = Expected::Stays;
                 }
                 20 => {
                     write(&volume("csi").join("vol_data.json"), r#"{"driverName":"absent"}"#)?;
                     bind(&self.outside()?, &volume("csi").join("mount"))?;
-                    fate = Fate::Stays;
+                    expected = Expected::Stays;
                 }
                 21 | 22 => {
                     tmpfs(&volume("empty-dir"))?;
                     self.fill(&volume("empty-dir"), own)?;
                     bind(&volume("empty-dir"), &subpath)?;
                     bind(&self.outside()?, &volume("empty-dir").join("in"))?;
-                    fate = fate.max(Fate::GoesWithUnmount);
+                    expected = expected.max(Expected::GoesWithUnmount);
                 }
                 _ => {
                     // Unmounting the pod's copy of the inner mount would unmount the original too.
@@ -101,11 +101,11 @@ impl Builder {
                     bind(&source, persistent)?;
                     tmpfs(&source.join("disk"))?;
                     self.fill(&source.join("disk"), "keep")?;
-                    fate = Fate::Stays;
+                    expected = Expected::Stays;
                 }
             }
         }
-        Ok(fate)
+        Ok(expected)
     }
 
     /// A new folder of somebody's data, on the same filesystem as the pods.

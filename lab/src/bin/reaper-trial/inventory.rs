@@ -1,4 +1,4 @@
-//! The judge: where each file is, by `find` and the quarantine's records alone.
+//! Checks where each file is. It uses only `find` and the quarantine's records, and none of the reaper's code.
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
@@ -11,9 +11,9 @@ use serde_json::Value;
 
 /// Each path, with a file's or a link's device, inode, size and time of last write.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Census(BTreeSet<(PathBuf, String)>);
+pub struct Inventory(BTreeSet<(PathBuf, String)>);
 
-impl Census {
+impl Inventory {
     pub fn of(root: &Path) -> Result<Self> {
         let mut find = Command::new("find");
         find.arg(root).args(["-path"]).arg(root.join("disk")).args(["-prune", "-o"]);
