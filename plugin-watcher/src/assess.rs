@@ -1,201 +1,184 @@
-//! Each socket's state, from one look.
+//! Gives each socket its state, from one observation.
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
 
 use common::kubelet::plugin_info::{Info, Silence};
+use common::problem::Problem;
 use common::text::brief;
 use serde::Serialize;
 
-use crate::look::{Sight, Socket, Unknown};
+use crate::code::Code;
+use crate::kubelet_view::QueryError;
+use crate::look::{Observation, Socket};
 use crate::rules::{self, Accepted, Rules};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+/// The names are public, in the JSON and the table of `status`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "lowercase")]
 pub enum State {
     Registered,
     Waiting,
     Refused,
     Dead,
+    #[strum(to_string = "not answering")]
     NotAnswering,
     Invalid,
     Duplicate,
+    #[strum(to_string = "in the deprecated folder")]
     DeprecatedFolder,
     Unknown,
 }
 
-impl State {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Registered => "registered",
-            Self::Waiting => "waiting",
-            Self::Refused => "refused",
-            Self::Dead => "dead",
-            Self::NotAnswering => "not answering",
-            Self::Invalid => "invalid",
-            Self::Duplicate => "duplicate",
-            Self::DeprecatedFolder => "in the deprecated folder",
-            Self::Unknown => "unknown",
-        }
-    }
-}
-
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Finding {
+pub struct Assessment {
     pub state: State,
+    /// Why the socket has that state.
     pub reason: String,
-    /// Present if something is wrong.
-    pub way_out: Option<&'static str>,
+    pub problem: Option<Problem>,
 }
 
-impl Finding {
-    fn fine(state: State, reason: impl Into<String>) -> Self {
-        Self { state, reason: reason.into(), way_out: None }
+impl Assessment {
+    pub fn fine(state: State, reason: &str) -> Self {
+        Self { state, reason: reason.into(), problem: None }
     }
 
-    pub fn wrong(state: State, reason: impl Into<String>, way_out: &'static str) -> Self {
-        Self { state, reason: reason.into(), way_out: Some(way_out) }
-    }
-
-    /// Whether the kubelet lacks a valid plugin, for a reason that only its log can tell.
-    pub fn is_unexplained(&self) -> bool {
-        self.state == State::Waiting && self.way_out.is_some()
-    }
-
-    pub fn with_refusal(self, refusal: Option<&String>) -> Self {
-        let Some(refusal) = refusal.filter(|_| self.is_unexplained()) else { return self };
-        Self { reason: format!("{}, and the kubelet refused it ({refusal})", self.reason), ..self }
-    }
-
-    /// One line for a person, if something is wrong.
-    pub fn advice(&self, socket: &Socket) -> Option<String> {
-        self.way_out.map(|way_out| {
-            format!(
-                "{} is {}: {}; {way_out}",
-                socket.found.path.display(),
-                self.state.name(),
-                self.reason
-            )
-        })
-    }
-}
-
-pub const READ_ITS_LOG: &str = "read the plugin's log, and restart it";
-pub const REPAIR_FOLLOWS: &str = "`plugin-watcher run` has the kubelet register it again";
-
-/// One finding for each of the sight's sockets, in order.
-pub fn assess(sight: &Sight) -> Vec<Finding> {
-    let candidates: Vec<_> = sight.sockets.iter().map(candidate).collect();
-    let mut holders: HashMap<(&str, &str), (&Socket, &Accepted)> = HashMap::new();
-    for (socket, (info, accepted)) in sight
-        .sockets
-        .iter()
-        .zip(&candidates)
-        .filter_map(|(socket, candidate)| Some((socket, candidate.as_ref().ok()?)))
-    {
-        let holder = holders.entry((&info.kind, &info.name)).or_insert((socket, accepted));
-        if displaces((socket, accepted), *holder) {
-            *holder = (socket, accepted);
-        }
-    }
-
-    let finding = |(socket, candidate): (&Socket, &Result<(&Info, Accepted), Finding>)| {
-        let holder = |info: &Info| {
-            holders
-                .get(&(info.kind.as_str(), info.name.as_str()))
-                .map(|(holder, _)| holder.found.path.clone())
+    /// `reason` continues "because".
+    pub fn failing(socket: &Socket, code: Code, reason: impl Into<String>, remedy: &str) -> Self {
+        let state = match code {
+            Code::RegistrationRefused => State::Refused,
+            Code::PluginSocketDead => State::Dead,
+            Code::PluginNotAnswering => State::NotAnswering,
+            Code::PluginInvalid => State::Invalid,
+            Code::PluginDuplicate => State::Duplicate,
+            Code::PluginInDeprecatedFolder => State::DeprecatedFolder,
+            _ => State::Waiting,
         };
-        match (candidate, &socket.info) {
-            (Err(finding), Some(Ok(info)))
-                if finding.state == State::DeprecatedFolder && holder(info).is_some() =>
-            {
-                Finding::fine(State::DeprecatedFolder, "it has a socket in plugins_registry too")
-            }
-            (Err(finding), _) => finding.clone(),
-            (Ok((info, accepted)), _) => {
-                match holder(info).filter(|path| *path != socket.found.path) {
-                    // A DRA driver may have several, for an upgrade without a gap.
-                    Some(other) if !matches!(accepted, Accepted::Dra(_)) => Finding::wrong(
-                        State::Duplicate,
-                        format!("{} has the same name", other.display()),
-                        "stop one of the two",
-                    ),
-                    _ => compare(info, accepted, sight),
-                }
-            }
+        let (path, reason) = (socket.file.path.display(), reason.into());
+        let message = format!("Pods cannot use the plugin at {path}, because {reason}.");
+        let problem = Problem::error(code, path, message, remedy);
+        // The kubelet refuses every CSI driver until the API server is up.
+        let problem = if state == State::Refused { problem.expected_at_boot() } else { problem };
+        Self { state, reason, problem: Some(problem) }
+    }
+
+    /// The kubelet lacks a valid plugin.
+    pub fn lost(socket: &Socket, reason: &str) -> Self {
+        let remedy = "`plugin-watcher run` has the kubelet register it again.";
+        Self::failing(socket, Code::RegistrationLost, reason, remedy)
+    }
+
+    /// Whether the kubelet lacks a valid plugin. Only the kubelet's log can say why.
+    pub fn is_lost(&self) -> bool {
+        self.state == State::Waiting && self.problem.is_some()
+    }
+
+    /// Adds the refusal that was found in the kubelet's log.
+    pub fn with_refusal(mut self, refusal: Option<&String>) -> Self {
+        if let (State::Waiting, Some(problem), Some(refusal)) =
+            (self.state, &mut self.problem, refusal)
+        {
+            self.reason += &format!(", and the kubelet refused it ({refusal})");
+            problem.message += &format!(" The kubelet refused it ({refusal}).");
         }
-    };
-    sight.sockets.iter().zip(&candidates).map(finding).collect()
+        self
+    }
+}
+
+/// Returns one assessment for each of the observation's sockets, in order.
+pub fn assess(observation: &Observation) -> Vec<Assessment> {
+    let checked: Vec<_> = observation.sockets.iter().map(|it| (it, check_plugin(it))).collect();
+    // For each type and name, the socket that the kubelet uses.
+    let mut winners: HashMap<(&str, &str), (&Socket, &Accepted)> = HashMap::new();
+    for (socket, result) in &checked {
+        let Ok((info, accepted)) = result else { continue };
+        let winner = winners.entry((&info.kind, &info.name)).or_insert((socket, accepted));
+        if displaces((socket, accepted), *winner) {
+            *winner = (socket, accepted);
+        }
+    }
+
+    let assessments = checked.iter().map(|(socket, result)| {
+        let winner = socket.plugin().and_then(|info| winners.get(&(&*info.kind, &*info.name)));
+        let rival = winner.map(|(it, _)| &it.file.path).filter(|path| **path != socket.file.path);
+        match (result, rival) {
+            (Err(failed), Some(_)) if failed.state == State::DeprecatedFolder => {
+                Assessment::fine(failed.state, "it has a socket in plugins_registry too")
+            }
+            (Err(failed), _) => (**failed).clone(),
+            // A DRA driver may have several sockets, for an upgrade without a gap.
+            (Ok((_, Accepted::Csi(_) | Accepted::Device)), Some(rival)) => {
+                let reason = format!("{} has the same name", rival.display());
+                Assessment::failing(socket, Code::PluginDuplicate, reason, "Stop one of the two.")
+            }
+            (Ok((info, accepted)), _) => check_registration(socket, info, accepted, observation),
+        }
+    });
+    assessments.collect()
 }
 
 /// Whether the kubelet has replaced this dead socket's plugin with a live one of the same name.
-/// It deregisters by name, so it would take the old socket's removal for the new plugin's.
-pub fn is_superseded(dead: &Socket, sight: &Sight) -> bool {
-    let Some(Ok(old)) = &dead.info else { return false };
-    let mut live = sight.sockets.iter().filter_map(|socket| candidate(socket).ok());
+///
+/// The kubelet deregisters by name, so it would drop the new plugin if it saw the old socket go.
+pub fn is_superseded(dead: &Socket, observation: &Observation) -> bool {
+    let Some(old) = dead.plugin() else { return false };
+    let mut live = observation.sockets.iter().filter_map(|socket| check_plugin(socket).ok());
     live.any(|(new, accepted)| {
         new.name == old.name
-            && match (accepted, rules::validate(old, Rules::Today, false)) {
+            && match (accepted, rules::validate(old, Rules::Current, false)) {
                 (Accepted::Device, Ok(Accepted::Device)) => true,
-                // With no higher version it is refused, until the old one has been seen to go.
+                // Without a higher version the new driver is refused until the kubelet sees the old one go.
                 (Accepted::Csi(new), Ok(Accepted::Csi(old))) => new > old,
                 _ => false,
             }
     })
 }
 
-/// The plugin, if a kubelet could register it.
-fn candidate(socket: &Socket) -> Result<(&Info, Accepted), Finding> {
-    let wrong = |state, reason: &str, way_out| Err(Finding::wrong(state, reason, way_out));
+/// Returns the plugin if a kubelet could register it, and otherwise why none could.
+fn check_plugin(socket: &Socket) -> Result<(&Info, Accepted), Box<Assessment>> {
+    let fail =
+        |code, reason: &str, remedy| Err(Assessment::failing(socket, code, reason, remedy).into());
     let info = match &socket.info {
-        _ if !socket.found.alive && socket.found.is_link => {
-            return wrong(
-                State::Dead,
-                "it links to a socket that no process has",
-                "restart the plugin, or remove the link",
-            );
+        _ if !socket.file.is_live && socket.file.is_link => {
+            let reason = "it is a link to a socket that no process has open";
+            return fail(Code::PluginSocketDead, reason, "Restart the plugin, or remove the link.");
         }
-        _ if !socket.found.alive => {
-            return wrong(
-                State::Dead,
-                "no process has it",
-                "`plugin-watcher run` removes it; restart the plugin if it is needed",
-            );
+        _ if !socket.file.is_live => {
+            let remedy = "`plugin-watcher run` removes it. Restart the plugin if it is needed.";
+            return fail(Code::PluginSocketDead, "no process has its socket open", remedy);
         }
-        None => return Err(Finding::fine(State::Waiting, "no kubelet runs")),
-        Some(Err(silence @ Silence::NoAnswer(_))) => {
-            return wrong(State::NotAnswering, &silence.to_string(), READ_ITS_LOG);
+        None => return Err(Assessment::fine(State::Waiting, "no kubelet runs").into()),
+        Some(Err(error @ Silence::NoAnswer(_))) => {
+            let remedy = "Read the plugin's log, and restart it.";
+            return fail(Code::PluginNotAnswering, &error.to_string(), remedy);
         }
-        Some(Err(silence)) => {
-            return wrong(
-                State::Invalid,
-                &silence.to_string(),
-                "only registration sockets belong in this folder",
-            );
+        Some(Err(error)) => {
+            let remedy = "Keep only registration sockets in this folder.";
+            return fail(Code::PluginInvalid, &error.to_string(), remedy);
         }
-        Some(Ok(_)) if socket.found.deprecated => {
-            return wrong(
-                State::DeprecatedFolder,
-                "no kubelet since 1.16 looks there",
-                "point its registrar at plugins_registry",
-            );
+        Some(Ok(_)) if socket.file.is_deprecated => {
+            let (reason, remedy) =
+                ("no kubelet since 1.16 looks there", "Point its registrar at plugins_registry.");
+            return fail(Code::PluginInDeprecatedFolder, reason, remedy);
         }
         Some(Ok(info)) => info,
     };
-    let accepted = rules::validate(info, Rules::Today, false).and_then(|accepted| match accepted {
-        Accepted::Csi(_) => rules::check_driver_name(&info.name).map(|()| accepted),
-        _ => Ok(accepted),
+    let accepted = rules::validate(info, Rules::Current, false).and_then(|it| match it {
+        Accepted::Csi(_) => rules::check_driver_name(&info.name).map(|()| it),
+        _ => Ok(it),
     });
     match accepted {
-        Err(why) => wrong(State::Invalid, &why, "upgrade the plugin, or mend its settings"),
-        // Registering it again would only be refused, which makes some registrars exit.
-        Ok(_) if !socket.endpoint_served => {
-            let reason =
-                format!("nothing serves its endpoint {}", brief(&info.endpoint.to_string_lossy()));
-            wrong(
-                State::NotAnswering,
-                &reason,
-                "check that the plugin runs, and names the path as the host sees it",
+        Err(why) => fail(Code::PluginInvalid, &why, "Upgrade the plugin, or correct its settings."),
+        // A repair would only get it refused, which makes some registrars exit.
+        Ok(_) if !socket.is_endpoint_served => {
+            let endpoint = brief(&info.endpoint.to_string_lossy());
+            let remedy =
+                "Check that the plugin runs, and that it names the path as the host sees it.";
+            fail(
+                Code::PluginNotAnswering,
+                &format!("nothing serves its endpoint {endpoint}"),
+                remedy,
             )
         }
         Ok(accepted) => Ok((info, accepted)),
@@ -204,52 +187,61 @@ fn candidate(socket: &Socket) -> Result<(&Info, Accepted), Finding> {
 
 /// Of two CSI drivers the kubelet keeps the first, unless the second has a higher version. Of two
 /// device plugins it keeps the last.
-fn displaces(challenger: (&Socket, &Accepted), holder: (&Socket, &Accepted)) -> bool {
-    let (new, old) = (challenger.0.found.identity, holder.0.found.identity);
-    match (challenger.1, holder.1) {
-        (Accepted::Csi(theirs), Accepted::Csi(ours)) => {
-            (theirs, Reverse(new)) > (ours, Reverse(old))
+fn displaces(challenger: (&Socket, &Accepted), winner: (&Socket, &Accepted)) -> bool {
+    let (challenger_id, winner_id) = (challenger.0.file.id, winner.0.file.id);
+    match (challenger.1, winner.1) {
+        (Accepted::Csi(challenger), Accepted::Csi(winner)) => {
+            (challenger, Reverse(challenger_id)) > (winner, Reverse(winner_id))
         }
-        _ => new > old,
+        _ => challenger_id > winner_id,
     }
 }
 
-fn compare(info: &Info, accepted: &Accepted, sight: &Sight) -> Finding {
-    let registered = |reason| Finding::fine(State::Registered, reason);
-    let waiting = |reason| Finding::wrong(State::Waiting, reason, REPAIR_FOLLOWS);
-    let unknown = |why: Option<&Unknown>| match why {
-        Some(unknown) => Finding::wrong(State::Unknown, &unknown.why, "try again once that works"),
-        None => Finding::fine(State::Unknown, "the kubelet was not asked"),
+/// Whether the kubelet has a plugin that passed [`check_plugin`].
+fn check_registration(
+    socket: &Socket,
+    info: &Info,
+    accepted: &Accepted,
+    observation: &Observation,
+) -> Assessment {
+    let registered = |reason| Assessment::fine(State::Registered, reason);
+    let lost = |reason| Assessment::lost(socket, reason);
+    let unknown = |QueryError { problem, .. }: &QueryError| Assessment {
+        state: State::Unknown,
+        reason: problem.message.clone(),
+        problem: Some(problem.clone()),
     };
+    let not_asked = || Assessment::fine(State::Unknown, "the kubelet was not asked");
     match accepted {
-        _ if sight.kubelet.is_none() => Finding::fine(State::Waiting, "no kubelet runs"),
-        // Before the CSINode, whose entry may be the last boot's.
-        _ if let Some(refusal) = &info.refusal => Finding::wrong(
-            State::Refused,
-            format!("the kubelet says: {refusal}"),
-            common::legacy::WAY_OUT,
+        _ if observation.kubelet.is_none() => Assessment::fine(State::Waiting, "no kubelet runs"),
+        // This outranks the CSINode, whose entry may be from the last boot.
+        _ if let Some(refusal) = &info.refusal => Assessment::failing(
+            socket,
+            Code::RegistrationRefused,
+            format!("the kubelet refused it ({refusal})"),
+            "The plugin tries again every 10 s at most. Fix the cause, unless it passes by itself.",
         ),
-        Accepted::Csi(_) => match &sight.account.drivers {
+        Accepted::Csi(_) => match &observation.view.drivers {
             Some(Ok(Some(names))) if names.contains(&info.name) => {
                 registered("the CSINode lists it")
             }
-            Some(Ok(Some(_))) => waiting("the CSINode does not list it"),
-            Some(Ok(None)) => waiting(
-                "the CSINode is missing, and the kubelet makes it anew only when a driver registers",
+            Some(Ok(Some(_))) => lost("the CSINode does not list it"),
+            Some(Ok(None)) => lost(
+                "the CSINode is missing, and the kubelet makes one only when a driver registers",
             ),
-            Some(Err(why)) => unknown(Some(why)),
-            None => unknown(None),
+            Some(Err(error)) => unknown(error),
+            None => not_asked(),
         },
-        Accepted::Device => match &sight.account.devices {
+        Accepted::Device => match &observation.view.devices {
             Some(Ok(names)) if names.contains(&info.name) => {
                 registered("the kubelet has its devices")
             }
-            Some(Ok(_)) => waiting("the kubelet has no healthy device of it"),
-            Some(Err(why)) => unknown(Some(why)),
-            None => unknown(None),
+            Some(Ok(_)) => lost("the kubelet has no healthy device from it"),
+            Some(Err(error)) => unknown(error),
+            None => not_asked(),
         },
         Accepted::Dra(_) => {
-            Finding::fine(State::Unknown, "the kubelet does not tell which DRA plugins it has")
+            Assessment::fine(State::Unknown, "the kubelet does not say which DRA plugins it has")
         }
     }
 }

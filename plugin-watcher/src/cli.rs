@@ -53,11 +53,11 @@ pub struct Run {
     #[command(flatten)]
     pub flags: RunFlags,
     #[command(flatten)]
-    pub patience: Patience,
+    pub delays: Delays,
 }
 
 #[derive(Clone, Copy, Debug, clap::Args)]
-pub struct Patience {
+pub struct Delays {
     /// How long a socket stays dead beside a running kubelet before it is removed
     #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = flags::duration)]
     pub dead_after: Duration,

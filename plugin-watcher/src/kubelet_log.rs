@@ -1,6 +1,7 @@
-//! Why the kubelet refused another vendor's plugin. It tells only the plugin and its own log.
+//! Searches the journal for why the kubelet refused another vendor's plugin.
 //!
-//! Where that log is not in the journal there is no answer, and a finding goes without its reason.
+//! The kubelet gives its reason only to the plugin and to its own log. If that log is not in the journal,
+//! the problem is reported without the reason.
 
 use std::collections::HashMap;
 use std::io::Read;
@@ -9,19 +10,18 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
+use common::kubelet::plugin_registry::PluginSocket;
 use common::kubelet::{Kubelet, plugin_info};
-
-use crate::walk::Found;
 
 const MARKER: &str = "RegisterPlugin error -- ";
 const SEARCH_TIMEOUT: Duration = Duration::from_secs(2);
-/// The kubelet has its verdict within this many seconds of meeting a socket. The rest of its log,
+/// The kubelet accepts or refuses a socket within this many seconds of finding it. The rest of its log,
 /// which may be months long, is not searched.
-const VERDICT_WITHIN: i64 = 5 * 60;
+const SEARCH_SECONDS: i64 = 5 * 60;
 const SIZE_LIMIT: u64 = 1 << 20;
 
 /// The running kubelet's last refusal of each of `sockets`, since that was made or repaired.
-pub async fn refusals(kubelet: &Kubelet, sockets: Vec<&Found>) -> HashMap<PathBuf, String> {
+pub async fn refusals(kubelet: &Kubelet, sockets: Vec<&PluginSocket>) -> HashMap<PathBuf, String> {
     // A repair is a rename, which sets the ctime. So does the kubelet's start, for its own socket.
     let changed =
         |path: &Path| path.symlink_metadata().ok().map(|file| (file.ctime(), file.ctime_nsec()));
@@ -29,8 +29,8 @@ pub async fn refusals(kubelet: &Kubelet, sockets: Vec<&Found>) -> HashMap<PathBu
         sockets.iter().filter_map(|socket| Some((&socket.path, changed(&socket.path)?))).collect();
     let log = async {
         let started = changed(&kubelet.pod_resources_socket())?.0;
-        let met = || sockets.iter().map(|(_, (seconds, _))| started.max(*seconds));
-        search(kubelet, met().min()? - 1, met().max()? + VERDICT_WITHIN).await
+        let found_at = || sockets.iter().map(|(_, (seconds, _))| started.max(*seconds));
+        search(kubelet, found_at().min()? - 1, found_at().max()? + SEARCH_SECONDS).await
     };
     let log = log.await.unwrap_or_default();
     let refusal =
@@ -40,7 +40,7 @@ pub async fn refusals(kubelet: &Kubelet, sockets: Vec<&Found>) -> HashMap<PathBu
 
 /// The kubelet's lines about failed registrations, each after its time.
 async fn search(kubelet: &Kubelet, since: i64, until: i64) -> Option<String> {
-    // By its process, as its unit has another name in each distribution.
+    // The kubelet is selected by its PID, because its unit has another name in each distribution.
     let connection = tokio::net::UnixStream::connect(kubelet.pod_resources_socket()).await.ok()?;
     let pid = connection.peer_cred().ok()?.pid()?;
     let mut journalctl = Command::new("journalctl")
@@ -56,7 +56,7 @@ async fn search(kubelet: &Kubelet, since: i64, until: i64) -> Option<String> {
     let reading = tokio::task::spawn_blocking(|| {
         let mut log = Vec::new();
         output?.take(SIZE_LIMIT).read_to_end(&mut log).ok()?;
-        Some(String::from_utf8_lossy(&log).into_owned())
+        Some(common::text::decode(&log))
     });
     let log = tokio::time::timeout(SEARCH_TIMEOUT, reading).await;
     // It has usually ended by now.
@@ -66,7 +66,7 @@ async fn search(kubelet: &Kubelet, since: i64, until: i64) -> Option<String> {
 
 /// `since` is in seconds and nanoseconds.
 fn last_refusal(log: &str, socket: &Path, since: (i64, i64)) -> Option<String> {
-    // By its name alone, as the kubelet may reach its root through a link.
+    // Only the file name is matched, because the kubelet may reach its root through a link.
     let operation = format!("/{}\" failed", socket.file_name()?.display());
     log.lines().rev().find_map(|line| {
         let (seconds, micros) = line.split_once(' ')?.0.split_once('.')?;

@@ -1,7 +1,7 @@
-//! Sees that every kubelet plugin on the node registers, and says why when one does not.
+//! Makes sure that every kubelet plugin on the node registers, and says why when one does not.
 //!
-//! [`walk`] and [`look`] gather the facts, [`assess`] gives each socket a state, [`decide`] adds
-//! time to that, and [`act`] removes and repairs. [`stand_in`] plays the kubelet's part instead.
+//! `look` asks the plugins and the kubelet, and `assess` gives each socket a state. `decide` adds how
+//! long it has had that state, and `act` removes and repairs. `stand_in` plays the kubelet's part instead.
 
 mod act;
 mod assess;
@@ -9,32 +9,47 @@ mod cli;
 mod code;
 mod decide;
 mod kubelet_log;
+mod kubelet_view;
 mod look;
-mod repairs;
+mod registry_check;
+mod repair_counts;
 mod rules;
 mod run;
 mod stand_in;
 mod status;
-mod walk;
 
 use common::program::{Context, Daemon};
 use common::report::Outcome;
 
 pub use crate::cli::Cli;
 use crate::cli::Verb;
+use crate::code::Code;
 
 impl Daemon for Cli {
-    type Code = code::Code;
+    type Code = Code;
+
+    const FOUND_BY_STATUS: &[Code] = &[
+        Code::RegistrationLost,
+        Code::RegistrationRefused,
+        Code::RegistrationRetriesExhausted,
+        Code::PluginSocketDead,
+        Code::PluginNotAnswering,
+        Code::PluginInvalid,
+        Code::PluginDuplicate,
+        Code::PluginInDeprecatedFolder,
+        Code::SocketLeftRenamed,
+    ];
 
     async fn execute(self, context: &Context) -> anyhow::Result<Outcome> {
         let Self { settings, verb } = self;
         settings.kubelet.check_access()?;
+        let reporter = &context.reporter;
         match verb {
-            Verb::Run(run) => run::run(&settings, run).await,
+            Verb::Run(options) => run::run(reporter, &settings, options).await,
             Verb::Status(output) => {
-                context.print_status(status::report(&settings).await?.new_style(), output)
+                context.print_status(status::report(reporter, &settings).await?, output)
             }
-            Verb::StandIn(options) => stand_in::run(&settings.kubelet, options).await,
+            Verb::StandIn(options) => stand_in::run(reporter, &settings.kubelet, options).await,
         }
     }
 }

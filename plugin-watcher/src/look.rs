@@ -1,238 +1,142 @@
-//! What each socket's plugin says of itself, and what the kubelet really has.
+//! Asks each socket's plugin what it is, and the kubelet which plugins it has.
 
 use std::collections::{HashMap, HashSet};
-use std::path::PathBuf;
+use std::fmt::Display;
+use std::io;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use common::api::{self, Credential};
-use common::grpc;
 use common::grpc::socket;
 use common::kubelet::Kubelet;
 use common::kubelet::plugin_info::{self, Info, Silence};
+use common::kubelet::plugin_registry::{PluginSocket, Scan, SocketId};
+use common::problem::Problem;
 use futures::StreamExt;
-use k8s_openapi::api::core::v1::Node;
-use k8s_openapi::api::storage::v1::CSINode;
-use kube::Api;
-use proto::pod_resources::AllocatableResourcesRequest;
-use proto::pod_resources::pod_resources_lister_client::PodResourcesListerClient;
 use tokio::time::Instant;
 
-use crate::cli::Settings;
-use crate::walk::{Found, Identity};
+use crate::code::Code;
+use crate::kubelet_view::{KubeletClient, KubeletView};
 
-/// Enough for many hung plugins to wait side by side, and far below the limit on descriptors.
-const ASKED_AT_ONCE: usize = 128;
-const ASK_AGAIN: Duration = Duration::from_secs(20);
-/// The old folder has all sorts of sockets, and those that are no plugin's should be left in peace.
-const ASK_AGAIN_IN_OLD_FOLDER: Duration = Duration::from_secs(60 * 60);
-/// A storm of events in the folders must not become one of requests.
-const ACCOUNT_LIFE: Duration = Duration::from_secs(1);
+/// This lets many hung plugins time out side by side, and is far below the limit on descriptors.
+const MAX_CONCURRENT_CALLS: usize = 128;
+const RETRY_INTERVAL: Duration = Duration::from_secs(20);
+/// `plugins/` holds all sorts of sockets, and those that are not plugins should rarely be disturbed.
+const DEPRECATED_RETRY_INTERVAL: Duration = Duration::from_secs(60 * 60);
 
 #[derive(Debug, Default)]
-pub struct Sight {
-    /// Tells this kubelet from the next. `None` if none runs.
-    pub kubelet: Option<Identity>,
+pub struct Observation {
+    /// The result of [`running_kubelet`].
+    pub kubelet: Option<SocketId>,
     pub sockets: Vec<Socket>,
-    pub account: Account,
+    pub view: KubeletView,
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Socket {
-    pub found: Found,
-    /// `None` if it was not asked.
+    pub file: PluginSocket,
+    /// The answer to `GetInfo`, or `None` if the plugin was not asked.
     pub info: Option<Result<Info, Silence>>,
-    pub endpoint_served: bool,
+    pub is_endpoint_served: bool,
 }
 
-/// What the kubelet has. `None` where nobody asked.
-#[derive(Clone, Debug, Default)]
-pub struct Account {
-    /// The CSINode's drivers. The inner `None` means that the Node has no CSINode.
-    pub drivers: Option<Result<Option<HashSet<String>>, Unknown>>,
-    /// The resources with at least one healthy device.
-    pub devices: Option<Result<HashSet<String>, Unknown>>,
+impl Socket {
+    /// What the plugin said, if it answered.
+    pub fn plugin(&self) -> Option<&Info> {
+        self.info.as_ref()?.as_ref().ok()
+    }
+
+    pub fn is_of_type(&self, kind: &str) -> bool {
+        self.plugin().is_some_and(|info| info.kind == kind)
+    }
 }
 
-#[derive(Clone, Debug)]
-pub struct Unknown {
-    pub why: String,
-    /// There was no API server to talk to, and so none for the kubelet either.
-    pub api_down: bool,
+/// Identifies the running kubelet by its pod-resources socket, which it makes again at each start.
+pub fn running_kubelet(kubelet: &Kubelet) -> io::Result<Option<SocketId>> {
+    let id = || kubelet.pod_resources_socket().metadata().map(SocketId::from).unwrap_or_default();
+    Ok(kubelet.is_running()?.then(id))
 }
 
-/// The kubelet makes its sockets anew at each start.
-pub fn kubelet_identity(kubelet: &Kubelet) -> std::io::Result<Option<Identity>> {
-    let identity =
-        || kubelet.pod_resources_socket().metadata().map(Identity::from).unwrap_or_default();
-    Ok(kubelet.is_running()?.then(identity))
+pub fn scan_problems(scan: &Scan) -> Vec<Problem> {
+    scan.errors.iter().map(|(path, error)| unreadable(path, error)).collect()
 }
 
-/// Each with the time at which a plugin that did not answer may be asked again.
-type Answers = HashMap<(PathBuf, Identity), (Instant, Result<Info, Silence>)>;
+pub fn unreadable(path: &Path, error: impl Display) -> Problem {
+    let path = path.display();
+    let message = format!("{path} cannot be read ({error}), so the plugins there are not checked.");
+    Problem::error(Code::PluginRegistryUnreadable, path, message, "Check that path and its disk.")
+}
 
-/// Remembers answers, so that a healthy plugin is asked once.
+/// Each answer has the time from which a plugin that did not answer may be asked again.
+type Answers = HashMap<(PathBuf, SocketId), (Instant, Result<Info, Silence>)>;
+
+/// It remembers answers, so that a healthy plugin is asked only once.
 pub struct Observer<'a> {
-    settings: &'a Settings,
-    credential: Credential,
-    /// For the kubelet and the API server.
-    patience: Duration,
+    kubelet: KubeletClient<'a>,
     answers: Answers,
-    account: Option<(Instant, Account)>,
 }
 
 impl<'a> Observer<'a> {
-    pub fn new(settings: &'a Settings, patience: Duration) -> Self {
-        Self {
-            patience,
-            settings,
-            credential: Credential::new(common::legacy::reporter(), &settings.api.kubeconfig),
-            answers: HashMap::new(),
-            account: None,
-        }
+    pub fn new(kubelet: KubeletClient<'a>) -> Self {
+        Self { kubelet, answers: HashMap::new() }
     }
 
-    pub async fn look(&mut self, found: Vec<Found>, kubelet: Option<Identity>) -> Sight {
-        let present: HashSet<_> = found.iter().map(key).collect();
-        self.answers.retain(|key, (again, answer)| {
+    pub async fn look(
+        &mut self,
+        files: Vec<PluginSocket>,
+        kubelet: Option<SocketId>,
+    ) -> Observation {
+        let present: HashSet<_> = files.iter().map(key).collect();
+        self.answers.retain(|key, (retry_at, answer)| match answer {
+            _ if !present.contains(key) => false,
             // A refusal can end while the socket stays.
-            present.contains(key)
-                && !matches!(answer, Ok(Info { refusal: Some(_), .. }))
-                && (!matches!(answer, Err(Silence::NoAnswer(_))) || Instant::now() < *again)
+            Ok(info) => info.refusal.is_none(),
+            Err(Silence::NoAnswer(_)) => Instant::now() < *retry_at,
+            Err(_) => true,
         });
-        let (deprecated, current): (Vec<_>, Vec<_>) =
-            found.into_iter().partition(|found| found.deprecated);
-        let mut sockets = ask(&mut self.answers, current, ASK_AGAIN).await;
+        let (mut deprecated, current): (Vec<_>, Vec<_>) =
+            files.into_iter().partition(|file| file.is_deprecated);
+        let mut sockets = ask(&mut self.answers, current, RETRY_INTERVAL).await;
 
-        // Most sockets in the old folder are the endpoints of plugins in the new, and are left in peace.
-        let endpoints = sockets
-            .iter()
-            .filter_map(|socket| socket.info.as_ref()?.as_ref().ok()?.endpoint.canonicalize().ok());
+        // Most sockets in `plugins/` are the endpoints of those plugins, and need not be asked.
+        let endpoints = sockets.iter().filter_map(|it| it.plugin()?.endpoint.canonicalize().ok());
         let endpoints: HashSet<_> = endpoints.collect();
-        let others = deprecated
-            .into_iter()
-            .filter(|found| found.alive && !endpoints.contains(&found.path))
-            .collect();
-        let may_be = |kind: &str| {
-            let is = |socket: &Socket| match &socket.info {
-                Some(Ok(info)) => info.kind == kind,
-                // It may turn out to be a driver, and then it matters whether the API server was up now.
-                Some(Err(Silence::NoAnswer(_))) => kind == "CSIPlugin",
-                _ => false,
-            };
-            kubelet.is_some() && sockets.iter().any(is)
+        deprecated.retain(|file| file.is_live && !endpoints.contains(&file.path));
+
+        // A silent plugin may turn out to be a driver, and then it matters whether the API server was up.
+        let may_be_driver = |socket: &Socket| {
+            socket.is_of_type("CSIPlugin") || matches!(socket.info, Some(Err(Silence::NoAnswer(_))))
         };
-        let mut answers = std::mem::take(&mut self.answers);
-        let (account, others) = tokio::join!(
-            self.account(may_be("CSIPlugin"), may_be("DevicePlugin")),
-            ask(&mut answers, others, ASK_AGAIN_IN_OLD_FOLDER),
+        let wants_drivers = kubelet.is_some() && sockets.iter().any(may_be_driver);
+        let wants_devices =
+            kubelet.is_some() && sockets.iter().any(|socket| socket.is_of_type("DevicePlugin"));
+        let (view, deprecated) = tokio::join!(
+            self.kubelet.view(wants_drivers, wants_devices),
+            ask(&mut self.answers, deprecated, DEPRECATED_RETRY_INTERVAL),
         );
-        self.answers = answers;
-        sockets.extend(others.into_iter().filter(|socket| matches!(socket.info, Some(Ok(_)))));
-        Sight { kubelet, sockets, account }
-    }
-
-    async fn account(&mut self, drivers: bool, devices: bool) -> Account {
-        let suits = |account: &Account| {
-            account.drivers.is_some() == drivers && account.devices.is_some() == devices
-        };
-        if let Some((_, account)) = self
-            .account
-            .as_ref()
-            .filter(|(taken, account)| taken.elapsed() < ACCOUNT_LIFE && suits(account))
-        {
-            return account.clone();
-        }
-        let (drivers, devices) = tokio::join!(
-            async { if drivers { Some(self.drivers().await) } else { None } },
-            async { if devices { Some(self.devices().await) } else { None } },
-        );
-        self.account.insert((Instant::now(), Account { drivers, devices })).1.clone()
-    }
-
-    /// The kubelet's credential may get its CSINode, and not watch it.
-    async fn drivers(&self) -> Result<Option<HashSet<String>>, Unknown> {
-        let unknown =
-            |why, api_down| Unknown { why: format!("cannot read the CSINode: {why}"), api_down };
-        let name =
-            self.settings.node.resolve().map_err(|error| unknown(error.to_string(), false))?;
-        let get = async {
-            let client = self.credential.client().await?;
-            match api::request(Api::<CSINode>::all(client.clone()).get(&name)).await {
-                // If there is such a Node, the name is right and the CSINode has been deleted.
-                Err(error) if error.code() == Some(404) => {
-                    api::request(Api::<Node>::all(client).get_metadata(&name)).await.map(|_| None)
-                }
-                answer => answer.map(Some),
-            }
-        };
-        match tokio::time::timeout(self.patience, get).await {
-            Ok(Ok(node)) => {
-                Ok(node
-                    .map(|node| node.spec.drivers.into_iter().map(|driver| driver.name).collect()))
-            }
-            Ok(Err(error)) => Err(match error.code() {
-                // One that is starting refuses everybody for a moment, the kubelet included.
-                Some(401 | 403) => {
-                    unknown(format!("{error}; check --node-name and --kubeconfig"), true)
-                }
-                Some(404) => unknown(
-                    format!(
-                        "there is no Node {name}; if it was deleted, restart the kubelet, and otherwise check --node-name"
-                    ),
-                    false,
-                ),
-                Some(_) => unknown(error.to_string(), true),
-                None => unknown(error.to_string(), matches!(error, api::Error::Unreachable(_))),
-            }),
-            // Slow is not down: the kubelet waits longer than we do.
-            Err(_) => Err(unknown(format!("no answer in {:?}", self.patience), false)),
-        }
-    }
-
-    async fn devices(&self) -> Result<HashSet<String>, Unknown> {
-        let mut kubelet = PodResourcesListerClient::new(grpc::channel(
-            &self.settings.kubelet.pod_resources_socket(),
-        ));
-        let answer = grpc::within(
-            self.patience,
-            kubelet.get_allocatable_resources(AllocatableResourcesRequest {}),
-        )
-        .await;
-        let answer = answer.map_err(|error| Unknown {
-            why: format!("cannot ask the kubelet for its devices: {error:#}"),
-            api_down: false,
-        })?;
-        Ok(answer
-            .devices
-            .into_iter()
-            .filter(|group| !group.device_ids.is_empty())
-            .map(|group| group.resource_name)
-            .collect())
+        sockets.extend(deprecated.into_iter().filter(|socket| socket.plugin().is_some()));
+        Observation { kubelet, sockets, view }
     }
 }
 
-async fn ask(answers: &mut Answers, found: Vec<Found>, again: Duration) -> Vec<Socket> {
-    let new: Vec<_> = found
-        .iter()
-        .filter(|found| found.alive)
-        .map(key)
-        .filter(|key| !answers.contains_key(key))
-        .collect();
-    let asking = futures::stream::iter(new).map(async |key| {
+/// Calls `GetInfo` on each live socket that is not in `answers` yet.
+async fn ask(answers: &mut Answers, files: Vec<PluginSocket>, retry: Duration) -> Vec<Socket> {
+    let live = files.iter().filter(|file| file.is_live).map(key);
+    let new: Vec<_> = live.filter(|key| !answers.contains_key(key)).collect();
+    let calls = futures::stream::iter(new).map(async |key| {
         let answer = plugin_info::ask(&key.0).await;
-        (key, (Instant::now() + again, answer))
+        (key, (Instant::now() + retry, answer))
     });
-    answers.extend(asking.buffer_unordered(ASKED_AT_ONCE).collect::<Vec<_>>().await);
+    answers.extend(calls.buffer_unordered(MAX_CONCURRENT_CALLS).collect::<Vec<_>>().await);
 
-    let socket = |found: Found| {
-        let info = answers.get(&key(&found)).map(|(_, answer)| answer.clone());
-        let endpoint_served =
+    let socket = |file: PluginSocket| {
+        let info = answers.get(&key(&file)).map(|(_, answer)| answer.clone());
+        let is_endpoint_served =
             matches!(&info, Some(Ok(info)) if socket::is_served(&info.endpoint).unwrap_or(false));
-        Socket { found, info, endpoint_served }
+        Socket { file, info, is_endpoint_served }
     };
-    found.into_iter().map(socket).collect()
+    files.into_iter().map(socket).collect()
 }
 
-fn key(found: &Found) -> (PathBuf, Identity) {
-    (found.path.clone(), found.identity)
+fn key(file: &PluginSocket) -> (PathBuf, SocketId) {
+    (file.path.clone(), file.id)
 }

@@ -1,4 +1,4 @@
-//! Which plugins a kubelet accepts.
+//! The rules by which a kubelet accepts or refuses a plugin.
 
 use common::kubelet::plugin_info::Info;
 use common::settings::flags::is_dns_name;
@@ -11,12 +11,12 @@ const DRA_SERVICES: [&str; 2] = ["v1.DRAPlugin", "v1beta1.DRAPlugin"];
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rules {
     /// Kubernetes 1.34.
-    Today,
+    Current,
     /// Kubernetes 1.13.
     Legacy,
 }
 
-/// A plugin that has passed validation, with the version in which it will be spoken to.
+/// A plugin that has passed validation, with the API version that the kubelet will use.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Accepted {
     Csi(Version),
@@ -24,12 +24,12 @@ pub enum Accepted {
     Dra(&'static str),
 }
 
-/// Ordered by its numbers.
+/// A CSI version. Versions are ordered by their numbers.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Version(Vec<u64>);
 
 impl Version {
-    /// As Kubernetes' "generic" versions: an optional `v`, two or more numbers, and then anything.
+    /// Parses a "generic" version as Kubernetes does: an optional `v`, two or more numbers, and then anything.
     fn parse(text: &str) -> Option<Self> {
         let text = text.trim_start();
         let text = text.strip_prefix('v').unwrap_or(text);
@@ -42,7 +42,7 @@ impl Version {
         }
         let mut numbers =
             parts.iter().map(|part| part.parse().ok()).collect::<Option<Vec<u64>>>()?;
-        // So that 1.0 equals 1.0.0.
+        // Trailing zeros are dropped, so that 1.0 equals 1.0.0.
         while numbers.last() == Some(&0) {
             numbers.pop();
         }
@@ -83,10 +83,10 @@ pub fn validate(info: &Info, rules: Rules, in_deprecated_folder: bool) -> Result
         }
         ("DevicePlugin", _) if !lists("v1beta1") => Err(unusable("v1beta1")),
         ("DevicePlugin", _) if !is_extended_resource(&info.name) => {
-            Err("its name is no extended resource's, such as example.com/device".into())
+            Err("its name is not that of an extended resource, such as example.com/device".into())
         }
         ("DevicePlugin", _) => Ok(Accepted::Device),
-        ("DRAPlugin", Rules::Today) => DRA_SERVICES
+        ("DRAPlugin", Rules::Current) => DRA_SERVICES
             .into_iter()
             .find(|service| lists(service))
             .map(Accepted::Dra)
@@ -137,7 +137,7 @@ mod tests {
 
     #[test]
     fn the_highest_usable_csi_version_is_picked() {
-        let today = |versions| csi(versions, Rules::Today, false);
+        let today = |versions| csi(versions, Rules::Current, false);
         assert_eq!(today(&["2.0.0", "1.9", "junk", "v1.10.0-rc1", "0.3.0"]).unwrap(), "1.10.0");
         for versions in
             [&[][..], &["0.3.0"], &["2.0.0"], &["1"], &["01.0"], &["1.99999999999999999999"]]

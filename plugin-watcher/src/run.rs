@@ -1,47 +1,54 @@
-//! The daemon.
+//! `run`: the service's loop, and the single run of `--once`.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
+use std::io;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::bail;
 use common::disk::durable;
 use common::disk::folder_watch::FolderWatch;
-use common::grpc::socket;
-use common::legacy::logging::{self, Lasting};
-use common::legacy::metrics;
-use common::report::Outcome;
+use common::kubelet::plugin_registry::{self, PluginSocket, SocketId};
+use common::problem::{CommonCode, Problem};
+use common::report::{Outcome, Reporter};
 use common::systemd::{self, Stop};
 use tokio::time::Instant;
 
-use crate::assess::{Finding, State, assess, is_superseded};
+use crate::assess::{Assessment, State, assess, is_superseded};
 use crate::cli::{Run, Settings};
-use crate::decide::{Action, MOST_REPAIRS, SETTLE, Track};
-use crate::look::{self, Observer, Sight, Socket};
-use crate::repairs::{Pair, Tally};
-use crate::walk::{self, Walk};
+use crate::code::Code;
+use crate::decide::{Action, MAX_REPAIRS, SETTLE_TIME, SocketHistory};
+use crate::kubelet_view::KubeletClient;
+use crate::look::{self, Observation, Observer, Socket};
+use crate::registry_check::RegistryCheck;
+use crate::repair_counts::{RepairCounts, RepairKey};
 use crate::{act, kubelet_log, status};
 
-/// Neither a socket's death nor a lost registration makes an event.
-const RESCAN: Duration = Duration::from_secs(30);
-/// While something is pending.
-const RECHECK: Duration = Duration::from_secs(2);
+/// Neither a socket's death nor a lost registration makes an inotify event.
+const RESCAN_INTERVAL: Duration = Duration::from_secs(30);
+/// How soon to check the result of a repair.
+const RECHECK_INTERVAL: Duration = Duration::from_secs(2);
 /// Lets a burst of events end, and a plugin that has just bound its socket start to listen.
 const DEBOUNCE: Duration = Duration::from_millis(100);
+/// This is longer than a connection takes to time out, so that a down API server differs from a slow one.
+const QUERY_TIMEOUT: Duration = Duration::from_secs(8);
 
-/// Longer than a connection takes to time out, so that down can be told from slow.
-const WITNESS_PATIENCE: Duration = Duration::from_secs(8);
-
-pub async fn run(settings: &Settings, options: Run) -> anyhow::Result<Outcome> {
+pub async fn run(
+    reporter: &Reporter,
+    settings: &Settings,
+    options: Run,
+) -> anyhow::Result<Outcome> {
     let stop = Stop::listen()?;
     let mut watcher = Watcher {
+        reporter,
         settings,
         options,
-        observer: Observer::new(settings, WITNESS_PATIENCE),
+        observer: Observer::new(KubeletClient::new(reporter, settings, QUERY_TIMEOUT)),
         watch: FolderWatch::default(),
-        tracks: None,
-        removed_unknown: None,
-        tally: Tally::load(&settings.run_dir),
+        registry: RegistryCheck::default(),
+        histories: None,
+        removed_unknown_at: None,
+        counts: RepairCounts::load(&settings.run_dir),
     };
     match stop.or(watcher.run()).await {
         Some(result) => result,
@@ -51,248 +58,242 @@ pub async fn run(settings: &Settings, options: Run) -> anyhow::Result<Outcome> {
 }
 
 struct Watcher<'a> {
+    reporter: &'a Reporter,
     settings: &'a Settings,
     options: Run,
     observer: Observer<'a>,
     watch: FolderWatch,
+    registry: RegistryCheck,
     /// `None` until the first pass has ended.
-    tracks: Option<HashMap<(PathBuf, Pair), Track>>,
-    /// When we last removed a dead socket whose plugin we did not know, beside a kubelet.
-    removed_unknown: Option<Instant>,
-    tally: Tally,
+    histories: Option<HashMap<(PathBuf, RepairKey), SocketHistory>>,
+    /// When a dead socket whose plugin was unknown was last removed under a running kubelet.
+    removed_unknown_at: Option<Instant>,
+    counts: RepairCounts,
 }
 
 #[derive(Default)]
-struct Pass {
-    problems: Vec<String>,
-    /// The sockets that are unknown or refused, as any is until the API server and the kubelet answer.
-    unknown: Vec<String>,
-    /// How soon to look again, if something is pending.
-    pending: Option<Duration>,
-    /// The same for what `--once` does not wait for.
-    idle: Option<Duration>,
+struct PassResult {
+    problems: Vec<Problem>,
+    /// How soon an action or its result is due. `--once` waits for this.
+    pending_in: Option<Duration>,
+    /// How soon to look again for another reason. `--once` does not wait for this.
+    poll_in: Option<Duration>,
 }
 
-impl Pass {
-    fn look_again_in(&mut self, wait: Duration) {
-        self.pending = Some(self.pending.unwrap_or(RESCAN).min(wait));
+impl PassResult {
+    fn add_pending(&mut self, wait: Duration) {
+        self.pending_in = Some(self.pending_in.unwrap_or(RESCAN_INTERVAL).min(wait));
+    }
+
+    fn add_poll(&mut self, wait: Option<Duration>) {
+        self.poll_in = self.poll_in.into_iter().chain(wait).min();
     }
 }
 
 impl Watcher<'_> {
     async fn run(&mut self) -> anyhow::Result<Outcome> {
-        let mut lasting = Lasting::default();
+        let mut open = self.reporter.open_problems();
         loop {
-            let pass = match self.pass().await {
-                Err(error) if self.options.flags.once => return Err(error),
-                Err(error) => Pass { problems: vec![format!("{error:#}")], ..Pass::default() },
-                Ok(pass) => pass,
-            };
+            let mut result = PassResult::default();
+            match self.pass(&mut result).await {
+                Ok(()) => self.reporter.pass_succeeded(),
+                Err(error) if self.options.flags.once => return Err(error.into()),
+                Err(error) => {
+                    result.problems.push(look::unreadable(self.settings.kubelet.root(), error));
+                }
+            }
             systemd::ready();
-            let outcome =
-                Outcome::attention_if(!pass.problems.is_empty() || !pass.unknown.is_empty());
-            lasting.set_with_waits(
-                pass.problems.into_iter().chain(self.watch.failure().map(|it| it.to_string())),
-                pass.unknown,
-            );
-            if self.options.flags.once && pass.pending.is_none() {
+            let outcome = Outcome::attention_if(!result.problems.is_empty());
+            open.set(result.problems.into_iter().chain(self.watch.failure()));
+            if self.options.flags.once && result.pending_in.is_none() {
                 return Ok(outcome);
             }
-            let idle = pass.idle.unwrap_or(RESCAN);
-            systemd::idle(self.watch.changed(pass.pending.unwrap_or(idle).min(idle))).await;
+            let pause = result.pending_in.into_iter().chain(result.poll_in).min();
+            systemd::idle(self.watch.changed(pause.unwrap_or(RESCAN_INTERVAL))).await;
             tokio::time::sleep(DEBOUNCE).await;
         }
     }
 
-    async fn pass(&mut self) -> anyhow::Result<Pass> {
+    async fn pass(&mut self, result: &mut PassResult) -> io::Result<()> {
         let kubelet = &self.settings.kubelet;
-        self.watch.add(durable::parent(&kubelet.pod_resources_socket()));
-        let Walk { sockets, parked, errors } = walk::walk(kubelet, Some(&mut self.watch))?;
-        let mut pass = Pass { problems: errors, ..Pass::default() };
-        if self.unpark(&parked, &mut pass) {
-            return Box::pin(self.pass()).await;
+        let files = self.scan(result)?;
+        let running = look::running_kubelet(kubelet)?;
+        result.problems.splice(..0, self.registry.check(&kubelet.plugins_registry(), running));
+        let observation = self.observe(files, running).await;
+
+        let (now, earlier) = (Instant::now(), self.histories.take());
+        let after_removal = self.removed_unknown_at.is_some_and(|at| now - at < SETTLE_TIME);
+        let mut decided = Vec::new();
+        for (socket, assessment) in observation.sockets.iter().zip(assess(&observation)) {
+            let key = (socket.file.path.clone(), (socket.file.id, running));
+            let known = earlier.as_ref().and_then(|histories| histories.get(&key).cloned());
+            let mut history = known.unwrap_or_else(|| {
+                SocketHistory::new(self.counts.of(key.1), earlier.is_some(), now)
+            });
+            let assessment =
+                history.update(socket, assessment, &observation.view, after_removal, now);
+            result.add_poll(history.api_check_in(now));
+            let action = history.decide(socket, running.is_some(), self.options.delays, now);
+            decided.push((socket, key, history, assessment, action));
         }
 
-        let running = look::kubelet_identity(kubelet)?;
-        let sight = if running.is_some() || self.options.flags.once {
-            // The kubelet has started, so there is nothing to hold it back for.
-            systemd::ready();
-            self.observer.look(sockets, running).await
-        } else {
-            // This is the pass that the kubelet waits for, so it asks nobody anything.
-            let sockets = sockets
-                .into_iter()
-                .filter(|found| !found.deprecated)
-                .map(|found| Socket { found, ..Socket::default() });
-            Sight { sockets: sockets.collect(), ..Sight::default() }
-        };
-
-        let (now, earlier) = (Instant::now(), self.tracks.take());
-        let after_removal = self.removed_unknown.is_some_and(|removed| now - removed < SETTLE);
-        let mut judged = Vec::new();
-        for (socket, finding) in sight.sockets.iter().zip(assess(&sight)) {
-            let key = (socket.found.path.clone(), (socket.found.identity, running));
-            let known = earlier.as_ref().and_then(|tracks| tracks.get(&key).copied());
-            let mut track =
-                known.unwrap_or_else(|| Track::new(self.tally.of(key.1), earlier.is_some(), now));
-            let finding = track.observe(socket, finding, &sight.account, after_removal, now);
-            pass.idle = pass.idle.into_iter().chain(track.asks_api_in(now)).min();
-            let action = track.decide(socket, running.is_some(), self.options.patience, now);
-            judged.push((socket, key, track, finding, action));
-        }
-
-        // Not for a plugin in its grace period: every boot has those, and is busy enough.
-        let in_question = judged.iter().filter(|(socket, _, track, finding, action)| {
-            finding.is_unexplained() && !matches!(action, Action::Wait(_))
-                || track.wants_log(socket, now)
+        // The log is not searched for a plugin in its grace period, because every boot has those.
+        let to_search = decided.iter().filter(|(socket, _, history, assessment, action)| {
+            (assessment.is_lost() && !matches!(action, Action::Wait(_)))
+                || history.is_log_check_due(socket, now)
         });
-        let refusals =
-            kubelet_log::refusals(kubelet, in_question.map(|it| &it.0.found).collect()).await;
+        let to_search = to_search.map(|(socket, ..)| &socket.file).collect();
+        let refusals = kubelet_log::refusals(kubelet, to_search).await;
 
-        let (mut tracks, mut states) = (HashMap::new(), Vec::new());
-        for (socket, key, mut track, finding, action) in judged {
-            let refusal = refusals.get(&socket.found.path);
-            if track.wants_log(socket, now) {
-                track.note_log(refusal.is_some());
-                refusal.inspect(|_| pass.look_again_in(Duration::ZERO));
+        let (mut histories, mut states) = (HashMap::new(), Vec::new());
+        for (socket, key, mut history, assessment, action) in decided {
+            let refusal = refusals.get(&socket.file.path);
+            if history.is_log_check_due(socket, now) {
+                history.record_log_check(refusal.is_some());
+                refusal.inspect(|_| result.add_pending(Duration::ZERO));
             }
-            pass.idle = pass.idle.into_iter().chain(track.reads_log_in(socket, now)).min();
-            let finding = finding.with_refusal(refusal);
-            if !self.carry_out(action, (socket, &sight), &finding, &mut track, &mut pass) {
-                states.push(finding.state);
-                tracks.insert(key, track);
-            } else if running.is_some() && !matches!(socket.info, Some(Ok(_))) {
-                self.removed_unknown = Some(Instant::now());
+            result.add_poll(history.log_check_in(socket, now));
+            let (state, assessment) = (assessment.state, assessment.with_refusal(refusal));
+            if !self.execute(action, socket, &observation, assessment, &mut history, result) {
+                states.push(state);
+                result.problems.extend(history.repair_failure.clone());
+                histories.insert(key, history);
+            } else if running.is_some() && socket.plugin().is_none() {
+                self.removed_unknown_at = Some(Instant::now());
             }
         }
-        if self.removed_unknown.is_some_and(|removed| removed.elapsed() < SETTLE) {
-            pass.idle = Some(RECHECK / 2);
+        if self.removed_unknown_at.is_some_and(|at| at.elapsed() < SETTLE_TIME) {
+            result.add_poll(Some(RECHECK_INTERVAL / 2));
         }
         if !self.options.flags.dry_run {
-            let saved = self.tally.replace(
-                &self.settings.run_dir,
-                tracks.iter().map(|((_, pair), track)| (*pair, track.repairs)),
-            );
-            pass.problems
-                .extend(saved.err().map(|error| format!("cannot keep count of repairs: {error}")));
+            let counts = histories.iter().map(|((_, key), history)| (*key, history.repairs));
+            result.problems.extend(self.counts.save(&self.settings.run_dir, counts));
         }
-        self.tracks = Some(tracks);
-        metrics::pass_succeeded();
-        common::legacy::status(&status::summary(&states, running.is_some()));
-        Ok(pass)
+        self.histories = Some(histories);
+        self.reporter.set_status(&status::summary(&states, running.is_some()));
+        Ok(())
     }
 
-    /// Returns whether any socket moved, which outdates the walk.
-    fn unpark(&self, parked: &[PathBuf], pass: &mut Pass) -> bool {
-        let mut moved = false;
-        for path in parked {
-            match (!self.options.flags.dry_run).then(|| act::unpark(path)) {
-                None => pass
-                    .problems
-                    .push(format!("would put {} back: a repair was interrupted", path.display())),
-                Some(Ok(true)) => {
-                    let path = path.display();
-                    logging::change(
-                        "restore",
-                        "interrupted-repair",
-                        &path,
-                        format!("put {path} back: a repair was interrupted"),
-                    );
-                    moved = true;
-                }
-                Some(Ok(false)) => {}
-                Some(Err(error)) => {
-                    pass.problems.push(format!("cannot put {} back: {error}", path.display()))
+    /// Finds the sockets, after finishing any repair that was interrupted.
+    fn scan(&mut self, result: &mut PassResult) -> io::Result<Vec<PluginSocket>> {
+        let kubelet = &self.settings.kubelet;
+        self.watch.add(durable::parent(&kubelet.pod_resources_socket()));
+        loop {
+            let scan = plugin_registry::scan_all(kubelet, Some(&mut self.watch))?;
+            result.problems = look::scan_problems(&scan);
+            let mut has_moved = false;
+            for path in act::parked(&scan) {
+                match (!self.options.flags.dry_run).then(|| act::unpark(path)) {
+                    None => result.problems.push(act::left_renamed(path)),
+                    Some(Ok(false)) => {}
+                    Some(Ok(true)) => {
+                        let path = path.display();
+                        let message = format!("Renamed {path} back, after an interrupted repair.");
+                        let repair = Problem::repaired(Code::SocketLeftRenamed, path, message);
+                        self.reporter.repaired("restore", "interrupted-repair", repair);
+                        has_moved = true;
+                    }
+                    Some(Err(error)) => result.problems.push(failure(path, "renamed back", &error)),
                 }
             }
+            if !has_moved {
+                return Ok(scan.sockets);
+            }
         }
-        moved
     }
 
-    /// Returns whether the socket has gone.
-    fn carry_out(
+    async fn observe(
+        &mut self,
+        files: Vec<PluginSocket>,
+        kubelet: Option<SocketId>,
+    ) -> Observation {
+        if kubelet.is_some() || self.options.flags.once {
+            // The kubelet has started, so there is no reason to hold the boot back.
+            systemd::ready();
+            return self.observer.look(files, kubelet).await;
+        }
+        // The kubelet may be waiting for this pass, so it makes no calls.
+        let files = files.into_iter().filter(|file| !file.is_deprecated);
+        let sockets = files.map(|file| Socket { file, ..Socket::default() }).collect();
+        Observation { sockets, ..Observation::default() }
+    }
+
+    /// Returns whether the socket has been removed.
+    fn execute(
         &self,
         action: Action,
-        (socket, sight): (&Socket, &Sight),
-        finding: &Finding,
-        track: &mut Track,
-        pass: &mut Pass,
+        socket: &Socket,
+        observation: &Observation,
+        assessment: Assessment,
+        history: &mut SocketHistory,
+        result: &mut PassResult,
     ) -> bool {
-        let (path, reason, flags) =
-            (socket.found.path.display(), &finding.reason, self.options.flags);
-        // A plugin that crashes in a loop would otherwise keep `--once` waiting for ever.
-        let action = if flags.once && track.is_newcomer && matches!(action, Action::Wait(_)) {
-            Action::Nothing
-        } else {
-            action
-        };
-        match (action, track.handled) {
+        let (path, flags) = (socket.file.path.display(), self.options.flags);
+        let Assessment { state, reason, problem } = assessment;
+        match (action, history.acted_at) {
             (_, Some(_)) if flags.dry_run => {}
-            (_, Some(repaired))
-                if finding.state == State::Waiting && repaired.elapsed() < SETTLE =>
-            {
-                pass.look_again_in(RECHECK / 4)
+            (_, Some(at)) if state == State::Waiting && at.elapsed() < SETTLE_TIME => {
+                result.add_pending(RECHECK_INTERVAL / 4);
             }
-            (Action::Nothing, _) | (_, Some(_))
-                if matches!(finding.state, State::Unknown | State::Refused) =>
-            {
-                pass.unknown.extend(finding.advice(socket))
-            }
-            (Action::Nothing, _) | (_, Some(_)) => pass.problems.extend(finding.advice(socket)),
+            (Action::Nothing, _) | (_, Some(_)) => result.problems.extend(problem),
+            // A plugin that crashes in a loop would otherwise keep `--once` waiting for ever.
+            (Action::Wait(_), _) if flags.once && history.is_new => result.problems.extend(problem),
             (Action::Wait(left), _) => {
-                pass.look_again_in(if flags.once { left.min(RECHECK) } else { left })
+                result.add_pending(if flags.once { left.min(RECHECK_INTERVAL) } else { left });
             }
             (Action::Remove | Action::Repair, _) if flags.dry_run => {
-                let verb = if action == Action::Remove {
-                    "remove"
-                } else {
-                    "have the kubelet register again"
-                };
-                tracing::info!("would {verb} {path}: {reason}");
-                track.handled = Some(Instant::now());
+                let verb = if action == Action::Remove { "remove" } else { "re-register" };
+                tracing::info!("would {verb} {path}, because {reason}");
+                history.acted_at = Some(Instant::now());
             }
-            (Action::Remove, _) => match remove(socket, sight) {
-                Ok(true) => {
-                    logging::change(
-                        "remove",
-                        "dead-socket",
-                        &path,
-                        format!("removed {path}: it is dead"),
-                    );
-                    return true;
-                }
-                Ok(false) => {}
-                Err(error) => pass.problems.push(format!("cannot remove {path}: {error}")),
-            },
-            (Action::Repair, _) => {
-                // Counted even if it fails, so that failures back off and end too.
-                track.note_repair(Instant::now());
-                match act::register_again(&socket.found) {
-                    Ok(true) => {
-                        let count = format!("{} of {MOST_REPAIRS}", track.repairs.done);
-                        let message =
-                            format!("had the kubelet register {path} again ({count}): {reason}");
-                        logging::change("register", "lost-registration", &path, message);
-                    }
+            (Action::Remove, _) => {
+                match act::remove(&socket.file, is_superseded(socket, observation)) {
                     Ok(false) => {}
+                    Ok(true) => {
+                        let message = format!("Removed the dead socket {path}.");
+                        let repair = Problem::repaired(CommonCode::DeadSocket, path, message);
+                        self.reporter.repaired("remove", "dead-socket", repair);
+                        return true;
+                    }
                     Err(error) => {
-                        tracing::warn!("cannot have the kubelet register {path} again: {error}")
+                        result.problems.push(failure(&socket.file.path, "removed", &error))
                     }
                 }
-                if flags.once {
-                    track.handled = Some(Instant::now());
-                }
-                pass.look_again_in(RECHECK);
+            }
+            (Action::Repair, _) => {
+                self.register_again(socket, &reason, history);
+                history.acted_at = flags.once.then(Instant::now);
+                result.add_pending(RECHECK_INTERVAL);
             }
         }
         false
     }
+
+    fn register_again(&self, socket: &Socket, reason: &str, history: &mut SocketHistory) {
+        // A repair counts even if it fails, so that failures back off and end too.
+        history.record_repair(Instant::now());
+        match act::register_again(&socket.file) {
+            Ok(false) => {}
+            Ok(true) => {
+                let (path, done) = (socket.file.path.display(), history.repairs.done);
+                let message = format!(
+                    "Had the kubelet register {path} again ({done} of {MAX_REPAIRS}), because {reason}."
+                );
+                let repair = Problem::repaired(Code::RegistrationLost, path, message);
+                self.reporter.repaired("register", "lost-registration", repair);
+            }
+            Err(error) => {
+                let what = "renamed to make the kubelet register it again";
+                history.repair_failure = Some(failure(&socket.file.path, what, &error));
+            }
+        }
+    }
 }
 
-fn remove(socket: &Socket, sight: &Sight) -> std::io::Result<bool> {
-    if is_superseded(socket, sight) {
-        act::remove_unseen(&socket.found)
-    } else {
-        Ok(socket::remove_if_dead(&socket.found.path)? == socket::State::Dead)
-    }
+/// `what` continues "cannot be".
+fn failure(socket: &Path, what: &str, error: &io::Error) -> Problem {
+    let socket = socket.display();
+    let message = format!("The socket {socket} cannot be {what} ({error}).");
+    let remedy = "Fix that cause, and restart the plugin if it is needed.";
+    Problem::error(Code::SocketRepairFailed, socket, message, remedy)
 }

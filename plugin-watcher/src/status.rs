@@ -1,20 +1,22 @@
-//! `status`: each socket, its plugin and its state.
+//! `status`: lists each socket with its plugin and its state.
 
 use std::time::Duration;
 
-use common::legacy::Report;
-use common::report::Row;
-use common::text;
-use common::text::brief;
+use common::kubelet::plugin_registry;
+use common::report::{Report, Reporter, Row};
+use common::text::{self, brief};
 use serde::Serialize;
 
-use crate::assess::{State, assess};
+use crate::assess::{Assessment, State, assess};
 use crate::cli::Settings;
+use crate::kubelet_view::KubeletClient;
 use crate::look::{self, Observer};
-use crate::repairs::Tally;
-use crate::{decide, kubelet_log, walk};
+use crate::repair_counts::RepairCounts;
+use crate::{act, decide, kubelet_log};
 
-/// What the plugin says of itself is null if it has not said.
+const QUERY_TIMEOUT: Duration = Duration::from_millis(1500);
+
+/// The plugin's own fields are null if it has not answered.
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Item {
@@ -25,7 +27,8 @@ pub struct Item {
     endpoint: Option<String>,
     state: State,
     reason: String,
-    way_out: Option<&'static str>,
+    #[serde(rename = "wayOut")]
+    remedy: Option<String>,
     repairs: u32,
     /// The table's paths are relative to this.
     #[serde(skip)]
@@ -52,57 +55,51 @@ impl Row for Item {
         [cell(Some(&self.socket))]
             .into_iter()
             .chain(plugin.map(cell))
-            .chain([self.state.name().into()])
+            .chain([self.state.to_string()])
             .collect()
     }
 }
 
-pub async fn report(settings: &Settings) -> anyhow::Result<Report<Item>> {
-    let walk = walk::walk(&settings.kubelet, None)?;
-    let kubelet = look::kubelet_identity(&settings.kubelet)?;
-    let sight =
-        Observer::new(settings, Duration::from_millis(1500)).look(walk.sockets, kubelet).await;
-    let tally = Tally::load(&settings.run_dir);
+pub async fn report(reporter: &Reporter, settings: &Settings) -> anyhow::Result<Report<Item>> {
+    let scan = plugin_registry::scan_all(&settings.kubelet, None)?;
+    let mut problems = look::scan_problems(&scan);
+    problems.extend(act::parked(&scan).map(|path| act::left_renamed(path)));
+    let kubelet = look::running_kubelet(&settings.kubelet)?;
+    let client = KubeletClient::new(reporter, settings, QUERY_TIMEOUT);
+    let observation = Observer::new(client).look(scan.sockets, kubelet).await;
 
-    let mut report = Report { attention: walk.errors, ..Report::default() };
-    report.warnings.extend(walk.parked.iter().map(|path| {
-        format!("{} is left from a repair; `plugin-watcher run` sees to it", path.display())
-    }));
-    let judged = sight.sockets.iter().zip(assess(&sight)).map(|(socket, finding)| {
-        let repairs = tally.of((socket.found.identity, kubelet));
-        (socket, decide::correct(finding, repairs), repairs)
-    });
-    let judged: Vec<_> = judged.collect();
-    let unexplained = judged.iter().filter(|(_, finding, _)| finding.is_unexplained());
-    let refusals =
-        kubelet_log::refusals(&settings.kubelet, unexplained.map(|it| &it.0.found).collect()).await;
-    for (socket, finding, repairs) in judged {
-        let finding = finding.with_refusal(refusals.get(&socket.found.path));
-        let path = socket.found.path.display().to_string();
-        match finding.advice(socket) {
-            Some(advice) => report.attention.push(advice),
-            None if finding.state == State::Unknown => {
-                report.warnings.push(format!("{path} is unknown: {}", finding.reason))
-            }
-            None => {}
-        }
-        let info = socket.info.as_ref().and_then(|info| info.as_ref().ok());
-        report.items.push(Item {
-            socket: path,
+    let counts = RepairCounts::load(&settings.run_dir);
+    let assessed =
+        observation.sockets.iter().zip(assess(&observation)).map(|(socket, assessment)| {
+            let repairs = counts.of((socket.file.id, kubelet));
+            (socket, decide::apply_repairs(socket, assessment, repairs), repairs)
+        });
+    let assessed: Vec<_> = assessed.collect();
+    let lost = assessed.iter().filter(|(_, it, _)| it.is_lost()).map(|(socket, ..)| &socket.file);
+    let refusals = kubelet_log::refusals(&settings.kubelet, lost.collect()).await;
+
+    let mut items = Vec::new();
+    for (socket, assessment, repairs) in assessed {
+        let Assessment { state, reason, problem } =
+            assessment.with_refusal(refusals.get(&socket.file.path));
+        let info = socket.plugin();
+        items.push(Item {
+            socket: socket.file.path.display().to_string(),
             r#type: info.map(|info| info.kind.clone()),
             name: info.map(|info| info.name.clone()),
             versions: info.map(|info| info.versions.clone()),
             endpoint: info.map(|info| info.endpoint.display().to_string()),
-            state: finding.state,
-            reason: finding.reason,
-            way_out: finding.way_out,
+            state,
+            reason,
+            remedy: problem.as_ref().map(|problem| problem.remedy.clone()),
             repairs: repairs.done,
             root: format!("{}/", settings.kubelet.root().display()),
         });
+        // An API server that is down is one problem, however many drivers it affects.
+        problems.extend(problem.filter(|problem| !problems.contains(problem)));
     }
-    report.summary =
-        summary(&report.items.iter().map(|item| item.state).collect::<Vec<_>>(), kubelet.is_some());
-    Ok(report)
+    let states: Vec<_> = items.iter().map(|item| item.state).collect();
+    Ok(Report { summary: summary(&states, kubelet.is_some()), items, problems })
 }
 
 pub fn summary(states: &[State], kubelet_runs: bool) -> String {

@@ -1,4 +1,4 @@
-//! The executable on a temporary kubelet root.
+//! Runs the executable on a temporary kubelet root.
 #![cfg(test)]
 
 use std::fs;
@@ -13,6 +13,8 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tempfile::TempDir;
 
+const STATE: &str = "state";
+
 fn watcher(root: &Path, line: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_plugin-watcher"));
     command
@@ -21,6 +23,7 @@ fn watcher(root: &Path, line: &str) -> Command {
         .env("RELIGHT_CONFIG_DIR", root)
         .env("RELIGHT_KUBELET_ROOT", root);
     command.env("RELIGHT_RUN_DIR", root.join("run")).env("RELIGHT_KUBECONFIG", root.join("none"));
+    command.env("RELIGHT_STATE_DIR", root.join(STATE));
     command
 }
 
@@ -50,6 +53,7 @@ fn tree(root: &Path) -> Vec<String> {
         .unwrap();
     let mut paths: Vec<_> =
         String::from_utf8(found.stdout).unwrap().split_terminator('\0').map(String::from).collect();
+    paths.retain(|path| !path.starts_with(STATE));
     paths.sort();
     paths
 }
@@ -82,9 +86,11 @@ fn dead_sockets_go_and_nothing_else_does() {
     assert_eq!(
         run(root, "run --once").status.code(),
         Some(3),
-        "the link and the mute socket need a person"
+        "the link and the silent socket need a person"
     );
     assert_eq!(tree(root), kept);
+    let repairs = String::from_utf8(run(root, "repairs").stdout).unwrap();
+    assert_eq!(repairs.matches("DeadSocket").count(), 2, "{repairs}");
 }
 
 /// A daemon that is killed when the test ends.
@@ -113,12 +119,12 @@ fn beside_a_running_kubelet_a_dead_socket_stays_until_its_time() {
     let _kubelet = listen(root, "pod-resources/kubelet.sock");
     dead(root, "plugins_registry/dead.sock");
     // It has ended its first pass when it complains of this one.
-    let _mute = listen(root, "plugins_registry/mute.sock");
+    let _silent = listen(root, "plugins_registry/silent.sock");
     let mut patient =
         Daemon(watcher(root, "run --dead-after 1h").stderr(Stdio::piped()).spawn().unwrap());
     let first = BufReader::new(patient.0.stderr.take().unwrap()).lines().next().unwrap().unwrap();
     assert!(
-        first.contains("not answering") && root.join("plugins_registry/dead.sock").exists(),
+        first.contains("PluginNotAnswering") && root.join("plugins_registry/dead.sock").exists(),
         "{first}"
     );
     run(root, "run --once --dead-after 10ms");

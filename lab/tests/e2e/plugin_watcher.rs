@@ -1,4 +1,4 @@
-//! plugin-watcher.
+//! Tests of plugin-watcher, with a real kubelet and other vendors' plugins played by the lab.
 
 use anyhow::{Result, ensure};
 use relight_lab::manifests::with;
@@ -11,7 +11,7 @@ crate::runner::tests! {
         beside_a_kubelet_it_removes_the_dead_repairs_the_lost_and_leaves_the_healthy,
         removing_a_dead_socket_does_not_cost_its_successor_its_registration,
         repairs_of_a_device_that_is_really_unhealthy_end,
-        a_driver_that_met_the_kubelet_with_the_api_down_is_repaired_despite_its_old_entry,
+        a_driver_that_registered_with_the_api_down_is_repaired_despite_its_old_entry,
         a_deleted_csinode_comes_back_and_a_refusal_of_our_driver_is_explained,
         status_has_a_state_for_whatever_a_plugin_does;
 }
@@ -127,9 +127,9 @@ fn beside_a_kubelet_it_removes_the_dead_repairs_the_lost_and_leaves_the_healthy(
 fn removing_a_dead_socket_does_not_cost_its_successor_its_registration(
     Namespace { lab, .. }: &Namespace<'_>,
 ) -> Result<()> {
-    let old = Vendor::start(lab, &[device("old"), csi("witness")])?;
+    let old = Vendor::start(lab, &[device("old"), csi("marker")])?;
     old.await_count("old stream", 1)?;
-    old.await_count("witness registered", 1)?;
+    old.await_count("marker registered", 1)?;
     configure(lab, "RELIGHT_DEAD_AFTER=5s RELIGHT_GRACE=1h")?;
     wait::until("the daemon knows them", || {
         lab.try_sh(&format!("systemctl show {UNIT} -P StatusText"))?.expect(0, "4 sockets")
@@ -140,7 +140,7 @@ fn removing_a_dead_socket_does_not_cost_its_successor_its_registration(
 
     // The two dead sockets go in one pass, so the kubelet has dealt with both when the driver has gone.
     wait::until("the kubelet has let the driver go", || {
-        ensure!(!lab.kubectl("get csinode node1 -o yaml")?.contains("witness"));
+        ensure!(!lab.kubectl("get csinode node1 -o yaml")?.contains("marker"));
         Ok(())
     })?;
     lab.sh(&format!("test ! -e {REGISTRY}/old"))?;
@@ -158,10 +158,11 @@ fn repairs_of_a_device_that_is_really_unhealthy_end(
     vendor.await_count("sick stream", 1)?;
     lab.try_sh("plugin-watcher run --once --grace 1s")?.expect(3, "(1 of 3)")?;
     configure(lab, "RELIGHT_GRACE=1s")?;
-    lab.await_log(UNIT, "also after 3 repairs")?;
+    lab.await_log(UNIT, "RegistrationRetriesExhausted")?;
     vendor.await_count("sick registered", 4)?;
 
-    lab.try_sh("plugin-watcher run --once --grace 0s")?.expect(3, "also after 3 repairs")?;
+    lab.try_sh("plugin-watcher run --once --grace 0s")?
+        .expect(3, "RegistrationRetriesExhausted")?;
     ensure!(
         item(&await_states(lab, &[("sick", "waiting")])?, "sick")["repairs"] == 3
             && vendor.count("sick registered")? == 4
@@ -170,7 +171,7 @@ fn repairs_of_a_device_that_is_really_unhealthy_end(
     configure(lab, "")
 }
 
-fn a_driver_that_met_the_kubelet_with_the_api_down_is_repaired_despite_its_old_entry(
+fn a_driver_that_registered_with_the_api_down_is_repaired_despite_its_old_entry(
     Namespace { lab, .. }: &Namespace<'_>,
 ) -> Result<()> {
     let before = Vendor::start(lab, &[csi("early"), csi("unseen")])?;
@@ -187,7 +188,7 @@ fn a_driver_that_met_the_kubelet_with_the_api_down_is_repaired_despite_its_old_e
         lab.sh("grep -c 'owed.: true' /run/relight/plugin-watcher/repairs.json")
     })?;
 
-    // Of this one's refusal the daemon can learn only from the kubelet's log.
+    // The daemon can learn of this one's refusal only from the kubelet's log.
     lab.sh(&format!("systemctl stop {UNIT}"))?;
     let unseen = Vendor::start(lab, &[csi("unseen")])?;
     unseen.await_count("unseen refused", 1)?;
@@ -196,7 +197,7 @@ fn a_driver_that_met_the_kubelet_with_the_api_down_is_repaired_despite_its_old_e
     lab.sh(&format!("systemctl start {UNIT}"))?;
     vendor.await_count("early registered", 1)?;
     unseen.await_count("unseen registered", 1)?;
-    lab.await_log(UNIT, "unseen again (1 of 3): the kubelet met it while the API server was down")?;
+    lab.await_log(UNIT, "unseen again (1 of 3), because its registration failed while the API")?;
     unseen.remove()?;
     vendor.remove()?;
     await_states(lab, &[("local.csi.relight.dev@reg.sock", "registered")])?;
@@ -221,7 +222,7 @@ fn a_deleted_csinode_comes_back_and_a_refusal_of_our_driver_is_explained(
     lab.sh(&format!("systemctl kill -s STOP {UNIT}"))?;
     lab.kubectl("delete csinode node1")?;
     let said = lab.try_sh("plugin-watcher status")?.expect(3, "the CSINode is missing")?.stdout;
-    ensure!(!said.contains("--node-name"), "{said}");
+    ensure!(!said.contains("NodeNotFound"), "{said}");
     lab.sh(&format!("systemctl kill -s CONT {UNIT}"))?;
     wait::until("the CSINode lists the driver again", || {
         // A change in the folder spares the test the daemon's half minute between two looks.
@@ -297,12 +298,9 @@ fn status_has_a_state_for_whatever_a_plugin_does(
         ) == expected
     );
 
-    let table = lab
-        .try_sh("plugin-watcher status")?
-        .expect(3, "point its registrar at plugins_registry")?
-        .stdout;
+    let table = lab.try_sh("plugin-watcher status")?.expect(3, "PluginInDeprecatedFolder")?.stdout;
     ensure!(!table.contains('\u{1b}') && !table.contains("\nNeeds attention: nothing"), "{table}");
-    lab.await_log(UNIT, "misplaced is in the deprecated folder")?;
+    lab.await_log(UNIT, "misplaced, because no kubelet since 1.16")?;
     vendor.remove()?;
     first.remove()?;
     lab.sh(&format!(

@@ -1,4 +1,4 @@
-//! `plugin-watcher stand-in`.
+//! Tests of `plugin-watcher stand-in`, which plays the kubelet's side of registration.
 
 use std::collections::BTreeMap;
 
@@ -88,8 +88,8 @@ fn it_and_the_real_kubelet_give_the_same_verdicts(
     ];
 
     lab.sh("systemctl stop plugin-watcher")?;
-    start(lab, "judge", "")?;
-    let judge = |place: fn(Value) -> Value| {
+    start(lab, "stand-in", "")?;
+    let verdicts_in = |place: fn(Value) -> Value| {
         let mut all = BTreeMap::new();
         let mut vendors = Vec::new();
         for plugins in [&first, &second] {
@@ -101,12 +101,12 @@ fn it_and_the_real_kubelet_give_the_same_verdicts(
         vendors.into_iter().try_for_each(Vendor::remove).map(|()| all)
     };
     let (real, ours) =
-        (judge(|plugin| plugin)?, judge(|plugin| moved(plugin, "plugins_registry"))?);
+        (verdicts_in(|plugin| plugin)?, verdicts_in(|plugin| moved(plugin, "plugins_registry"))?);
     let differ: Vec<_> =
         real.iter().filter(|(id, verdict)| ours.get(*id) != Some(verdict)).collect();
     ensure!(differ.is_empty(), "the kubelet alone says {differ:?}");
     ensure!(real.values().filter(|verdict| *verdict == "registered").count() == 10, "{real:?}");
-    lab.sh("systemctl stop judge; systemctl start plugin-watcher").map(drop)
+    lab.sh("systemctl stop stand-in; systemctl start plugin-watcher").map(drop)
 }
 
 fn our_own_plugins_pass_and_a_live_kubelets_folder_is_refused(
@@ -185,7 +185,7 @@ fn legacy_rules_watch_the_old_folder_and_speak_csi_0_3(
     lab.try_sh(&stand_in)?.expect(3, "old.example.com ignored")?;
     ensure!(
         !vendor.log()?.contains(" re"),
-        "today's rules told a plugin in the old folder something"
+        "the current rules told a plugin in the old folder something"
     );
 
     lab.try_sh(&format!("{stand_in} --legacy"))?.expect(3, "only a CSI 0.x driver")?;

@@ -1,4 +1,4 @@
-//! What the kubelet does with each type of plugin once it has passed validation.
+//! Makes the calls that the kubelet makes to each type of plugin after validation.
 
 use std::time::Duration;
 
@@ -15,8 +15,8 @@ use super::step::Step;
 use crate::rules::{self, Accepted};
 
 // The kubelet's own limits.
-const CSI_PATIENCE: Duration = Duration::from_secs(120);
-pub const DIAL_PATIENCE: Duration = Duration::from_secs(10);
+const CSI_TIMEOUT: Duration = Duration::from_secs(120);
+pub const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
 const LONGEST_NODE_ID: usize = 256;
 
 pub fn version(accepted: &Accepted) -> String {
@@ -37,12 +37,12 @@ pub async fn register(
         Accepted::Csi(version) => {
             let node_id = if version.major() == 0 {
                 let mut driver = csi_v0::node_client::NodeClient::new(channel);
-                grpc::within(CSI_PATIENCE, driver.node_get_info(csi_v0::NodeGetInfoRequest {}))
+                grpc::within(CSI_TIMEOUT, driver.node_get_info(csi_v0::NodeGetInfoRequest {}))
                     .await
                     .map(|info| info.node_id)
             } else {
                 let mut driver = csi::node_client::NodeClient::new(channel);
-                grpc::within(CSI_PATIENCE, driver.node_get_info(csi::NodeGetInfoRequest {}))
+                grpc::within(CSI_TIMEOUT, driver.node_get_info(csi::NodeGetInfoRequest {}))
                     .await
                     .map(|info| info.node_id)
             };
@@ -55,12 +55,12 @@ pub async fn register(
             rules::check_driver_name(&info.name).map_err(anyhow::Error::msg)
         }
         Accepted::Device => {
-            let deadline = Instant::now() + DIAL_PATIENCE;
+            let deadline = Instant::now() + DIAL_TIMEOUT;
             while !socket::is_served(&info.endpoint).unwrap_or(false) && Instant::now() < deadline {
                 tokio::time::sleep(Duration::from_millis(100)).await;
             }
             let mut plugin = DevicePluginClient::new(channel);
-            grpc::within(DIAL_PATIENCE, plugin.get_device_plugin_options(Empty {}))
+            grpc::within(DIAL_TIMEOUT, plugin.get_device_plugin_options(Empty {}))
                 .await
                 .context("GetDevicePluginOptions failed")
                 .map(drop)
@@ -83,15 +83,15 @@ pub async fn list_devices(info: &Info, first_only: bool, print: &impl Fn(Step)) 
                 return Ok(());
             }
         }
-        Err(tonic::Status::ok("it has nothing more to say"))
+        Err(tonic::Status::ok("the plugin closed it"))
     };
     let reason =
-        match tokio::time::timeout(if first_only { DIAL_PATIENCE } else { Duration::MAX }, follow)
+        match tokio::time::timeout(if first_only { DIAL_TIMEOUT } else { Duration::MAX }, follow)
             .await
         {
             Ok(Ok(())) => return true,
             Ok(Err(status)) => common::text::brief(status.message()),
-            Err(_) => format!("no list in {DIAL_PATIENCE:?}"),
+            Err(_) => format!("no list in {DIAL_TIMEOUT:?}"),
         };
     print(Step::StreamEnded { reason });
     false

@@ -1,4 +1,4 @@
-//! `stand-in`: the kubelet's side of registration, with each step printed.
+//! `stand-in`: plays the kubelet's side of registration, and prints each step.
 
 mod handlers;
 mod session;
@@ -13,31 +13,35 @@ use anyhow::{bail, ensure};
 use common::disk::durable;
 use common::disk::folder_watch::FolderWatch;
 use common::kubelet::Kubelet;
-use common::legacy::logging::Lasting;
-use common::report::Outcome;
+use common::kubelet::plugin_registry::{self, PluginSocket, SocketId};
+use common::report::{OpenProblems, Outcome, Reporter};
 use common::systemd::Stop;
 use futures::StreamExt;
 use futures::future::{AbortHandle, abortable};
 use futures::stream::FuturesUnordered;
 
-use self::session::{Session, Stage};
+use self::session::{Session, Shared};
 use self::step::Printer;
 use crate::cli::StandIn;
+use crate::look;
 use crate::rules::Rules;
-use crate::walk::{self, Found, Identity};
 
-const RESCAN: Duration = Duration::from_secs(5);
+const RESCAN_INTERVAL: Duration = Duration::from_secs(5);
 
-pub async fn run(kubelet: &Kubelet, options: StandIn) -> anyhow::Result<Outcome> {
+pub async fn run(
+    reporter: &Reporter,
+    kubelet: &Kubelet,
+    options: StandIn,
+) -> anyhow::Result<Outcome> {
     let stop = Stop::listen()?;
-    let rules = if options.legacy { Rules::Legacy } else { Rules::Today };
-    let stage = Stage {
+    let rules = if options.legacy { Rules::Legacy } else { Rules::Current };
+    let shared = Shared {
         rules,
         once: options.once,
         printer: Printer::new(options.output),
         registered: RefCell::default(),
     };
-    match stop.or(follow(kubelet, &stage)).await {
+    match stop.or(follow(kubelet, &shared, reporter.open_problems())).await {
         Some(result) => result,
         None if options.once => bail!("stopped before every socket had a verdict"),
         None => Ok(Outcome::Fine),
@@ -45,43 +49,46 @@ pub async fn run(kubelet: &Kubelet, options: StandIn) -> anyhow::Result<Outcome>
 }
 
 /// Each socket has a session of its own, so its steps keep their order and it delays no other.
-async fn follow(kubelet: &Kubelet, stage: &Stage) -> anyhow::Result<Outcome> {
-    let (mut watch, mut lasting) = (FolderWatch::default(), Lasting::default());
-    let mut known: HashMap<PathBuf, (Identity, AbortHandle)> = HashMap::new();
+async fn follow(
+    kubelet: &Kubelet,
+    shared: &Shared,
+    mut open: OpenProblems,
+) -> anyhow::Result<Outcome> {
+    let mut watch = FolderWatch::default();
+    let mut known: HashMap<PathBuf, (SocketId, AbortHandle)> = HashMap::new();
     let mut sessions = FuturesUnordered::new();
     let mut outcome = Outcome::Fine;
     loop {
         watch.add(durable::parent(&kubelet.pod_resources_socket()));
-        let walk = walk::walk(kubelet, Some(&mut watch))?;
-        check_no_kubelet(kubelet, &walk.sockets)?;
-        lasting.set(walk.errors.into_iter().chain(watch.failure().map(|it| it.to_string())));
+        let scan = plugin_registry::scan_all(kubelet, Some(&mut watch))?;
+        check_no_kubelet(kubelet, &scan.sockets)?;
+        open.set(look::scan_problems(&scan).into_iter().chain(watch.failure()));
 
-        // Departures first, as in the kubelet, so that a successor is no duplicate.
+        // Removals come first, as in the kubelet, so that a plugin's new socket is not a duplicate.
         let present: HashMap<_, _> =
-            walk.sockets.iter().map(|found| (&found.path, found.identity)).collect();
-        for (path, (_, session)) in
-            known.extract_if(|path, (identity, _)| present.get(path) != Some(identity))
+            scan.sockets.iter().map(|found| (&found.path, found.id)).collect();
+        for (path, (_, session)) in known.extract_if(|path, (id, _)| present.get(path) != Some(id))
         {
             session.abort();
-            stage.deregister(&path);
+            shared.deregister(&path);
         }
-        for found in walk.sockets {
+        for found in scan.sockets {
             if !known.contains_key(&found.path) {
-                let (path, identity) = (found.path.clone(), found.identity);
-                let (session, handle) = abortable(Session { stage, found }.run());
-                known.insert(path, (identity, handle));
+                let (path, id) = (found.path.clone(), found.id);
+                let (session, handle) = abortable(Session { shared, found }.run());
+                known.insert(path, (id, handle));
                 sessions.push(session);
             }
         }
 
-        if stage.once && known.is_empty() {
+        if shared.once && known.is_empty() {
             tracing::warn!("there is no socket in {}", kubelet.plugins_registry().display());
             outcome = Outcome::NeedsAttention;
         }
-        let changed = watch.changed(RESCAN);
+        let changed = watch.changed(RESCAN_INTERVAL);
         tokio::pin!(changed);
         loop {
-            if (stage.once && sessions.is_empty()) || stage.printer.is_closed() {
+            if (shared.once && sessions.is_empty()) || shared.printer.is_closed() {
                 return Ok(outcome);
             }
             tokio::select! {
@@ -92,8 +99,9 @@ async fn follow(kubelet: &Kubelet, stage: &Stage) -> anyhow::Result<Outcome> {
     }
 }
 
-/// Two that register the same plugins would steal each other's streams, and one's refusal ends a registrar.
-fn check_no_kubelet(kubelet: &Kubelet, sockets: &[Found]) -> anyhow::Result<()> {
+/// Fails if a real kubelet has these plugins. The stand-in would take over its streams, and a refusal
+/// from the stand-in would make a registrar exit.
+fn check_no_kubelet(kubelet: &Kubelet, sockets: &[PluginSocket]) -> anyhow::Result<()> {
     // The folder, or any socket, may be a link into another kubelet's registry.
     let paths = sockets.iter().map(|found| found.path.clone()).chain([kubelet.plugins_registry()]);
     let real: Vec<_> = paths.filter_map(|path| path.canonicalize().ok()).collect();

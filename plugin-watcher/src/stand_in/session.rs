@@ -1,4 +1,4 @@
-//! One socket, from its finding to its verdict.
+//! Takes one socket through registration.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -8,6 +8,7 @@ use std::time::Duration;
 use common::grpc;
 use common::grpc::socket;
 use common::kubelet::plugin_info::{self, Info, Silence};
+use common::kubelet::plugin_registry::PluginSocket;
 use common::report::Outcome;
 use common::time::Backoff;
 use proto::registration::RegistrationStatus;
@@ -17,35 +18,34 @@ use tokio::time::Instant;
 use super::handlers;
 use super::step::{Printer, Step};
 use crate::rules::{self, Accepted, Rules};
-use crate::walk::Found;
 
 // The kubelet's own limits.
-const NOTIFY_PATIENCE: Duration = Duration::from_secs(5);
+const NOTIFY_TIMEOUT: Duration = Duration::from_secs(5);
 const LONGEST_PAUSE: Duration = Duration::from_secs(122);
 
 /// What all sessions share.
-pub struct Stage {
+pub struct Shared {
     pub rules: Rules,
     pub once: bool,
     pub printer: Printer,
-    /// By socket.
+    /// The registered plugins, by the paths of their sockets.
     pub registered: RefCell<HashMap<PathBuf, Plugin>>,
 }
 
-impl Stage {
-    /// As the kubelet does it: by name, so that a CSI or device plugin's successor goes too.
+impl Shared {
+    /// Like the kubelet, this goes by name, so a newer CSI or device plugin of that name goes too.
     pub fn deregister(&self, socket: &Path) {
         let mut registered = self.registered.borrow_mut();
         let Some(gone) = registered.remove(socket) else { return };
         self.printer.print(socket, Some(&gone.name), &Step::Deregistered);
-        let is_namesake = |other: &Plugin| {
+        let has_same_name = |other: &Plugin| {
             other.name == gone.name
                 && matches!(
                     (&gone.accepted, &other.accepted),
                     (Accepted::Csi(_), Accepted::Csi(_)) | (Accepted::Device, Accepted::Device)
                 )
         };
-        for (socket, other) in registered.extract_if(|_, other| is_namesake(other)) {
+        for (socket, other) in registered.extract_if(|_, other| has_same_name(other)) {
             self.printer.print(&socket, Some(&other.name), &Step::Deregistered);
         }
     }
@@ -57,54 +57,54 @@ pub struct Plugin {
 }
 
 pub struct Session<'a> {
-    pub stage: &'a Stage,
-    pub found: Found,
+    pub shared: &'a Shared,
+    pub found: PluginSocket,
 }
 
-enum End {
-    For(Outcome),
+enum Attempt {
+    Done(Outcome),
     /// The kubelet retries what fails up to validation, and nothing after it.
     Retry,
 }
 
 impl Session<'_> {
     pub async fn run(self) -> Outcome {
-        if !self.found.deprecated {
+        if !self.found.is_deprecated {
             self.print(None, Step::Found { deprecated_folder: false });
         }
         let mut backoff = Backoff::up_to(LONGEST_PAUSE);
         loop {
             match self.attempt().await {
-                End::For(outcome) => return outcome,
-                End::Retry if self.stage.once => return Outcome::NeedsAttention,
-                End::Retry => tokio::time::sleep(backoff.pause()).await,
+                Attempt::Done(outcome) => return outcome,
+                Attempt::Retry if self.shared.once => return Outcome::NeedsAttention,
+                Attempt::Retry => tokio::time::sleep(backoff.pause()).await,
             }
         }
     }
 
-    async fn attempt(&self) -> End {
-        let (found, rules) = (&self.found, self.stage.rules);
+    async fn attempt(&self) -> Attempt {
+        let (found, rules) = (&self.found, self.shared.rules);
         let info = match self.ask().await {
             Ok(info) => info,
             // The old folder is full of drivers' endpoints, and of dead sockets that nobody clears.
-            Err(silence)
-                if found.deprecated
-                    && (silence == Silence::NotAPlugin
-                        || !found.alive
-                        || (self.stage.once && rules == Rules::Today)) =>
+            Err(error)
+                if found.is_deprecated
+                    && (error == Silence::NotAPlugin
+                        || !found.is_live
+                        || (self.shared.once && rules == Rules::Current)) =>
             {
-                return End::For(Outcome::Fine);
+                return Attempt::Done(Outcome::Fine);
             }
-            Err(_) if found.deprecated && rules == Rules::Today => return End::Retry,
-            Err(silence) => {
+            Err(_) if found.is_deprecated && rules == Rules::Current => return Attempt::Retry,
+            Err(error) => {
                 let reason =
-                    if found.alive { silence.to_string() } else { "the socket is dead".into() };
+                    if found.is_live { error.to_string() } else { "the socket is dead".into() };
                 self.print(None, Step::Failed { reason });
-                return End::Retry;
+                return Attempt::Retry;
             }
         };
         let print = |step| self.print(Some(&info.name), step);
-        if found.deprecated {
+        if found.is_deprecated {
             self.print(None, Step::Found { deprecated_folder: true });
         }
         print(Step::Info {
@@ -112,22 +112,22 @@ impl Session<'_> {
             versions: info.versions.clone(),
             endpoint: info.endpoint.display().to_string(),
         });
-        if found.deprecated && rules == Rules::Today {
+        if found.is_deprecated && rules == Rules::Current {
             print(Step::Ignored {
                 reason:
                     "no kubelet since 1.16 looks in this folder; use plugins_registry, or --legacy"
                         .into(),
             });
-            return End::For(Outcome::NeedsAttention);
+            return Attempt::Done(Outcome::NeedsAttention);
         }
 
-        let accepted = match rules::validate(&info, rules, found.deprecated)
+        let accepted = match rules::validate(&info, rules, found.is_deprecated)
             .and_then(|accepted| self.claim(&info, accepted))
         {
             Ok(accepted) => accepted,
             Err(reason) => {
                 self.notify(&info, Err(reason)).await;
-                return End::Retry;
+                return Attempt::Retry;
             }
         };
         print(Step::Validated { version: handlers::version(&accepted) });
@@ -135,17 +135,17 @@ impl Session<'_> {
             .await
             .map_err(|error| format!("{error:#}"));
         if result.is_err() {
-            self.stage.registered.borrow_mut().remove(&found.path);
+            self.shared.registered.borrow_mut().remove(&found.path);
         }
-        let well = self.notify(&info, result).await
+        let is_ok = self.notify(&info, result).await
             && (accepted != Accepted::Device
-                || handlers::list_devices(&info, self.stage.once, &print).await);
-        End::For(Outcome::attention_if(!well))
+                || handlers::list_devices(&info, self.shared.once, &print).await);
+        Attempt::Done(Outcome::attention_if(!is_ok))
     }
 
-    /// Like the kubelet's dial, this bears with a socket that is bound and not listening yet.
+    /// Like the kubelet's dial, this waits for a socket that is bound and not listening yet.
     async fn ask(&self) -> Result<Info, Silence> {
-        let deadline = Instant::now() + handlers::DIAL_PATIENCE;
+        let deadline = Instant::now() + handlers::DIAL_TIMEOUT;
         loop {
             match plugin_info::ask(&self.found.path).await {
                 Err(Silence::NoAnswer(how))
@@ -160,9 +160,9 @@ impl Session<'_> {
         }
     }
 
-    /// Takes the plugin's name, which a CSI driver gets from another only with a higher version.
+    /// Reserves the plugin's name. A CSI driver can take it from another only with a higher version.
     fn claim(&self, info: &Info, accepted: Accepted) -> Result<Accepted, String> {
-        let mut registered = self.stage.registered.borrow_mut();
+        let mut registered = self.shared.registered.borrow_mut();
         for (socket, other) in registered.iter().filter(|(_, other)| other.name == info.name) {
             if let (Accepted::Csi(new), Accepted::Csi(old)) = (&accepted, &other.accepted)
                 && new <= old
@@ -187,8 +187,8 @@ impl Session<'_> {
             error: verdict.clone().err().unwrap_or_default(),
         };
         let mut plugin = RegistrationClient::new(grpc::channel(&self.found.path));
-        let told = grpc::within(NOTIFY_PATIENCE, plugin.notify_registration_status(status)).await;
-        let well = verdict.is_ok() && told.is_ok();
+        let told = grpc::within(NOTIFY_TIMEOUT, plugin.notify_registration_status(status)).await;
+        let is_ok = verdict.is_ok() && told.is_ok();
         self.print(
             Some(&info.name),
             verdict.map_or_else(|reason| Step::Refused { reason }, |()| Step::Registered),
@@ -199,10 +199,10 @@ impl Session<'_> {
                 Step::Failed { reason: format!("NotifyRegistrationStatus: {error:#}") },
             );
         }
-        well
+        is_ok
     }
 
     fn print(&self, name: Option<&str>, step: Step) {
-        self.stage.printer.print(&self.found.path, name, &step);
+        self.shared.printer.print(&self.found.path, name, &step);
     }
 }

@@ -35,7 +35,7 @@ pub enum Step {
     StreamEnded {
         reason: String,
     },
-    /// The plugin was told so.
+    /// The plugin was told that it is refused.
     Refused {
         reason: String,
     },
