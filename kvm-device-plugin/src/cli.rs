@@ -7,7 +7,8 @@ use common::kubelet::Kubelet;
 use common::report::Output;
 use common::settings::flags;
 
-use crate::device::{Device, Kind};
+use crate::device::Device;
+use crate::device_kind::Kind;
 
 const OWN_DOMAIN: &str = "devices.relight.dev";
 
@@ -49,21 +50,18 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// KVM first.
+    /// The devices to offer, with KVM first.
     pub fn devices(&self) -> Vec<Device> {
-        // Not under `--domain`: the kubelet stores these paths, so they must outlive a change of it.
+        // The kubelet stores these paths, so they must not change with `--domain`.
         let copies = self.kubelet.plugin_folder(OWN_DOMAIN).join("dev");
         let kinds: BTreeSet<_> = self.device.iter().copied().chain([Kind::Kvm]).collect();
         let device = |kind: Kind| Device {
             kind,
+            resource: format!("{}/{}", self.domain, kind.name()),
             host: self.host_root.join(kind.path().trim_start_matches('/')),
             copy: copies.join(kind.name()),
         };
         kinds.into_iter().map(device).collect()
-    }
-
-    pub fn resource(&self, kind: Kind) -> String {
-        format!("{}/{}", self.domain, kind.name())
     }
 }
 
@@ -94,7 +92,7 @@ mod tests {
 
     fn resources(line: &str) -> Result<Vec<String>, clap::Error> {
         let settings = Cli::try_parse_from(line.split(' '))?.settings;
-        Ok(settings.devices().iter().map(|device| settings.resource(device.kind)).collect())
+        Ok(settings.devices().into_iter().map(|device| device.resource).collect())
     }
 
     #[test]

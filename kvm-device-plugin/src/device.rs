@@ -1,61 +1,35 @@
-//! A device of the host, and the copy of its node that pods get.
+//! Checks a device of the host, and makes the copy of its node that pods get.
 
-use std::fs::Permissions;
+use std::ffi::CString;
+use std::fs::{File, Permissions};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::str::FromStr;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use common::disk::durable::{self, missing_is_fine};
+use common::problem::Problem;
+use kvm_ioctls::Kvm;
 use nix::errno::Errno;
 use nix::sys::stat::{Mode, SFlag, mknod};
 
+use crate::code::Code;
+use crate::device_kind::Kind;
 use crate::host::Host;
-use crate::kvm;
 
 const OPEN_TO_ALL: u32 = 0o666;
-
-/// Only these: each is made to be opened by unprivileged users, and shared among them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Kind {
-    Kvm,
-    Tun,
-    VhostNet,
-    VhostVsock,
-}
-
-impl Kind {
-    pub fn path(self) -> &'static str {
-        match self {
-            Self::Kvm => "/dev/kvm",
-            Self::Tun => "/dev/net/tun",
-            Self::VhostNet => "/dev/vhost-net",
-            Self::VhostVsock => "/dev/vhost-vsock",
-        }
-    }
-
-    /// The resource's name after the domain, which is KubeVirt's too.
-    pub fn name(self) -> &'static str {
-        self.path().rsplit('/').next().unwrap_or_default()
-    }
-}
-
-impl FromStr for Kind {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let mut all = [Self::Kvm, Self::Tun, Self::VhostNet, Self::VhostVsock].into_iter();
-        all.find(|kind| [kind.path(), kind.name()].contains(&text.trim()))
-            .ok_or("there are /dev/vhost-net, /dev/net/tun and /dev/vhost-vsock")
-    }
-}
+/// The kernel's documentation tells programs to refuse any other version.
+const KVM_API_VERSION: i32 = 12;
 
 #[derive(Clone, Debug)]
 pub struct Device {
     pub kind: Kind,
+    /// The extended resource that pods ask for.
+    pub resource: String,
+    /// The host's own node.
     pub host: PathBuf,
-    /// The runtime gives the container's node the mode of this one. It is open to all, in a folder
-    /// that only root can enter, so any user in a pod may use the device and nobody new on the host.
+    /// The runtime gives the container's node the mode of this one. It is open to all, so any user in a
+    /// pod can use the device. Only root can enter its folder, so no user on the host gains access.
     ///
     /// The runtime only reads its numbers, so `nodev` does no harm. The kubelet stores this path for
     /// each pod, so it must never change, and it stays when the daemon stops.
@@ -70,7 +44,7 @@ pub struct Fingerprint {
 }
 
 impl Device {
-    /// Cheap, unlike [`Self::examine`].
+    /// This is cheap, unlike [`Self::check`].
     pub fn fingerprint(&self, host: &Host) -> Fingerprint {
         let node = self
             .host
@@ -80,39 +54,62 @@ impl Device {
         Fingerprint { node, driver: host.has_driver(self.kind) }
     }
 
-    /// The device's number, if it works. For KVM this creates a VM.
-    pub fn examine(&self, host: &Host) -> anyhow::Result<u64> {
-        let path = self.host.display();
-        let Some(node) = missing_is_fine(fs_err::metadata(&self.host))? else {
-            bail!("{path} does not exist: {}", host.why_absent(self.kind));
+    /// Returns the device's number if it works. For KVM this creates a VM.
+    pub fn check(&self, host: &Host) -> Result<u64, Box<Problem>> {
+        let problem = |code, what: &str, remedy: &str| {
+            let (path, resource) = (self.host.display(), &self.resource);
+            let message = format!("{path} {what}, so pods cannot have {resource}.");
+            Box::new(Problem::error(code, resource, message, remedy))
         };
-        ensure!(
-            node.file_type().is_char_device(),
-            "{path} is not a character device; remove it, and reboot"
-        );
-        let device = match std::fs::File::options().read(true).write(true).open(&self.host) {
-            // Some distributions make the node whether or not there is a driver.
-            Err(error)
-                if matches!(
-                    error.raw_os_error().map(Errno::from_raw),
-                    Some(Errno::ENODEV | Errno::ENXIO)
-                ) =>
-            {
-                bail!("{path} has no driver: {}", host.why_absent(self.kind))
-            }
-            result => result.with_context(|| format!("cannot open {path}"))?,
+        let absent = |what: &str| {
+            let cause = host.why_absent(self.kind);
+            let mut problem = problem(cause.code, &format!("{what} ({})", cause.why), cause.remedy);
+            problem.command = cause.command;
+            problem
         };
+        let unusable = |what: String| {
+            let remedy = "Read the kernel's log, and stop any other hypervisor.";
+            problem(Code::DeviceUnusable, &what, remedy)
+        };
+        let node = match missing_is_fine(self.host.metadata()) {
+            Ok(Some(node)) => node,
+            Ok(None) => return Err(absent("does not exist")),
+            Err(error) => return Err(unusable(format!("cannot be examined ({error})"))),
+        };
+        if !node.file_type().is_char_device() {
+            let remedy = "Remove it, and reboot.";
+            return Err(problem(Code::DeviceUnusable, "is not a character device", remedy));
+        }
+        if let Err(error) = File::options().read(true).write(true).open(&self.host) {
+            return Err(match error.raw_os_error().map(Errno::from_raw) {
+                // Some distributions make the node whether or not there is a driver.
+                Some(Errno::ENODEV | Errno::ENXIO) => absent("has no driver"),
+                _ => unusable(format!("cannot be opened ({error})")),
+            });
+        }
         if self.kind == Kind::Kvm {
-            kvm::check(&device).with_context(|| path.to_string())?;
+            create_vm(&self.host)
+                .map_err(|error| unusable(format!("does not work ({error:#})")))?;
         }
         Ok(node.rdev())
     }
 
-    /// Makes the copy a node for device `number`. There is no moment at which it is absent.
-    pub fn expose(&self, number: u64) -> anyhow::Result<()> {
+    /// Makes the copy a node for the device `number`. An old copy is replaced in one step.
+    pub fn expose(&self, number: u64) -> Result<(), Box<Problem>> {
+        self.make_copy(number).map_err(|error| {
+            let resource = &self.resource;
+            let message = format!(
+                "The device node cannot be copied ({error:#}), so pods cannot have {resource}."
+            );
+            let remedy = "Check that the kubelet's disk has room and can be written.";
+            Problem::error(Code::DeviceCopyFailed, resource, message, remedy).into()
+        })
+    }
+
+    fn make_copy(&self, number: u64) -> anyhow::Result<()> {
         let folder = durable::parent(&self.copy);
         durable::create_folder(folder, 0o700)?;
-        // Only if need be: we watch this folder, and would wake ourselves.
+        // The daemon watches this folder, so a needless chmod would wake it in a loop.
         if fs_err::metadata(folder)?.mode() & 0o077 != 0 {
             fs_err::set_permissions(folder, Permissions::from_mode(0o700))?;
         }
@@ -126,6 +123,19 @@ impl Device {
         fs_err::set_permissions(&draft, Permissions::from_mode(OPEN_TO_ALL))?;
         fs_err::rename(&draft, &self.copy)?;
         Ok(durable::sync(folder)?)
+    }
+}
+
+/// Proves that KVM works, by creating a VM and dropping it.
+fn create_vm(device: &Path) -> anyhow::Result<()> {
+    let kvm = Kvm::new_with_path(CString::new(device.as_os_str().as_bytes())?)?;
+    let version = kvm.get_api_version();
+    ensure!(version == KVM_API_VERSION, "it does not answer as KVM, API version {KVM_API_VERSION}");
+    loop {
+        match kvm.create_vm() {
+            Err(error) if Errno::from_raw(error.errno()) == Errno::EINTR => {}
+            result => return result.map(drop).context("it cannot create a VM"),
+        }
     }
 }
 
@@ -145,8 +155,9 @@ mod tests {
     fn only_a_device_that_answers_as_kvm_is_healthy() {
         let folder = tempfile::tempdir().unwrap();
         let fault = |path: &Path| {
-            let device = Device { kind: Kind::Kvm, host: path.into(), copy: PathBuf::new() };
-            format!("{:#}", device.examine(&Host::at(folder.path())).unwrap_err())
+            let (resource, copy) = Default::default();
+            let device = Device { kind: Kind::Kvm, resource, host: path.into(), copy };
+            device.check(&Host::at(folder.path())).unwrap_err().message
         };
         let path = folder.path().join("kvm");
         assert!(fault(&path).contains("does not exist"));

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use sd_notify::NotifyState;
 
-/// What the last process left, by name. Only the first call returns anything.
+/// The sockets that the last process stored, by name. Only the first call returns anything.
 #[allow(unsafe_code, reason = "systemd passes descriptors by their numbers")]
 pub fn inherit() -> HashMap<String, OwnedFd> {
     static TAKEN: AtomicBool = AtomicBool::new(false);
@@ -25,15 +25,15 @@ pub fn inherit() -> HashMap<String, OwnedFd> {
 }
 
 /// Stores `socket` in place of whatever had that name.
-pub fn keep(name: &str, socket: impl AsFd) {
-    forget(name);
+pub fn store(name: &str, socket: impl AsFd) {
+    remove(name);
     let message = [NotifyState::FdStore, NotifyState::FdName(name)];
     if let Err(error) = sd_notify::notify_with_fds(&message, &[socket.as_fd()]) {
         tracing::warn!("cannot leave the socket {name} with systemd for the next restart: {error}");
     }
 }
 
-pub fn forget(name: &str) {
+pub fn remove(name: &str) {
     if let Err(error) = sd_notify::notify(&[NotifyState::FdStoreRemove, NotifyState::FdName(name)])
     {
         tracing::warn!("cannot take the socket {name} back from systemd: {error}");

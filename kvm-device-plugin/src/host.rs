@@ -1,13 +1,24 @@
-//! What the CPU and the kernel say about virtualisation.
+//! Finds out from the CPU and the kernel why a device is missing.
 
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 
-use crate::device::Kind;
+use common::problem::Problem;
+
+use crate::code::Code;
+use crate::device_kind::Kind;
 
 #[derive(Clone, Debug)]
 pub struct Host {
     root: PathBuf,
+}
+
+/// Why a device is missing, in the parts that its problem needs.
+pub struct Absence {
+    pub code: Code,
+    pub why: &'static str,
+    pub remedy: &'static str,
+    pub command: Option<String>,
 }
 
 /// Why there is no KVM.
@@ -17,7 +28,7 @@ enum Cause {
     Nested,
     Firmware,
     Cpu,
-    /// The CPU is no x86, and there KVM is built into the kernel.
+    /// The CPU is not an x86. There KVM is built into the kernel, so no module is missing.
     Unknown,
 }
 
@@ -35,41 +46,50 @@ impl Host {
         matches!(self.cause(), Cause::Module(_))
     }
 
-    /// With the way out.
-    pub fn why_absent(&self, kind: Kind) -> String {
-        match (kind, self.cause()) {
-            _ if self.has_driver(kind) => {
-                "the kernel has the device, and its node has gone; reload the module, or reboot"
-                    .into()
-            }
-            (Kind::Kvm, Cause::Module(module)) => format!(
-                "the module is not loaded; run `modprobe {module}`, and if that is refused, turn virtualisation on in the firmware"
+    pub fn why_absent(&self, kind: Kind) -> Absence {
+        let absence = |code, why, remedy| Absence { code, why, remedy, command: None };
+        let unavailable = |why, remedy| absence(Code::VirtualizationUnavailable, why, remedy);
+        let not_loaded = |module: &str, remedy| Absence {
+            command: Some(format!("modprobe {module}")),
+            ..absence(Code::KernelModuleNotLoaded, "its module is not loaded", remedy)
+        };
+        if self.has_driver(kind) {
+            let why = "the kernel has the device, but its node has gone";
+            return absence(Code::DeviceUnusable, why, "Reload the module, or reboot.");
+        }
+        match self.cause() {
+            _ if kind != Kind::Kvm => not_loaded(&kind.name().replace('-', "_"), "Load it."),
+            Cause::Module(module) => not_loaded(
+                module,
+                "Load it. If that is refused, turn on virtualisation in the firmware.",
             ),
-            (Kind::Kvm, Cause::Nested) => {
-                "this is a VM with nested virtualisation off; turn it on in the hypervisor".into()
+            Cause::Nested => unavailable(
+                "this is a VM with nested virtualisation off",
+                "Turn it on in the hypervisor.",
+            ),
+            Cause::Firmware => {
+                unavailable("virtualisation is off in the firmware", "Turn on VT-x or SVM there.")
             }
-            (Kind::Kvm, Cause::Firmware) => {
-                "virtualisation is off in the firmware; turn on VT-x or SVM there".into()
-            }
-            (Kind::Kvm, Cause::Cpu) => "the CPU has no support for virtualisation".into(),
-            (Kind::Kvm, Cause::Unknown) => {
-                "the kernel has no KVM, or was not started in hypervisor mode; its log says which"
-                    .into()
-            }
-            _ => format!(
-                "the module is not loaded; run `modprobe {}`",
-                kind.name().replace('-', "_")
+            Cause::Cpu => unavailable(
+                "the CPU has no support for virtualisation",
+                "Disable kvm-device-plugin on this node.",
+            ),
+            Cause::Unknown => unavailable(
+                "the kernel has no KVM, or was not started in hypervisor mode",
+                "Read the kernel's log, which says which.",
             ),
         }
     }
 
     /// A warning if a guest can read the host's memory through L1TF.
-    pub fn l1tf(&self) -> Option<String> {
-        let state =
-            std::fs::read_to_string(self.root.join("sys/devices/system/cpu/vulnerabilities/l1tf"))
-                .ok()?;
+    pub fn l1tf(&self) -> Option<Problem> {
+        let path = self.root.join("sys/devices/system/cpu/vulnerabilities/l1tf");
+        let state = std::fs::read_to_string(path).ok()?;
         state.to_lowercase().contains("vulnerable").then(|| {
-            format!("a guest can read this host's memory through L1TF ({}); if VM pods are not trusted, boot with l1tf=full", state.trim())
+            let message =
+                format!("A guest can read this host's memory through L1TF ({}).", state.trim());
+            let remedy = "If VM pods are not trusted, boot with l1tf=full.";
+            Problem::warning(Code::HostVulnerableToL1tf, "cpu", message, remedy)
         })
     }
 

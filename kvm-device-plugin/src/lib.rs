@@ -1,17 +1,18 @@
 //! Gives `/dev/kvm` to unprivileged pods.
 //!
 //! After a reboot the kubelet fails a device pod for good unless the plugin has already listed the
-//! same devices as healthy. So this plugin is no pod: it is waiting before the kubelet starts.
+//! same devices as healthy. So this plugin is a host service, which is ready before the kubelet starts.
 
 mod cli;
 mod code;
 mod device;
+mod device_kind;
 mod fd_store;
 mod handover;
 mod health;
 mod host;
-mod kvm;
 mod plugin;
+mod pod_resources;
 mod run;
 mod status;
 
@@ -20,18 +21,20 @@ use common::report::Outcome;
 
 pub use crate::cli::Cli;
 use crate::cli::Verb;
+use crate::code::Code;
 
 impl Daemon for Cli {
-    type Code = code::Code;
+    type Code = Code;
+
+    const FOUND_BY_STATUS: &[Code] =
+        &[Code::VirtualizationUnavailable, Code::KernelModuleNotLoaded];
 
     async fn execute(self, context: &Context) -> anyhow::Result<Outcome> {
         let Self { settings, verb } = self;
         settings.kubelet.check_access()?;
         match verb {
-            Verb::Run => run::run(&settings).await,
-            Verb::Status(output) => {
-                context.print_status(status::report(&settings).await.new_style(), output)
-            }
+            Verb::Run => run::run(&context.reporter, &settings).await,
+            Verb::Status(output) => context.print_status(status::report(&settings).await, output),
         }
     }
 }

@@ -1,19 +1,19 @@
-//! The device plugin service.
+//! The kubelet's device plugin API: `ListAndWatch` and `Allocate`.
 
 use std::pin::Pin;
-use std::sync::Arc;
 
 use proto::device_plugin::device_plugin_server::DevicePlugin;
 use proto::device_plugin::{
     AllocateRequest, AllocateResponse, ContainerAllocateResponse, DevicePluginOptions, DeviceSpec,
     Empty, ListAndWatchResponse,
 };
-use tokio::sync::{Notify, watch};
+use tokio::sync::watch;
 use tokio_stream::wrappers::WatchStream;
 use tokio_stream::{Stream, StreamExt};
 use tonic::{Request, Response, Result, Status};
 
-use crate::device::{Device, Kind};
+use crate::device::Device;
+use crate::device_kind::Kind;
 
 #[derive(Clone)]
 pub struct Plugin {
@@ -21,12 +21,12 @@ pub struct Plugin {
     pub slots: u16,
     pub healthy: watch::Receiver<bool>,
     /// Each open `ListAndWatch` stream holds a receiver of this.
-    pub listeners: watch::Sender<()>,
-    /// Tells the connection that this copy serves that it now carries a stream.
-    pub stream_opened: Arc<Notify>,
+    pub open_streams: watch::Sender<()>,
+    /// Each connection has its own. It turns true when `ListAndWatch` is called on that connection.
+    pub has_stream: watch::Sender<bool>,
 }
 
-/// The same on every boot and in every release: a pod is admitted again only if its ID is back.
+/// This must be the same in every boot and release, because a pod is admitted again only if its ID is back.
 fn slot_id(kind: Kind, slot: u16) -> String {
     format!("{}-{slot}", kind.name())
 }
@@ -37,8 +37,8 @@ impl Plugin {
             device,
             slots,
             healthy,
-            listeners: watch::Sender::new(()),
-            stream_opened: Arc::default(),
+            open_streams: watch::Sender::new(()),
+            has_stream: watch::Sender::new(false),
         }
     }
 
@@ -63,10 +63,10 @@ impl DevicePlugin for Plugin {
         &self,
         _: Request<Empty>,
     ) -> Result<Response<Self::ListAndWatchStream>> {
-        let (kind, slots, listener) = (self.device.kind, self.slots, self.listeners.subscribe());
-        self.stream_opened.notify_one();
+        let (kind, slots, receiver) = (self.device.kind, self.slots, self.open_streams.subscribe());
+        self.has_stream.send_replace(true);
         let lists = WatchStream::new(self.healthy.clone()).map(move |healthy| {
-            let _held_by_the_stream = &listener;
+            let _held_by_the_stream = &receiver;
             let health = if healthy { "Healthy" } else { "Unhealthy" };
             let devices = (0..slots).map(|slot| proto::device_plugin::Device {
                 id: slot_id(kind, slot),
@@ -105,7 +105,9 @@ mod tests {
 
     fn plugin() -> (watch::Sender<bool>, Plugin) {
         let (health, healthy) = watch::channel(true);
-        let device = Device { kind: Kind::Kvm, host: "/host".into(), copy: "/node".into() };
+        let resource = String::new();
+        let device =
+            Device { kind: Kind::Kvm, resource, host: "/host".into(), copy: "/node".into() };
         (health, Plugin::new(device, 2, healthy))
     }
 

@@ -1,4 +1,4 @@
-//! kvm-device-plugin.
+//! Tests of kvm-device-plugin. They need a host with KVM.
 
 use std::path::Path;
 use std::process::Command;
@@ -96,7 +96,7 @@ fn a_container_starts_with_the_daemon_stopped_and_its_folder_nodev(
     wait::until("the node is made again", || lab.sh(&format!("test -c {FOLDER}/dev/kvm")))?;
     lab.sh(&format!("systemctl stop {UNIT}"))?;
     await_slots(lab, KVM, 0)?;
-    lab.try_sh("kvm-device-plugin status")?.expect(3, "the kubelet has 0")?;
+    lab.try_sh("kvm-device-plugin status")?.expect(3, "DeviceNotAllocatable")?;
     // The container may go before this has its answer.
     let _ = namespace.exec("vm", "kill 1");
     wait::until("the container has restarted", || {
@@ -163,11 +163,11 @@ fn readiness_waits_for_a_module_that_is_loading_and_not_for_one_that_cannot(
     let start = |unit: &str, flags: &str, wait: &str| {
         lab.sh(&format!("mkdir -p /run/host/proc /run/host/dev; echo 'flags : {flags}' >/run/host/proc/cpuinfo; systemd-run {wait} --collect -p Type=notify -u {unit} {run} run"))
     };
-    // The device comes after the first look. Had the daemon not waited, it would have called it unhealthy.
+    // The device comes after the first look. Had the daemon not waited, it would have reported a problem.
     start("loading", "vmx", "--no-block")?;
     lab.sh("until journalctl -u loading | grep -q examining; do sleep 0.01; done; cp -a /dev/kvm /run/host/dev/")?;
     lab.await_log("loading", "offering")?;
-    ensure!(!lab.journal("loading")?.contains("unhealthy"));
+    ensure!(!lab.journal("loading")?.contains("KernelModuleNotLoaded"));
     lab.sh("systemctl stop loading; rm /run/host/dev/kvm")?;
 
     for (unit, flags, cause) in [
@@ -204,7 +204,7 @@ fn it_is_back_after_a_kubelet_restart_without_registering_twice(
     }
     ensure!(
         socket()? == before,
-        "the socket was made anew, which costs the kubelet its devices for a second"
+        "the socket was made again, which costs the kubelet its devices for a second"
     );
     wait::until("the new kubelet has admitted the pod", || namespace.exec("vm", OPEN_KVM))?;
     namespace.await_ready(1).map(drop)
