@@ -3,7 +3,7 @@
 //! A flag beats the environment, which beats `NAME.env`, which beats `relight.env`. The files'
 //! values become the flags' defaults, so clap applies that order, and `--help` shows what holds.
 
-mod file;
+pub mod file;
 pub mod flags;
 pub mod last_good;
 mod safe_mode;
