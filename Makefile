@@ -1,4 +1,4 @@
-DAEMONS := csi-plugin kvm-device-plugin plugin-watcher orphan-reaper pod-recovery
+PROGRAMS := relight csi-plugin kvm-device-plugin plugin-watcher orphan-reaper pod-recovery
 
 CARGO ?= cargo
 CARGO_TARGET_DIR ?= target
@@ -16,7 +16,7 @@ build:
 	$(CARGO) build --locked --profile $(PROFILE) --workspace $(if $(filter dev,$(PROFILE)),,--exclude relight-lab)
 
 install: build
-	packaging/install "$(BUILT)" "$(DESTDIR)" $(DAEMONS)
+	packaging/install "$(BUILT)" "$(DESTDIR)" $(PROGRAMS)
 
 packages: PACKAGES = $(CARGO_TARGET_DIR)/packages
 packages:
@@ -69,10 +69,14 @@ test-build:
 	$(CARGO) test --locked --workspace --no-run --test e2e
 
 # Clippy has a folder of its own, as cargo locks it and the tests would wait.
+# cargo-deny runs offline, and reads the crates of every platform, so those are fetched first.
 lint: tools
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --target-dir "$(CARGO_TARGET_DIR)/clippy" --locked --workspace --all-targets --test e2e -- -D warnings
-	shellcheck -ax lab/lab lab/machine/usr/local/lib/lab-init .ci/run packaging/install packaging/build packaging/check-source packaging/deb/p*
+	shellcheck -ax lab/lab lab/machine/usr/local/lib/lab-init .ci/run packaging/install packaging/build packaging/check-source packaging/deb/p* \
+	  relight/fixtures/fake-program
+	$(CARGO) fetch --locked
+	lab/lab cargo-deny --frozen check --hide-inclusion-graph licenses bans
 	lab/lab ruff check lab
 	lab/lab ruff format --check lab
 

@@ -17,7 +17,9 @@ BuildRequires:  gcc
 BuildRequires:  make
 
 %description
-Five small daemons, each in a package of its own and usable alone.
+The command that sets a node up, shows its status and its past boots, and
+makes bug reports. The daemons do the work. Each is in a package of its own,
+and is usable without this one.
 
 %package csi-plugin
 Summary:        Node-local Kubernetes volumes that outlast a power cut
@@ -84,6 +86,14 @@ cp -a "%{prebuilt}/." %{buildroot}
 
 %check
 for executable in %{buildroot}%{_bindir}/*; do "$executable" --version; done
+
+%files
+%doc %{_datadir}/doc/relight
+%{_bindir}/relight
+%{_mandir}/man1/relight.1*
+%{_datadir}/bash-completion/completions/relight
+%{_datadir}/fish/vendor_completions.d/relight.fish
+%{_datadir}/zsh/site-functions/_relight
 
 # Installing starts nothing, an upgrade restarts a daemon that runs, and erasing stops it.
 # No package owns anything under /var, so volumes and the quarantine outlast them all.

@@ -103,6 +103,7 @@ test_tools() {
   apt_install binutils ca-certificates lintian rpm rpmlint shellcheck
   mkdir -p "$TOOLS"
   conda_unpack ruff "ruff=0.14"
+  conda_unpack cargo-deny "cargo-deny=0.19"
   apt_unpack promtool prometheus
   conda_unpack el9 "sysroot_linux-$(uname -m | sed s/x86_64/64/)=2.34" libgcc
 }

@@ -1,4 +1,4 @@
-//! RPMs and debs of the executables that `make` has laid out.
+//! Builds RPMs and debs from the executables that `make stage` has laid out, and installs them on the node.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -10,7 +10,8 @@ use crate::{Lab, NodeKind, command};
 
 pub const PACKAGING: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../packaging");
 
-/// A folder with releases 1 and 2, each in a folder of that name.
+/// A folder with two releases of every package, in `1/` and `2/`, so that a test can upgrade.
+/// They are built once for all tests.
 pub fn folder() -> Result<&'static Path> {
     static BUILT: OnceLock<Result<PathBuf>> = OnceLock::new();
     let build = || {
@@ -35,11 +36,11 @@ pub fn bring(lab: &Lab, release: u8, formats: &[&str]) -> Result<()> {
     Ok(())
 }
 
-/// Installs the five packages and starts their daemons: the debs on the machine, and else the RPMs.
+/// Installs every package and starts the daemons. The machine gets the debs, and the namespace node the RPMs.
 pub fn install(lab: &Lab) -> Result<()> {
     let (format, install) = match lab.kind {
         NodeKind::Machine => ("deb", "dpkg -i"),
-        // This node has no record of its other packages.
+        // This node has no package database, so rpm would find no dependency installed.
         NodeKind::Namespace => ("rpm", "rpm -U --nodeps"),
     };
     bring(lab, 1, &[format])?;

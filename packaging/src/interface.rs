@@ -1,8 +1,8 @@
-//! The facts about a flag or a verb that the generated files show, as plain text.
+//! Reads the names, defaults and help of flags and verbs out of clap, as plain text.
 
 use clap::{Arg, Command};
 
-/// Such as `-o, --output FORMAT`.
+/// How the flag is written, such as `-o, --output FORMAT`.
 pub fn usage(flag: &Arg) -> String {
     let short = flag.get_short().map(|short| format!("-{short},"));
     let long = flag.get_long().map(|long| format!("--{long}"));
@@ -22,6 +22,7 @@ pub fn default(flag: &Arg) -> Option<String> {
     flag.get_default_values().first().map(|value| value.to_string_lossy().into())
 }
 
+/// The environment variable that also sets the flag.
 pub fn variable(flag: &Arg) -> Option<String> {
     flag.get_env().map(|name| name.to_string_lossy().into())
 }

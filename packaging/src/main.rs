@@ -1,8 +1,11 @@
-//! `relight-generate install ROOT DAEMON` writes the files that are made from a daemon's types, and
+//! Generates the files that describe Relight's programs from their own types, so that the two agree.
+//!
+//! `relight-generate install ROOT PROGRAM` writes a man page, shell completions and a settings file.
 //! `relight-generate reference` and `relight-generate troubleshooting` print those pages of the manual.
 
 mod interface;
 mod manual;
+mod program;
 mod reference;
 mod settings;
 mod troubleshooting;
@@ -11,31 +14,12 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use clap_complete::Shell;
-use common::problem::Code;
-use common::program::Daemon;
 use common::report::print;
 
-/// A program as its own types describe it.
-struct Program {
-    command: clap::Command,
-    /// The name and the description of each problem that only this program has.
-    codes: Vec<(&'static str, &'static str)>,
-}
-
-impl Program {
-    fn of<D: Daemon>() -> Self {
-        Self { command: common::program::command::<D>(), codes: D::Code::catalog() }
-    }
-}
+use crate::program::{Program, is_daemon};
 
 fn main() -> Result<()> {
-    let programs = [
-        Program::of::<csi_plugin::Cli>(),
-        Program::of::<kvm_device_plugin::Cli>(),
-        Program::of::<plugin_watcher::Cli>(),
-        Program::of::<orphan_reaper::Cli>(),
-        Program::of::<pod_recovery::Cli>(),
-    ];
+    let programs = Program::all();
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     match arguments.iter().map(String::as_str).collect::<Vec<_>>().as_slice() {
         ["install", root, name] => {
@@ -45,10 +29,11 @@ fn main() -> Result<()> {
         }
         ["reference"] => Ok(print(&reference::page(&programs))?),
         ["troubleshooting"] => Ok(print(&troubleshooting::page(&programs))?),
-        _ => bail!("give `install ROOT DAEMON`, `reference` or `troubleshooting`"),
+        _ => bail!("give `install ROOT PROGRAM`, `reference` or `troubleshooting`"),
     }
 }
 
+/// Writes the generated files of one program under `root`.
 fn install(root: &Path, mut command: clap::Command) -> Result<()> {
     let write = |path: String, content: &[u8]| {
         let path = root.join(path);
@@ -58,8 +43,8 @@ fn install(root: &Path, mut command: clap::Command) -> Result<()> {
     let name = command.get_name().to_owned();
     write(format!("usr/share/man/man1/{name}.1"), &manual::page(&command)?)?;
     let settings = format!("etc/relight/{name}.env");
-    if command.find_subcommand("run").is_some() && root.join(&settings).symlink_metadata().is_err()
-    {
+    // `make install` on a live node must keep the operator's settings.
+    if is_daemon(&command) && root.join(&settings).symlink_metadata().is_err() {
         write(settings, settings::file(&command).as_bytes())?;
     }
     for (shell, path) in [

@@ -7,6 +7,7 @@ use clap_mangen::Man;
 use clap_mangen::roff::{Roff, bold, line_break, roman};
 
 use crate::interface::{about, default, help, usage, variable};
+use crate::program::is_daemon;
 
 const EXIT_CODES: [(&str, &str); 4] = [
     ("0", "Done, and nothing needs attention."),
@@ -15,7 +16,7 @@ const EXIT_CODES: [(&str, &str); 4] = [
     ("3", "It did its job, and something needs a person."),
 ];
 
-/// One page for all the verbs, where clap_mangen alone would make one for each.
+/// Puts all the verbs on one page. clap_mangen by itself would make a page for each verb.
 pub fn page(program: &Command) -> io::Result<Vec<u8>> {
     let (name, version) = (program.get_name(), env!("CARGO_PKG_VERSION"));
     let man = Man::new(program.clone().disable_help_subcommand(true))
@@ -34,12 +35,18 @@ pub fn page(program: &Command) -> io::Result<Vec<u8>> {
     for (code, meaning) in EXIT_CODES {
         roff.control("TP", []).text([bold(code)]).text([roman(meaning)]);
     }
-    roff.control("SH", ["FILES"]).text([roman(format!(
-        "Variables are also read from /etc/relight/relight.env and then /etc/relight/{name}.env. \
-         The manual is in /usr/share/doc/relight-{name}/."
-    ))]);
+    let files = if is_daemon(program) {
+        format!(
+            "Variables are also read from /etc/relight/relight.env and then /etc/relight/{name}.env. \
+             The manual is in /usr/share/doc/relight-{name}/."
+        )
+    } else {
+        format!("The manual is in /usr/share/doc/{name}/.")
+    };
+    roff.control("SH", ["FILES"]).text([roman(files)]);
     roff.control("SH", ["EXAMPLES"]).control("nf", []);
     let examples = program.get_after_help().map(ToString::to_string).unwrap_or_default();
+    // The first line is the heading "Examples:".
     for line in examples.lines().skip(1) {
         roff.text([roman(line.trim())]);
     }
@@ -47,6 +54,7 @@ pub fn page(program: &Command) -> io::Result<Vec<u8>> {
     Ok(page)
 }
 
+/// Adds a section for each verb of `parent`. `path` is the command line up to here.
 fn add_verbs(roff: &mut Roff, path: &str, parent: &Command) {
     for verb in parent.get_subcommands() {
         let path = format!("{path} {}", verb.get_name());

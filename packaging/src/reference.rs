@@ -2,8 +2,8 @@
 
 use clap::Command;
 
-use crate::Program;
 use crate::interface::{about, default, help, takes_value, usage, variable};
+use crate::program::Program;
 
 pub fn page(programs: &[Program]) -> String {
     let mut page = String::from(
@@ -19,6 +19,7 @@ pub fn page(programs: &[Program]) -> String {
     page
 }
 
+/// Adds a section for each verb of `parent`. `path` is the command line up to here.
 fn add_verbs(page: &mut String, path: &str, parent: &Command) {
     for verb in parent.get_subcommands() {
         let path = format!("{path} {}", verb.get_name());

@@ -4,8 +4,8 @@ use clap::Command;
 
 use crate::interface::{default, help, takes_value, variable};
 
-/// These are for one command by hand. In the unit's settings they would only do harm.
-const NOT_FOR_A_UNIT: [&str; 2] = ["once", "boot-pass"];
+/// These flags are for a single run by hand. In a settings file they would apply to every start of the unit.
+const MANUAL_ONLY_FLAGS: [&str; 2] = ["once", "boot-pass"];
 
 pub fn file(daemon: &Command) -> String {
     let name = daemon.get_name();
@@ -17,7 +17,7 @@ pub fn file(daemon: &Command) -> String {
     let run = daemon.find_subcommand("run").into_iter().flat_map(Command::get_arguments);
     for flag in daemon.get_arguments().chain(run) {
         if let (Some(variable), Some(long)) = (variable(flag), flag.get_long())
-            && !NOT_FOR_A_UNIT.contains(&long)
+            && !MANUAL_ONLY_FLAGS.contains(&long)
         {
             let default =
                 default(flag).unwrap_or(if takes_value(flag) { "" } else { "false" }.into());

@@ -21,6 +21,7 @@ mod packages;
 mod plugin_watcher;
 mod pod_recovery;
 mod real_nodes;
+mod relight;
 mod runner;
 mod settings;
 mod stand_in;
@@ -69,6 +70,7 @@ fn main() -> ExitCode {
         orphan_reaper::tests(),
         pod_recovery::tests(),
         packages::tests(),
+        relight::tests(),
         campaign::tests(),
         machine::tests(),
         real_nodes::tests(),

@@ -5,23 +5,24 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use relight_lab::manifests::{KVM, asking_for, claim, mounting, pod, with};
 use relight_lab::packages::{self, PACKAGING};
-use relight_lab::{DAEMONS, Namespace, SCRIPT, command, damage, wait};
+use relight_lab::{DAEMONS, Lab, Namespace, SCRIPT, command, damage, wait};
 use serde_json::json;
 
 crate::runner::tests! {
     OnStockNode: each_installs_alone_upgrades_under_load_and_erases,
-        the_install_page_takes_a_new_node_through_a_power_cut;
+        the_install_page_installs_survives_a_power_cut_and_removes;
     Beside: they_pass_the_linters_share_no_file_and_run_on_el9;
 }
 
 fn they_pass_the_linters_share_no_file_and_run_on_el9() -> Result<()> {
     let script = r#"
-        cd "$1/1"; test "$(ls *.rpm | wc -l) $(ls *.deb | wc -l)" = "5 5"
+        cd "$1/1"; test "$(ls *.rpm | wc -l) $(ls *.deb | wc -l)" = "6 6"
         rpmlint --strict -c "$0/rpmlint.toml" *.rpm
         lintian --allow-root --fail-on error,warning *.deb
         test "$(rpm -qlp *.rpm | sort | uniq -d)" = /etc/relight
         test -z "$(for deb in *.deb; do dpkg-deb --fsys-tarfile $deb | tar -t; done | grep -v '/$' | sort | uniq -d)"
         test -z "$(rpm -qp --requires *.rpm | grep ^relight)"
+        for docs in ../root/usr/share/doc/*; do grep -qF '](CHANGELOG.md)' $docs/install.md; test -s $docs/CHANGELOG.md; done
         for executable in ../root/usr/bin/*; do "$2" el9 $executable --version; done"#;
     command::run(
         Command::new("sh").args(["-exc", script, PACKAGING]).arg(packages::folder()?).arg(SCRIPT),
@@ -35,7 +36,7 @@ fn each_installs_alone_upgrades_under_load_and_erases(namespace: &Namespace<'_>)
     for release in [1, 2] {
         packages::bring(lab, release, &["rpm", "deb"])?;
     }
-    // The node has no record of its other packages.
+    // The node has no package database, so dependencies are not checked.
     lab.sh("mkdir -p /var/lib/dpkg /var/lib/relight/quarantine/item; touch /var/lib/dpkg/status /var/lib/relight/quarantine/item/data")?;
     let rpms = DAEMONS.map(|daemon| (daemon, "rpm -U --nodeps", "rpm", "rpm -e"));
     for (daemon, install, format, erase) in rpms.into_iter().chain([(
@@ -100,7 +101,7 @@ fn each_installs_alone_upgrades_under_load_and_erases(namespace: &Namespace<'_>)
         lab.sh(&format!("{erase} relight-{daemon}; {is_off}; test ! -e /usr/bin/{daemon}"))?;
         ensure!(lab.sh(data)? == kept);
         is_undisturbed()?;
-        // Only a driver can let go of its volume.
+        // The pod cannot end until a driver unmounts its volume.
         lab.sh(&format!("{}; systemctl start {daemon}", install(1)))?;
         namespace.clear()?;
         lab.sh(&format!("{erase} relight-{daemon}"))?;
@@ -108,31 +109,51 @@ fn each_installs_alone_upgrades_under_load_and_erases(namespace: &Namespace<'_>)
     Ok(())
 }
 
-fn the_install_page_takes_a_new_node_through_a_power_cut(
+/// Runs the commands of one section of docs/install.md on the node, as they are written there.
+pub fn run_install_page_section(lab: &Lab, title: &str) -> Result<String> {
+    const PAGE: &str = include_str!("../../../docs/install.md");
+    // The node has neither dnf nor a registry.
+    const PRELUDE: &str = r#"
+        dnf() {
+            verb=$1; shift
+            if [ $verb = remove ]; then rpm -e $(rpm -qa "$@"); else rpm -U --nodeps "$@"; fi
+        }
+        mkdir -p /root/1; cd /root/1
+        export PATH=$PATH:/opt/kubernetes KUBECONFIG=/etc/kubernetes/admin.conf"#;
+    let section = PAGE.split("\n## ").find(|section| section.lines().next() == Some(title));
+    let blocks = section.unwrap_or_default().split("```sh\n").skip(1);
+    let script: String = blocks.filter_map(|block| Some(block.split_once("```")?.0)).collect();
+    ensure!(!script.is_empty(), "{title} has no commands");
+    let script = format!("{PRELUDE}\n{}", script.replace("image: busybox", "image: lab/busybox:1"));
+    // `kubectl delete` would wait for ever on a finalizer.
+    let on_node = ["run", "timeout", "300", "sh", "-ec", &script];
+    command::run(Command::new(SCRIPT).args(on_node), b"")
+}
+
+fn the_install_page_installs_survives_a_power_cut_and_removes(
     Namespace { lab, .. }: &Namespace<'_>,
 ) -> Result<()> {
-    const PAGE: &str = include_str!("../../../docs/install.md");
-    let run_section = |title: &str| {
-        let section =
-            PAGE.split("\n## ").find(|section| section.starts_with(title)).unwrap_or_default();
-        let blocks =
-            section.split("```sh\n").skip(1).filter_map(|block| Some(block.split_once("```")?.0));
-        let script = blocks.collect::<String>().replace("image: busybox", "image: lab/busybox:1");
-        ensure!(!script.is_empty(), "{title} has no commands");
-        // The node has neither dnf nor a registry.
-        lab.sh(&format!(
-            "dnf() {{ shift; rpm -U --nodeps \"$@\"; }}; cd /root/1
-             export PATH=$PATH:/opt/kubernetes KUBECONFIG=/etc/kubernetes/admin.conf\n{script}"
-        ))
-    };
     packages::bring(lab, 1, &["rpm"])?;
-    run_section("Install")?;
-    run_section("Try it")?;
+    run_install_page_section(lab, "Install")?;
+    run_install_page_section(lab, "Try it")?;
     lab.cut()?;
     damage::empty(lab, &[damage::CPU_MANAGER_STATE])?;
     lab.boot()?;
     Namespace { lab, name: "default".into() }.await_ready(1)?;
-    let said = run_section("After the cut")?;
-    ensure!(said.contains("before the cut") && said.contains("cpu_manager_state"), "{said}");
-    Ok(())
+    wait::until("all is well again", || lab.sh("relight status"))?;
+    let said = run_install_page_section(lab, "After the cut")?;
+    for words in ["before the cut", "power cut or crash", "cpu_manager_state"] {
+        ensure!(said.contains(words), "{words:?} is not in:\n{said}");
+    }
+
+    run_install_page_section(lab, "Remove")?;
+    let kinds = "pv,pvc,namespaces,csidrivers,storageclasses,csistoragecapacities,clusterroles,\
+                 clusterrolebindings,validatingadmissionpolicies,validatingadmissionpolicybindings";
+    let objects = lab.kubectl(&format!("get {kinds} -A -o name"))?;
+    ensure!(!objects.contains("relight") && !objects.contains("persistentvolume"), "{objects}");
+    let conditions = lab.get("node/node1")?["status"]["conditions"].to_string();
+    ensure!(!conditions.contains("Relight"), "{conditions}");
+    let left = lab.sh("rpm -qa; find /etc -name 'csi-plugin*'")?;
+    ensure!(left.is_empty(), "{left}");
+    lab.sh("grep -aq 'before the cut' /var/lib/relight/volumes/live/*/image").map(drop)
 }
