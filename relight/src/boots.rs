@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use common::problem::{Problem, Severity};
+use common::problem::Severity;
 use common::report::history::{BootCounts, Repair};
 use common::report::{Report, Row};
 use common::text;
@@ -94,8 +94,8 @@ pub fn report(host: &Host) -> anyhow::Result<Report<Boot>> {
 
     failures.dedup();
     // Whether the node needs a person is for `status` to say.
-    let problems = failures.into_iter().map(|it| Problem { severity: Severity::Warning, ..it });
-    Ok(Report { summary: summary(&boots, has_history), items: boots, problems: problems.collect() })
+    failures.iter_mut().for_each(|problem| problem.severity = Severity::Warning);
+    Ok(Report { summary: summary(&boots, has_history), items: boots, problems: failures })
 }
 
 fn current_boot(host: &Host) -> anyhow::Result<Boot> {
@@ -162,6 +162,7 @@ fn summary(boots: &[Boot], has_history: bool) -> String {
 
 #[cfg(test)]
 mod tests {
+    use common::problem::{CommonCode, Problem};
     use serde_json::json;
 
     use super::*;
@@ -174,7 +175,7 @@ mod tests {
             boot_id: boot_id.to_string(),
             time: format!("{day}T06:00:10.250Z"),
             uptime_seconds: 10,
-            problem: Problem::repaired(common::problem::CommonCode::DeadSocket, "a", "Removed."),
+            problem: Problem::repaired(CommonCode::DeadSocket, "a", "Removed."),
         });
         let counts =
             boots.iter().map(|(id, _)| json!({"boot_id": id, "counts": {"DeadSocket": 1}}));

@@ -134,8 +134,9 @@ pub fn effects_of_stopping(host: &Host, is_forced: bool) -> Vec<Problem> {
             }
         }
         Err(failure) => {
-            let problem = failure.problem(CSI_PLUGIN, "pods may still use its volumes");
-            problems.push(Problem { remedy: format!("{} {FORCE}", problem.remedy), ..problem });
+            let mut problem = failure.problem(CSI_PLUGIN, "pods may still use its volumes");
+            problem.remedy += &format!(" {FORCE}");
+            problems.push(problem);
         }
     }
     if is_forced {

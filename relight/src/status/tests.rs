@@ -20,7 +20,8 @@ fn a_stopped_runtime_is_one_problem_and_hides_only_what_it_can_explain() {
     let node = FakeNode::with_daemons_enabled();
     let api = |effect| error(ApiServerUnreachable, "api-server", effect);
     let runtime = |effect| error(RuntimeUnreachable, "/run/a.sock", effect);
-    let damage = Problem { code: "VolumeNeedsRepair".into(), ..api("It is damaged.") };
+    let mut damage = api("It is damaged.");
+    damage.code = "VolumeNeedsRepair".into();
     node.reports("orphan-reaper", &[api("No folder goes."), runtime("No lease goes.")]);
     node.reports("plugin-watcher", &[error(KubeletUnreachable, "/kubelet", "It is down.")]);
     node.reports("csi-plugin", &[damage, api("No claim is served.")]);
