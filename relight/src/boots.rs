@@ -18,7 +18,7 @@ pub struct Boot {
     boot_id: String,
     booted_at: Option<Timestamp>,
     previous_shutdown: Shutdown,
-    seconds_to_ready: Option<f64>,
+    seconds_to_ready: Option<serde_json::Number>,
     /// How many repairs of each code all the daemons made.
     #[serde(skip_deserializing)]
     repairs: BTreeMap<String, u64>,
@@ -48,7 +48,7 @@ struct RepairHistory {
 }
 
 impl Row for Boot {
-    const HEADER: &[&str] = &["BOOTED", "BOOT ID", "AFTER", "PODS READY IN", "REPAIRED"];
+    const HEADER: &[&str] = &["BOOTED", "BOOT-ID", "FOLLOWED", "READY-AFTER", "REPAIRED"];
 
     fn cells(&self) -> Vec<String> {
         let after = match self.previous_shutdown {
@@ -62,7 +62,7 @@ impl Row for Boot {
             self.booted_at.map_or("unknown".into(), |time| format!("{time:.0}")),
             self.boot_id.chars().take(8).collect(),
             after.into(),
-            self.seconds_to_ready.map_or("-".into(), |seconds| format!("{seconds:.0}s")),
+            self.seconds_to_ready.as_ref().map_or("-".into(), |seconds| format!("{seconds}s")),
             if repairs.is_empty() { "nothing".into() } else { repairs },
         ]
     }
@@ -192,7 +192,7 @@ mod tests {
         let node = FakeNode::with_daemons();
         let items = json!([
             {"boot_id": "first", "booted_at": "2026-03-01T06:00:00Z", "previous_shutdown": "clean", "seconds_to_ready": null},
-            {"boot_id": "current", "booted_at": "2026-03-09T06:00:00Z", "previous_shutdown": "unclean", "seconds_to_ready": 41.2},
+            {"boot_id": "current", "booted_at": "2026-03-09T06:00:00Z", "previous_shutdown": "unclean", "seconds_to_ready": 41},
         ]);
         node.answers(POD_RECOVERY, "boots", &json!({ "items": items }));
         repairs(&node, "csi-plugin", &[("current", "2026-03-09")]);
