@@ -126,8 +126,7 @@ pub fn run_install_page_section(lab: &Lab, title: &str) -> Result<String> {
     ensure!(!script.is_empty(), "{title} has no commands");
     let script = format!("{PRELUDE}\n{}", script.replace("image: busybox", "image: lab/busybox:1"));
     // `kubectl delete` would wait for ever on a finalizer.
-    let on_node = ["run", "timeout", "300", "sh", "-ec", &script];
-    command::run(Command::new(SCRIPT).args(on_node), b"")
+    lab.sh_with(r#"timeout 300 sh -ec "$(cat)""#, &script)
 }
 
 fn the_install_page_installs_survives_a_power_cut_and_removes(
