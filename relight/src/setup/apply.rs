@@ -19,16 +19,19 @@ pub fn apply(host: &Host, options: &SetupOptions) -> anyhow::Result<Report<Step>
     }
     let installed = daemon::installed(host);
     let mut steps = Steps::new(options.dry_run);
-    let mut chosen = Vec::new();
+    let (mut chosen, mut is_protected) = (Vec::new(), false);
     for &name in &installed {
         let unit = Unit::query(host, name)?;
+        is_protected |= !unit.is_off();
         match reason_to_skip(host, options, name, unit) {
             Some(reason) => steps.note(name, StepResult::Skipped, reason),
             None => chosen.push((name, unit)),
         }
     }
     if chosen.is_empty() {
-        steps.problems.push(status::not_protected(!installed.is_empty()));
+        steps
+            .problems
+            .extend((!is_protected).then(|| status::not_protected(!installed.is_empty())));
         return Ok(
             steps.into_report("There is no daemon to enable, so nothing was changed.".into())
         );

@@ -139,6 +139,8 @@ fn a_daemon_that_is_skipped_masked_or_without_its_device_is_not_enabled() {
         node.take_changes(),
         ["systemctl enable --now orphan-reaper", "sync --file-system /etc /usr"]
     );
+    let all = crate::daemon::ALL.join(",");
+    assert_eq!(setup(&node, &format!("--skip {all}")).unwrap().problems, []);
     let report = setup(&FakeNode::new(), "--distribution k3s").unwrap();
     assert_eq!(codes(&report.problems), ["NodeNotProtected"]);
 }
