@@ -19,7 +19,6 @@ pub mod api;
 pub mod disk;
 pub mod grpc;
 pub mod kubelet;
-pub mod legacy;
 pub mod problem;
 pub mod program;
 pub mod report;

@@ -106,7 +106,6 @@ fn run<D: Daemon>(name: &str, command: Command) -> anyhow::Result<Outcome> {
         is_service: service.is_some(),
         shared_problems: Vec::new(),
     };
-    crate::legacy::install(&context);
     if let Some(mistakes) = mistakes {
         let has_changed = move || sources.iter().any(Source::has_changed);
         context.safe_mode.enter(&reporter, mistakes, has_changed);
