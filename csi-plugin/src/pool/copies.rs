@@ -1,5 +1,6 @@
 //! Comparing a pool with a copy of it, after an operator has pointed `--pool` at the copy.
 
+use std::fs::Metadata;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -26,7 +27,7 @@ pub fn is_same_folder(a: &Path, b: &Path) -> bool {
 /// Whether a volume's `copy` can take the place of its `original` with no write lost.
 pub fn can_replace(original: &Folder, copy: &Folder) -> io::Result<bool> {
     let (mounts, loops) = (mountinfo::read()?, loop_device::list()?);
-    Ok(!is_in_use(original, &mounts, &loops)? && !has_changed_since(original, copy)?)
+    Ok(!is_in_use(original, &mounts, &loops)? && !lacks_data(original, copy)?)
 }
 
 /// Whether this very folder's image is attached, or its data is mounted.
@@ -42,26 +43,20 @@ pub fn is_in_use(
     Ok(is_mounted || loops.iter().any(|attached| attached.file.starts_with(&real)))
 }
 
+/// Whether the copy is out of date, or was not finished.
+///
 /// A copying tool gives each file either its original's modification time or a later one. Times are
 /// compared in whole seconds, because some tools drop the fraction.
-fn has_changed_since(original: &Folder, copy: &Folder) -> io::Result<bool> {
+fn lacks_data(original: &Folder, copy: &Folder) -> io::Result<bool> {
     let mut pending = Vec::from([RECORD, IMAGE, DATA].map(PathBuf::from));
     while let Some(name) = pending.pop() {
         let look =
             |folder: &Folder| missing_is_fine(fs_err::symlink_metadata(folder.path().join(&name)));
-        let Some(old) = look(original)?.filter(|old| old.is_file() || old.is_dir()) else {
-            continue;
-        };
-        let Some(new) = look(copy)? else {
-            // A pod may have deleted a file from the copy. If the file was instead added to the
-            // original, the time of its folder shows that.
-            if name.components().count() == 1 {
-                return Ok(true);
-            }
-            continue;
-        };
-        // An image never shrinks, so a shorter one was not copied to its end.
-        if old.mtime() > new.mtime() || (name == Path::new(IMAGE) && new.len() < old.len()) {
+        // Some tools skip sockets and pipes, which hold no data.
+        let has_data = |it: &Metadata| it.is_file() || it.is_dir() || it.is_symlink();
+        let Some(old) = look(original)?.filter(has_data) else { continue };
+        let Some(new) = look(copy)? else { return Ok(true) };
+        if old.mtime() > new.mtime() || (old.is_file() && new.len() < old.len()) {
             return Ok(true);
         }
         if old.is_dir() && new.is_dir() {

@@ -37,8 +37,13 @@ pub enum Mark {
     /// The volume was mounted while the daemon could not see the cluster.
     UnseenUse = 0o4000,
     /// The daemon has seen a new claim, a new PV or the policy Retain, and has not recorded it yet.
-    UnrecordedChange = 0o2000,
+    UnrecordedChange = 0o200,
 }
+
+/// The owner's write bit marks a folder when it is cleared. Root can write there all the same.
+///
+/// The setgid bit would not do as a mark, because a new folder inherits it.
+const INVERTED_BITS: u32 = Mark::UnrecordedChange as u32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
@@ -94,10 +99,10 @@ impl Folder {
     }
 
     pub fn record(&self) -> Result<Record, String> {
-        let mode = self.mode().map_err(|error| error.to_string())?;
+        let marks = self.mode().map_err(|error| error.to_string())? ^ INVERTED_BITS;
         Ok(Record {
-            has_unseen_use: mode & Mark::UnseenUse as u32 != 0,
-            has_unrecorded_change: mode & Mark::UnrecordedChange as u32 != 0,
+            has_unseen_use: marks & Mark::UnseenUse as u32 != 0,
+            has_unrecorded_change: marks & Mark::UnrecordedChange as u32 != 0,
             ..Record::read(&self.record_file())?
         })
     }
@@ -109,10 +114,10 @@ impl Folder {
 
     /// Durably sets or clears a mark. Returns whether that changed it.
     pub fn set_mark(&self, mark: Mark, is_set: bool) -> io::Result<bool> {
-        let old = self.mode()?;
+        let old = self.mode()? ^ INVERTED_BITS;
         let new = if is_set { old | mark as u32 } else { old & !(mark as u32) };
         if new != old {
-            self.set_mode(new)?;
+            self.set_mode(new ^ INVERTED_BITS)?;
         }
         Ok(new != old)
     }

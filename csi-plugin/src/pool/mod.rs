@@ -190,7 +190,14 @@ impl Pool {
 fn pool_problem(config: &PoolConfig, error: Error) -> Box<Problem> {
     match error {
         Error::NoPool(problem) | Error::NeedsAttention(problem) => problem,
-        other => pool_problem(config, unavailable(config, other, "Remove that cause.")),
+        other => pool_problem(
+            config,
+            unavailable(
+                config,
+                other,
+                "Check its disk, its mount and RELIGHT_POOL. The daemon keeps trying.",
+            ),
+        ),
     }
 }
 

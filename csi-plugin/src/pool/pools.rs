@@ -5,6 +5,10 @@
 //!
 //! An earlier pool with the main pool's ID is its *original*: the operator has copied it. Each volume
 //! that the copy can replace is marked `moved-to` in the original, and is never served from there again.
+//!
+//! `pools.json` keeps three more facts, so that a pool that is gone can be told from one that is late:
+//! a *vacated* path was empty when its pool appeared elsewhere, a *split* pool has been seen at two
+//! paths at once, and an *emptied* pool has lost its last volume and is no longer looked for.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -200,6 +204,11 @@ impl Pools {
     }
 
     fn mark_replaced(&mut self) -> Result<()> {
+        if !self.replaced.is_empty() {
+            // `cp` does not sync. A power cut must not leave a torn copy and a marked original.
+            let copy = fs_err::File::open(self.main()?.path())?;
+            rustix::fs::syncfs(&copy).map_err(std::io::Error::from)?;
+        }
         let mut result = Ok(());
         for folder in self.replaced.clone() {
             result =

@@ -58,7 +58,7 @@ const RECHECK_INTERVAL: Duration = Duration::from_secs(60);
 const RECHECK_DELAY_PER_PV: Duration = Duration::from_millis(500);
 
 const SETUP_COMMAND: &str = "csi-plugin setup";
-const SETUP_REMEDY: &str = "To renew this node's credential and its rights, run `csi-plugin setup` with an administrator's kubeconfig.";
+const SETUP_REMEDY: &str = "To renew this node's credential and its rights, run `csi-plugin setup` with an administrator's kubeconfig. `relight setup` finds that, or says what to run on the control plane.";
 
 /// Runs for ever. It keeps its part of the status line in `note`, and the volumes that have a PV in
 /// `with_pv`.

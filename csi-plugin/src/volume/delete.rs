@@ -24,7 +24,8 @@ const HALF_DELETED: u32 = 0o1700;
 
 /// Fails for a volume that an interrupted deletion on a full pool left with only some of its files.
 pub fn check_not_half_deleted(volume: &Volume) -> Result<()> {
-    if volume.folder.mode()? & 0o1777 != HALF_DELETED {
+    // The bits that are left out are the volume's marks.
+    if (volume.folder.mode()? ^ HALF_DELETED) & 0o1577 != 0 {
         return Ok(());
     }
     let folder = text::shell_word(volume.folder.path().display());

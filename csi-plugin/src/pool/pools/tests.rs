@@ -165,6 +165,29 @@ fn a_copy_does_not_replace_an_original_that_has_changed_since() {
 }
 
 #[test]
+fn an_unfinished_copy_does_not_replace_its_original() {
+    for is_missing in [true, false] {
+        let (_folder, old) = scratch();
+        let (id, new) = (with_volume(&old, "a"), beside(&old, "new"));
+        fs::write(old.path.join("live/a/data/sub/file"), "content").unwrap();
+        copy(&old, &new);
+        let file = new.path.join("live/a/data/sub/file");
+        if is_missing { fs::remove_file(file) } else { fs::write(file, "con") }.unwrap();
+        assert!(is_refused(&open(&new), &id, Code::VolumeCopyOutdated), "{is_missing}");
+    }
+}
+
+#[test]
+fn a_volume_inherits_no_mark_from_a_setgid_folder_above_its_pool() {
+    let (folder, config) = scratch();
+    fs::set_permissions(&folder, std::os::unix::fs::PermissionsExt::from_mode(0o2775)).unwrap();
+    let id = with_volume(&config, "a");
+    let Volume { folder, record, .. } = open(&config).find(&id).unwrap().unwrap();
+    assert_ne!(folder.mode().unwrap() & 0o2000, 0);
+    assert!(!record.has_unrecorded_change && !record.has_unseen_use);
+}
+
+#[test]
 fn an_original_is_in_use_if_its_own_data_is_mounted_or_its_own_image_is_attached() {
     let (_folder, config) = scratch();
     let [a, b] = ["a", "b"].map(|name| with_volume(&config, name));
