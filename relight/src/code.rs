@@ -7,14 +7,17 @@ pub enum Code {
     /// No daemon is enabled, so nothing repairs this node after a power cut. Install the daemons'
     /// packages, and run `relight setup`.
     NodeNotProtected,
+    /// The node has volumes and `csi-plugin` is not enabled, so no pod can mount them. Enable it. If
+    /// you no longer need the volumes, remove its package instead.
+    VolumesNotServed,
     /// A command that `relight` ran did not end in time, most often because a disk hangs. Look for
     /// I/O errors in `dmesg`. On a node that is only slow, give a longer `--timeout`.
     CommandTimedOut,
     /// A command that `relight` ran has failed, and the message says how. Correct the cause, and run
     /// `relight` again.
     CommandFailed,
-    /// The node has no administrator's kubeconfig, as is usual on a worker, so `csi-plugin` has no
-    /// credential and provisions no claim. Run the command that the message gives on a control-plane
+    /// The node has no administrator's kubeconfig, as is usual on a worker, so `csi-plugin` cannot
+    /// get or renew its credential. Run the command that the message gives on a control-plane
     /// node, or give `relight setup` a `--kubeconfig`.
     AdminKubeconfigMissing,
     /// Pods use volumes of `csi-plugin`, and could neither end nor start again without it. So

@@ -127,6 +127,14 @@ fn an_unknown_key_warns_in_the_shared_file_and_is_a_mistake_in_the_own() {
 }
 
 #[test]
+fn a_message_does_not_quote_what_may_be_a_secret() {
+    let stray = "hunter2==\nRELIGHT_GRACE=http://me:hunter2@api";
+    let (_, values) = Node::new().with("hunter2==", stray).parse("demo run").unwrap();
+    let said = [values.warnings, values.mistakes].concat();
+    assert!(said.len() == 3 && !said.concat().contains("hunter2"), "{said:?}");
+}
+
+#[test]
 fn with_no_earlier_copy_the_valid_lines_count_and_each_bad_one_is_named() {
     let mut node = Node::new();
     let own = "RELIGHT_GRACE=many\nRELIGHT_SLOTS=2\nRELIGHT_DRY_RUN=perhaps";

@@ -167,6 +167,8 @@ impl Reader<'_> {
     ) -> Result<(), String> {
         let program = self.program;
         let Some(flag) = self.flags.get(key) else {
+            // A stray line may be a secret, and messages end up in bug reports.
+            let key = if key.starts_with("RELIGHT_") { key } else { "a key without RELIGHT_" };
             if !is_shared {
                 let known = self.flags.keys().copied().collect::<Vec<_>>().join(", ");
                 return Err(format!("{key} is not a setting; these are: {known}"));
@@ -219,7 +221,9 @@ fn check(flag: &Arg, value: &str) -> Result<(), String> {
     let argument = format!("--{}={value}", alone.get_long().unwrap_or_default());
     let command = Command::new("check").no_binary_name(true).disable_help_flag(true).arg(alone);
     command.try_get_matches_from([argument]).map(drop).map_err(|error| {
-        let text = error.to_string();
+        // A URL may have a password in it.
+        let is_secret = value.contains("://") && value.contains('@');
+        let text = error.to_string().replace(value, if is_secret { "..." } else { value });
         text.trim_start_matches("error: ").split_whitespace().collect::<Vec<_>>().join(" ")
     })
 }

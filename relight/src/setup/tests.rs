@@ -3,6 +3,7 @@
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 
 use clap::Parser;
+use common::problem::{CommonCode, Problem};
 use common::report::Report;
 use common::settings::UsageError;
 use serde_json::json;
@@ -172,6 +173,21 @@ fn a_worker_is_told_what_to_run_until_it_has_its_credential() {
 
     node.write("/etc/relight/csi-plugin.kubeconfig", "");
     assert_eq!(setup(&node, "").unwrap().problems, []);
+
+    node.reports("csi-plugin", &[Problem::warning(CommonCode::NodeReportRefused, "", "", "")]);
+    assert_eq!(codes(&setup(&node, "").unwrap().problems), ["AdminKubeconfigMissing"]);
+}
+
+#[test]
+fn a_node_whose_pool_is_unavailable_is_not_called_set_up() {
+    let node = k3s_server();
+    let waiting = Problem::error(CommonCode::PluginNotRegistered, "", "", "");
+    let mut pool = waiting.clone();
+    pool.code = "PoolUnavailable".into();
+    node.reports("csi-plugin", &[waiting, pool]);
+    let report = setup(&node, "").unwrap();
+    assert_eq!(codes(&report.problems), ["PoolUnavailable"]);
+    assert!(report.summary.contains("only partly set up"), "{}", report.summary);
 }
 
 #[test]

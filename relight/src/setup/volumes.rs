@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use common::problem::{Problem, Severity};
+use common::problem::{CommonCode, Problem, Severity};
 use common::text::{self, shell_word};
 use kube::config::Kubeconfig;
 use serde::Deserialize;
@@ -47,7 +47,7 @@ pub fn make_credential(
     // In the shared file this key names the kubelet's kubeconfig, which csi-plugin does not use.
     let credential = settings::value(host, &[CSI_PLUGIN], "RELIGHT_KUBECONFIG")?;
     let credential = credential.as_deref().unwrap_or(DEFAULT_CREDENTIAL);
-    if host.path(credential).exists() {
+    if host.path(credential).exists() && !is_credential_refused(host) {
         let detail =
             format!("{credential} exists, and there is no administrator's kubeconfig here");
         steps.note(CREDENTIAL_STEP, StepResult::Unchanged, &detail);
@@ -56,6 +56,16 @@ pub fn make_credential(
         steps.problems.push(instructions_for_a_worker(host, distribution, credential)?);
     }
     Ok(())
+}
+
+/// Whether the credential has been revoked, or lacks a permission that this release needs.
+fn is_credential_refused(host: &Host) -> bool {
+    use CommonCode::{ApiRequestRefused, CredentialInvalid, NodeReportRefused};
+    let is_refusal = |problem: &Problem| {
+        [ApiRequestRefused, CredentialInvalid, NodeReportRefused].iter().any(|it| problem.is(*it))
+    };
+    daemon::query::<Status>(host, CSI_PLUGIN, "status")
+        .is_ok_and(|status| status.problems.iter().any(is_refusal))
 }
 
 fn instructions_for_a_worker(
@@ -76,9 +86,7 @@ fn instructions_for_a_worker(
     let problem = Problem::error(
         Code::AdminKubeconfigMissing,
         node,
-        format!(
-            "This node has no {admin}, so csi-plugin has no credential and provisions no claim."
-        ),
+        format!("This node has no {admin}, so csi-plugin cannot get the credential that it needs."),
         "Run this as root on a control-plane node that has csi-plugin. Nothing more is needed here.",
     );
     Ok(problem.with_command(format!(
@@ -90,7 +98,13 @@ fn instructions_for_a_worker(
 /// Where the volumes lie and how much room they have, in the words of the running csi-plugin.
 pub fn describe_pool(host: &Host, steps: &mut Steps) -> String {
     match daemon::query::<Status>(host, CSI_PLUGIN, "status") {
-        Ok(status) => status.summary,
+        Ok(status) => {
+            // Its other problems may only mean that it has just started.
+            let is_lasting =
+                |it: &Problem| it.code.starts_with("Pool") || it.is(CommonCode::DryRun);
+            steps.problems.extend(status.problems.into_iter().filter(is_lasting));
+            status.summary
+        }
         Err(failure) => {
             steps.problems.push(failure.problem(CSI_PLUGIN, "the room for volumes is unknown"));
             String::new()

@@ -8,7 +8,7 @@ use common::text;
 use serde::Serialize;
 
 use crate::code::Code;
-use crate::daemon::{self, Status};
+use crate::daemon::{self, CSI_PLUGIN, Status};
 use crate::host::{Host, in_parallel};
 use crate::unit::Unit;
 
@@ -58,7 +58,13 @@ fn verdict(host: &Host, daemon: &'static str) -> Verdict {
     // If systemd does not answer, the daemon's own status reports that.
     if Unit::query(host, daemon).is_ok_and(Unit::is_off) {
         let summary = "It is installed, and not enabled.".into();
-        return Verdict { daemon, state: State::Disabled, summary, problems: Vec::new() };
+        let problems = (daemon == CSI_PLUGIN).then(|| unserved_volumes(host)).flatten();
+        return Verdict {
+            daemon,
+            state: State::Disabled,
+            summary,
+            problems: Vec::from_iter(problems),
+        };
     }
     match daemon::query::<Status>(host, daemon, "status") {
         Ok(Status { summary, problems, .. }) => {
@@ -73,6 +79,18 @@ fn verdict(host: &Host, daemon: &'static str) -> Verdict {
             problems: vec![failure.problem(daemon, "its state is unknown")],
         },
     }
+}
+
+/// A node can do without csi-plugin only if it has no volumes.
+fn unserved_volumes(host: &Host) -> Option<Problem> {
+    let volumes = daemon::query::<Status>(host, CSI_PLUGIN, "status").ok()?.items.len();
+    let message = format!(
+        "csi-plugin is not enabled, so no pod can mount its {}.",
+        text::count(volumes, "volume")
+    );
+    let remedy = "Enable it. If you no longer need the volumes, remove its package instead.";
+    let problem = Problem::error(Code::VolumesNotServed, CSI_PLUGIN, message, remedy);
+    (volumes > 0).then(|| problem.with_command("systemctl enable --now csi-plugin"))
 }
 
 pub fn not_protected(has_daemons: bool) -> Problem {

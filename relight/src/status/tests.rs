@@ -67,6 +67,10 @@ fn a_disabled_daemon_is_no_problem_unless_all_are_disabled() {
     let (report, _) = report(&node.host);
     assert_eq!(states(&report)[..2], [State::Ok, State::Disabled]);
     assert_eq!(report.problems, []);
+
+    let has_volume = serde_json::json!({"summary": "", "items": [{}], "problems": []});
+    node.answers("csi-plugin", "status", &has_volume);
+    assert_eq!(codes(&super::report(&node.host).0.problems), ["VolumesNotServed"]);
 }
 
 #[test]
