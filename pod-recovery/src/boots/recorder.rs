@@ -5,6 +5,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use common::api::{self, Credential};
+use common::disk::durable;
 use common::report::{OpenProblems, Reporter};
 use common::time::Boot;
 use k8s_openapi::api::core::v1::Node;
@@ -16,6 +17,10 @@ use super::history::{self, BootRecord, History, Shutdown};
 use crate::report::problems;
 
 const ANNOTATION: &str = "relight.dev/last-boot";
+/// An empty file that confirms a clean shutdown, and that the next boot removes.
+///
+/// On a full disk that boot cannot write the history, which would still say `clean` after a power cut.
+const CLEAN_MARK: &str = "pod-recovery.clean-shutdown";
 const RETRY_INTERVAL: Duration = Duration::from_secs(10);
 /// The time of the boot is corrected once the clock has moved by more than this many seconds.
 const CLOCK_TOLERANCE: u64 = 5;
@@ -63,6 +68,9 @@ impl BootRecorder {
             on_node: None,
             retry_at: Duration::ZERO,
         };
+        if this.history.last_shutdown == Shutdown::Clean && !take_clean_mark(folder) {
+            this.history.last_shutdown = Shutdown::Unknown;
+        }
         this.history.add(&boot.id, boot_time(boot.uptime, now).to_string());
         if stays_running {
             this.history.last_shutdown = Shutdown::Unclean;
@@ -92,6 +100,9 @@ impl BootRecorder {
     /// Records that the daemon is stopping, and whether that is because the node is.
     pub fn stop(mut self, is_shutdown: bool) {
         self.history.last_shutdown = if is_shutdown { Shutdown::Clean } else { Shutdown::Unknown };
+        if is_shutdown && let Err(error) = durable::write(&self.folder.join(CLEAN_MARK), b"") {
+            tracing::warn!("cannot record that the shutdown is clean: {error}");
+        }
         self.save();
     }
 
@@ -124,6 +135,10 @@ impl BootRecorder {
         }
         self.save_problem.set(result.err().map(|it| problems::state_not_saved(&self.folder, it)));
     }
+}
+
+fn take_clean_mark(folder: &Path) -> bool {
+    fs_err::remove_file(folder.join(CLEAN_MARK)).and_then(|()| durable::sync(folder)).is_ok()
 }
 
 /// systemd sends the same signal for a shutdown as for `systemctl stop`, so it has to be asked.
@@ -193,6 +208,17 @@ mod tests {
             start(folder.path(), "c", 9, true);
             assert_eq!(last(folder.path()).previous_shutdown, Shutdown::Unknown, "{runs:?}");
         }
+    }
+
+    #[test]
+    fn a_cut_is_not_clean_just_because_its_boot_could_not_write_the_history() {
+        let folder = tempfile::tempdir().unwrap();
+        start(folder.path(), "a", 9, true).stop(true);
+        let after_shutdown = std::fs::read(history::path(folder.path())).unwrap();
+        start(folder.path(), "b", 9, true);
+        std::fs::write(history::path(folder.path()), after_shutdown).unwrap();
+        start(folder.path(), "c", 9, true);
+        assert_eq!(last(folder.path()).previous_shutdown, Shutdown::Unknown);
     }
 
     #[test]

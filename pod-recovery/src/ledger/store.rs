@@ -19,6 +19,8 @@ const UNFINISHED_FORMAT: Format = Format { version: 1, size_limit: 16 << 20 };
 
 /// With no earlier boot on record, a first start later than this is an installation on a running node.
 const INSTALLATION_UPTIME: Duration = Duration::from_secs(15 * 60);
+/// A boot can take hours to check its disks. A first start later than this is by hand, on a running node.
+const SLOWEST_BOOT: Duration = Duration::from_secs(12 * 60 * 60);
 
 /// What the next boot needs in order to go on waiting for the replacements of deleted pods.
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -56,7 +58,8 @@ impl Store {
         let restart_deadline = |it: &Deletion| Deletion { at: boot.uptime, ..it.clone() };
         let ledger = read_ledger(run_dir, boot)?.unwrap_or_else(|| Ledger {
             boot_id: boot.id.clone(),
-            wants_boot_pass: has_rebooted || boot.uptime < INSTALLATION_UPTIME,
+            wants_boot_pass: boot.uptime
+                < if has_rebooted { SLOWEST_BOOT } else { INSTALLATION_UPTIME },
             deletions: (unfinished.deletions.iter())
                 .map(|(uid, deletion)| (uid.clone(), restart_deadline(deletion)))
                 .collect(),
@@ -174,7 +177,7 @@ mod tests {
     }
 
     #[test]
-    fn a_boot_gets_its_pass_however_slow_it_is_and_a_late_installation_gets_none() {
+    fn a_slow_boot_gets_its_pass_and_a_late_installation_gets_none() {
         let folder = tempfile::tempdir().unwrap();
         let open = |id, minutes, last_boot| {
             Store::open(folder.path(), folder.path(), &boot(id, minutes), last_boot).unwrap()
@@ -183,6 +186,7 @@ mod tests {
         assert!(!open("a", 16, None).ledger.wants_boot_pass);
         assert!(!open("a", 16, Some("a")).ledger.wants_boot_pass);
         assert!(open("b", 600, Some("a")).ledger.wants_boot_pass);
+        assert!(!open("b", 721, Some("a")).ledger.wants_boot_pass);
 
         open("b", 600, Some("a")).save().unwrap();
         assert!(open("b", 601, Some("b")).ledger.wants_boot_pass, "a restart forgot the pass");

@@ -18,9 +18,10 @@ const FIND_THE_CAUSE: &str = "The pod's events give the cause.";
 pub fn held(pod: &PodName, Hold { cause, why }: &Hold) -> Problem {
     let blocked = |remedy| (Code::PodRestartBlocked, remedy);
     let (code, remedy) = match cause {
-        Cause::Unschedulable => {
-            (Code::NodeUnschedulable, "Run `kubectl uncordon` on the node, or remove the taint.")
-        }
+        Cause::Unschedulable => (
+            Code::NodeUnschedulable,
+            "Uncordon this node with `kubectl uncordon NODE`, or remove its taint.",
+        ),
         Cause::CsiDriver => (Code::CsiDriverMissing, "Start that driver."),
         Cause::DisruptionBudget => {
             (Code::DisruptionNotAllowed, "Relax the budget, or delete the pod by hand.")
