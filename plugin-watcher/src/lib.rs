@@ -18,6 +18,7 @@ mod run;
 mod stand_in;
 mod status;
 
+use common::api::{self, Credential};
 use common::program::{Context, Daemon};
 use common::report::Outcome;
 
@@ -45,7 +46,14 @@ impl Daemon for Cli {
         settings.kubelet.check_access()?;
         let reporter = &context.reporter;
         match verb {
-            Verb::Run(options) => run::run(reporter, &settings, options).await,
+            Verb::Run(options) => {
+                // Without a name, the daemon still does the work that needs no API server.
+                if let Ok(node) = settings.node.resolve() {
+                    let credential = Credential::new(reporter, &settings.api.kubeconfig);
+                    api::report_on_node(context, &credential, &node);
+                }
+                run::run(reporter, &settings, options).await
+            }
             Verb::Status(output) => {
                 context.print_status(status::report(reporter, &settings).await?, output)
             }

@@ -54,7 +54,7 @@ fn await_readme_line(words: &str) -> Result<String> {
 fn the_readmes_kubectl_line_shows_a_problem_and_a_dead_daemon(
     Namespace { lab, .. }: &Namespace<'_>,
 ) -> Result<()> {
-    for daemon in ["CsiPlugin", "OrphanReaper", "PodRecovery"] {
+    for daemon in ["CsiPlugin", "OrphanReaper", "PluginWatcher", "PodRecovery"] {
         let is_well = format!("--for=condition=Relight{daemon}Problem=False");
         lab.kubectl(&format!("wait node/{NODE} {is_well} --timeout=200s"))?;
     }
