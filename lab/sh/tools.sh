@@ -100,7 +100,7 @@ tools() {
 
 test_tools() {
   check_host
-  apt_install binutils ca-certificates lintian rpm rpmlint shellcheck
+  apt_install binutils ca-certificates jq lintian rpm rpmlint shellcheck
   mkdir -p "$TOOLS"
   conda_unpack ruff "ruff=0.14"
   conda_unpack cargo-deny "cargo-deny=0.19"

@@ -5,11 +5,11 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 
 /// Only a failure takes this long, so it is generous enough for the slowest node on a busy host.
-pub const PATIENCE: Duration = Duration::from_secs(240);
+pub const TIMEOUT: Duration = Duration::from_secs(240);
 
 /// Repeats `attempt` until it succeeds. Its last error says what was seen instead.
 pub fn until<T>(what: &str, attempt: impl FnMut() -> Result<T>) -> Result<T> {
-    within(PATIENCE, what, attempt)
+    within(TIMEOUT, what, attempt)
 }
 
 /// Like [`until`], with the given `timeout`.

@@ -4,9 +4,6 @@ use strum::{EnumMessage, IntoStaticStr, VariantArray};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, EnumMessage, IntoStaticStr, VariantArray)]
 pub enum Code {
-    /// The Node does not report this machine's boot ID, so no orphaned pod folder is removed. This is
-    /// normal until the kubelet is up. If it lasts, check `RELIGHT_NODE_NAME`.
-    NodeBootIdMismatch,
     /// The container runtime knows none of the node's running pods, so no orphaned pod folder is removed.
     /// Set `RELIGHT_RUNTIME_ENDPOINT` to the socket that the kubelet uses.
     WrongRuntime,

@@ -31,7 +31,6 @@ impl Daemon for Cli {
     type Code = Code;
 
     const FOUND_BY_STATUS: &[Code] = &[
-        Code::NodeBootIdMismatch,
         Code::WrongRuntime,
         Code::TornKubeletState,
         Code::TornClientCredential,

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::HashMap;
 
-use common::kubelet::plugin_info::{Info, Silence};
+use common::kubelet::plugin_info::{GetInfoError, Info};
 use common::problem::Problem;
 use common::text::brief;
 use serde::Serialize;
@@ -149,7 +149,7 @@ fn check_plugin(socket: &Socket) -> Result<(&Info, Accepted), Box<Assessment>> {
             return fail(Code::PluginSocketDead, "no process has its socket open", remedy);
         }
         None => return Err(Assessment::fine(State::Waiting, "no kubelet runs").into()),
-        Some(Err(error @ Silence::NoAnswer(_))) => {
+        Some(Err(error @ GetInfoError::NoAnswer(_))) => {
             let remedy = "Read the plugin's log, and restart it.";
             return fail(Code::PluginNotAnswering, &error.to_string(), remedy);
         }

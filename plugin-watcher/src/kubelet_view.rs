@@ -96,9 +96,10 @@ impl<'a> KubeletClient<'a> {
                 Err(problem.into())
             }
             // A refusal counts as down: an API server that is starting refuses the kubelet too.
-            Ok(Err(error)) => {
-                Err(QueryError { is_api_down: error.may_pass(), ..error.problem(EFFECT).into() })
-            }
+            Ok(Err(error)) => Err(QueryError {
+                is_api_down: error.is_transient(),
+                ..error.problem(EFFECT).into()
+            }),
             // A slow API server does not count as down, because the kubelet waits longer than we do.
             Err(_) => {
                 let error = api::Error::Unreachable(format!("no answer in {:?}", self.timeout));

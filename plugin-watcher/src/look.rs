@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use common::grpc::socket;
 use common::kubelet::Kubelet;
-use common::kubelet::plugin_info::{self, Info, Silence};
+use common::kubelet::plugin_info::{self, GetInfoError, Info};
 use common::kubelet::plugin_registry::{PluginSocket, Scan, SocketId};
 use common::problem::Problem;
 use futures::StreamExt;
@@ -35,7 +35,7 @@ pub struct Observation {
 pub struct Socket {
     pub file: PluginSocket,
     /// The answer to `GetInfo`, or `None` if the plugin was not asked.
-    pub info: Option<Result<Info, Silence>>,
+    pub info: Option<Result<Info, GetInfoError>>,
     pub is_endpoint_served: bool,
 }
 
@@ -67,7 +67,7 @@ pub fn unreadable(path: &Path, error: impl Display) -> Problem {
 }
 
 /// Each answer has the time from which a plugin that did not answer may be asked again.
-type Answers = HashMap<(PathBuf, SocketId), (Instant, Result<Info, Silence>)>;
+type Answers = HashMap<(PathBuf, SocketId), (Instant, Result<Info, GetInfoError>)>;
 
 /// It remembers answers, so that a healthy plugin is asked only once.
 pub struct Observer<'a> {
@@ -90,7 +90,7 @@ impl<'a> Observer<'a> {
             _ if !present.contains(key) => false,
             // A refusal can end while the socket stays.
             Ok(info) => info.refusal.is_none(),
-            Err(Silence::NoAnswer(_)) => Instant::now() < *retry_at,
+            Err(GetInfoError::NoAnswer(_)) => Instant::now() < *retry_at,
             Err(_) => true,
         });
         let (mut deprecated, current): (Vec<_>, Vec<_>) =
@@ -104,7 +104,8 @@ impl<'a> Observer<'a> {
 
         // A silent plugin may turn out to be a driver, and then it matters whether the API server was up.
         let may_be_driver = |socket: &Socket| {
-            socket.is_of_type("CSIPlugin") || matches!(socket.info, Some(Err(Silence::NoAnswer(_))))
+            socket.is_of_type("CSIPlugin")
+                || matches!(socket.info, Some(Err(GetInfoError::NoAnswer(_))))
         };
         let wants_drivers = kubelet.is_some() && sockets.iter().any(may_be_driver);
         let wants_devices =

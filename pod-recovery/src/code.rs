@@ -4,10 +4,6 @@ use strum::{EnumMessage, IntoStaticStr, VariantArray};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, EnumMessage, IntoStaticStr, VariantArray)]
 pub enum Code {
-    /// The Node does not have this machine's boot ID, so no pod is recovered. This is normal until the
-    /// kubelet has reached the API server. If it lasts, check the kubelet, and that
-    /// `RELIGHT_NODE_NAME` is not another machine's name.
-    BootNotReported,
     /// A gate's pod, such as the SR-IOV device plugin, was not Ready in time. The pods that waited for
     /// it were restarted without it. Fix that pod, and then restart those that need it.
     GateTimedOut,
@@ -57,7 +53,6 @@ pub enum Code {
 impl Code {
     /// `status` works these out from the ledger and the pods, as the daemon does.
     pub const FOUND_BY_STATUS: &[Self] = &[
-        Self::BootNotReported,
         Self::GateTimedOut,
         Self::NodeUnschedulable,
         Self::CsiDriverMissing,

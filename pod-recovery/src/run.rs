@@ -166,7 +166,7 @@ impl Watcher<'_> {
             let was_open = reconciler.store.ledger.open_pass().is_some();
             let StepResult { overview, is_settled, pause: next_step } =
                 reconciler.step(&pods, clock).await?;
-            pace.looked_at(pods.len());
+            pace.pass_covered(pods.len());
             reporter.pass_succeeded();
 
             let ledger = &reconciler.store.ledger;

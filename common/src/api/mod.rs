@@ -34,7 +34,7 @@ pub enum Error {
 
 impl Error {
     /// Whether an API server that is still starting gives this error. It refuses all clients for a moment.
-    pub fn may_pass(&self) -> bool {
+    pub fn is_transient(&self) -> bool {
         matches!(self, Self::Refused { .. } | Self::Unreachable(_))
     }
 
@@ -69,7 +69,7 @@ impl Error {
             ),
         };
         let problem = Problem::error(code, object, format!("{cause}, so {effect}."), remedy);
-        if self.may_pass() { problem.expected_at_boot() } else { problem }
+        if self.is_transient() { problem.expected_at_boot() } else { problem }
     }
 
     /// The HTTP status, if the API server answered at all.

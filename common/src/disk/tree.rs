@@ -34,13 +34,13 @@ pub fn remove_folders_at(parent: BorrowedFd<'_>, name: &CStr) -> io::Result<()> 
 }
 
 /// Whether the entry `name` of `parent` is a tree of nothing but folders.
-pub fn is_hollow_at(parent: BorrowedFd<'_>, name: &CStr) -> io::Result<bool> {
-    let mut hollow = true;
+pub fn has_only_folders_at(parent: BorrowedFd<'_>, name: &CStr) -> io::Result<bool> {
+    let mut only_folders = true;
     walk(parent, name, &mut |_, _, is_folder| {
-        hollow &= is_folder;
+        only_folders &= is_folder;
         Ok(())
     })?;
-    Ok(hollow)
+    Ok(only_folders)
 }
 
 /// The bytes of disk that `path` and all below it take. A file with several names counts for each.

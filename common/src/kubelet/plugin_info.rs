@@ -29,14 +29,14 @@ pub struct Info {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Silence {
+pub enum GetInfoError {
     /// It speaks gRPC, and has no registration service.
     NotAPlugin,
     Garbled(String),
     NoAnswer(String),
 }
 
-impl std::fmt::Display for Silence {
+impl std::fmt::Display for GetInfoError {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Self::NotAPlugin => write!(f, "it has no registration service"),
@@ -52,11 +52,13 @@ pub fn refusal_reason(message: &str) -> String {
     format!("{:.500}", message.trim_start_matches("plugin registration failed with err: "))
 }
 
-pub async fn ask(socket: &Path) -> Result<Info, Silence> {
+pub async fn ask(socket: &Path) -> Result<Info, GetInfoError> {
     let mut client =
         RegistrationClient::new(grpc::channel(socket)).max_decoding_message_size(SIZE_LIMIT);
     let answer = tokio::time::timeout(GET_INFO_TIMEOUT, client.get_info(InfoRequest {})).await;
-    match answer.map_err(|_| Silence::NoAnswer(format!("no answer in {GET_INFO_TIMEOUT:?}")))? {
+    match answer
+        .map_err(|_| GetInfoError::NoAnswer(format!("no answer in {GET_INFO_TIMEOUT:?}")))?
+    {
         Ok(answer) => {
             let refusal =
                 answer.metadata().get_bin(REFUSAL_HEADER).and_then(|it| it.to_bytes().ok());
@@ -73,12 +75,14 @@ pub async fn ask(socket: &Path) -> Result<Info, Silence> {
             })
         }
         Err(status) => Err(match (status.code(), text::brief(status.message())) {
-            (Code::Unimplemented, _) => Silence::NotAPlugin,
+            (Code::Unimplemented, _) => GetInfoError::NotAPlugin,
             (Code::OutOfRange, _) => {
-                Silence::Garbled(format!("it is larger than {} KiB", SIZE_LIMIT >> 10))
+                GetInfoError::Garbled(format!("it is larger than {} KiB", SIZE_LIMIT >> 10))
             }
-            (Code::Internal, message) if message.contains("decode") => Silence::Garbled(message),
-            (code, message) => Silence::NoAnswer(format!("{code:?}: {message}")),
+            (Code::Internal, message) if message.contains("decode") => {
+                GetInfoError::Garbled(message)
+            }
+            (code, message) => GetInfoError::NoAnswer(format!("{code:?}: {message}")),
         }),
     }
 }
@@ -102,7 +106,7 @@ mod tests {
                 error = sockets.serve(Default::default()) => panic!("{error}"),
                 answer = ask(&socket) => answer.map(|info| info.versions),
             };
-            let refusal = Silence::Garbled("it is larger than 8 KiB".into());
+            let refusal = GetInfoError::Garbled("it is larger than 8 KiB".into());
             assert!(answer == if fits { Ok(vec![version]) } else { Err(refusal) }, "{length}");
         }
     }

@@ -51,6 +51,10 @@ pub enum CommonCode {
     /// The cluster has no Node of this name. If the machine has joined, set `RELIGHT_NODE_NAME` to the
     /// name that `kubectl get nodes` shows.
     NodeNotFound,
+    /// The Node does not have this machine's boot ID, so no pod is recovered and no pod folder is
+    /// removed. This is normal until the kubelet has reached the API server. If it lasts, check the
+    /// kubelet, and that `RELIGHT_NODE_NAME` is not another machine's name.
+    NodeBootIdMismatch,
     /// The daemon's unit is enabled and does not run. Its journal says why. Start it.
     UnitNotRunning,
     /// The daemon runs, but its unit is not enabled, so it would not start after a power cut. Enable it.

@@ -151,10 +151,13 @@ fn shared_problems<D: Daemon>(
     kubelet: Option<&Kubelet>,
     values: &Values,
 ) -> Vec<Problem> {
-    use CommonCode::{
-        ApiServerUnreachable, KubeletUnreachable, RuntimeUnreachable, WrongKubeletRoot,
-    };
-    let probed = [ApiServerUnreachable, KubeletUnreachable, RuntimeUnreachable, WrongKubeletRoot];
+    let probed = [
+        CommonCode::ApiServerUnreachable,
+        CommonCode::KubeletUnreachable,
+        CommonCode::NodeBootIdMismatch,
+        CommonCode::RuntimeUnreachable,
+        CommonCode::WrongKubeletRoot,
+    ];
     let is_found_by_status = |problem: &Problem| {
         probed.iter().any(|code| problem.is(*code))
             || D::FOUND_BY_STATUS.iter().any(|code| problem.is(*code))

@@ -29,7 +29,7 @@ impl Pace {
         Self { pause_per_object: 10 * PAUSE_PER_OBJECT, ..Self::default() }
     }
 
-    pub fn looked_at(&mut self, objects: usize) {
+    pub fn pass_covered(&mut self, objects: usize) {
         let pause = self.pause_per_object.saturating_mul(objects.try_into().unwrap_or(u32::MAX));
         self.next = Instant::now() + pause.min(LONGEST_PAUSE);
     }
@@ -54,7 +54,7 @@ mod tests {
         for objects in 1..=count {
             if pace.is_due() {
                 cost += objects;
-                pace.looked_at(objects);
+                pace.pass_covered(objects);
             }
             tokio::time::advance(Duration::from_millis(10)).await;
         }
@@ -68,7 +68,7 @@ mod tests {
         }
         let mut pace = Pace::default();
         assert!(pace.is_due());
-        pace.looked_at(usize::MAX);
+        pace.pass_covered(usize::MAX);
         assert_eq!(pace.next(), Instant::now() + LONGEST_PAUSE);
     }
 }

@@ -86,7 +86,7 @@ impl Pool {
             .fold(0, u64::saturating_add);
         // Only an answer of zero is cached, because any mount may fill holes.
         if holes == 0 {
-            search().looked_at(ids.len());
+            search().pass_covered(ids.len());
         }
         Ok(holes)
     }

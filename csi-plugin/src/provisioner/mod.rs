@@ -157,7 +157,7 @@ pub async fn run(
         if with_pv_pace.is_due() || volumes.objects().is_none() {
             let id = |pv| objects::possible_handle(pv, node);
             with_pv.replace(volumes.objects().map(|all| all.filter_map(id).collect()));
-            with_pv_pace.looked_at(with_pv.borrow().as_ref().map_or(0, HashSet::len));
+            with_pv_pace.pass_covered(with_pv.borrow().as_ref().map_or(0, HashSet::len));
         }
         let (Some(claims), Some(volumes), Some(classes), Some(pool_summary)) =
             (claims.objects(), volumes.objects(), classes.objects(), poller.latest())
@@ -171,7 +171,7 @@ pub async fn run(
 
         let claims: Vec<&PersistentVolumeClaim> = claims.collect();
         let volumes: Vec<_> = volumes.collect();
-        pace.looked_at(claims.len().max(volumes.len()));
+        pace.pass_covered(claims.len().max(volumes.len()));
         let rest =
             RECHECK_DELAY_PER_PV.saturating_mul(volumes.len().try_into().unwrap_or(u32::MAX));
         if synced_since.elapsed() > RECHECK_INTERVAL + rest {
@@ -212,7 +212,7 @@ pub fn api_problem(error: &api::Error) -> Problem {
         problem.message =
             "The API server refuses the credential (403), so no claim is provisioned.".into();
     }
-    if !error.may_pass() || matches!(error.code(), Some(401 | 403)) {
+    if !error.is_transient() || matches!(error.code(), Some(401 | 403)) {
         (problem.remedy, problem.command) = (SETUP_REMEDY.into(), Some(SETUP_COMMAND.into()));
     }
     problem

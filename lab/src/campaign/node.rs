@@ -12,7 +12,7 @@ use super::load::{Load, PLUGINS, VENDOR_UNIT};
 use super::plan::Plan;
 use super::snapshot::Snapshot;
 use crate::audit::Audit;
-use crate::wait::{self, PATIENCE};
+use crate::wait;
 use crate::{Namespace, database};
 
 /// The result of one round. Its field names are those in `rounds.jsonl`.
@@ -49,7 +49,7 @@ impl<'a> Node<'a> {
         let exits = DaemonExits::start_recording(namespace.lab)?;
         let load = Load::start(namespace, has_relight)?;
         let mut this = Self { load, audit: Audit::default(), exits };
-        let Outcome { findings, .. } = this.evaluate(&InjectedFault::no_fault(), PATIENCE)?;
+        let Outcome { findings, .. } = this.evaluate(&InjectedFault::no_fault(), wait::TIMEOUT)?;
         ensure!(findings.0.is_empty(), "before any fault: {findings:?}");
         Ok(this)
     }

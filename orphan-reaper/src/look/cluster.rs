@@ -6,14 +6,12 @@ use std::time::Duration;
 use common::api::pod::{Metadata, Pod};
 use common::api::pods::{self, Among};
 use common::api::{self, Credential};
-use common::problem::Problem;
+use common::problem::{CommonCode, Problem};
 use common::time::Boot;
 use kube::Client;
 use kube::core::Request;
 use kube::core::params::GetParams;
 use serde::Deserialize;
-
-use crate::code::Code;
 
 /// The time that the kubelet gets to release a pod's volumes, after the pod's grace period.
 const TEARDOWN_TIME: Duration = Duration::from_secs(15);
@@ -66,7 +64,7 @@ pub async fn ask(credential: &Credential, name: &str) -> Result<Cluster, Problem
     // Cloned machines share a machine ID, but never a boot ID.
     if !Boot::now().is_ok_and(|boot| boot.id == status.node_info.boot_id) {
         return Err(Problem::error(
-            Code::NodeBootIdMismatch,
+            CommonCode::NodeBootIdMismatch,
             name,
             format!("The Node {name} does not report this machine's boot ID, so {EFFECT}."),
             "Wait for the kubelet to start. If it runs, check RELIGHT_NODE_NAME in relight.env.",

@@ -178,7 +178,9 @@ impl Scanner<'_> {
         }
         let entry = Path::new(OsStr::from_bytes(name.to_bytes()));
         Ok(match (role, disk::examine(folder, entry)?) {
-            (_, (FileType::Directory, _)) if tree::is_hollow_at(folder, name)? => Part::EmptyTree,
+            (_, (FileType::Directory, _)) if tree::has_only_folders_at(folder, name)? => {
+                Part::EmptyTree
+            }
             (Role::DeviceLink, (FileType::Symlink, stamp)) => Part::Blank(stamp),
             (Role::MountPoint | Role::DeviceLink, (FileType::RegularFile, stamp))
                 if stamp.size == 0 =>

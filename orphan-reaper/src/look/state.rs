@@ -188,7 +188,7 @@ pub fn of_pod(
 fn is_empty_volume(pods: BorrowedFd<'_>, volume: &Path, record: Option<&str>) -> bool {
     let Ok(folder) = tree::open_folder(pods, volume) else { return false };
     let holds_no_data = |name: &CStr| match name.to_str() {
-        Ok(MOUNT_POINT) => tree::is_hollow_at(folder.as_fd(), name).unwrap_or(false),
+        Ok(MOUNT_POINT) => tree::has_only_folders_at(folder.as_fd(), name).unwrap_or(false),
         Ok(name) => Some(name) == record,
         Err(_) => false,
     };

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use common::grpc;
 use common::grpc::socket;
-use common::kubelet::plugin_info::{self, Info, Silence};
+use common::kubelet::plugin_info::{self, GetInfoError, Info};
 use common::kubelet::plugin_registry::PluginSocket;
 use common::report::Outcome;
 use common::time::Backoff;
@@ -89,7 +89,7 @@ impl Session<'_> {
             // The old folder is full of drivers' endpoints, and of dead sockets that nobody clears.
             Err(error)
                 if found.is_deprecated
-                    && (error == Silence::NotAPlugin
+                    && (error == GetInfoError::NotAPlugin
                         || !found.is_live
                         || (self.shared.once && rules == Rules::Current)) =>
             {
@@ -144,11 +144,11 @@ impl Session<'_> {
     }
 
     /// Like the kubelet's dial, this waits for a socket that is bound and not listening yet.
-    async fn ask(&self) -> Result<Info, Silence> {
+    async fn ask(&self) -> Result<Info, GetInfoError> {
         let deadline = Instant::now() + handlers::DIAL_TIMEOUT;
         loop {
             match plugin_info::ask(&self.found.path).await {
-                Err(Silence::NoAnswer(how))
+                Err(GetInfoError::NoAnswer(how))
                     if how.contains("refused")
                         && Instant::now() < deadline
                         && socket::is_served(&self.found.path).unwrap_or(false) =>

@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::path::Path;
 
 use common::api;
-use common::problem::{Problem, Severity};
+use common::problem::{CommonCode, Problem, Severity};
 use common::text::shell_word;
 
 use crate::cli::Settings;
@@ -16,17 +16,24 @@ use crate::look::pod::PodName;
 const FIND_THE_CAUSE: &str = "The pod's events give the cause.";
 
 pub fn held(pod: &PodName, Hold { cause, why }: &Hold) -> Problem {
-    let blocked = |remedy| (Code::PodRestartBlocked, remedy);
-    let (code, remedy) = match cause {
-        Cause::Unschedulable => (
+    let message = format!("The pod {pod} is held: {why}.");
+    let error = |code: Code, remedy: &str| Problem::error(code, pod, &message, remedy);
+    let blocked = |remedy| error(Code::PodRestartBlocked, remedy);
+    let problem = match cause {
+        Cause::Unschedulable => error(
             Code::NodeUnschedulable,
             "Uncordon this node with `kubectl uncordon NODE`, or remove its taint.",
         ),
-        Cause::CsiDriver => (Code::CsiDriverMissing, "Start that driver."),
+        Cause::CsiDriver => error(Code::CsiDriverMissing, "Start that driver."),
         Cause::DisruptionBudget => {
-            (Code::DisruptionNotAllowed, "Relax the budget, or delete the pod by hand.")
+            error(Code::DisruptionNotAllowed, "Relax the budget, or delete the pod by hand.")
         }
-        Cause::BootId => (Code::BootNotReported, "Check whether another machine has this name."),
+        Cause::BootId => Problem::error(
+            CommonCode::NodeBootIdMismatch,
+            pod,
+            &message,
+            "Check whether another machine has this name.",
+        ),
         Cause::ApiServer => blocked("Check the API server. The restart is tried again."),
         Cause::SafeMode => blocked("Correct that file."),
         Cause::Kubelet => blocked("Check the kubelet's journal, and RELIGHT_KUBELET_ROOT."),
@@ -35,7 +42,7 @@ pub fn held(pod: &PodName, Hold { cause, why }: &Hold) -> Problem {
         }
     };
     // Every boot has short holds, while drivers register and the node's taints are removed.
-    Problem::error(code, pod, format!("The pod {pod} is held: {why}."), remedy).expected_at_boot()
+    problem.expected_at_boot()
 }
 
 pub fn stuck(pod: &PodName, why: &str) -> Problem {
@@ -105,7 +112,7 @@ pub fn boot_not_reported(node: &str) -> Problem {
     let message =
         format!("The Node {node} has not reported this boot yet, so no pod is recovered.");
     let remedy = "Check that the kubelet runs, and that RELIGHT_NODE_NAME is this machine's name.";
-    Problem::error(Code::BootNotReported, node, message, remedy).expected_at_boot()
+    Problem::error(CommonCode::NodeBootIdMismatch, node, message, remedy).expected_at_boot()
 }
 
 pub fn api_error(error: &api::Error, settings: &Settings) -> Problem {

@@ -2,7 +2,8 @@
 
 use common::problem::CommonCode::{
     self, ApiRequestRefused, ApiServerUnreachable, CredentialInvalid, CredentialMissing,
-    KubeletUnreachable, NodeNotFound, PluginNotRegistered, RuntimeUnreachable, WrongKubeletRoot,
+    KubeletUnreachable, NodeBootIdMismatch, NodeNotFound, PluginNotRegistered, RuntimeUnreachable,
+    WrongKubeletRoot,
 };
 use common::problem::Problem;
 use strum::VariantArray;
@@ -13,9 +14,12 @@ use strum::VariantArray;
 /// the API server to register a CSI driver. No other problem is ever left out: a damaged volume stays
 /// damaged when the runtime is back.
 const EFFECTS: [(CommonCode, &[CommonCode]); 4] = [
-    (RuntimeUnreachable, &[KubeletUnreachable, ApiServerUnreachable, PluginNotRegistered]),
+    (
+        RuntimeUnreachable,
+        &[KubeletUnreachable, ApiServerUnreachable, NodeBootIdMismatch, PluginNotRegistered],
+    ),
     (WrongKubeletRoot, &[KubeletUnreachable, PluginNotRegistered]),
-    (KubeletUnreachable, &[ApiServerUnreachable, PluginNotRegistered]),
+    (KubeletUnreachable, &[ApiServerUnreachable, NodeBootIdMismatch, PluginNotRegistered]),
     (ApiServerUnreachable, &[PluginNotRegistered]),
 ];
 
