@@ -1,4 +1,4 @@
-//! The API server, through a credential that may be missing, or replaced at any time.
+//! Talks to the API server: credentials, watches, events and the report on the Node.
 
 mod client_certificate;
 mod credential;
@@ -33,8 +33,8 @@ pub enum Error {
 }
 
 impl Error {
-    /// Whether an API server that is still starting gives this error. It refuses everybody for a moment.
-    pub fn may_pass(&self) -> bool {
+    /// Whether an API server that is still starting gives this error. It refuses all clients for a moment.
+    pub fn is_transient(&self) -> bool {
         matches!(self, Self::Refused { .. } | Self::Unreachable(_))
     }
 
@@ -69,7 +69,7 @@ impl Error {
             ),
         };
         let problem = Problem::error(code, object, format!("{cause}, so {effect}."), remedy);
-        if self.may_pass() { problem.expected_at_boot() } else { problem }
+        if self.is_transient() { problem.expected_at_boot() } else { problem }
     }
 
     /// The HTTP status, if the API server answered at all.
@@ -109,7 +109,7 @@ pub fn node_not_found(name: &str) -> Problem {
     )
 }
 
-/// Awaits one request. kube's own time-outs are long enough for a watch, and so no use here.
+/// Awaits one request, with a time-out. kube's own time-outs are set for watches, and are too long.
 pub async fn request<T>(call: impl Future<Output = kube::Result<T>>) -> Result<T, Error> {
     match tokio::time::timeout(REQUEST_TIMEOUT, call).await {
         Ok(answer) => Ok(answer?),

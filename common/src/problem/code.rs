@@ -51,6 +51,10 @@ pub enum CommonCode {
     /// The cluster has no Node of this name. If the machine has joined, set `RELIGHT_NODE_NAME` to the
     /// name that `kubectl get nodes` shows.
     NodeNotFound,
+    /// The Node does not have this machine's boot ID, so no pod is recovered and no pod folder is
+    /// removed. This is normal until the kubelet has reached the API server. If it lasts, check the
+    /// kubelet, and that `RELIGHT_NODE_NAME` is not another machine's name.
+    NodeBootIdMismatch,
     /// The daemon's unit is enabled and does not run. Its journal says why. Start it.
     UnitNotRunning,
     /// The daemon runs, but its unit is not enabled, so it would not start after a power cut. Enable it.
@@ -69,7 +73,7 @@ pub enum CommonCode {
     /// space. The daemon then goes on by itself.
     NoRoomForSocket,
     /// The kubelet refused or dropped one of Relight's plugins, so pods cannot use it. The plugin offers
-    /// itself again every 10 s. Mend the cause that the message gives, unless it passes by itself.
+    /// itself again every 10 s. Fix the cause that the message gives, unless it passes by itself.
     PluginNotRegistered,
     /// The daemon cannot watch a folder, and looks at it every second instead. Raise the inotify limit
     /// that the message names.

@@ -1,3 +1,5 @@
+//! Tests of how flags, variables and the two settings files combine.
+
 use clap::error::ErrorKind;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
@@ -122,6 +124,14 @@ fn an_unknown_key_warns_in_the_shared_file_and_is_a_mistake_in_the_own() {
     assert!(warnings[0].contains("relight.env:2: ignoring RELIGHT_NEW"), "{warnings:?}");
     let (_, mistakes) = Node::new().with("", "\nRELIGHT_NEW=1").start();
     assert!(mistakes.contains("demo.env:2: RELIGHT_NEW is not a setting"), "{mistakes}");
+}
+
+#[test]
+fn a_message_does_not_quote_what_may_be_a_secret() {
+    let stray = "hunter2==\nRELIGHT_GRACE=http://me:hunter2@api";
+    let (_, values) = Node::new().with("hunter2==", stray).parse("demo run").unwrap();
+    let said = [values.warnings, values.mistakes].concat();
+    assert!(said.len() == 3 && !said.concat().contains("hunter2"), "{said:?}");
 }
 
 #[test]
