@@ -66,7 +66,10 @@ fn a_node_joins_later_and_its_name_and_kubelet_root_may_be_anything(
     lab.sh("csi-plugin setup")?;
     lab.await_log("pod-recovery", "restarted in this boot")?;
     lab.await_log("csi-plugin", "provisioning the claims")?;
-    lab.await_log("kvm-device-plugin", "the kubelet registered")?;
+    // Without a healthy device, the plugin does not register.
+    if lab.has_kvm {
+        lab.await_log("kvm-device-plugin", "the kubelet registered")?;
+    }
     lab.sh(&format!("test -z \"$(systemctl show {all} -P NRestarts | tr -d '0\\n')\"; sync -f /"))?;
 
     for (root, layout) in [
