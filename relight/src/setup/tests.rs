@@ -258,5 +258,5 @@ fn undo_keeps_the_settings_for_another_try_if_the_node_cannot_be_cleared() {
     let node = former_k3s_server(None);
     node.write(K3S_KUBELET, "this is no kubeconfig");
     assert_eq!(codes(&setup(&node, "--undo").unwrap().problems), ["NodeConditionsLeft"]);
-    assert!(node.host.path(SETTINGS).exists());
+    assert!(node.read(SETTINGS).contains(K3S_KUBELET));
 }
