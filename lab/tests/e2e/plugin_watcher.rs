@@ -131,8 +131,10 @@ fn removing_a_dead_socket_does_not_cost_its_successor_its_registration(
     old.await_count("old stream", 1)?;
     old.await_count("marker registered", 1)?;
     configure(lab, "RELIGHT_DEAD_AFTER=5s RELIGHT_GRACE=1h")?;
+    // Relight's own plugins have a socket each, but kvm-device-plugin only on a host with KVM.
+    let sockets = if lab.has_kvm { "4 sockets" } else { "3 sockets" };
     wait::until("the daemon knows them", || {
-        lab.try_sh(&format!("systemctl show {UNIT} -P StatusText"))?.expect(0, "4 sockets")
+        lab.try_sh(&format!("systemctl show {UNIT} -P StatusText"))?.expect(0, sockets)
     })?;
     old.kill()?;
     let new = Vendor::start(lab, &[with(device("new"), "name", json!("example.com/old"))])?;

@@ -119,12 +119,11 @@ fn our_own_plugins_pass_and_a_live_kubelets_folder_is_refused(
         systemd-run --collect -p Type=notify -u own-kvm kvm-device-plugin run --kubelet-root {ROOT}"
     ))?;
     let said = lab.sh(&format!("plugin-watcher stand-in --once --kubelet-root {ROOT}"))?;
-    for words in [
-        "local.csi.relight.dev registered",
-        "has the node ID node1",
-        "devices.relight.dev/kvm registered",
-        "kvm-0, kvm-1",
-    ] {
+    let mut expected = vec!["local.csi.relight.dev registered", "has the node ID node1"];
+    if lab.has_kvm {
+        expected.extend(["devices.relight.dev/kvm registered", "kvm-0, kvm-1"]);
+    }
+    for words in expected {
         ensure!(said.contains(words), "{said}");
     }
     lab.sh("systemctl stop own-csi own-kvm").map(drop)
