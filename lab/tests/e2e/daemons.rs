@@ -3,13 +3,14 @@
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use relight_lab::{DAEMONS, NODE, Namespace, SCRIPT, command, wait};
+use relight_lab::{DAEMONS, Lab, NODE, Namespace, SCRIPT, command, wait};
 
 crate::runner::tests! {
     OnNode: each_has_a_status_and_logs_to_the_journal,
         the_readmes_kubectl_line_shows_a_problem_and_a_dead_daemon,
         a_host_name_that_is_set_late_is_taken_up,
         a_second_copy_exits_1_and_says_why,
+        with_kvm_a_second_device_plugin_exits_1_too,
         a_clean_stop_removes_the_sockets_and_shows_and_a_kill_does_not_stop_the_next_start,
         four_are_ready_before_the_kubelet_with_the_api_down;
 }
@@ -94,12 +95,25 @@ fn a_host_name_that_is_set_late_is_taken_up(Namespace { lab, .. }: &Namespace<'_
 }
 
 fn a_second_copy_exits_1_and_says_why(Namespace { lab, .. }: &Namespace<'_>) -> Result<()> {
+    check_second_copies(lab, &["csi-plugin", "pod-recovery"])
+}
+
+fn with_kvm_a_second_device_plugin_exits_1_too(
+    Namespace { lab, .. }: &Namespace<'_>,
+) -> Result<()> {
     lab.require_kvm()?;
-    for daemon in ["csi-plugin", "kvm-device-plugin", "pod-recovery"] {
+    check_second_copies(lab, &["kvm-device-plugin"])
+}
+
+fn check_second_copies(lab: &Lab, daemons: &[&str]) -> Result<()> {
+    for daemon in daemons {
         lab.try_sh(&format!("timeout 30 {daemon} run"))?
             .expect(1, "another copy is already running")?;
     }
-    ensure!(lab.sh(SOCKETS)? == "4", "the first copies lost a socket");
+    ensure!(
+        lab.sh(SOCKETS)? == if lab.has_kvm { "4" } else { "2" },
+        "the first copies lost a socket"
+    );
     Ok(())
 }
 

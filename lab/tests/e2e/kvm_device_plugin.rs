@@ -1,4 +1,4 @@
-//! Tests of kvm-device-plugin. They need a host with KVM.
+//! Tests of kvm-device-plugin. Those whose names start with `with_kvm` need a host that has it.
 
 use std::path::Path;
 use std::process::Command;
@@ -10,11 +10,11 @@ use relight_lab::manifests::{
 use relight_lab::{Lab, NODE, Namespace, command, wait};
 
 crate::runner::tests! {
-    OnNode: an_unprivileged_pod_runs_a_guest_before_and_after_a_cut,
+    OnNode: with_kvm_an_unprivileged_pod_runs_a_guest_before_and_after_a_cut,
         a_container_starts_with_the_daemon_stopped_and_its_folder_nodev,
-        other_devices_and_another_domain_can_be_offered,
-        health_follows_the_device,
-        readiness_waits_for_a_module_that_is_loading_and_not_for_one_that_cannot,
+        with_kvm_other_devices_and_another_domain_can_be_offered,
+        with_kvm_health_follows_the_device,
+        with_kvm_readiness_waits_for_a_module_that_is_loading_and_not_for_one_that_cannot,
         it_is_back_after_a_kubelet_restart_without_registering_twice,
         it_is_back_after_its_own_restart_under_a_running_kubelet,
         no_pod_that_arrives_during_a_restart_fails,
@@ -25,12 +25,45 @@ crate::runner::tests! {
 
 const PROBE: &str = env!("CARGO_BIN_EXE_lab-probe");
 const UNIT: &str = "kvm-device-plugin";
+const SHARED_SETTINGS: &str = "/etc/relight/relight.env";
 const FOLDER: &str = "/var/lib/kubelet/plugins/devices.relight.dev";
 
 fn prepare(lab: &Lab) -> Result<()> {
     lab.require_kvm()?;
     lab.put(Path::new(PROBE), "/usr/bin/lab-probe")?;
     await_slots(lab, KVM, 1000)
+}
+
+/// The device for a test that holds for any device: KVM where the node has it, and otherwise tun.
+struct Device {
+    name: &'static str,
+    resource: &'static str,
+    /// A command that opens it in a pod.
+    open: &'static str,
+}
+
+impl Device {
+    fn offer(lab: &Lab) -> Result<Self> {
+        if lab.has_kvm {
+            return prepare(lab).map(|()| Self { name: "kvm", resource: KVM, open: OPEN_KVM });
+        }
+        print!("on /dev/net/tun, as this host has no KVM; ");
+        lab.put(Path::new(PROBE), "/usr/bin/lab-probe")?;
+        lab.sh(&format!(
+            "echo RELIGHT_DEVICE=/dev/net/tun >>{SHARED_SETTINGS}; sync -f /; systemctl restart {UNIT}"
+        ))?;
+        let (resource, open) = ("devices.relight.dev/tun", "exec 3<>/dev/net/tun");
+        await_slots(lab, resource, 1000).map(|()| Self { name: "tun", resource, open })
+    }
+
+    fn withdraw(self, lab: &Lab) -> Result<()> {
+        if !lab.has_kvm {
+            lab.sh(&format!(
+                "sed -i /^RELIGHT_DEVICE=/d {SHARED_SETTINGS}; sync -f /; systemctl restart {UNIT}"
+            ))?;
+        }
+        Ok(())
+    }
 }
 
 fn await_slots(lab: &Lab, resource: &str, count: usize) -> Result<()> {
@@ -43,7 +76,7 @@ fn times_logged(lab: &Lab, words: &str) -> Result<usize> {
     Ok(lab.journal(UNIT)?.matches(words).count())
 }
 
-fn an_unprivileged_pod_runs_a_guest_before_and_after_a_cut(
+fn with_kvm_an_unprivileged_pod_runs_a_guest_before_and_after_a_cut(
     namespace: &Namespace<'_>,
 ) -> Result<()> {
     let lab = namespace.lab;
@@ -84,18 +117,19 @@ fn a_container_starts_with_the_daemon_stopped_and_its_folder_nodev(
     namespace: &Namespace<'_>,
 ) -> Result<()> {
     let lab = namespace.lab;
-    prepare(lab)?;
+    let device = Device::offer(lab)?;
+    let name = device.name;
     lab.sh(&format!(
         "systemctl stop {UNIT}; mount -t tmpfs -o nodev none {FOLDER}; systemctl start {UNIT}"
     ))?;
-    await_slots(lab, KVM, 1000)?;
-    namespace.apply(&[asking_for(unprivileged(pod("vm")), KVM)])?;
+    await_slots(lab, device.resource, 1000)?;
+    namespace.apply(&[asking_for(unprivileged(pod("vm")), device.resource)])?;
     namespace.await_ready(1)?;
 
-    lab.sh(&format!("rm {FOLDER}/dev/kvm"))?;
-    wait::until("the node is made again", || lab.sh(&format!("test -c {FOLDER}/dev/kvm")))?;
+    lab.sh(&format!("rm {FOLDER}/dev/{name}"))?;
+    wait::until("the node is made again", || lab.sh(&format!("test -c {FOLDER}/dev/{name}")))?;
     lab.sh(&format!("systemctl stop {UNIT}"))?;
-    await_slots(lab, KVM, 0)?;
+    await_slots(lab, device.resource, 0)?;
     lab.try_sh("kvm-device-plugin status")?.expect(3, "DeviceNotAllocatable")?;
     // The container may go before this has its answer.
     let _ = namespace.exec("vm", "kill 1");
@@ -103,11 +137,14 @@ fn a_container_starts_with_the_daemon_stopped_and_its_folder_nodev(
         ensure!(namespace.ready_pods(1)?[0]["status"]["containerStatuses"][0]["restartCount"] == 1);
         Ok(())
     })?;
-    namespace.exec("vm", OPEN_KVM)?;
-    lab.sh(&format!("umount {FOLDER}; systemctl start {UNIT}")).map(drop)
+    namespace.exec("vm", device.open)?;
+    lab.sh(&format!("umount {FOLDER}; systemctl start {UNIT}"))?;
+    device.withdraw(lab)
 }
 
-fn other_devices_and_another_domain_can_be_offered(namespace: &Namespace<'_>) -> Result<()> {
+fn with_kvm_other_devices_and_another_domain_can_be_offered(
+    namespace: &Namespace<'_>,
+) -> Result<()> {
     let lab = namespace.lab;
     prepare(lab)?;
     ensure!(Path::new("/dev/net/tun").exists(), "this host has no /dev/net/tun");
@@ -134,7 +171,7 @@ fn other_devices_and_another_domain_can_be_offered(namespace: &Namespace<'_>) ->
     lab.sh(&format!("rm /etc/relight/{UNIT}.env; sync -f /; systemctl restart {UNIT}")).map(drop)
 }
 
-fn health_follows_the_device(Namespace { lab, .. }: &Namespace<'_>) -> Result<()> {
+fn with_kvm_health_follows_the_device(Namespace { lab, .. }: &Namespace<'_>) -> Result<()> {
     prepare(lab)?;
     // Shorter than the daemon's rescan, so that only an event can make it pass.
     let follows = |count| {
@@ -155,7 +192,7 @@ fn health_follows_the_device(Namespace { lab, .. }: &Namespace<'_>) -> Result<()
     Ok(())
 }
 
-fn readiness_waits_for_a_module_that_is_loading_and_not_for_one_that_cannot(
+fn with_kvm_readiness_waits_for_a_module_that_is_loading_and_not_for_one_that_cannot(
     Namespace { lab, .. }: &Namespace<'_>,
 ) -> Result<()> {
     prepare(lab)?;
@@ -187,10 +224,12 @@ fn it_is_back_after_a_kubelet_restart_without_registering_twice(
     namespace: &Namespace<'_>,
 ) -> Result<()> {
     let lab = namespace.lab;
-    prepare(lab)?;
-    namespace.apply(&[asking_for(unprivileged(pod("vm")), KVM)])?;
+    let device = Device::offer(lab)?;
+    let name = device.name;
+    namespace.apply(&[asking_for(unprivileged(pod("vm")), device.resource)])?;
     namespace.await_ready(1)?;
-    let socket = || lab.sh("stat -c '%i %z' /var/lib/kubelet/plugins_registry/*kvm@reg.sock");
+    let socket =
+        || lab.sh(&format!("stat -c '%i %z' /var/lib/kubelet/plugins_registry/*{name}@reg.sock"));
     let before = socket()?;
     let restart_both = format!("systemctl restart {UNIT}; systemctl restart kubelet");
     for stop in [&restart_both, "systemctl kill -s KILL kubelet"] {
@@ -200,40 +239,46 @@ fn it_is_back_after_a_kubelet_restart_without_registering_twice(
             ensure!(times_logged(lab, "the kubelet registered")? > registered);
             Ok(())
         })?;
-        await_slots(lab, KVM, 1000)?;
+        await_slots(lab, device.resource, 1000)?;
     }
     ensure!(
         socket()? == before,
         "the socket was made again, which costs the kubelet its devices for a second"
     );
-    wait::until("the new kubelet has admitted the pod", || namespace.exec("vm", OPEN_KVM))?;
-    namespace.await_ready(1).map(drop)
+    wait::until("the new kubelet has admitted the pod", || namespace.exec("vm", device.open))?;
+    namespace.await_ready(1)?;
+    device.withdraw(lab)
 }
 
 /// This is also the case of a kubelet that starts first.
 fn it_is_back_after_its_own_restart_under_a_running_kubelet(
     Namespace { lab, .. }: &Namespace<'_>,
 ) -> Result<()> {
-    prepare(lab)?;
+    let device = Device::offer(lab)?;
     lab.sh(&format!("systemctl stop {UNIT}; systemctl restart kubelet"))?;
-    await_slots(lab, KVM, 0)?;
+    await_slots(lab, device.resource, 0)?;
     // A new number of slots each time shows that the list is the new process's.
     for (slots, restart) in [(5, "start"), (6, "restart"), (7, "kill -s KILL"), (1000, "restart")] {
         lab.sh(&format!(
             "echo RELIGHT_SLOTS={slots} >/etc/relight/{UNIT}.env; systemctl {restart} {UNIT}"
         ))?;
-        await_slots(lab, KVM, slots)?;
+        await_slots(lab, device.resource, slots)?;
     }
-    lab.sh(&format!("rm /etc/relight/{UNIT}.env; sync -f /")).map(drop)
+    lab.sh(&format!("rm /etc/relight/{UNIT}.env; sync -f /"))?;
+    device.withdraw(lab)
 }
 
 fn no_pod_that_arrives_during_a_restart_fails(namespace: &Namespace<'_>) -> Result<()> {
     const PODS: usize = 20;
     let lab = namespace.lab;
-    prepare(lab)?;
+    let device = Device::offer(lab)?;
     // They are admitted, and never started, as their image is not there.
     let arrive = |index: usize| {
-        let pod = with(asking_for(pod(&format!("vm-{index}")), KVM), "spec.nodeName", NODE.into());
+        let pod = with(
+            asking_for(pod(&format!("vm-{index}")), device.resource),
+            "spec.nodeName",
+            NODE.into(),
+        );
         namespace.apply(&[with(pod, "spec.containers.0.image", "lab/absent:1".into())])
     };
     let registered = times_logged(lab, "the kubelet registered")?;
@@ -258,11 +303,11 @@ fn no_pod_that_arrives_during_a_restart_fails(namespace: &Namespace<'_>) -> Resu
         times_logged(lab, "took over")? > 2
             && times_logged(lab, "the kubelet registered")? == registered
     );
-    Ok(())
+    device.withdraw(lab)
 }
 
 fn it_is_back_after_a_refused_registration(Namespace { lab, .. }: &Namespace<'_>) -> Result<()> {
-    prepare(lab)?;
+    let device = Device::offer(lab)?;
     // This kubelet sees the registration socket, and not the service behind it.
     lab.sh(&format!(
         r"mkdir -p /run/systemd/system/kubelet.service.d
@@ -274,20 +319,22 @@ fn it_is_back_after_a_refused_registration(Namespace { lab, .. }: &Namespace<'_>
         lab.try_sh(&format!("{daemon} status"))?.expect(3, "failed to dial device plugin")?;
     }
     lab.sh(&format!("nsenter -m -t $(systemctl show kubelet -P MainPID) umount {FOLDER}"))?;
-    await_slots(lab, KVM, 1000)?;
+    await_slots(lab, device.resource, 1000)?;
     lab.power_cycle()?;
-    lab.await_node()
+    lab.await_node()?;
+    device.withdraw(lab)
 }
 
 fn it_is_back_after_its_stream_or_its_sockets_are_lost(
     Namespace { lab, .. }: &Namespace<'_>,
 ) -> Result<()> {
-    prepare(lab)?;
+    let device = Device::offer(lab)?;
+    let name = device.name;
     let processes = || lab.sh(&format!("systemctl show kubelet {UNIT} -P MainPID"));
     let before = processes()?;
     for harm in [
-        format!("lab-probe sever $(systemctl show {UNIT} -P MainPID) kvm.sock"),
-        format!("rm /var/lib/kubelet/plugins_registry/*kvm@reg.sock {FOLDER}/kvm.sock"),
+        format!("lab-probe sever $(systemctl show {UNIT} -P MainPID) {name}.sock"),
+        format!("rm /var/lib/kubelet/plugins_registry/*{name}@reg.sock {FOLDER}/{name}.sock"),
     ] {
         let registered = times_logged(lab, "the kubelet registered")?;
         lab.sh(&harm)?;
@@ -295,10 +342,10 @@ fn it_is_back_after_its_stream_or_its_sockets_are_lost(
             ensure!(times_logged(lab, "the kubelet registered")? > registered);
             Ok(())
         })?;
-        await_slots(lab, KVM, 1000)?;
+        await_slots(lab, device.resource, 1000)?;
     }
     ensure!(processes()? == before, "something had to restart");
-    Ok(())
+    device.withdraw(lab)
 }
 
 fn both_plugins_wait_out_a_full_disk_and_are_back_before_the_kubelet(
@@ -306,8 +353,11 @@ fn both_plugins_wait_out_a_full_disk_and_are_back_before_the_kubelet(
 ) -> Result<()> {
     let lab = namespace.lab;
     lab.install()?;
-    prepare(lab)?;
-    namespace.apply(&[claim("data", "16Mi"), mounting(asking_for(pod("vm"), KVM), "data")])?;
+    let device = Device::offer(lab)?;
+    namespace.apply(&[
+        claim("data", "16Mi"),
+        mounting(asking_for(pod("vm"), device.resource), "data"),
+    ])?;
     namespace.await_ready(1)?;
     lab.sh("sync -f /")?;
     lab.cut()?;
@@ -328,5 +378,5 @@ fn both_plugins_wait_out_a_full_disk_and_are_back_before_the_kubelet(
     lab.unmask_and_start("containerd kubelet")?;
     namespace.await_ready(1)?;
     ensure!(processes()? == before, "a plugin has been restarted");
-    Ok(())
+    device.withdraw(lab)
 }

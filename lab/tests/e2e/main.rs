@@ -40,8 +40,8 @@ const OVERLAPS: [Overlap; 2] = [
         long: "csi_contract::holds_on_the_node",
         meanwhile: &[
             "kvm_device_plugin::a_container_starts",
-            "kvm_device_plugin::other_devices",
-            "kvm_device_plugin::health_follows",
+            "kvm_device_plugin::with_kvm_other_devices",
+            "kvm_device_plugin::with_kvm_health_follows",
             "kvm_device_plugin::it_is_back_after_its_stream",
             "orphan_reaper::orphans_that_the_kubelet_cannot_clear",
             "plugin_watcher::beside_a_kubelet",
