@@ -67,7 +67,7 @@ impl KnownPods {
             Ok(sandboxes) if pods::is_the_kubelets(sandboxes, known.cluster.as_ref(), folders) => {
                 known.runtime_is_the_kubelets = true;
             }
-            Ok(_) => _ = known.failure.get_or_insert_with(|| wrong_runtime(&sockets)),
+            Ok(_) => known.failure = known.failure.or_else(|| Some(wrong_runtime(&sockets))),
             Err(why) => known.failure = Some(Problem::runtime_unreachable(sockets, why)),
         }
         known.failure = known.failure.filter(|_| needs_answers).map(Problem::expected_at_boot);

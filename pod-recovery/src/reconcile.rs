@@ -198,7 +198,8 @@ impl<'a> Reconciler<'a> {
             self.cluster.refresh(self.node.credential, self.node.name, &owners).await;
             self.last_lookup = (!owners.is_empty()).then_some(now);
         }
-        // The next step comes soon in either case, so that a `dismiss` shows on the Node promptly.
+        // Even between slow lookups, the next step comes after the short interval. It sends no request,
+        // and it notices a `dismiss`, which should clear the Node's condition promptly.
         self.last_lookup.map(|_| FAST_LOOKUP)
     }
 

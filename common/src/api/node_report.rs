@@ -4,7 +4,7 @@
 //! Each repair becomes an event. Repairs are read from the history on disk, so those made before the
 //! API server was up, or in an earlier boot, are sent too.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{Node, NodeCondition, ObjectReference};
@@ -18,7 +18,7 @@ use super::{Credential, Error, Event, request};
 use crate::problem::{CommonCode, Problem};
 use crate::program::Context;
 use crate::report::Reporter;
-use crate::report::history::History;
+use crate::report::history::{History, Recorder};
 use crate::text;
 use crate::time::{Backoff, Boot};
 
@@ -40,7 +40,7 @@ pub fn report_on_node(context: &Context, credential: &Credential, node: &str) {
         reporter: context.reporter.clone(),
         credential: credential.clone(),
         node: node.into(),
-        history: history.path().into(),
+        history: history.clone(),
         boot_id: Boot::now().unwrap_or_default().id,
     };
     tokio::spawn(writer.run());
@@ -94,7 +94,7 @@ struct NodeWriter {
     reporter: Reporter,
     credential: Credential,
     node: String,
-    history: PathBuf,
+    history: Recorder,
     boot_id: String,
 }
 
@@ -108,8 +108,8 @@ impl NodeWriter {
         loop {
             sleep(SETTLE_TIME).await;
             let has_passed = changes.borrow_and_update().has_passed;
-            let history = History::read(&self.history).unwrap_or_default();
-            let repairs = history.summary_of(&self.boot_id);
+            let history = History::read(self.history.path()).unwrap_or_default();
+            let repairs = self.history.summary_of(&history, &self.boot_id);
             let problems = outage.filter(self.reporter.problems());
             let wanted = condition(self.reporter.program(), &problems, repairs);
             if Instant::now() >= heartbeat || outage == Outage::Reported {
@@ -184,7 +184,7 @@ impl NodeWriter {
             }
         }
         if let Some(number) = last_sent {
-            mark_sent(&self.history, number).await;
+            mark_sent(self.history.path(), number).await;
         }
         Ok(())
     }

@@ -85,6 +85,7 @@ fn run<D: Daemon>(name: &str, command: Command) -> anyhow::Result<Outcome> {
     }
     let daemon = D::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     let run = matches.subcommand_matches("run");
+    // The daemon under its unit must come up whatever the files say. A command by hand must not.
     let is_unit = run.is_some() && systemd::under_unit();
     let mistakes = values.summarize_mistakes();
     if let Some(mistakes) = mistakes.clone().filter(|_| !is_unit) {
@@ -92,7 +93,8 @@ fn run<D: Daemon>(name: &str, command: Command) -> anyhow::Result<Outcome> {
     }
     logging::init(name, logging::level(&matches));
 
-    // A single pass, or a dry run by hand, runs beside the real daemon and must not speak for it.
+    // The service is the long-running daemon, with or without systemd. A single pass, or a dry run by
+    // hand, runs beside it and must not write its metrics or its condition.
     let is_set = |run: &ArgMatches, flag| matches!(run.try_get_one(flag), Ok(Some(true)));
     let service = run.filter(|run| !is_set(run, "once") && (is_unit || !is_set(run, "dry_run")));
     let metrics_address = service.and_then(metrics::address);
@@ -155,6 +157,7 @@ fn shared_problems<D: Daemon>(
         CommonCode::ApiServerUnreachable,
         CommonCode::KubeletUnreachable,
         CommonCode::NodeBootIdMismatch,
+        CommonCode::PluginNotRegistered,
         CommonCode::RuntimeUnreachable,
         CommonCode::WrongKubeletRoot,
     ];

@@ -115,7 +115,8 @@ impl<'a> Executor<'a> {
         Ok(Some(Duration::ZERO))
     }
 
-    /// Returns why the pod has to wait, if it does. So do the two functions that it calls.
+    /// Returns why the pod has to wait. `None` means that there is nothing to retry: either the action
+    /// was taken, or the pod has changed and will be judged again.
     async fn attempt(
         &mut self,
         store: &mut Store,

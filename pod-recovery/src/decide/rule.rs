@@ -82,7 +82,11 @@ impl Match<'_> {
         }
         // A guarded pod is still reported after the pass, so that `status` says why it was left alone.
         let is_of_interest = !pass.ended || self.guard().is_some();
-        (pass.first_list.contains(&self.pod.uid) && is_of_interest).then(|| self.verdict())?
+        if pass.first_list.contains(&self.pod.uid) && is_of_interest {
+            self.verdict()
+        } else {
+            None
+        }
     }
 
     fn verdict(&self) -> Option<(Verdict, String)> {

@@ -43,7 +43,7 @@ pub struct BootCounts {
 }
 
 /// Both lists have the oldest entry first.
-#[derive(Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 pub struct History {
     /// The number of the last repair that has been sent to the API server as an event.
     pub last_sent: u64,

@@ -72,6 +72,13 @@ impl Recorder {
         }
     }
 
+    /// Like [`History::summary_of`], and counts the repairs that a full disk keeps out of `stored`.
+    pub fn summary_of(&self, stored: &History, boot_id: &str) -> Option<String> {
+        let mut all = stored.clone();
+        self.queue().iter().cloned().for_each(|repair| all.add(repair));
+        all.summary_of(boot_id)
+    }
+
     /// Waits briefly for the queue to reach the disk. A program calls this before it exits.
     pub fn flush(&self) {
         drop(self.0.emptied.wait_timeout_while(self.queue(), FLUSH_TIMEOUT, |it| !it.is_empty()));
@@ -128,6 +135,8 @@ mod tests {
         for object in 0..50 {
             recorder.record(Problem::repaired(CommonCode::DeadSocket, object, "Removed."));
         }
+        let summary = recorder.summary_of(&History::default(), &Boot::now().unwrap().id);
+        assert_eq!(summary.unwrap(), "50 DeadSocket");
         fs_err::remove_file(&state).unwrap();
 
         let read = || History::read(recorder.path()).unwrap().repairs;
