@@ -47,8 +47,10 @@ pub struct Node<'a> {
 impl<'a> Node<'a> {
     pub fn start(namespace: &'a Namespace<'a>, has_relight: bool) -> Result<Self> {
         let exits = DaemonExits::start_recording(namespace.lab)?;
+        // An earlier test may have used this node, and deleted pods of the same names.
+        let audit = Audit::from_now()?;
         let load = Load::start(namespace, has_relight)?;
-        let mut this = Self { load, audit: Audit::default(), exits };
+        let mut this = Self { load, audit, exits };
         let Outcome { findings, .. } = this.evaluate(&InjectedFault::no_fault(), wait::TIMEOUT)?;
         ensure!(findings.0.is_empty(), "before any fault: {findings:?}");
         Ok(this)
