@@ -66,7 +66,7 @@ fn the_readmes_kubectl_line_shows_a_problem_and_a_dead_daemon(
     )?;
     let shown = await_readme_line(&format!("{NODE} DryRun: "))?;
     ensure!(shown.contains("/etc/relight/pod-recovery.env:1"), "{shown}");
-    let command = shown.lines().find_map(|line| Some(line.split_once("Run: ")?.1));
+    let command = shown.lines().find_map(|line| Some(line.split_once(" Run: ")?.1));
     lab.sh(&format!("rm /etc/relight/pod-recovery.env; {}", command.context("no command")?))?;
     await_readme_line("")?;
 
@@ -80,7 +80,10 @@ fn the_readmes_kubectl_line_shows_a_problem_and_a_dead_daemon(
 }
 
 fn a_host_name_that_is_set_late_is_taken_up(Namespace { lab, .. }: &Namespace<'_>) -> Result<()> {
-    const USERS_OF_THE_NAME: [&str; 3] = ["csi-plugin", "orphan-reaper", "pod-recovery"];
+    const USERS_OF_THE_NAME: [&str; 4] =
+        ["csi-plugin", "orphan-reaper", "plugin-watcher", "pod-recovery"];
+    // As in any boot but the first, the Node already has the driver's label with the right name.
+    lab.await_log("csi-plugin", "the kubelet registered")?;
     lab.sh(&format!("hostname localhost; systemctl restart {}", USERS_OF_THE_NAME.join(" ")))?;
     lab.await_log("csi-plugin", "the kubelet refused")?;
     lab.sh(&format!("hostname {NODE}"))?;
