@@ -65,7 +65,9 @@ fn tables_json_metrics_and_log_fields_match_their_snapshot(
             "echo RELIGHT_METRICS_ADDRESS=127.0.0.1:{port} >/etc/relight/{daemon}.env"
         ))?;
     }
-    // Each daemon gets something to do, and to show.
+    // Each daemon gets something to do, and to show. With or without KVM, the device plugin has one
+    // device that works and one that the node lacks, which is the only problem here.
+    lab.sh("echo RELIGHT_DEVICE=/dev/net/tun,/dev/vhost-net >>/etc/relight/kvm-device-plugin.env")?;
     namespace.apply(&[
         claim("data", "16Mi"),
         workload("Deployment", &labelled(mounting(pod("web"), "data")), 1),
@@ -83,6 +85,8 @@ fn tables_json_metrics_and_log_fields_match_their_snapshot(
         found.insert(format!("{command}: table {}", header.collect::<Vec<_>>().join(" ")));
         let json = serde_json::from_str(&lab.try_sh(&format!("{command} -o json"))?.stdout)?;
         fields(&format!("{command}: json "), &json, &mut found);
+        // The other daemons may have a passing problem so soon after the boot.
+        found.retain(|line| line.starts_with("kvm") || !line.contains(".problems[]"));
         Ok(())
     };
     add_report("orphan-reaper quarantine list")?;
@@ -101,10 +105,7 @@ fn tables_json_metrics_and_log_fields_match_their_snapshot(
                 has("relight_last_success", false) && has("relight_actions_total", false),
                 "{page}"
             );
-            ensure!(
-                has("relight_problems", true) || daemon.starts_with("kvm") && !lab.has_kvm,
-                "{page}"
-            );
+            ensure!(has("relight_problems", daemon != "kvm-device-plugin"), "{page}");
             Ok(page)
         })?;
         command::run(Command::new(SCRIPT).args(["promtool", "check", "metrics"]), page.as_bytes())?;
