@@ -59,7 +59,8 @@ impl Device {
     fn withdraw(self, lab: &Lab) -> Result<()> {
         if !lab.has_kvm {
             lab.sh(&format!(
-                "sed -i /^RELIGHT_DEVICE=/d {SHARED_SETTINGS}; sync -f /; systemctl restart {UNIT}"
+                "sed -i /^RELIGHT_DEVICE=/d {SHARED_SETTINGS}; find {SHARED_SETTINGS} -empty -delete
+                 sync -f /; systemctl restart {UNIT}"
             ))?;
         }
         Ok(())
