@@ -88,7 +88,9 @@ fn a_host_name_that_is_set_late_is_taken_up(Namespace { lab, .. }: &Namespace<'_
     lab.await_log("csi-plugin", "the kubelet refused")?;
     lab.sh(&format!("hostname {NODE}"))?;
     for daemon in USERS_OF_THE_NAME {
-        lab.await_log(daemon, "restarting, since the host name has changed")?;
+        // journald cannot tell the unit of a process that has already ended, so this goes by name.
+        let find = format!("journalctl -qb -t {daemon} | grep 'since the host name has changed'");
+        wait::until(&format!("{daemon} has restarted"), || lab.sh(&find))?;
     }
     wait::until("all is well", || {
         let alarms = lab.alarms()?;
