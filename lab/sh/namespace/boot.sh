@@ -1,6 +1,9 @@
 # shellcheck shell=bash
 # Boots the namespace node, which is systemd in a new set of namespaces, and runs commands on it.
 
+# The node shares the host's clock, so none of its processes may be able to set it.
+WITHOUT_SYS_TIME=(setpriv --bounding-set -sys_time --inh-caps -sys_time)
+
 node_is_on() { alive node; }
 
 # Until the node has called pivot_root, its root is the host's, and a command would act on the host's files.
@@ -8,7 +11,8 @@ has_pivoted() { alive node && [ -e "/proc/$(pid_of node)/root/.is-a-lab-node" ];
 
 run() {
   has_pivoted || { say "the node is off"; return 1; }
-  nsenter -t "$(pid_of node)" -m -u -i -n -p -C -T -r -w env -i PATH=/usr/sbin:/usr/bin HOME=/root "$@"
+  "${WITHOUT_SYS_TIME[@]}" nsenter -t "$(pid_of node)" -m -u -i -n -p -C -T -r -w \
+    env -i PATH=/usr/sbin:/usr/bin HOME=/root "$@"
 }
 
 boot() { # MASKED-UNIT...
@@ -58,7 +62,7 @@ enter_cgroups() { # MASKED-UNIT...
     fi
     echo $$ >"$parent/$NS/cgroup.procs"
   done <<<"$(hierarchies)"
-  exec unshare --cgroup "$SELF" _init "$@"
+  exec "${WITHOUT_SYS_TIME[@]}" unshare --cgroup "$SELF" _init "$@"
 }
 
 remove_cgroups() {

@@ -6,10 +6,10 @@ use std::process::{Command, Stdio};
 use anyhow::{Result, ensure};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use relight_lab::{Namespace, SCRIPT, command, wait};
+use relight_lab::{Namespace, NodeKind, SCRIPT, command, wait};
 
 crate::runner::tests! {
-    OnNode: the_nodes_top_cgroup_holds_no_process;
+    OnNode: the_nodes_top_cgroup_holds_no_process, only_the_machine_can_set_its_clock;
     Alone: a_session_that_is_interrupted_or_fails_leaves_nothing;
 }
 
@@ -17,6 +17,17 @@ crate::runner::tests! {
 fn the_nodes_top_cgroup_holds_no_process(namespace: &Namespace<'_>) -> Result<()> {
     let processes = namespace.lab.sh("cat $(findmnt -nfo TARGET -t cgroup2)/cgroup.procs")?;
     ensure!(processes.is_empty(), "it holds {processes}");
+    Ok(())
+}
+
+/// The namespace node's clock is the host's. This reads the capabilities, and never tries to set it.
+fn only_the_machine_can_set_its_clock(Namespace { lab, .. }: &Namespace<'_>) -> Result<()> {
+    const CAP_SYS_TIME: u64 = 1 << 25;
+    for process in ["1", "self"] {
+        let set = lab.sh(&format!("awk '/^CapBnd/ {{print $2}}' /proc/{process}/status"))?;
+        let can = u64::from_str_radix(&set, 16)? & CAP_SYS_TIME != 0;
+        ensure!(can == (lab.kind == NodeKind::Machine), "process {process} may have {set}");
+    }
     Ok(())
 }
 
