@@ -37,7 +37,7 @@ reference: build
 
 # On a fresh host the lab's machine and Relight take minutes each to build, so this makes the given targets beside it.
 # That build (`$$!`) is only a head start. If it fails, whatever needs the machine tries again and fails.
-beside_machine = LAB_NODE=machine LAB_CONTAINERD=2 lab/lab session lab/lab tools & \
+beside_machine = LAB_IN_MEMORY=1 LAB_NODE=machine LAB_CONTAINERD=2 lab/lab session lab/lab tools & \
   trap 'kill $$! 2>/dev/null' EXIT; trap 'exit 130' INT TERM; $(MAKE) --no-print-directory $(1) && { wait $$! || true; }
 
 demo:
@@ -87,7 +87,7 @@ unit:
 # fails, unless `SKIP="word word"` leaves it out.
 e2e: tools stage
 	$(run_e2e)
-run_e2e = lab/lab session $(CARGO) test --locked --workspace --test e2e -- "$(ONLY)" $(addprefix --skip=,$(SKIP))
+run_e2e = LAB_IN_MEMORY=1 lab/lab session $(CARGO) test --locked --workspace --test e2e -- "$(ONLY)" $(addprefix --skip=,$(SKIP))
 
 tools:
 	lab/lab test-tools

@@ -11,6 +11,8 @@ node_is_ready() {
 begin_cluster() {
   [ ! -e "$LAB" ] || die "$LAB exists; run 'lab/lab down' first"
   mkdir -m 700 "$LAB"
+  # A cut happens above the host's files, so it loses the same writes wherever they lie.
+  [ -z "${LAB_IN_MEMORY:-}" ] || mount -t tmpfs -o mode=700 "$NS" "$LAB"
   echo "${LAB_SESSION:-by hand}" >"$LAB/.is-a-lab"
   echo "$KIND" >"$LAB/kind"
   echo "$CONTAINERD" >"$LAB/containerd"
@@ -41,6 +43,7 @@ down() { # continues even if a step fails
   wait_for 30 network_is_empty || true
   [ ! -e "$LAB/cgroups" ] || wait_for 30 remove_cgroups || true
   ip netns delete "$NS" 2>/dev/null || true
+  [ "$(findmnt -nfo SOURCE -M "$LAB")" != "$NS" ] || umount -l "$LAB"
   rm -rf --one-file-system "$LAB"
 }
 
@@ -58,6 +61,7 @@ session() { # COMMAND...
   exec 9>"/run/$NS.lock"
   flock -n 9 || { say "waiting for another session on $LAB to end"; flock 9; }
   (down_if_made_by_session) # an earlier session may have been killed before it could clean up
+  rmdir "$LAB" 2>/dev/null || true # a cluster in memory leaves an empty folder when this host restarts
   [ ! -e "$LAB" ] || die "$LAB is in use; run 'lab/lab down' first, or set LAB to another folder"
   trap 'exit 130' INT TERM HUP
   # The command gets its own process group, so that all of it can be stopped before the cluster is removed.

@@ -14,10 +14,14 @@ wait_for() { # SECONDS COMMAND...
 }
 
 in_net() { nsenter --net="/run/netns/$NS" "$@"; }
+export GOGC=800 # kubectl otherwise spends a third of its short life collecting garbage
 KUBECTL=(nsenter --net="/run/netns/$NS" "$TOOLS/kubernetes/bin/kubectl" --kubeconfig "$LAB/admin.conf" --cache-dir "$LAB/cache")
 kubectl() { "${KUBECTL[@]}" "$@"; }
 
-pid_of() { cat "$LAB/$1.pid" 2>/dev/null; }
+pid_of() {
+  local pid
+  read -r pid 2>/dev/null <"$LAB/$1.pid" && echo "$pid"
+}
 
 # A pid can be reused, so a recorded one counts only while its process is in this cluster's network namespace.
 alive() { [ "/proc/$(pid_of "$1" || echo none)/ns/net" -ef "/run/netns/$NS" ]; }

@@ -10,23 +10,23 @@ use crate::{Lab, NodeKind, command};
 
 pub const PACKAGING: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../packaging");
 
-/// A folder with two releases of every package, in `1/` and `2/`, so that a test can upgrade.
-/// They are built once for all tests.
-pub fn folder() -> Result<&'static Path> {
-    static BUILT: OnceLock<Result<PathBuf>> = OnceLock::new();
+/// A folder with every package in `release` 1 or 2, so that a test can upgrade. Each is built once for all tests.
+pub fn folder(release: usize) -> Result<&'static Path> {
+    static BUILT: [OnceLock<Result<PathBuf>>; 2] = [const { OnceLock::new() }; 2];
     let build = || {
-        let folder = Lab::stage()?.with_file_name("test-packages");
+        let folder = Lab::stage()?.with_file_name(format!("test-packages-{release}"));
         let script = r#"rm -rf "$1"; mkdir "$1"; cp -a "$RELIGHT_LAB_STAGE" "$1/root"; strip "$1"/root/usr/bin/*
-                        for release in 1 2; do FAST=1 RELEASE=$release "$0/build" binary "$1/root" "$1/$release"; done"#;
-        command::run(Command::new("sh").args(["-ec", script, PACKAGING]).arg(&folder), b"")?;
+                        FAST=1 RELEASE=$2 "$0/build" binary "$1/root" "$1""#;
+        let mut sh = Command::new("sh");
+        command::run(sh.args(["-ec", script, PACKAGING]).arg(&folder).arg(release.to_string()), b"")?;
         Ok(folder)
     };
-    BUILT.get_or_init(build).as_deref().map_err(|error| anyhow!("{error:#}"))
+    BUILT[release - 1].get_or_init(build).as_deref().map_err(|error| anyhow!("{error:#}"))
 }
 
 /// Copies the packages of `release` whose names end in one of `formats` to `/root/RELEASE` on the node.
-pub fn bring(lab: &Lab, release: u8, formats: &[&str]) -> Result<()> {
-    for package in fs_err::read_dir(folder()?.join(release.to_string()))? {
+pub fn bring(lab: &Lab, release: usize, formats: &[&str]) -> Result<()> {
+    for package in fs_err::read_dir(folder(release)?)? {
         let package = package?;
         let name = package.file_name().display().to_string();
         if formats.iter().any(|format| name.ends_with(format)) {

@@ -4,7 +4,6 @@
 
 PACKAGES=busybox-static,ca-certificates,containerd,containernetworking-plugins,curl,dbus,e2fsprogs,etcd-client,etcd-server
 PACKAGES+=,iproute2,iptables,kmod,openssh-server,procps,python3-grpcio,runc,systemd,systemd-sysv,udev,user-mode-linux,xfsprogs
-SYSTEM=$TOOLS/system-$(cksum <<<"$PACKAGES" | cut -d' ' -f1)
 BUILT=$TOOLS/relight-machine # the kernel, the disk, and the keys to both the machine and its cluster
 
 # Prints a checksum of the files that the machine is built from. It is rebuilt when they change.
@@ -16,6 +15,7 @@ node_tools() {
   [ "$(uname -m)" = x86_64 ] || die "the machine is user-mode Linux, which runs on x86-64 alone"
   [ -c /dev/net/tun ] || die "the machine needs /dev/net/tun; run 'modprobe tun', or use a VM or a privileged container"
   apt_install openssh-client patchelf
+  SYSTEM=$TOOLS/system-$(cksum <<<"$PACKAGES" | cut -d' ' -f1) # the root folder that the machine is built from
   bootstrap "$SYSTEM" --variant=minbase --include="$PACKAGES"
   # Also rebuild it after 300 days, because kubeadm's certificates expire after a year.
   [[ $(cat "$BUILT/recipe" 2>/dev/null) = "$(recipe)" && -z $(find "$BUILT/recipe" -mtime +300) ]] || (build)

@@ -56,7 +56,7 @@ restore_etcd() {
   start_api
 }
 
-start_api() {
+spawn_api() {
   alive api || spawn api "$BIN/kube-apiserver" --etcd-servers=http://127.0.0.1:2379 --bind-address=127.0.0.1 \
     --advertise-address="$NODE_IP" --endpoint-reconciler-type=none --service-cluster-ip-range=10.96.0.0/16 \
     --tls-cert-file="$LAB/admin.crt" --tls-private-key-file="$LAB/admin.key" --client-ca-file="$LAB/ca.crt" \
@@ -65,10 +65,14 @@ start_api() {
     --service-account-key-file="$LAB/ca.key" --service-account-signing-key-file="$LAB/ca.key" \
     --authorization-mode=Node,RBAC --enable-admission-plugins=NodeRestriction --allow-privileged \
     --audit-policy-file="$HERE/audit-policy.yaml" --audit-log-path="$LAB/audit/log" --audit-log-maxsize=0
+}
+
+start_api() {
+  spawn_api
   wait_for 90 kubectl get --raw /readyz || { tail "$LAB/api.log" >&2; return 1; }
   local common=(--kubeconfig "$LAB/admin.conf" --leader-elect=false --secure-port=0)
   alive controllers || spawn controllers "$BIN/kube-controller-manager" "${common[@]}" --root-ca-file="$LAB/ca.crt" \
-    --service-account-private-key-file="$LAB/ca.key" --flex-volume-plugin-dir="$LAB/flex"
+    --service-account-private-key-file="$LAB/ca.key" --flex-volume-plugin-dir="$LAB/flex" --pvclaimbinder-sync-period=1s
   alive scheduler || spawn scheduler "$BIN/kube-scheduler" "${common[@]}"
 }
 
@@ -80,7 +84,8 @@ stop_api() {
   stop scheduler
 }
 
-control_plane() {
+# It does not wait for the API server, so that the node can boot meanwhile. 'start_api' does the rest.
+begin_control_plane() {
   in_net ip link add cni0 type bridge
   in_net ip address add "$NODE_IP/16" dev cni0
   in_net ip link set cni0 up
@@ -88,5 +93,5 @@ control_plane() {
   certificate admin /O=system:masters/CN=admin
   certificate kubelet "/O=system:nodes/CN=system:node:$NODE"
   start_etcd
-  start_api
+  spawn_api
 }

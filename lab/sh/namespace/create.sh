@@ -29,13 +29,14 @@ unpack_containerd_2() {
 }
 
 create() {
-  control_plane
+  begin_control_plane
   LAB=$LAB unshare --mount "$SELF" _make-disk
   # Keep the kubelet masked until the image is imported, or it would try to pull it.
   boot kubelet
   wait_for 60 run systemctl is-active containerd
   print_image busybox | run ctr -n k8s.io images import - >/dev/null
   unmask
+  start_api
   run systemctl start kubelet
 }
 

@@ -8,7 +8,7 @@ use relight_lab::{Lab, Namespace, SCRIPT};
 
 crate::runner::tests! {
     OnNode: holds_on_the_node;
-    OnMachine: holds_with_project_quotas_and_for_ext4s_growth;
+    LastOnMachine: holds_with_project_quotas_and_for_ext4s_growth;
 }
 
 /// The tests that need project quotas or CAP_SYS_RESOURCE, which the host may lack.
@@ -18,22 +18,18 @@ const FOR_BOTH: [&str; 4] =
     ["_errors", "volumes_made_at_once", "ext4::it_keeps", "block::it_keeps"];
 
 fn holds_on_the_node(Namespace { lab, .. }: &Namespace<'_>) -> Result<()> {
-    run(lab, &[FOR_THE_MACHINE.map(|name| format!("--skip={name}")).join(" ")])
+    run(lab, &FOR_THE_MACHINE.map(|name| format!("--skip={name}")))
 }
 
-fn holds_with_project_quotas_and_for_ext4s_growth(
-    Namespace { lab, .. }: &Namespace<'_>,
-) -> Result<()> {
-    run(lab, &[FOR_THE_MACHINE.as_slice(), &FOR_BOTH].concat())
+/// It comes after the test that leaves the machine without a kubelet, because an idle control plane
+/// would take half of the machine's one processor.
+fn holds_with_project_quotas_and_for_ext4s_growth(lab: &Lab) -> Result<()> {
+    run(lab, &[[FOR_THE_MACHINE.as_slice(), &FOR_BOTH].concat().join(" ")])
 }
 
-/// Runs the suite once with each of these command lines.
-fn run(lab: &Lab, lines: &[impl AsRef<str>]) -> Result<()> {
+fn run(lab: &Lab, arguments: &[String]) -> Result<()> {
     lab.put(Path::new(env!("CARGO_BIN_EXE_csi-contract")), "/usr/bin/csi-contract")?;
-    for line in lines {
-        let mut suite = Command::new(SCRIPT);
-        suite.args(["run", "csi-contract"]).args(line.as_ref().split(' '));
-        ensure!(suite.status()?.success(), "see above");
-    }
+    let status = Command::new(SCRIPT).args(["run", "csi-contract"]).args(arguments).status()?;
+    ensure!(status.success(), "see above");
     Ok(())
 }

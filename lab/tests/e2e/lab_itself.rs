@@ -37,7 +37,7 @@ fn a_session_that_is_interrupted_or_fails_leaves_nothing() -> Result<()> {
     let folder = relight_lab::Lab::stage()?.with_file_name("lab-under-test");
     let name = format!(
         "relight-lab-{}",
-        command::sh(&format!("printf %s '{}' | cksum | cut -d' ' -f1", folder.display()))?
+        command::sh(&format!("echo '{}' | cksum | cut -d' ' -f1", folder.display()))?
     );
     let leftovers = || {
         let find = "ip netns; losetup -a; cat /proc/mounts; ps -eo args; find /sys/fs/cgroup -type d -name 'relight-lab-*'; ls -d \"$LAB\"; true";

@@ -63,7 +63,6 @@ fn main() -> ExitCode {
         csi_faults::tests(),
         csi_restore::tests(),
         csi_credential::tests(),
-        csi_contract::tests(),
         kvm_device_plugin::tests(),
         plugin_watcher::tests(),
         stand_in::tests(),
@@ -73,6 +72,7 @@ fn main() -> ExitCode {
         relight::tests(),
         campaign::tests(),
         machine::tests(),
+        csi_contract::tests(),
         real_nodes::tests(),
         lab_itself::tests(),
     ];

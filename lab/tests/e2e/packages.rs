@@ -16,19 +16,20 @@ crate::runner::tests! {
 
 fn they_pass_the_linters_share_no_file_and_run_on_el9() -> Result<()> {
     let script = r#"
-        cd "$1/1"; test "$(ls *.rpm | wc -l) $(ls *.deb | wc -l)" = "6 6"
+        cd "$1"; test "$(ls *.rpm | wc -l) $(ls *.deb | wc -l)" = "6 6"
         rpmlint --strict -c "$0/rpmlint.toml" *.rpm
         lintian --allow-root --fail-on error,warning *.deb
         test "$(rpm -qlp *.rpm | sort | uniq -d)" = /etc/relight
         test -z "$(for deb in *.deb; do dpkg-deb --fsys-tarfile $deb | tar -t; done | grep -v '/$' | sort | uniq -d)"
         test -z "$(rpm -qp --requires *.rpm | grep ^relight)"
-        for docs in ../root/usr/share/doc/*; do grep -qF '](CHANGELOG.md)' $docs/install.md; test -s $docs/CHANGELOG.md; done
-        for executable in ../root/usr/bin/*; do "$2" el9 $executable --version; done"#;
+        for docs in root/usr/share/doc/*; do grep -qF '](CHANGELOG.md)' $docs/install.md; test -s $docs/CHANGELOG.md; done
+        for executable in root/usr/bin/*; do "$2" el9 $executable --version; done"#;
     command::run(
-        Command::new("sh").args(["-exc", script, PACKAGING]).arg(packages::folder()?).arg(SCRIPT),
+        Command::new("sh").args(["-exc", script, PACKAGING]).arg(packages::folder(1)?).arg(SCRIPT),
         b"",
-    )
-    .map(drop)
+    )?;
+    // The test of upgrades needs this, and would otherwise keep its node waiting.
+    packages::folder(2).map(drop)
 }
 
 fn each_installs_alone_upgrades_under_load_and_erases(namespace: &Namespace<'_>) -> Result<()> {

@@ -56,7 +56,11 @@ fn main() -> Result<ExitCode> {
             trials.push(Trial::test(name, move || verdict::of(|| Rig::with(test))));
         }
     }
-    let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
+    let mut arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
+    // The filter is a list of words, any of which picks a test.
+    if let Some(words) = arguments.filter.take() {
+        trials.retain(|trial| words.split(' ').any(|word| trial.name().contains(word)));
+    }
     let conclusion = libtest_mimic::run(&arguments, trials);
     ensure!(
         arguments.list || conclusion.num_passed + conclusion.num_failed > 0,
