@@ -60,7 +60,7 @@ crash-test crash-controls: tools stage
 # The first end-to-end tests run on the machine, which uses one processor. The linters and the unit tests get the other.
 test: tools
 	+@$(call beside_machine,stage test-build)
-	+@nice $(MAKE) --no-print-directory lint unit >"$(CARGO_TARGET_DIR)/lint-and-unit.log" 2>&1 & \
+	+@lab/lab aside $(MAKE) --no-print-directory lint unit >"$(CARGO_TARGET_DIR)/lint-and-unit.log" 2>&1 & \
 	  trap 'kill $$! 2>/dev/null' EXIT; trap 'exit 130' INT TERM; $(run_e2e); e2e=$$?; \
 	  wait $$!; others=$$?; cat "$(CARGO_TARGET_DIR)/lint-and-unit.log"; \
 	  test $$e2e = 0 || echo "the end-to-end tests, further up, have failed"; test $$e2e$$others = 00

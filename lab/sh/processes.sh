@@ -49,3 +49,10 @@ network_is_empty() {
   mapfile -t pids < <(ip netns pids "$NS" 2>/dev/null)
   ((${#pids[@]} == 0)) || { kill -9 "${pids[@]}"; return 1; }
 }
+
+# The machine runs on the last processor that this script may use.
+machines_processor() { taskset -cp $$ | grep -o '[0-9]*$'; }
+
+# The machine hands its processor from one host process to another at each system call, and any other work there delays
+# each of those. So this moves the script, and what it starts, to the other processors, if the host has any.
+avoid_machines_processor() { taskset -cp "0-$(($(machines_processor) - 1))" $$ >/dev/null 2>&1 || true; }

@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 
 use anyhow::{Result, anyhow};
 
-use crate::{Lab, NodeKind, command};
+use crate::{Lab, NodeKind, SCRIPT, command};
 
 pub const PACKAGING: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../packaging");
 
@@ -17,8 +17,13 @@ pub fn folder(release: usize) -> Result<&'static Path> {
         let folder = Lab::stage()?.with_file_name(format!("test-packages-{release}"));
         let script = r#"rm -rf "$1"; mkdir "$1"; cp -a "$RELIGHT_LAB_STAGE" "$1/root"; strip "$1"/root/usr/bin/*
                         FAST=1 RELEASE=$2 "$0/build" binary "$1/root" "$1""#;
-        let mut sh = Command::new("sh");
-        command::run(sh.args(["-ec", script, PACKAGING]).arg(&folder).arg(release.to_string()), b"")?;
+        let mut sh = Command::new(SCRIPT);
+        command::run(
+            sh.args(["aside", "sh", "-ec", script, PACKAGING])
+                .arg(&folder)
+                .arg(release.to_string()),
+            b"",
+        )?;
         Ok(folder)
     };
     BUILT[release - 1].get_or_init(build).as_deref().map_err(|error| anyhow!("{error:#}"))

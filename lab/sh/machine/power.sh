@@ -12,7 +12,7 @@ run() {
 }
 
 switch_on() { # [--clock SECONDS] MASKED-UNIT...
-  local clock=0 processor IFS=,
+  local clock=0 IFS=,
   if [ "${1:-}" = --clock ]; then
     [[ ${2:-} =~ ^-?[0-9]+$ ]] || die "--clock takes seconds, such as -600 for ten minutes behind"
     clock=$2
@@ -22,10 +22,9 @@ switch_on() { # [--clock SECONDS] MASKED-UNIT...
   rm -rf "$LAB"/{node.log,ssh,uml}
   # Pin the machine to one processor. Each of its system calls switches between two host processes, which is several
   # times faster that way.
-  processor=$(taskset -cp $$ | grep -o '[0-9]*$')
   # The kernel hands the arguments that it does not know to machine/usr/local/lib/lab-init.
   # It finds the top of its address space from its last environment variable, and panics if it has only PATH.
-  spawn node HOME=/root taskset -c "$processor" "$BUILT/linux" mem=3G seccomp=on \
+  spawn node HOME=/root taskset -c "$(machines_processor)" "$BUILT/linux" mem=3G seccomp=on \
     "ubd0=$LAB/disk.img" root=/dev/ubda ro "hostfs=$LAB/audit" \
     vec0:transport=tap,ifname=tap0,mac=02:00:00:00:00:10 "uml_dir=$LAB" umid=uml con=null ssl=null con0=null,fd:1 \
     noreboot panic=-1 systemd.show_status=yes systemd.status_unit_format=name \

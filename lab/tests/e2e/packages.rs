@@ -25,7 +25,10 @@ fn they_pass_the_linters_share_no_file_and_run_on_el9() -> Result<()> {
         for docs in root/usr/share/doc/*; do grep -qF '](CHANGELOG.md)' $docs/install.md; test -s $docs/CHANGELOG.md; done
         for executable in root/usr/bin/*; do "$2" el9 $executable --version; done"#;
     command::run(
-        Command::new("sh").args(["-exc", script, PACKAGING]).arg(packages::folder(1)?).arg(SCRIPT),
+        Command::new(SCRIPT)
+            .args(["aside", "sh", "-exc", script, PACKAGING])
+            .arg(packages::folder(1)?)
+            .arg(SCRIPT),
         b"",
     )?;
     // The test of upgrades needs this, and would otherwise keep its node waiting.

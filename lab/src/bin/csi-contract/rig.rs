@@ -2,6 +2,7 @@
 
 use std::io::Write;
 use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -59,7 +60,8 @@ impl Rig {
             rig.mount_disk()?;
         }
         // `status` looks for a kubelet in the root.
-        rig.sh("mkdir kubelet; ln -s /var/lib/kubelet/pod-resources kubelet/")?;
+        rig.sh("mkdir -p kubelet/pod-resources")?;
+        let _kubelet = UnixListener::bind(rig.folder.join("kubelet/pod-resources/kubelet.sock"))?;
         fs_err::write(LOG, "")?;
         let result = rig.start().and_then(|()| test(&mut rig));
         let log = rig.log();
