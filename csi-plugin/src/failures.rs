@@ -53,7 +53,10 @@ impl Failures {
             let earlier = open.remove(&key);
             if let Err(error) = result {
                 let mut problem = earlier.map_or_else(|| self.reporter.open_problems(), |it| it.0);
-                problem.set([error.to_failure(code, id, format!("The volume {id} {effect}"))]);
+                let failure = || error.to_failure(code, id, format!("The volume {id} {effect}"));
+                // A problem of the volume's own says it all, and must not count as two.
+                let own = error.problem().filter(|cause| cause.object == id.to_string());
+                problem.set([own.cloned().unwrap_or_else(failure)]);
                 open.insert(key, (problem, Instant::now()));
             }
         });

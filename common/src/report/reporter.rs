@@ -1,6 +1,6 @@
 //! The handle through which a daemon says what is wrong and what it has done.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 use std::path::Path;
 use std::sync::Arc;
@@ -58,7 +58,9 @@ impl Reporter {
 
     /// The problems that all parts of the daemon have now.
     pub fn problems(&self) -> Vec<Problem> {
-        self.0.state.borrow().open.values().flatten().cloned().collect()
+        // Two parts of a daemon may have found the same problem.
+        let (state, mut seen) = (self.0.state.borrow(), BTreeSet::new());
+        state.open.values().flatten().filter(|problem| seen.insert(*problem)).cloned().collect()
     }
 
     /// Logs and counts a routine change, such as a new volume.

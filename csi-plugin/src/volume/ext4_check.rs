@@ -17,6 +17,8 @@ use crate::code::Code;
 use crate::error::{Error, IoContext, Result};
 use crate::pool::Volume;
 
+pub const SUPERBLOCK_DAMAGED: &str = "its superblock or its group descriptors are damaged";
+
 /// The bits of e2fsck's exit code which say that it corrected errors.
 const REPAIRED: i32 = 1 | 2;
 /// e2fsck's exit code for an operational error.
@@ -46,7 +48,7 @@ pub fn check(
     }
     // With this damage, a repair would delete the journal and then give up.
     if output.contains("trying backup blocks") {
-        return Ok(Some("its superblock or its group descriptors are damaged".into()));
+        return Ok(Some(SUPERBLOCK_DAMAGED.into()));
     }
     // The journal has unreplayed writes. The kernel replays them and not e2fsck, because e2fsck drops
     // a damaged transaction and all later ones, while the kernel refuses and keeps the journal.
@@ -176,8 +178,9 @@ mod tests {
     use tempfile::TempDir;
 
     use super::*;
-    use crate::pool::VolumeId;
     use crate::pool::tests::fixture;
+    use crate::pool::{Filesystem, VolumeId};
+    use crate::volume::filesystem::needs_repair;
 
     /// Puts `newer` in the journal, as the content of `file`.
     const UNREPLAYED: &str = r#"printf 'newer%4091s' >block
@@ -218,6 +221,27 @@ mod tests {
         sh(&volume, &format!("printf 5 | dd of=image bs=1 seek={place} conv=notrunc"));
         assert!(check(&volume).unwrap().is_some());
         assert!(sh(&volume, "debugfs -R 'stat file' image").contains("Links: 2"));
+    }
+
+    #[test]
+    fn the_advised_command_repairs_a_lost_superblock_at_every_size() {
+        let (_folder, volume) = ext4("");
+        let advice = || {
+            sh(&volume, "debugfs -w -R 'write block file' image");
+            sh(&volume, "dd if=/dev/zero of=image bs=4k count=1 conv=notrunc");
+            needs_repair(&volume, Filesystem::Ext4, &check(&volume).unwrap().unwrap())
+        };
+        // This image has one block group, as small images had before they were given two.
+        let problem = advice();
+        assert!(problem.command.is_none() && problem.remedy.contains("no backup"), "{problem}");
+
+        for mebibytes in [16, 33, 64, 128, 256] {
+            sh(&volume, &format!("rm image; truncate -s {mebibytes}M image"));
+            image::format(&volume.folder.image(), Filesystem::Ext4).unwrap();
+            sh(&volume, &format!("{} || test $? = 1", advice().command.unwrap()));
+            assert_eq!(check(&volume).unwrap(), None);
+            assert_eq!(sh(&volume, "debugfs -R 'cat file' image"), "older");
+        }
     }
 
     /// If a crash interrupted the undo, old blocks would be left beside an empty journal.

@@ -16,7 +16,7 @@ use common::report::Reporter;
 use common::{text, time};
 use rustix::io::Errno;
 
-use super::{ext4_check, xfs_check};
+use super::{ext4_check, ext4_superblock, xfs_check};
 use crate::code::Code;
 use crate::error::{self, Error, IoContext, Result};
 use crate::kernel::loop_device::LoopDevice;
@@ -96,17 +96,28 @@ pub fn damage(volume: &Volume) -> Option<Problem> {
     noted_damage(volume).map(|(cause, _)| needs_repair(volume, filesystem, &cause))
 }
 
-fn needs_repair(volume: &Volume, filesystem: Filesystem, cause: &str) -> Problem {
+pub(super) fn needs_repair(volume: &Volume, filesystem: Filesystem, cause: &str) -> Problem {
     let (kind, name) = (filesystem.name(), volume.describe());
     let image = text::shell_word(volume.folder.image().display());
-    let repair = if filesystem == Filesystem::Xfs { "xfs_repair -f" } else { "e2fsck -fy" };
-    Problem::error(
-        Code::VolumeNeedsRepair,
-        &volume.id,
-        format!("The {kind} filesystem of {name} cannot be repaired without a risk of loss, so it is not mounted ({cause})."),
-        format!("Copy {image} to another disk first, because the repair may drop files."),
-    )
-    .with_command(format!("flock {image} {repair} {image}"))
+    let message = format!(
+        "The {kind} filesystem of {name} cannot be repaired without a risk of loss, so it is not mounted ({cause})."
+    );
+    let problem = |remedy| Problem::error(Code::VolumeNeedsRepair, &volume.id, message, remedy);
+    let repair = match (filesystem, cause) {
+        (Filesystem::Xfs, _) => "xfs_repair -f".into(),
+        (_, ext4_check::SUPERBLOCK_DAMAGED) => {
+            let Some(block) = ext4_superblock::find_backup(&volume.folder.image()) else {
+                return problem(format!(
+                    "It has no backup of its superblock, which e2fsck would need. Put a saved copy in the \
+                     place of {image}, or take that file to a tool for data recovery."
+                ));
+            };
+            format!("e2fsck -fy -B 4096 -b {block}")
+        }
+        _ => "e2fsck -fy".into(),
+    };
+    problem(format!("Copy {image} to another disk first, because the repair may drop files."))
+        .with_command(format!("flock {image} {repair} {image}"))
 }
 
 fn may_be_damage(error: &io::Error) -> bool {

@@ -16,6 +16,7 @@ use fs_err::os::unix::fs::{FileExt, OpenOptionsExt};
 use fs_err::{File, OpenOptions};
 use rustix::fs::{FallocateFlags, IFlags, OFlags};
 
+use super::ext4_superblock;
 use super::mounts::Mounts;
 use crate::code::Code;
 use crate::error::{Error, IoContext, Result};
@@ -48,9 +49,11 @@ pub fn format(path: &Path, filesystem: Filesystem) -> Result<()> {
         Filesystem::Xfs => {
             format!("-q -K -b size=4096 -s size=4096 -i maxpct={}", resize::XFS_INODE_PERCENT)
         }
-        Filesystem::Ext4 => "-q -F -b 4096 -I 256 -m 0 -e remount-ro -O has_journal \
-                             -E nodiscard,lazy_itable_init=0,lazy_journal_init=0"
-            .into(),
+        Filesystem::Ext4 => format!(
+            "-q -F -b 4096 -g {} -I 256 -m 0 -e remount-ro -O has_journal \
+             -E nodiscard,lazy_itable_init=0,lazy_journal_init=0",
+            ext4_superblock::blocks_per_group(fs_err::metadata(path)?.len())
+        ),
         Filesystem::None => return Ok(durable::sync(path)?),
     };
     let name = filesystem.name();

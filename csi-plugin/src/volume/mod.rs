@@ -5,6 +5,7 @@
 pub mod create;
 pub mod delete;
 mod ext4_check;
+mod ext4_superblock;
 mod filesystem;
 pub mod group;
 pub mod grow;

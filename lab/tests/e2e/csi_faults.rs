@@ -270,8 +270,9 @@ fn volumes_come_back_from_an_earlier_pool_with_damage_and_a_pod_leaves_without_i
          dd if=/dev/zero of={broken} bs=4k count=1 conv=notrunc"
     ))?;
     lab.boot()?;
-    namespace.await_event("broken", &format!("e2fsck -fy /{broken}"))?;
-    lab.try_sh("csi-plugin status")?.expect(3, "MountFailed")?.expect(3, "VolumeNeedsRepair")?;
+    namespace.await_event("broken", &format!("e2fsck -fy -B 4096 -b 2048 /{broken}"))?;
+    let status = lab.try_sh("csi-plugin status")?.expect(3, "VolumeNeedsRepair")?.stdout;
+    ensure!(status.matches("e2fsck").count() == 1, "one fault counts as two:\n{status}");
     wait::until("the other two pods run", || {
         namespace.exec("new", "test -b /dev/data")?;
         namespace.exec("old", "grep precious /data/file")

@@ -44,40 +44,39 @@ fn ext4_errors_that_cost_nothing_are_repaired_before_the_mount(rig: &mut Rig) ->
     rig.status()?.expect(0, "1 volume").map(drop)
 }
 
-/// Damages the image of `v` in each of these ways, and then runs the advised repair for the last.
+/// Damages the image of `v` in each of these ways, and runs the advised repair for each.
 fn check_left_for_a_person(rig: &Rig, kind: Kind, damages: &[String]) -> Result<()> {
-    let (target, mut advice) = (rig.target("v"), String::new());
     rig.sh(&format!("cp --sparse=always {IMAGE} whole"))?;
     for damage in damages {
-        let mut check = || {
-            rig.sh(&format!("cp whole {IMAGE}; {damage}; cp --sparse=always {IMAGE} harmed"))?;
-            for _ in 0..2 {
-                refused(
-                    Code::FailedPrecondition,
-                    rig.csi.publish("v", &target, kind.shared(), false),
-                )?;
-            }
-            rig.sh(&format!("cmp {IMAGE} harmed"))?;
-            // `status` reports it even when no pod waits for the volume.
-            rig.csi.unpublish("v", &target)?;
-            advice = rig.status()?.expect(3, "VolumeNeedsRepair")?.stdout;
-            anyhow::Ok(())
-        };
-        check().with_context(|| damage.clone())?;
+        rig.sh(&format!("cp whole {IMAGE}; {damage}; cp --sparse=always {IMAGE} harmed"))?;
+        follow_advice(rig, kind).with_context(|| damage.clone())?;
     }
+    Ok(())
+}
+
+fn follow_advice(rig: &Rig, kind: Kind) -> Result<()> {
+    let target = rig.target("v");
+    let publish = || rig.csi.publish("v", &target, kind.shared(), false);
+    for _ in 0..2 {
+        refused(Code::FailedPrecondition, publish())?;
+    }
+    rig.sh(&format!("cmp {IMAGE} harmed"))?;
+    // `status` reports it even when no pod waits for the volume.
+    rig.csi.unpublish("v", &target)?;
+    let advice = rig.status()?.expect(3, "VolumeNeedsRepair")?.stdout;
     let mut commands = advice.lines().filter_map(|line| line.strip_prefix("  Run: "));
     let command = commands.find(|it| it.starts_with("flock")).context("no command")?;
     rig.await_log(command)?;
     let repair_under_way =
         common::disk::lock::Lock::acquire(&rig.folder.join(IMAGE), Default::default())?;
-    let refusal = rig.csi.publish("v", &target, kind.shared(), false);
-    ensure!(refusal.is_err_and(|status| status.message().contains("waits for its repair")));
+    ensure!(publish().is_err_and(|status| status.message().contains("waits for its repair")));
     drop(repair_under_way);
 
     rig.sh(&format!("{command} || test $? = 1"))?;
-    rig.csi.publish("v", &target, kind.shared(), false)?;
+    publish()?;
     rig.status()?.expect(0, "1 volume")?;
-    check_mark(kind, &target)
+    check_mark(kind, &target)?;
+    Ok(rig.csi.unpublish("v", &target)?)
 }
 
 fn ext4_errors_that_may_cost_data_are_left_for_a_person(rig: &mut Rig) -> Result<()> {
@@ -119,7 +118,6 @@ fn xfs_errors_that_may_cost_data_are_left_for_a_person(rig: &mut Rig) -> Result<
 
     // Only the kernel notices this one, after it has written to the log.
     let target = rig.target("v");
-    rig.csi.unpublish("v", &target)?;
     rig.sh(&format!("xfs_db -x -f -c sb -c 'addr rootino' -c 'write -c core.magic 0' {IMAGE}"))?;
     refused(Code::FailedPrecondition, rig.csi.publish("v", &target, Kind::Xfs.shared(), false))?;
     rig.status()?.expect(3, "xfs_repair -f").map(drop)
