@@ -150,7 +150,7 @@ fn check_plugin(socket: &Socket) -> Result<(&Info, Accepted), Box<Assessment>> {
         }
         None => return Err(Assessment::fine(State::Waiting, "no kubelet runs").into()),
         Some(Err(error @ GetInfoError::NoAnswer(_))) => {
-            let remedy = "Read the plugin's log, and restart it.";
+            let remedy = "Read the plugin's log, and restart it. `ss -xlp` shows which process has that socket.";
             return fail(Code::PluginNotAnswering, &error.to_string(), remedy);
         }
         Some(Err(error)) => {

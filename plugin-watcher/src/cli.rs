@@ -61,7 +61,7 @@ pub struct Delays {
     /// How long a socket stays dead beside a running kubelet before it is removed
     #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = flags::duration)]
     pub dead_after: Duration,
-    /// How long the kubelet lacks a live plugin before the first repair
+    /// How long the kubelet lacks a live plugin before the first repair, and a plugin may be silent before it is reported
     #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = flags::duration)]
     pub grace: Duration,
 }

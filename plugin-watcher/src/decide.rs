@@ -136,6 +136,12 @@ impl SocketHistory {
         }
     }
 
+    /// How much longer the plugin may go without answering, because a busy node can miss one call.
+    pub fn silence_allowed(&self, grace: Duration, now: Instant) -> Option<Duration> {
+        let left = grace.saturating_sub(now - self.since);
+        (self.state == State::NotAnswering && !left.is_zero()).then_some(left)
+    }
+
     pub fn record_repair(&mut self, now: Instant) {
         self.repairs = Repairs { done: self.repairs.done.saturating_add(1), known_failed: false };
         (self.since, self.was_dropped, self.repair_failure) = (now, false, None);

@@ -230,11 +230,13 @@ impl Watcher<'_> {
     ) -> bool {
         let (path, flags) = (socket.file.path.display(), self.options.flags);
         let Assessment { state, reason, problem } = assessment;
+        let silence_allowed = history.silence_allowed(self.options.delays.grace, Instant::now());
         match (action, history.acted_at) {
             (_, Some(_)) if flags.dry_run => {}
             (_, Some(at)) if state == State::Waiting && at.elapsed() < SETTLE_TIME => {
                 result.add_pending(RECHECK_INTERVAL / 4);
             }
+            _ if !flags.once && silence_allowed.is_some() => result.add_poll(silence_allowed),
             (Action::Nothing, _) | (_, Some(_)) => result.problems.extend(problem),
             // A plugin that crashes in a loop would otherwise keep `--once` waiting for ever.
             (Action::Wait(_), _) if flags.once && history.is_new => result.problems.extend(problem),

@@ -14,7 +14,8 @@ use crate::look::{self, Observer};
 use crate::repair_counts::RepairCounts;
 use crate::{act, decide, kubelet_log};
 
-const QUERY_TIMEOUT: Duration = Duration::from_millis(1500);
+/// A busy one-node cluster can take seconds to answer, and that is no outage.
+const QUERY_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The plugin's own fields are null if it has not answered.
 #[derive(Debug, Serialize)]

@@ -120,8 +120,9 @@ fn beside_a_running_kubelet_a_dead_socket_stays_until_its_time() {
     dead(root, "plugins_registry/dead.sock");
     // It has ended its first pass when it complains of this one.
     let _silent = listen(root, "plugins_registry/silent.sock");
-    let mut patient =
-        Daemon(watcher(root, "run --dead-after 1h").stderr(Stdio::piped()).spawn().unwrap());
+    let mut patient = Daemon(
+        watcher(root, "run --dead-after 1h --grace 0s").stderr(Stdio::piped()).spawn().unwrap(),
+    );
     let first = BufReader::new(patient.0.stderr.take().unwrap()).lines().next().unwrap().unwrap();
     assert!(
         first.contains("PluginNotAnswering") && root.join("plugins_registry/dead.sock").exists(),
@@ -129,6 +130,20 @@ fn beside_a_running_kubelet_a_dead_socket_stays_until_its_time() {
     );
     run(root, "run --once --dead-after 10ms");
     assert!(!root.join("plugins_registry/dead.sock").exists());
+}
+
+#[test]
+fn a_plugin_that_misses_a_call_is_no_problem_within_the_grace_period() {
+    let scratch = TempDir::new().unwrap();
+    let root = scratch.path();
+    let _kubelet = listen(root, "pod-resources/kubelet.sock");
+    let _silent = listen(root, "plugins_registry/silent.sock");
+    // This goes in a later pass than the first, which has logged its problems by then.
+    dead(root, "plugins_registry/dead.sock");
+    let mut daemon = watcher(root, "run --dead-after 10ms --grace 1h");
+    let mut daemon = Daemon(daemon.stderr(Stdio::piped()).spawn().unwrap());
+    let first = BufReader::new(daemon.0.stderr.take().unwrap()).lines().next().unwrap().unwrap();
+    assert!(first.contains("Removed the dead socket"), "{first}");
 }
 
 #[test]

@@ -223,7 +223,8 @@ fn condition(daemon: &str, problems: &[Problem], repairs: Option<String>) -> Nod
         let more = text::count(more, "more problem");
         message += &format!("\n`{daemon} status` on the node shows {more}.");
     }
-    message += &format!("\nRepaired in this boot: {}.", repairs.as_deref().unwrap_or("nothing"));
+    let repairs = repairs.as_deref().unwrap_or("nothing");
+    message += &format!("\nRepaired by {daemon} in this boot: {repairs}.");
     NodeCondition {
         type_: condition_type(daemon),
         status: if first.is_some() { "True" } else { "False" }.into(),
@@ -268,7 +269,7 @@ mod tests {
             unwell.message.unwrap(),
             "It is wrong. Fix it. Run: fix\n\
              `demo status` on the node shows 1 more problem.\n\
-             Repaired in this boot: 2 DeadSocket."
+             Repaired by demo in this boot: 2 DeadSocket."
         );
     }
 }

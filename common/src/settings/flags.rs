@@ -31,7 +31,7 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     if text.len() > 64 || numbers.clone().count() > 1 && numbers.any(|digits| digits > 10) {
         return Err("it is too long".into());
     }
-    humantime::parse_duration(text).map_err(|error| error.to_string())
+    humantime::parse_duration(text).map_err(|_| "give a duration such as 30s, 5m or 1h".into())
 }
 
 #[derive(Clone, Copy, Debug, clap::Args)]
