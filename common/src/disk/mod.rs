@@ -15,6 +15,18 @@ pub mod tree;
 ///
 /// It is not in `/var/lib/relight`, which may be the mount point of a data disk that is late or dead.
 pub fn state_folder() -> PathBuf {
-    let chosen = std::env::var_os("RELIGHT_STATE_DIR").filter(|folder| !folder.is_empty());
-    chosen.map_or_else(|| "/var/lib/relight-state".into(), PathBuf::from)
+    chosen_folder("RELIGHT_STATE_DIR", "/var/lib/relight-state")
+}
+
+/// The file in which `program` under its unit keeps one `kind` of notes until the next boot.
+///
+/// It is on a tmpfs, so it can be written when the disk is full. A second copy of a daemon, as in a
+/// test, needs a folder of its own, or it overwrites the notes of the first.
+pub(crate) fn status_file(program: &str, kind: &str) -> PathBuf {
+    chosen_folder("RELIGHT_STATUS_DIR", "/run/relight").join(format!("{program}.{kind}.json"))
+}
+
+/// The folder that `variable` names, or `default` if that is unset or empty.
+pub(crate) fn chosen_folder(variable: &str, default: &str) -> PathBuf {
+    std::env::var_os(variable).filter(|it| !it.is_empty()).unwrap_or(default.into()).into()
 }

@@ -4,17 +4,16 @@
 //! having a mistake, and so comes up on the last ones that worked.
 
 use std::io;
-use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::run_record::RUN_FOLDER;
-use crate::disk::durable;
 use crate::disk::stored::Format;
+use crate::disk::{durable, status_file};
 use crate::grpc::socket;
 use crate::settings::last_good::Files;
 use crate::settings::{Source, UsageError};
 
+const KIND: &str = "rejected";
 const FORMAT: Format = Format { version: 1, size_limit: 1 << 20 };
 
 #[derive(Debug, Deserialize, Serialize)]
@@ -22,10 +21,6 @@ pub struct Rejected {
     /// The files that had changed since the daemon last ran.
     files: Files,
     why: String,
-}
-
-fn path(program: &str) -> PathBuf {
-    Path::new(RUN_FOLDER).join(format!("{program}.rejected.json"))
 }
 
 impl Rejected {
@@ -39,13 +34,14 @@ impl Rejected {
     }
 
     pub fn save(&self, program: &str) -> io::Result<()> {
-        durable::create_folder(Path::new(RUN_FOLDER), 0o755)?;
-        FORMAT.write(&path(program), self)
+        let path = status_file(program, KIND);
+        durable::create_folder(durable::parent(&path), 0o755)?;
+        FORMAT.write(&path, self)
     }
 
     /// Marks those of `sources` that have not been edited since they were rejected.
     pub fn mark(program: &str, sources: &mut [Source]) {
-        if let Ok(Self { files, why }) = FORMAT.read(&path(program)) {
+        if let Ok(Self { files, why }) = FORMAT.read(&status_file(program, KIND)) {
             sources.iter_mut().for_each(|source| source.reject_if_among(&files, &why));
         }
     }

@@ -4,17 +4,15 @@
 //! failures that only the daemon meets, and to notice settings that the daemon has not read yet.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::disk::durable;
 use crate::disk::stored::Format;
+use crate::disk::{durable, status_file};
 use crate::problem::{CommonCode, Problem};
 use crate::report::Reporter;
 
-/// It is a tmpfs, so it can be written when the disk is full.
-pub const RUN_FOLDER: &str = "/run/relight";
+const KIND: &str = "problems";
 const FORMAT: Format = Format { version: 1, size_limit: 16 << 20 };
 const MOST_PROBLEMS: usize = 1000;
 
@@ -26,18 +24,14 @@ pub struct RunRecord {
     problems: Vec<Problem>,
 }
 
-fn path(program: &str) -> PathBuf {
-    Path::new(RUN_FOLDER).join(format!("{program}.problems.json"))
-}
-
 impl RunRecord {
     /// Writes the file now, and again whenever the daemon's problems change.
     pub async fn keep(reporter: Reporter, settings: BTreeMap<String, String>) {
-        let (path, mut changes) = (path(reporter.program()), reporter.subscribe());
+        let (path, mut changes) = (status_file(reporter.program(), KIND), reporter.subscribe());
         let mut record = Self { pid: std::process::id(), settings, problems: Vec::new() };
         loop {
             record.problems = reporter.problems().into_iter().take(MOST_PROBLEMS).collect();
-            let written = durable::create_folder(Path::new(RUN_FOLDER), 0o755)
+            let written = durable::create_folder(durable::parent(&path), 0o755)
                 .and_then(|()| FORMAT.write(&path, &record));
             if let Err(error) = written {
                 tracing::warn!("`status` may miss some problems: {error}");
@@ -50,7 +44,7 @@ impl RunRecord {
 
     /// The record of the process `pid`. A file that an earlier process left says nothing about today.
     pub fn read(program: &str, pid: u32) -> Option<Self> {
-        FORMAT.read(&path(program)).ok().filter(|record: &Self| record.pid == pid)
+        FORMAT.read(&status_file(program, KIND)).ok().filter(|record: &Self| record.pid == pid)
     }
 
     /// The daemon's problems, and one more if the files now give other `settings` than it runs on.

@@ -30,8 +30,7 @@ pub struct UsageError(pub String);
 
 /// The folder with the settings files.
 pub fn folder() -> PathBuf {
-    let chosen = std::env::var_os("RELIGHT_CONFIG_DIR").filter(|folder| !folder.is_empty());
-    chosen.map_or_else(|| "/etc/relight".into(), PathBuf::from)
+    crate::disk::chosen_folder("RELIGHT_CONFIG_DIR", "/etc/relight")
 }
 
 /// Parses `arguments`, on top of the environment and the settings files. `command` comes from [`with_variables`].

@@ -16,6 +16,8 @@ const MARK: &[u8] = b"acknowledged";
 
 const UNIT: &str = "csi-contract.service";
 const SETTINGS: &str = "/run/csi-contract.env";
+/// The node's own daemon has its problems in /run/relight.
+const STATUS_FOLDER: &str = "/run/csi-contract.status";
 const LOG: &str = "/run/csi-contract.log";
 
 /// The copy keeps all of the unit's limits, and can run beside the node's own daemon. `setting` is added to it.
@@ -103,6 +105,7 @@ impl Rig {
             ("RELIGHT_LOG_LEVEL", "trace".into()),
             ("RELIGHT_CONFIG_DIR", path(&self.folder)),
             ("RELIGHT_STATE_DIR", path(&self.folder.join("last-good"))),
+            ("RELIGHT_STATUS_DIR", STATUS_FOLDER.into()),
             ("RELIGHT_KUBECONFIG", path(&self.folder.join("none"))),
             ("RELIGHT_POOL", path(&self.pool())),
             ("RELIGHT_KUBELET_ROOT", path(&self.folder.join("kubelet"))),
@@ -145,7 +148,8 @@ impl Rig {
     /// because it asks only the daemon under the real unit.
     pub fn await_problem(&self, code: &str, is_open: bool) -> Result<()> {
         wait::until(&format!("whether {code} is open is {is_open}"), || {
-            let record = fs_err::read_to_string("/run/relight/csi-plugin.problems.json")?;
+            let record =
+                fs_err::read_to_string(format!("{STATUS_FOLDER}/csi-plugin.problems.json"))?;
             ensure!(record.contains(code) == is_open, "{record}");
             Ok(())
         })
