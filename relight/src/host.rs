@@ -8,6 +8,7 @@ use std::process::{Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
 use common::problem::{CommonCode, Problem};
+use common::systemd::Unit;
 use common::text;
 use rustix::fs::{MemfdFlags, memfd_create};
 
@@ -67,6 +68,10 @@ impl Host {
     /// The standard output of a command that has to exit 0.
     pub fn run(&self, program: &str, arguments: &[&str]) -> Result<String, Failure> {
         self.execute(program, arguments)?.output_if(&[0])
+    }
+
+    pub fn unit(&self, daemon: &str) -> Result<Unit, Failure> {
+        Ok(Unit::parse(&self.run("systemctl", &["show", Unit::PROPERTIES, daemon])?))
     }
 
     /// Runs a command to its end, whatever its exit code.

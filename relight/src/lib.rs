@@ -15,7 +15,6 @@ mod setup;
 mod status;
 #[cfg(test)]
 mod testing;
-mod unit;
 
 use common::report::Outcome;
 

@@ -165,11 +165,11 @@ fn shared_problems<D: Daemon>(
         probed.iter().any(|code| problem.is(*code))
             || D::FOUND_BY_STATUS.iter().any(|code| problem.is(*code))
     };
-    let unit = systemd::Unit::ask(name);
-    let record = unit.main_pid.and_then(|pid| RunRecord::read(name, pid));
+    let (main_pid, unit_problem) = systemd::check_unit(name);
+    let record = main_pid.and_then(|pid| RunRecord::read(name, pid));
     let reported = record.into_iter().flat_map(|record| record.problems(name, &values.texts()));
     let found =
-        [unit.problem, kubelet.and_then(root_check::problem), dry_run_problem(name, values)];
+        [unit_problem, kubelet.and_then(root_check::problem), dry_run_problem(name, values)];
     found.into_iter().flatten().chain(reported.filter(|it| !is_found_by_status(it))).collect()
 }
 

@@ -15,6 +15,7 @@ use sd_notify::NotifyState;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 pub use self::unit::Unit;
+pub(crate) use self::unit::check_unit;
 use crate::text;
 
 /// The longest that a daemon holds back the units that are ordered after it.

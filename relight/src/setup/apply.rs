@@ -2,6 +2,7 @@
 
 use common::report::Report;
 use common::settings::UsageError;
+use common::systemd::Unit;
 
 use super::steps::{Step, StepResult, Steps};
 use super::{settings_file, volumes};
@@ -9,7 +10,6 @@ use crate::cli::{Distribution, SetupOptions};
 use crate::daemon::{self, CSI_PLUGIN, KVM_DEVICE_PLUGIN};
 use crate::host::Host;
 use crate::status;
-use crate::unit::Unit;
 
 pub fn apply(host: &Host, options: &SetupOptions) -> anyhow::Result<Report<Step>> {
     // All that can refuse the whole command comes before the first change.
@@ -21,9 +21,9 @@ pub fn apply(host: &Host, options: &SetupOptions) -> anyhow::Result<Report<Step>
     let mut steps = Steps::new(options.dry_run);
     let (mut chosen, mut is_protected) = (Vec::new(), false);
     for &name in &installed {
-        let unit = Unit::query(host, name)?;
+        let unit = host.unit(name)?;
         is_protected |= !unit.is_off();
-        match reason_to_skip(host, options, name, unit) {
+        match reason_to_skip(host, options, name, &unit) {
             Some(reason) => steps.note(name, StepResult::Skipped, reason),
             None => chosen.push((name, unit)),
         }
@@ -38,17 +38,17 @@ pub fn apply(host: &Host, options: &SetupOptions) -> anyhow::Result<Report<Step>
     }
 
     let has_new_settings = settings_file::add(host, distribution, &mut steps)?;
-    let csi_plugin = chosen.iter().find(|(name, _)| *name == CSI_PLUGIN).map(|(_, unit)| *unit);
+    let csi_plugin = chosen.iter().find(|(name, _)| *name == CSI_PLUGIN).map(|(_, unit)| unit);
     if csi_plugin.is_some() {
         volumes::make_credential(host, distribution, options.kubeconfig.clone(), &mut steps)?;
     }
-    for (name, unit) in chosen {
+    for (name, unit) in &chosen {
         start(host, name, unit, has_new_settings, &mut steps);
     }
     steps.flush_to_disk(host);
 
     let room = match csi_plugin {
-        Some(unit) if options.dry_run && !unit.is_active => volumes::describe_planned_pool(host)?,
+        Some(unit) if options.dry_run && !unit.is_active() => volumes::describe_planned_pool(host)?,
         Some(_) => volumes::describe_pool(host, &mut steps),
         None => String::new(),
     };
@@ -64,13 +64,14 @@ fn reason_to_skip(
     host: &Host,
     options: &SetupOptions,
     name: &str,
-    unit: Unit,
+    unit: &Unit,
 ) -> Option<&'static str> {
     if options.skip.iter().any(|skipped| skipped == name) {
         Some("--skip names it")
-    } else if unit.is_masked {
+    } else if unit.load_state == "masked" {
         Some("its unit is masked")
-    } else if !unit.exists {
+    } else if unit.load_state == "not-found" {
+        // `cargo install` brings an executable without its unit.
         Some("it has no unit; install its package")
     } else if name == KVM_DEVICE_PLUGIN && unit.is_off() && !host.path("/dev/kvm").exists() {
         Some("this node has no /dev/kvm")
@@ -79,9 +80,9 @@ fn reason_to_skip(
     }
 }
 
-fn start(host: &Host, name: &str, unit: Unit, has_new_settings: bool, steps: &mut Steps) {
-    let needs_enabling = !(unit.starts_at_boot && unit.is_active);
-    let needs_restart = unit.is_active && has_new_settings;
+fn start(host: &Host, name: &str, unit: &Unit, has_new_settings: bool, steps: &mut Steps) {
+    let needs_enabling = !(unit.starts_at_boot && unit.is_active());
+    let needs_restart = unit.is_active() && has_new_settings;
     if needs_enabling {
         steps.run(host, name, &["systemctl", "enable", "--now", name], "it may not be running");
     }

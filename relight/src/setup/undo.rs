@@ -10,13 +10,12 @@ use super::{node_object, settings_file, volumes};
 use crate::cli::SetupOptions;
 use crate::daemon::{self, CSI_PLUGIN};
 use crate::host::Host;
-use crate::unit::Unit;
 
 pub fn undo(host: &Host, options: &SetupOptions) -> anyhow::Result<Report<Step>> {
     let mut steps = Steps::new(options.dry_run);
     let mut units = Vec::new();
     for name in daemon::installed(host).into_iter().rev() {
-        units.push((name, Unit::query(host, name)?));
+        units.push((name, host.unit(name)?));
     }
     if units.iter().any(|(name, unit)| *name == CSI_PLUGIN && !unit.is_off()) {
         steps.problems = volumes::effects_of_stopping(host, options.force);

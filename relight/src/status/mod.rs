@@ -10,7 +10,6 @@ use serde::Serialize;
 use crate::code::Code;
 use crate::daemon::{self, CSI_PLUGIN, Status};
 use crate::host::{Host, in_parallel};
-use crate::unit::Unit;
 
 #[derive(Debug, Serialize)]
 pub struct Verdict {
@@ -56,7 +55,7 @@ pub fn report(host: &Host) -> (Report<Verdict>, Vec<Problem>) {
 
 fn verdict(host: &Host, daemon: &'static str) -> Verdict {
     // If systemd does not answer, the daemon's own status reports that.
-    if Unit::query(host, daemon).is_ok_and(Unit::is_off) {
+    if host.unit(daemon).is_ok_and(|unit| unit.is_off()) {
         let summary = "It is installed, and not enabled.".into();
         let problems = (daemon == CSI_PLUGIN).then(|| unserved_volumes(host)).flatten();
         return Verdict {
