@@ -19,8 +19,8 @@ use crate::problem::{CommonCode, Problem};
 use crate::program::Context;
 use crate::report::Reporter;
 use crate::report::history::{History, Recorder};
-use crate::text;
 use crate::time::{Backoff, Boot};
+use crate::{systemd, text};
 
 /// node-problem-detector's default, and the kubelet's for a Node that does not change.
 const HEARTBEAT: Duration = Duration::from_secs(5 * 60);
@@ -29,6 +29,8 @@ const SETTLE_TIME: Duration = Duration::from_secs(2);
 /// After an outage of the API server, each daemon notices within this time that it is back.
 const RECONNECT_TIME: Duration = Duration::from_secs(60);
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
+/// How soon after its start a daemon checks its unit, and how often while that is not enabled.
+const UNIT_CHECK_INTERVAL: Duration = Duration::from_secs(60);
 const MOST_CHARACTERS: usize = 2000;
 
 /// Keeps the daemon's condition and events on the Node `node` up to date, in a background task.
@@ -44,6 +46,27 @@ pub fn report_on_node(context: &Context, credential: &Credential, node: &str) {
         boot_id: Boot::now().unwrap_or_default().id,
     };
     tokio::spawn(writer.run());
+    if systemd::under_unit() {
+        tokio::spawn(watch_unit(context.reporter.clone()));
+    }
+}
+
+/// Reports a unit that would not start at the next boot. After that boot, the daemon cannot.
+async fn watch_unit(reporter: Reporter) {
+    // Waiting keeps `systemctl` out of the boot, and puts the problem after those that stop work now.
+    sleep(UNIT_CHECK_INTERVAL).await;
+    let mut open = reporter.open_problems();
+    loop {
+        let daemon = reporter.program().to_owned();
+        let check = tokio::task::spawn_blocking(move || systemd::check_unit(&daemon));
+        let (main_pid, problem) = check.await.unwrap_or_default();
+        // A copy under another unit does not speak for the daemon's own.
+        let is_ours = main_pid == Some(std::process::id());
+        let problem = problem.filter(|it| is_ours && it.is(CommonCode::UnitNotEnabled));
+        let pause = if problem.is_some() { UNIT_CHECK_INTERVAL } else { HEARTBEAT };
+        open.set(problem);
+        sleep(pause).await;
+    }
 }
 
 /// The type of a daemon's condition: `pod-recovery` has `RelightPodRecoveryProblem`.

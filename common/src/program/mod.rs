@@ -159,6 +159,7 @@ fn shared_problems<D: Daemon>(
         CommonCode::NodeBootIdMismatch,
         CommonCode::PluginNotRegistered,
         CommonCode::RuntimeUnreachable,
+        CommonCode::UnitNotEnabled,
         CommonCode::WrongKubeletRoot,
     ];
     let is_found_by_status = |problem: &Problem| {
