@@ -18,7 +18,7 @@ use super::{Credential, Error, Event, request};
 use crate::problem::{CommonCode, Problem};
 use crate::program::Context;
 use crate::report::Reporter;
-use crate::report::history::{History, Recorder};
+use crate::report::history::{CachedHistory, History, Recorder};
 use crate::time::{Backoff, Boot};
 use crate::{systemd, text};
 
@@ -127,12 +127,12 @@ impl NodeWriter {
         let mut refusal = self.reporter.open_problems();
         let mut backoff = Backoff::up_to(LONGEST_RETRY);
         let (mut written, mut heartbeat) = (None, Instant::now());
-        let mut outage = Outage::default();
+        let (mut outage, mut cached) = (Outage::default(), CachedHistory::default());
         loop {
             sleep(SETTLE_TIME).await;
             let has_passed = changes.borrow_and_update().has_passed;
-            let history = History::read(self.history.path()).unwrap_or_default();
-            let repairs = self.history.summary_of(&history, &self.boot_id);
+            let history = cached.read(self.history.path());
+            let repairs = self.history.summary_of(history, &self.boot_id);
             let problems = outage.filter(self.reporter.problems());
             let wanted = condition(self.reporter.program(), &problems, repairs);
             if Instant::now() >= heartbeat || outage == Outage::Reported {
@@ -145,7 +145,7 @@ impl NodeWriter {
                     self.write_condition(wanted.clone()).await?;
                     (written, heartbeat) = (Some(wanted), Instant::now() + HEARTBEAT);
                 }
-                self.send_events(&history).await
+                self.send_events(history).await
             };
             match write.await {
                 Ok(()) => {

@@ -4,6 +4,7 @@ mod recorder;
 
 use std::collections::BTreeMap;
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -112,6 +113,26 @@ impl History {
     }
 }
 
+/// A history that is parsed again only when its file has been replaced, by this process or another.
+#[derive(Debug, Default)]
+pub struct CachedHistory {
+    /// The inode and the mtime of the file that `history` was read from.
+    version: Option<(u64, i64, i64)>,
+    history: History,
+}
+
+impl CachedHistory {
+    /// A file that cannot be read gives an empty history, and is tried again at the next call.
+    pub fn read(&mut self, path: &Path) -> &History {
+        let version = path.metadata().ok().map(|it| (it.ino(), it.mtime(), it.mtime_nsec()));
+        if version.is_none() || version != self.version {
+            let read = History::read(path).map(|history| Self { version, history });
+            *self = read.unwrap_or_default();
+        }
+        &self.history
+    }
+}
+
 impl Row for Repair {
     const HEADER: &[&str] = &["TIME", "CODE", "OBJECT", "REPAIR"];
 
@@ -167,5 +188,19 @@ mod tests {
         History::update(&path, |history| history.add(repair("b"))).unwrap();
         assert_eq!(History::read(&path).unwrap().repairs.len(), 1);
         assert_eq!(fs_err::read(path.with_extension("unreadable")).unwrap(), br#"{"format": 99}"#);
+    }
+
+    #[test]
+    fn a_cached_history_is_read_again_only_when_its_file_has_changed() {
+        let folder = tempfile::tempdir().unwrap();
+        let (path, mut cached) = (path(folder.path(), "demo"), CachedHistory::default());
+        assert_eq!(cached.read(&path).last_sent, 0);
+        History::update(&path, |history| history.last_sent = 1).unwrap();
+        assert_eq!(cached.read(&path).last_sent, 1);
+
+        cached.history.last_sent = 7;
+        assert_eq!(cached.read(&path).last_sent, 7, "the file was read again");
+        History::update(&path, |history| history.last_sent = 2).unwrap();
+        assert_eq!(cached.read(&path).last_sent, 2);
     }
 }
