@@ -5,31 +5,25 @@ use std::fmt::Display;
 
 /// Escapes control characters, so that a name cannot forge a log line or control a terminal.
 pub fn printable(text: &str) -> String {
-    let mut safe = String::with_capacity(text.len());
-    for character in text.chars() {
-        if is_terminal_control(character) {
-            safe.extend(character.escape_default());
-        } else {
-            safe.push(character);
-        }
-    }
-    safe
+    escape_controls(text, |control| control.escape_default().to_string())
 }
 
 /// The same for serialised JSON, whose own escapes stop at U+001F. Its meaning stays the same.
 pub fn printable_json(json: &str) -> String {
-    let escape = |c: char| {
-        if c > ' ' && is_terminal_control(c) {
-            format!("\\u{:04x}", u32::from(c))
-        } else {
-            c.into()
-        }
-    };
-    json.chars().map(escape).collect()
+    escape_controls(json, |c| if c < ' ' { c.into() } else { format!("\\u{:04x}", u32::from(c)) })
 }
 
-fn is_terminal_control(character: char) -> bool {
-    character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+/// The characters that change the direction of text count as controls too.
+fn escape_controls(text: &str, escape: impl Fn(char) -> String) -> String {
+    let mut safe = String::with_capacity(text.len());
+    for c in text.chars() {
+        if c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
+            safe += &escape(c);
+        } else {
+            safe.push(c);
+        }
+    }
+    safe
 }
 
 /// At most a line's worth of a text that may be of any length.

@@ -119,23 +119,16 @@ fn with_metrics(client: Client, reporter: &Reporter) -> Client {
 }
 
 /// The certificates and keys that the current context names.
-fn referenced_files(kubeconfig: &Kubeconfig) -> impl Iterator<Item = &String> {
-    let is_current = |name: &String| Some(name) == kubeconfig.current_context.as_ref();
-    let context = kubeconfig.contexts.iter().find(|named| is_current(&named.name));
-    let context = context.and_then(|named| named.context.as_ref());
-    let users = kubeconfig.auth_infos.iter();
-    let user = users
-        .filter(move |named| {
-            context.is_some_and(|context| context.user.as_ref() == Some(&named.name))
-        })
-        .filter_map(|named| named.auth_info.as_ref())
-        .flat_map(|user| [&user.client_certificate, &user.client_key]);
-    let clusters = kubeconfig.clusters.iter();
-    let cluster = clusters
-        .filter(move |named| context.is_some_and(|context| context.cluster == named.name))
-        .filter_map(|named| named.cluster.as_ref())
-        .map(|cluster| &cluster.certificate_authority);
-    user.chain(cluster).flatten()
+fn referenced_files(kubeconfig: &Kubeconfig) -> Vec<&String> {
+    let Kubeconfig { current_context, contexts, auth_infos, clusters, .. } = kubeconfig;
+    let current = contexts.iter().find(|it| Some(&it.name) == current_context.as_ref());
+    let Some(context) = current.and_then(|it| it.context.as_ref()) else { return Vec::new() };
+    let users = auth_infos.iter().filter(|it| Some(&it.name) == context.user.as_ref());
+    let users = users.flat_map(|it| &it.auth_info);
+    let clusters = clusters.iter().filter(|it| it.name == context.cluster);
+    let authorities = clusters.flat_map(|it| &it.cluster).map(|it| &it.certificate_authority);
+    let own = users.flat_map(|user| [&user.client_certificate, &user.client_key]);
+    own.chain(authorities).flatten().collect()
 }
 
 #[cfg(test)]

@@ -48,10 +48,8 @@ impl Event<'_> {
             last_timestamp: time,
             ..core::Event::default()
         };
-        let events = Api::namespaced(
-            credential.client().await?,
-            self.object.namespace.as_deref().unwrap_or("default"),
-        );
+        let namespace = self.object.namespace.as_deref().unwrap_or("default");
+        let events = Api::namespaced(credential.client().await?, namespace);
         match request(events.create(&PostParams::default(), &event)).await {
             Err(error) if error.code() == Some(409) => Ok(false),
             result => result.map(|_| true),

@@ -83,30 +83,22 @@ impl Error {
 
 impl From<kube::Error> for Error {
     fn from(error: kube::Error) -> Self {
-        match error {
-            // The server's own message is the one word "Unauthorized".
-            kube::Error::Api(status) if status.code == 401 => Self::Refused {
-                code: status.code,
-                message:
-                    "it does not accept the credential, which may have expired or been revoked"
-                        .into(),
-            },
-            kube::Error::Api(status) => {
-                Self::Refused { code: status.code, message: status.message }
-            }
-            other => Self::Unreachable(text::causes(&other)),
-        }
+        let kube::Error::Api(status) = error else {
+            return Self::Unreachable(text::causes(&error));
+        };
+        // The server's own message for a 401 is the one word "Unauthorized".
+        let unauthorized =
+            "it does not accept the credential, which may have expired or been revoked";
+        let message = if status.code == 401 { unauthorized.into() } else { status.message };
+        Self::Refused { code: status.code, message }
     }
 }
 
 /// The problem of a daemon whose Node, `name`, does not exist.
 pub fn node_not_found(name: &str) -> Problem {
-    Problem::error(
-        CommonCode::NodeNotFound,
-        name,
-        format!("There is no Node {name}, so the daemon cannot see this node's objects."),
-        "If this machine has joined, set RELIGHT_NODE_NAME in relight.env to its name in the cluster.",
-    )
+    let message = format!("There is no Node {name}, so the daemon cannot see this node's objects.");
+    let remedy = "If this machine has joined, set RELIGHT_NODE_NAME in relight.env to its name in the cluster.";
+    Problem::error(CommonCode::NodeNotFound, name, message, remedy)
 }
 
 /// Awaits one request, with a time-out. kube's own time-outs are set for watches, and are too long.

@@ -15,10 +15,8 @@ const SIZE_LIMIT: u64 = 1 << 20;
 
 /// A mount point at or above `folder` that has nothing mounted on it, and the file that lists it.
 pub fn missing(folder: &Path) -> io::Result<Option<(PathBuf, PathBuf)>> {
-    let mut expected = Vec::new();
-    for point in in_fstab(&read(Path::new(FSTAB))?) {
-        expected.push((point, PathBuf::from(FSTAB)));
-    }
+    let listed = in_fstab(&read(Path::new(FSTAB))?).into_iter();
+    let mut expected: Vec<_> = listed.map(|point| (point, PathBuf::from(FSTAB))).collect();
     for folder in UNIT_FOLDERS {
         for entry in missing_is_fine(fs_err::read_dir(folder))?.into_iter().flatten() {
             let unit = entry?.path();
@@ -55,24 +53,18 @@ fn read(path: &Path) -> io::Result<Vec<u8>> {
 }
 
 fn in_fstab(fstab: &[u8]) -> Vec<PathBuf> {
-    let entries =
-        fstab.split(|&byte| byte == b'\n').filter(|line| !line.trim_ascii().starts_with(b"#"));
-    entries
-        .filter_map(|line| {
-            line.split(u8::is_ascii_whitespace).filter(|field| !field.is_empty()).nth(1)
-        })
-        .map(mountinfo::unescape)
-        .filter(|point| point.is_absolute())
-        .collect()
+    let lines = fstab.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii);
+    let entries = lines.filter(|line| !line.starts_with(b"#"));
+    let fields = entries.map(|line| line.split(u8::is_ascii_whitespace));
+    let points = fields.filter_map(|fields| fields.filter(|field| !field.is_empty()).nth(1));
+    points.map(mountinfo::unescape).filter(|point| point.is_absolute()).collect()
 }
 
 fn in_unit(unit: &[u8]) -> Option<PathBuf> {
     let text = String::from_utf8_lossy(unit);
     let mut settings = text.lines().filter_map(|line| line.split_once('='));
-    settings
-        .rfind(|(key, _)| key.trim() == "Where")
-        .map(|(_, point)| point.trim().into())
-        .filter(|point: &PathBuf| point.is_absolute())
+    let (_, point) = settings.rfind(|(key, _)| key.trim() == "Where")?;
+    Some(PathBuf::from(point.trim())).filter(|point| point.is_absolute())
 }
 
 #[cfg(test)]

@@ -3,7 +3,7 @@
 //! It tells only that something happened. The caller then looks at everything again, so neither a
 //! queue overflow nor the order of events matters.
 
-use std::io;
+use std::io::{self, ErrorKind};
 use std::path::Path;
 use std::time::Duration;
 
@@ -67,21 +67,15 @@ impl FolderWatch {
             Some(inotify) => inotify,
             none => none.insert(Inotify::init()?.into_event_stream(vec![0; 4096])?),
         };
-        let events = WatchMask::CREATE
-            | WatchMask::DELETE
-            | WatchMask::MOVE
-            | WatchMask::ATTRIB
-            | WatchMask::MOVE_SELF;
+        let names = WatchMask::CREATE | WatchMask::DELETE | WatchMask::MOVE;
+        let mask = names | WatchMask::ATTRIB | WatchMask::MOVE_SELF | WatchMask::ONLYDIR;
         // Go from the top down. Otherwise the folder could appear before its parent is watched.
         let missing = folder.ancestors().take_while(|above| !above.is_dir()).count();
         for above in folder.ancestors().take(missing + 1).collect::<Vec<_>>().into_iter().rev() {
-            match inotify.watches().add(above, events | WatchMask::ONLYDIR) {
-                Err(error)
-                    if matches!(
-                        error.kind(),
-                        io::ErrorKind::NotFound | io::ErrorKind::NotADirectory
-                    ) => {}
-                result => drop(result?),
+            if let Err(error) = inotify.watches().add(above, mask)
+                && !matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory)
+            {
+                return Err(error);
             }
         }
         Ok(())

@@ -38,11 +38,8 @@ impl Lock {
 
     /// Whether `path` still leads to what was locked, and not to a replacement or a new mount.
     pub fn covers(&self, path: &Path) -> bool {
-        let identity = |metadata: std::fs::Metadata| (metadata.dev(), metadata.ino());
-        matches!(
-            (self.0.metadata().map(identity), path.metadata().map(identity)),
-            (Ok(locked), Ok(found)) if locked == found
-        )
+        let (Ok(locked), Ok(found)) = (self.0.metadata(), path.metadata()) else { return false };
+        (locked.dev(), locked.ino()) == (found.dev(), found.ino())
     }
 }
 

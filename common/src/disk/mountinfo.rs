@@ -61,14 +61,11 @@ fn read_file(path: &Path) -> io::Result<Vec<Mount>> {
 
 fn parse(table: &[u8]) -> io::Result<Vec<Mount>> {
     let lines = table.split(|&byte| byte == b'\n').filter(|line| !line.is_empty());
-    lines
-        .map(|line| {
-            parse_line(line).ok_or_else(|| {
-                let message = format!("cannot parse the mount \"{}\"", line.escape_ascii());
-                io::Error::new(io::ErrorKind::InvalidData, message)
-            })
-        })
-        .collect()
+    let invalid = |line: &[u8]| {
+        let message = format!("cannot parse the mount \"{}\"", line.escape_ascii());
+        io::Error::new(io::ErrorKind::InvalidData, message)
+    };
+    lines.map(|line| parse_line(line).ok_or_else(|| invalid(line))).collect()
 }
 
 fn parse_line(line: &[u8]) -> Option<Mount> {

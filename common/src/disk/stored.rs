@@ -45,10 +45,9 @@ impl Format {
         let Version { format } =
             serde_json::from_str(&json).map_err(|error| invalid(error.to_string()))?;
         if !(oldest..=self.version).contains(&format) {
-            return Err(invalid(format!(
-                "it has format {format}, and this release reads {}; upgrade the package",
-                self.version
-            )));
+            let ours = self.version;
+            let why = format!("it has format {format}, and this release reads {ours}");
+            return Err(invalid(why + "; upgrade the package"));
         }
         serde_json::from_str(&json).map_err(|error| invalid(error.to_string()))
     }

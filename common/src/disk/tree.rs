@@ -63,13 +63,8 @@ pub fn open_folder(parent: BorrowedFd<'_>, name: impl Arg) -> Result<OwnedFd, Er
 
 /// Opens `path` below `parent`, through no link and no mount. A dead mount cannot hang it.
 pub fn open(parent: BorrowedFd<'_>, path: impl Arg, flags: OFlags) -> Result<OwnedFd, Errno> {
-    fs::openat2(
-        parent,
-        path,
-        flags | OFlags::NOFOLLOW | OFlags::CLOEXEC,
-        Mode::empty(),
-        ResolveFlags::NO_XDEV | ResolveFlags::NO_SYMLINKS,
-    )
+    let resolve = ResolveFlags::NO_XDEV | ResolveFlags::NO_SYMLINKS;
+    fs::openat2(parent, path, flags | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty(), resolve)
 }
 
 /// The names in a folder, each with its type if the filesystem tells.
@@ -130,9 +125,8 @@ pub fn walk_past_errors(
         systemd::alive();
         let here = open.as_ref().map_or(parent, AsFd::as_fd);
         if let Some((name, kind)) = next {
-            match matches!(kind, FileType::Directory | FileType::Unknown)
-                .then(|| open_folder(here, &name))
-            {
+            let may_be_folder = matches!(kind, FileType::Directory | FileType::Unknown);
+            match may_be_folder.then(|| open_folder(here, &name)) {
                 Some(Ok(folder)) => {
                     let remaining = entries(folder.as_fd())
                         .or_else(|errno| on_error(errno, &name).map(|()| vec![]))?;
@@ -157,11 +151,8 @@ pub fn walk_past_errors(
 /// Goes up one folder, and makes sure that it is the one that we came from.
 fn climb(folder: BorrowedFd<'_>, inode: u64) -> io::Result<OwnedFd> {
     let above = open_folder(folder, c"..")?;
-    if fs::fstat(&above)?.st_ino == inode {
-        Ok(above)
-    } else {
-        Err(io::Error::other("a folder was moved meanwhile"))
-    }
+    let is_same = fs::fstat(&above)?.st_ino == inode;
+    if is_same { Ok(above) } else { Err(io::Error::other("a folder was moved meanwhile")) }
 }
 
 /// Ignores an entry that has disappeared, and describes any other error.

@@ -3,9 +3,9 @@
 pub mod socket;
 
 use std::convert::Infallible;
-use std::io::ErrorKind;
+use std::io::ErrorKind::{QuotaExceeded, StorageFull};
 use std::os::unix::net::UnixListener;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow};
@@ -13,6 +13,7 @@ use hyper::server::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::net::UnixStream;
 use tokio_stream::wrappers::UnixListenerStream;
+use tonic::Status;
 use tonic::body::Body;
 use tonic::codegen::http::{Request, Response};
 use tonic::service::Routes;
@@ -22,7 +23,7 @@ use tower::ServiceExt;
 use self::socket::SocketFile;
 use crate::problem::{CommonCode, Problem};
 use crate::report::Reporter;
-use crate::systemd;
+use crate::{systemd, text};
 
 const UNIMPLEMENTED: &str = "12";
 const REMOVAL_CHECK_INTERVAL: Duration = Duration::from_secs(5);
@@ -33,7 +34,6 @@ const SPACE_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 #[derive(Debug)]
 pub struct Listener {
     reporter: Reporter,
-    path: PathBuf,
     listener: UnixListener,
     file: SocketFile,
 }
@@ -45,54 +45,37 @@ impl Listener {
     /// would reject the pods that need the plugin.
     pub async fn bind(reporter: &Reporter, path: &Path) -> Result<Self, socket::Error> {
         let (mut problem, name) = (reporter.open_problems(), path.display());
-        loop {
+        let (listener, file) = loop {
             match socket::bind(path) {
-                Err(socket::Error::Io(_, error))
-                    if matches!(
-                        error.kind(),
-                        ErrorKind::StorageFull | ErrorKind::QuotaExceeded
-                    ) =>
-                {
-                    let message = format!("There is no room for the socket {name}.");
-                    reporter.set_status(&format!("waiting: {message}"));
-                    // The boot has no reason to wait for this.
-                    systemd::ready();
-                    let remedy = "Free some space on that disk.";
-                    problem.set([Problem::error(
-                        CommonCode::NoRoomForSocket,
-                        &name,
-                        message,
-                        remedy,
-                    )]);
-                    systemd::idle(tokio::time::sleep(SPACE_CHECK_INTERVAL)).await;
-                }
-                result => {
-                    let (listener, file) = result?;
-                    if file.replaced_dead_socket {
-                        let message = format!("Replaced the dead socket {name}.");
-                        let repair = Problem::repaired(CommonCode::DeadSocket, name, message);
-                        reporter.repaired("remove", "dead-socket", repair);
-                    }
-                    return Ok(Self {
-                        reporter: reporter.clone(),
-                        path: path.into(),
-                        listener,
-                        file,
-                    });
-                }
+                Err(socket::Error::Io(_, why))
+                    if matches!(why.kind(), StorageFull | QuotaExceeded) => {}
+                result => break result?,
             }
+            let message = format!("There is no room for the socket {name}.");
+            reporter.set_status(&format!("waiting: {message}"));
+            // The boot has no reason to wait for this.
+            systemd::ready();
+            let remedy = "Free some space on that disk.";
+            problem.set([Problem::error(CommonCode::NoRoomForSocket, &name, message, remedy)]);
+            systemd::idle(tokio::time::sleep(SPACE_CHECK_INTERVAL)).await;
+        };
+        if file.replaced_dead_socket {
+            let message = format!("Replaced the dead socket {name}.");
+            let repair = Problem::repaired(CommonCode::DeadSocket, name, message);
+            reporter.repaired("remove", "dead-socket", repair);
         }
+        Ok(Self { reporter: reporter.clone(), listener, file })
     }
 
     /// Takes over a socket that an earlier process has bound. `None` if its file has gone.
     pub fn adopt(reporter: &Reporter, listener: UnixListener) -> Option<Self> {
         let path = listener.local_addr().ok()?.as_pathname()?.to_owned();
         listener.set_nonblocking(true).ok()?;
-        Some(Self { reporter: reporter.clone(), file: SocketFile::adopt(&path)?, path, listener })
+        Some(Self { reporter: reporter.clone(), file: SocketFile::adopt(path)?, listener })
     }
 
     pub fn path(&self) -> &Path {
-        &self.path
+        &self.file.path
     }
 
     /// Has `answer` serve the socket, and returns only with the reason why it no longer can.
@@ -104,9 +87,9 @@ impl Listener {
         mut answer: impl AsyncFnMut(UnixListener) -> anyhow::Error,
         mut renew: impl AsyncFnMut(),
     ) -> anyhow::Error {
-        let path = self.path.clone();
+        let path = self.path().to_owned();
         let error = loop {
-            let Self { reporter, listener, file, .. } = self;
+            let Self { reporter, listener, file } = self;
             tokio::select! {
                 error = answer(listener) => break error,
                 () = renew() => {}
@@ -202,10 +185,7 @@ pub async fn within<T>(
     call: impl Future<Output = tonic::Result<tonic::Response<T>>>,
 ) -> anyhow::Result<T> {
     let answer = tokio::time::timeout(limit, call).await.ok();
-    match answer.with_context(|| format!("no answer in {limit:?}"))? {
-        Ok(response) => Ok(response.into_inner()),
-        Err(status) => {
-            Err(anyhow!("{:?}: {}", status.code(), crate::text::brief(status.message())))
-        }
-    }
+    let answer = answer.with_context(|| format!("no answer in {limit:?}"))?;
+    let failed = |status: Status| anyhow!("{:?}: {}", status.code(), text::brief(status.message()));
+    answer.map(tonic::Response::into_inner).map_err(failed)
 }

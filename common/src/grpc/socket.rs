@@ -54,18 +54,13 @@ pub enum State {
 
 /// Finds what `path` holds, without opening a connection that its owner would see.
 pub fn probe(path: &Path) -> io::Result<State> {
-    match missing_is_fine(pin(path))? {
-        Some(pinned) => state_of(&pinned),
-        None => Ok(State::Absent),
-    }
+    missing_is_fine(pin(path))?.as_ref().map_or(Ok(State::Absent), state_of)
 }
 
 /// Whether a process serves the socket that `path` is, or links to.
 pub fn is_served(path: &Path) -> io::Result<bool> {
-    match missing_is_fine(fs_err::canonicalize(path))? {
-        Some(path) => Ok(probe(&path)? == State::Live),
-        None => Ok(false),
-    }
+    let Some(path) = missing_is_fine(fs_err::canonicalize(path))? else { return Ok(false) };
+    Ok(probe(&path)? == State::Live)
 }
 
 /// Unlinks `path` if it is a dead socket. Returns what it found there.
@@ -97,20 +92,17 @@ pub fn bind(path: &Path) -> Result<(UnixListener, SocketFile), Error> {
 /// The file of a socket that we made. Dropping it unlinks that file, and never a successor.
 #[derive(Debug)]
 pub struct SocketFile {
-    path: PathBuf,
+    pub(super) path: PathBuf,
     pinned: File,
     pub(super) replaced_dead_socket: bool,
 }
 
 impl SocketFile {
     /// The file of a socket that we have inherited, if a live one is still at `path`.
-    pub(crate) fn adopt(path: &Path) -> Option<Self> {
-        let pinned = pin(path).ok()?;
-        (state_of(&pinned).ok()? == State::Live).then(|| Self {
-            path: path.into(),
-            pinned,
-            replaced_dead_socket: false,
-        })
+    pub(super) fn adopt(path: PathBuf) -> Option<Self> {
+        let pinned = pin(&path).ok()?;
+        let is_live = state_of(&pinned).ok()? == State::Live;
+        is_live.then(|| Self { path, pinned, replaced_dead_socket: false })
     }
 
     /// Whether the file has been removed or replaced, so that no client can reach the socket.
@@ -161,13 +153,11 @@ fn state_of(pinned: &File) -> io::Result<State> {
     }
     // A datagram never reaches a stream socket's owner: the kernel refuses it for its type, also
     // before `listen` and with a full backlog. Going through /proc suits a path of any length.
-    match UnixDatagram::unbound()?.connect(format!("/proc/self/fd/{}", pinned.as_raw_fd())) {
-        Ok(()) => Ok(State::Live),
-        Err(error) => match error.raw_os_error().map(Errno::from_raw) {
-            Some(Errno::EPROTOTYPE) => Ok(State::Live),
-            Some(Errno::ECONNREFUSED) => Ok(State::Dead),
-            _ => Err(error),
-        },
+    let result = UnixDatagram::unbound()?.connect(format!("/proc/self/fd/{}", pinned.as_raw_fd()));
+    match result.as_ref().err().and_then(io::Error::raw_os_error).map(Errno::from_raw) {
+        Some(Errno::EPROTOTYPE) => Ok(State::Live),
+        Some(Errno::ECONNREFUSED) => Ok(State::Dead),
+        _ => result.map(|()| State::Live),
     }
 }
 

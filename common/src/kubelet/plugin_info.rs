@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use proto::registration::InfoRequest;
 use proto::registration::registration_client::RegistrationClient;
-use tonic::Code;
+use tonic::{Code, Status};
 
 use crate::{grpc, text};
 
 /// The kubelet's own limit.
 const GET_INFO_TIMEOUT: Duration = Duration::from_secs(1);
 /// A real answer has a few hundred bytes.
-const SIZE_LIMIT: usize = 8 << 10;
+const SIZE_LIMIT_KIB: usize = 8;
 /// Our own plugins answer with this header while the kubelet refuses them. The kubelet tells its
 /// reason only to the plugin, and this is how `status` learns it.
 pub(crate) const REFUSAL_HEADER: &str = "relight-refusal-bin";
@@ -28,20 +28,25 @@ pub struct Info {
     pub refusal: Option<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum GetInfoError {
-    /// It speaks gRPC, and has no registration service.
+    #[error("it has no registration service")]
     NotAPlugin,
+    #[error("its answer to GetInfo is unusable ({0})")]
     Garbled(String),
+    #[error("GetInfo failed ({0})")]
     NoAnswer(String),
 }
 
-impl std::fmt::Display for GetInfoError {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Self::NotAPlugin => write!(f, "it has no registration service"),
-            Self::Garbled(how) => write!(f, "its answer to GetInfo is unusable ({how})"),
-            Self::NoAnswer(how) => write!(f, "GetInfo failed ({how})"),
+impl From<Status> for GetInfoError {
+    fn from(status: Status) -> Self {
+        match (status.code(), text::brief(status.message())) {
+            (Code::Unimplemented, _) => Self::NotAPlugin,
+            (Code::OutOfRange, _) => {
+                Self::Garbled(format!("it is larger than {SIZE_LIMIT_KIB} KiB"))
+            }
+            (Code::Internal, message) if message.contains("decode") => Self::Garbled(message),
+            (code, message) => Self::NoAnswer(format!("{code:?}: {message}")),
         }
     }
 }
@@ -53,38 +58,19 @@ pub fn refusal_reason(message: &str) -> String {
 }
 
 pub async fn ask(socket: &Path) -> Result<Info, GetInfoError> {
-    let mut client =
-        RegistrationClient::new(grpc::channel(socket)).max_decoding_message_size(SIZE_LIMIT);
-    let answer = tokio::time::timeout(GET_INFO_TIMEOUT, client.get_info(InfoRequest {})).await;
-    match answer
-        .map_err(|_| GetInfoError::NoAnswer(format!("no answer in {GET_INFO_TIMEOUT:?}")))?
-    {
-        Ok(answer) => {
-            let refusal =
-                answer.metadata().get_bin(REFUSAL_HEADER).and_then(|it| it.to_bytes().ok());
-            let refusal = refusal.map(|reason| refusal_reason(&String::from_utf8_lossy(&reason)));
-            let info = answer.into_inner();
-            let endpoint =
-                if info.endpoint.is_empty() { socket.into() } else { info.endpoint.into() };
-            Ok(Info {
-                kind: info.r#type,
-                name: info.name,
-                versions: info.supported_versions,
-                endpoint,
-                refusal,
-            })
-        }
-        Err(status) => Err(match (status.code(), text::brief(status.message())) {
-            (Code::Unimplemented, _) => GetInfoError::NotAPlugin,
-            (Code::OutOfRange, _) => {
-                GetInfoError::Garbled(format!("it is larger than {} KiB", SIZE_LIMIT >> 10))
-            }
-            (Code::Internal, message) if message.contains("decode") => {
-                GetInfoError::Garbled(message)
-            }
-            (code, message) => GetInfoError::NoAnswer(format!("{code:?}: {message}")),
-        }),
-    }
+    let mut client = RegistrationClient::new(grpc::channel(socket))
+        .max_decoding_message_size(SIZE_LIMIT_KIB << 10);
+    let timed_out = |_| GetInfoError::NoAnswer(format!("no answer in {GET_INFO_TIMEOUT:?}"));
+    let call = tokio::time::timeout(GET_INFO_TIMEOUT, client.get_info(InfoRequest {}));
+    let (headers, info, _) = call.await.map_err(timed_out)??.into_parts();
+    let refusal = headers.get_bin(REFUSAL_HEADER).and_then(|it| it.to_bytes().ok());
+    Ok(Info {
+        kind: info.r#type,
+        name: info.name,
+        versions: info.supported_versions,
+        endpoint: if info.endpoint.is_empty() { socket.into() } else { info.endpoint.into() },
+        refusal: refusal.map(|reason| refusal_reason(&String::from_utf8_lossy(&reason))),
+    })
 }
 
 #[cfg(test)]

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::Kubelet;
-use crate::disk::durable::missing_is_fine;
+use crate::disk::durable::{self, missing_is_fine};
 use crate::disk::folder_watch::FolderWatch;
 use crate::disk::mountinfo;
 use crate::grpc::socket::{self, State};
@@ -60,17 +60,20 @@ pub struct Scan {
 
 /// Scans `plugins_registry`. If that folder is missing, the result is empty.
 pub fn scan(kubelet: &Kubelet) -> io::Result<Scan> {
-    Scanner::new(None)?.run(&[(kubelet.plugins_registry(), false)])
+    Scanner::run(&[(kubelet.plugins_registry(), false)], None)
 }
 
 /// Scans `plugins_registry` and the deprecated `plugins/`.
 ///
 /// Each folder is added to `watch` before it is read, so that no change is lost in between.
 pub fn scan_all(kubelet: &Kubelet, mut watch: Option<&mut FolderWatch>) -> io::Result<Scan> {
-    // The root is watched too, because either folder may be replaced.
-    watch.iter_mut().for_each(|watch| watch.add(kubelet.root()));
+    if let Some(watch) = &mut watch {
+        // The first shows that a kubelet has started, and the second that a folder was replaced.
+        watch.add(durable::parent(&kubelet.pod_resources_socket()));
+        watch.add(kubelet.root());
+    }
     let folders = [(kubelet.plugins_registry(), false), (kubelet.root().join("plugins"), true)];
-    Scanner::new(watch)?.run(&folders)
+    Scanner::run(&folders, watch)
 }
 
 struct Scanner<'a> {
@@ -80,22 +83,19 @@ struct Scanner<'a> {
 }
 
 impl<'a> Scanner<'a> {
-    fn new(watch: Option<&'a mut FolderWatch>) -> io::Result<Self> {
-        let mount_points = mountinfo::read()?.into_iter().map(|mount| mount.point).collect();
-        Ok(Self { watch, mount_points, scan: Scan::default() })
-    }
-
     /// Each of `folders` comes with whether it is the deprecated one.
-    fn run(mut self, folders: &[(PathBuf, bool)]) -> io::Result<Scan> {
+    fn run(folders: &[(PathBuf, bool)], watch: Option<&'a mut FolderWatch>) -> io::Result<Scan> {
+        let mount_points = mountinfo::read()?.into_iter().map(|mount| mount.point).collect();
+        let mut scanner = Self { watch, mount_points, scan: Scan::default() };
         for (folder, is_deprecated) in folders {
-            self.watch(folder);
+            scanner.watch(folder);
             // The mount table has real paths, and the kubelet's root may be a link.
             if let Some(folder) = missing_is_fine(fs_err::canonicalize(folder))? {
-                self.read_tree(&folder, *is_deprecated)?;
+                scanner.read_tree(&folder, *is_deprecated)?;
             }
         }
-        self.scan.sockets.sort_by_cached_key(|socket| (socket.is_deprecated, socket.path.clone()));
-        Ok(self.scan)
+        scanner.scan.sockets.sort_by_cached_key(|it| (it.is_deprecated, it.path.clone()));
+        Ok(scanner.scan)
     }
 
     fn watch(&mut self, folder: &Path) {
@@ -104,6 +104,7 @@ impl<'a> Scanner<'a> {
 
     fn read_tree(&mut self, top: &Path, is_deprecated: bool) -> io::Result<()> {
         let kubelets_own = top.join("kubernetes.io");
+        let is_wanted = |folder: &PathBuf| !is_deprecated || *folder != kubelets_own;
         let mut folders = vec![(top.to_owned(), 0)];
         while let Some((folder, depth)) = folders.pop() {
             let is_deepest = is_deprecated && depth == DEPRECATED_MAX_DEPTH;
@@ -113,9 +114,7 @@ impl<'a> Scanner<'a> {
             match self.read_folder(&folder, is_deprecated) {
                 Ok(_) if is_deepest => {}
                 Ok(inner) => {
-                    let inner =
-                        inner.into_iter().filter(|it| !is_deprecated || *it != kubelets_own);
-                    folders.extend(inner.map(|inner| (inner, depth + 1)));
+                    folders.extend(inner.into_iter().filter(is_wanted).map(|it| (it, depth + 1)))
                 }
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {}
                 Err(error) if depth == 0 && !is_deprecated => return Err(error),

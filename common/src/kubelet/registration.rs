@@ -5,15 +5,12 @@
 
 use std::os::unix::net::UnixListener;
 use std::path::Path;
-use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::unistd::Pid;
 use proto::registration::registration_server::{Registration, RegistrationServer};
-use proto::registration::{
-    InfoRequest, PluginInfo, RegistrationStatus, RegistrationStatusResponse,
-};
+use proto::registration::{self as api, InfoRequest, PluginInfo};
 use tokio::sync::watch;
 use tonic::metadata::MetadataValue;
 use tonic::service::Routes;
@@ -33,28 +30,18 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 const STABLE_AFTER: Duration = Duration::from_secs(30);
 
 /// The problem of our plugin `name`, which the kubelet does not have. `why` continues "the kubelet ...".
-pub fn not_registered(name: &str, why: &str) -> Problem {
-    Problem::error(
-        CommonCode::PluginNotRegistered,
-        name,
-        format!("Pods cannot use {name}, because the kubelet {why}."),
-        "The plugin offers itself again every 10 s at most. Fix the cause, unless it passes by itself.",
-    )
-    .expected_at_boot()
+fn not_registered(name: &str, why: &str) -> Problem {
+    let message = format!("Pods cannot use {name}, because the kubelet {why}.");
+    let remedy = "The plugin offers itself again every 10 s at most. Fix the cause, unless it passes by itself.";
+    Problem::error(CommonCode::PluginNotRegistered, name, message, remedy).expected_at_boot()
 }
 
-/// What the kubelet thinks of the plugin, as far as the plugin can tell.
+/// What the kubelet thinks of the plugin, as far as the plugin can tell. `why` continues "the kubelet ...".
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum RegistrationState {
     Waiting,
-    Registered {
-        kubelet: Option<Pid>,
-    },
-    /// `why` continues "the kubelet ...".
-    Lost {
-        kubelet: Option<Pid>,
-        why: String,
-    },
+    Registered { kubelet: Option<Pid> },
+    Lost { kubelet: Option<Pid>, why: String },
 }
 
 /// What a plugin tells the kubelet about itself.
@@ -67,29 +54,12 @@ pub struct Plugin<'a> {
     pub endpoint: &'a Path,
 }
 
-impl Plugin<'_> {
-    fn info(&self) -> Result<PluginInfo, UsageError> {
-        let endpoint = self.endpoint.to_str().ok_or_else(|| {
-            let path = self.endpoint.display();
-            UsageError(format!("the kubelet needs a socket path in UTF-8, which {path} is not"))
-        })?;
-        Ok(PluginInfo {
-            r#type: self.kind.into(),
-            name: self.name.into(),
-            endpoint: endpoint.into(),
-            supported_versions: vec![self.version.into()],
-        })
-    }
-}
-
 /// A plugin's two sockets.
 #[derive(Debug)]
 pub struct Sockets {
-    reporter: Reporter,
-    info: PluginInfo,
+    registrar: Registrar,
     service: Listener,
     registration: Listener,
-    state: watch::Sender<RegistrationState>,
 }
 
 impl Sockets {
@@ -98,18 +68,12 @@ impl Sockets {
         kubelet: &Kubelet,
         plugin: Plugin<'_>,
     ) -> anyhow::Result<Self> {
-        let info = plugin.info()?;
+        let registrar = Registrar::new(reporter, plugin)?;
         // In this order: the kubelet calls the service as soon as it sees the registration socket.
         let service = Listener::bind(reporter, plugin.endpoint).await?;
         let registration =
             Listener::bind(reporter, &kubelet.registration_socket(plugin.name)).await?;
-        Ok(Self {
-            reporter: reporter.clone(),
-            info,
-            service,
-            registration,
-            state: watch::Sender::new(RegistrationState::Waiting),
-        })
+        Ok(Self { registrar, service, registration })
     }
 
     /// Goes on with the sockets of an earlier process, which `kubelet` still has registered.
@@ -120,17 +84,18 @@ impl Sockets {
         registration: Listener,
         kubelet: Option<Pid>,
     ) -> anyhow::Result<Self> {
-        let state = watch::Sender::new(RegistrationState::Registered { kubelet });
-        Ok(Self { reporter: reporter.clone(), info: plugin.info()?, service, registration, state })
+        let registrar = Registrar::new(reporter, plugin)?;
+        registrar.state.send_replace(RegistrationState::Registered { kubelet });
+        Ok(Self { registrar, service, registration })
     }
 
     pub fn state(&self) -> watch::Sender<RegistrationState> {
-        self.state.clone()
+        self.registrar.state.clone()
     }
 
     /// Serves both sockets, and returns only with the reason why it no longer can.
     pub async fn serve(self, routes: Routes) -> anyhow::Error {
-        let reporter = self.reporter.clone();
+        let reporter = self.registrar.reporter.clone();
         let answer =
             async |listener| grpc::answer(reporter.clone(), listener, routes.clone()).await;
         self.serve_with(answer, |_| {}).await
@@ -143,22 +108,17 @@ impl Sockets {
         answer: impl AsyncFnMut(UnixListener) -> anyhow::Error,
         on_registration_socket: impl Fn(&UnixListener),
     ) -> anyhow::Error {
+        let reporter = self.registrar.reporter.clone();
         let mut retry = Retry {
-            name: self.info.name.clone(),
-            state: self.state.clone(),
+            name: self.registrar.info.name.clone(),
+            state: self.state(),
             backoff: Backoff::up_to(LONGEST_PAUSE),
-            problem: self.reporter.open_problems(),
+            problem: reporter.open_problems(),
         };
-        let registrar = Registrar {
-            reporter: self.reporter.clone(),
-            info: self.info,
-            state: self.state,
-            refusal: Mutex::default(),
-        };
-        let registrar = Routes::new(RegistrationServer::new(registrar));
+        let routes = Routes::new(RegistrationServer::new(self.registrar));
         let register = async |listener| {
             on_registration_socket(&listener);
-            grpc::answer(self.reporter.clone(), listener, registrar.clone()).await
+            grpc::answer(reporter.clone(), listener, routes.clone()).await
         };
         tokio::select! {
             error = self.registration.serve(register, async || retry.due().await) => error,
@@ -224,12 +184,31 @@ pub async fn refusal(kubelet: &Kubelet, name: &str) -> Option<Problem> {
     Some(not_registered(name, &format!("refused it ({})", answer.refusal?)))
 }
 
+/// Answers on the registration socket.
+#[derive(Debug)]
 struct Registrar {
     reporter: Reporter,
     info: PluginInfo,
     state: watch::Sender<RegistrationState>,
     /// The kubelet that refused the plugin and its reason, until one registers it.
-    refusal: Mutex<Option<(Option<Pid>, String)>>,
+    refusal: watch::Sender<Option<(Option<Pid>, String)>>,
+}
+
+impl Registrar {
+    fn new(reporter: &Reporter, plugin: Plugin<'_>) -> Result<Self, UsageError> {
+        let endpoint = plugin.endpoint.to_str().ok_or_else(|| {
+            let path = plugin.endpoint.display();
+            UsageError(format!("the kubelet needs a socket path in UTF-8, which {path} is not"))
+        })?;
+        let info = PluginInfo {
+            r#type: plugin.kind.into(),
+            name: plugin.name.into(),
+            endpoint: endpoint.into(),
+            supported_versions: vec![plugin.version.into()],
+        };
+        let state = watch::Sender::new(RegistrationState::Waiting);
+        Ok(Self { reporter: reporter.clone(), info, state, refusal: watch::Sender::new(None) })
+    }
 }
 
 #[tonic::async_trait]
@@ -237,7 +216,7 @@ impl Registration for Registrar {
     /// It changes nothing, since others than the kubelet ask too.
     async fn get_info(&self, _: Request<InfoRequest>) -> Result<Response<PluginInfo>> {
         let mut response = Response::new(self.info.clone());
-        let refusal = self.refusal.lock().unwrap_or_else(PoisonError::into_inner);
+        let refusal = self.refusal.borrow();
         if let Some((_, reason)) = refusal.as_ref().filter(|(kubelet, _)| !has_gone(*kubelet)) {
             let reason = MetadataValue::from_bytes(reason.as_bytes());
             response.metadata_mut().insert_bin(REFUSAL_HEADER, reason);
@@ -247,29 +226,23 @@ impl Registration for Registrar {
 
     async fn notify_registration_status(
         &self,
-        request: Request<RegistrationStatus>,
-    ) -> Result<Response<RegistrationStatusResponse>> {
+        request: Request<api::RegistrationStatus>,
+    ) -> Result<Response<api::RegistrationStatusResponse>> {
         let peer =
             request.extensions().get::<UdsConnectInfo>().and_then(|peer| peer.peer_cred?.pid());
         // Zero is a process in another PID namespace.
         let kubelet = peer.filter(|pid| *pid > 0).map(Pid::from_raw);
         let verdict = request.into_inner();
         let reason = plugin_info::refusal_reason(&verdict.error);
-        *self.refusal.lock().unwrap_or_else(PoisonError::into_inner) =
-            (!verdict.plugin_registered).then(|| (kubelet, reason.clone()));
+        self.refusal.send_replace((!verdict.plugin_registered).then(|| (kubelet, reason.clone())));
         self.state.send_replace(if verdict.plugin_registered {
-            let name = &self.info.name;
-            self.reporter.changed(
-                "register",
-                "kubelet-asked",
-                name,
-                format!("the kubelet registered {name}"),
-            );
+            let message = format!("the kubelet registered {}", self.info.name);
+            self.reporter.changed("register", "kubelet-asked", &self.info.name, message);
             RegistrationState::Registered { kubelet }
         } else {
             RegistrationState::Lost { kubelet, why: format!("refused it ({reason})") }
         });
-        Ok(Response::new(RegistrationStatusResponse {}))
+        Ok(Response::new(api::RegistrationStatusResponse {}))
     }
 }
 
@@ -314,7 +287,7 @@ mod tests {
         let sockets = Sockets::bind(&Reporter::default(), &kubelet, plugin).await.unwrap();
         let socket = kubelet.registration_socket("a");
         let notify = async |plugin_registered, error: &str| {
-            let status = RegistrationStatus { plugin_registered, error: error.into() };
+            let status = api::RegistrationStatus { plugin_registered, error: error.into() };
             let mut client = RegistrationClient::new(grpc::channel(&socket));
             client.notify_registration_status(status).await.unwrap();
         };

@@ -5,9 +5,11 @@ mod host_name;
 mod rejected;
 mod run_record;
 
+use std::env::args_os;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
+use anyhow::Context as _;
 use clap::{ArgMatches, Args, Command, CommandFactory, FromArgMatches};
 
 pub use self::context::Context;
@@ -18,7 +20,7 @@ use crate::problem::{Code, CommonCode, Problem};
 use crate::report::history::{self, History};
 use crate::report::metrics::{self, Metrics};
 use crate::report::{self, Outcome, Output, Reporter, logging};
-use crate::settings::{self, SafeMode, Source, UsageError, Values, last_good};
+use crate::settings::{self, Source, UsageError, Values, last_good};
 use crate::{disk, systemd, text};
 
 const FAILED: u8 = 1;
@@ -72,14 +74,9 @@ fn run<D: Daemon>(name: &str, command: Command) -> anyhow::Result<Outcome> {
         Rejected::mark(name, &mut sources);
     }
     let earlier = last_good::load(name, SETTINGS);
-    let (matches, values) = settings::load(
-        command.clone(),
-        &sources,
-        &earlier,
-        D::PRIVATE_VARIABLES,
-        std::env::args_os(),
-    )
-    .unwrap_or_else(|error| error.exit());
+    let loaded =
+        settings::load(command.clone(), &sources, &earlier, D::PRIVATE_VARIABLES, args_os());
+    let (matches, values) = loaded.unwrap_or_else(|error| error.exit());
     if let Some(repairs) = matches.subcommand_matches("repairs") {
         return print_repairs(name, Output::from_arg_matches(repairs)?);
     }
@@ -102,12 +99,8 @@ fn run<D: Daemon>(name: &str, command: Command) -> anyhow::Result<Outcome> {
     let reporter = Reporter::new(name, &disk::state_folder(), metrics);
     let kubelet = Kubelet::from_arg_matches(&matches).ok();
 
-    let mut context = Context {
-        reporter: reporter.clone(),
-        safe_mode: SafeMode::default(),
-        is_service: service.is_some(),
-        shared_problems: Vec::new(),
-    };
+    let is_service = service.is_some();
+    let mut context = Context { reporter: reporter.clone(), is_service, ..Context::default() };
     if let Some(mistakes) = mistakes {
         let has_changed = move || sources.iter().any(Source::has_changed);
         context.safe_mode.enter(&reporter, mistakes, has_changed);
@@ -176,10 +169,7 @@ fn shared_problems<D: Daemon>(
 
 fn print_repairs(name: &str, output: Output) -> anyhow::Result<Outcome> {
     let path = history::path(&disk::state_folder(), name);
-    let history = anyhow::Context::with_context(History::read(&path), || {
-        format!("cannot read {}", path.display())
-    });
-    history?.print(output)
+    History::read(&path).with_context(|| format!("cannot read {}", path.display()))?.print(output)
 }
 
 fn dry_run_problem(name: &str, values: &Values) -> Option<Problem> {
@@ -200,10 +190,8 @@ pub fn exit_code(name: &str, result: anyhow::Result<Outcome>) -> ExitCode {
         Ok(Outcome::NeedsAttention) => return ExitCode::from(NEEDS_ATTENTION),
         Err(error) => error,
     };
-    let is_denied = error
-        .chain()
-        .filter_map(|cause| cause.downcast_ref::<io::Error>())
-        .any(|cause| cause.kind() == io::ErrorKind::PermissionDenied);
+    let mut io_errors = error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>());
+    let is_denied = io_errors.any(|cause| cause.kind() == io::ErrorKind::PermissionDenied);
     let hint = if is_denied && !nix::unistd::geteuid().is_root() { "; run it as root" } else { "" };
     // journald reads this prefix as the line's priority.
     let priority = if logging::stderr_is_journal() { "<3>" } else { "" };

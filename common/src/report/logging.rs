@@ -63,10 +63,6 @@ pub fn init(program: &str, level: Level) {
 
 /// The variable alone is no proof: a shell that a service started inherits it.
 pub(crate) fn stderr_is_journal() -> bool {
-    let (Ok(stream), Ok(stderr)) =
-        (std::env::var("JOURNAL_STREAM"), nix::sys::stat::fstat(io::stderr()))
-    else {
-        return false;
-    };
-    stream == format!("{}:{}", stderr.st_dev, stderr.st_ino)
+    let Ok(stderr) = nix::sys::stat::fstat(io::stderr()) else { return false };
+    std::env::var("JOURNAL_STREAM") == Ok(format!("{}:{}", stderr.st_dev, stderr.st_ino))
 }

@@ -32,11 +32,8 @@ pub struct Metrics {
 
 pub fn flag() -> Arg {
     let parse = |text: &str| {
-        let full = if text.starts_with(':') {
-            format!("0.0.0.0{text}")
-        } else {
-            text.replace("localhost:", "127.0.0.1:")
-        };
+        let host = if text.starts_with(':') { "0.0.0.0" } else { "" };
+        let full = format!("{host}{}", text.replace("localhost:", "127.0.0.1:"));
         full.parse::<SocketAddr>()
             .map_err(|_| "give IP:PORT, such as 127.0.0.1:9811, or :PORT for every IPv4 address")
     };

@@ -50,10 +50,8 @@ async fn serve_connection(reporter: &Reporter, accepted: std::io::Result<TcpStre
         ready(Ok::<_, Infallible>(answer(reporter, &request)))
     });
     let mut http = http1::Builder::new();
-    let connection = http
-        .keep_alive(false)
-        .max_buf_size(BUFFER_SIZE)
-        .serve_connection(TokioIo::new(stream), service);
+    http.keep_alive(false).max_buf_size(BUFFER_SIZE);
+    let connection = http.serve_connection(TokioIo::new(stream), service);
     // A client that fails or stalls is no problem of the daemon's.
     let _ = tokio::time::timeout(CONNECTION_TIMEOUT, connection).await;
 }

@@ -22,12 +22,11 @@ pub fn read(path: &Path) -> io::Result<Option<String>> {
 
 /// Each line that is neither blank nor a comment: its number, and what it sets or what is wrong with it.
 pub fn parse(text: &str) -> impl Iterator<Item = (usize, Result<Assignment<'_>, &'static str>)> {
-    (1..)
-        .zip(text.lines().map(str::trim))
-        .filter(|(_, line)| {
-            !line.is_empty() && (!line.starts_with(['#', ';']) || line.contains('\0'))
-        })
-        .map(|(number, line)| (number, parse_line(line)))
+    // A line with NUL bytes is a mistake even if it starts as a comment.
+    let is_comment = |line: &str| line.starts_with(['#', ';']) && !line.contains('\0');
+    let lines = (1..).zip(text.lines().map(str::trim));
+    let lines = lines.filter(move |(_, line)| !line.is_empty() && !is_comment(line));
+    lines.map(|(number, line)| (number, parse_line(line)))
 }
 
 fn parse_line(text: &str) -> Result<Assignment<'_>, &'static str> {
@@ -54,11 +53,7 @@ fn parse_value(text: &str) -> Result<&str, &'static str> {
         if let Some(quoted) = text.trim_start().strip_prefix(quote) {
             let (value, rest) = quoted.split_once(quote).ok_or("the closing quote is missing")?;
             let clean_end = rest.is_empty() || rest.trim_start().starts_with('#');
-            return if clean_end {
-                Ok(value)
-            } else {
-                Err("there is text after the closing quote")
-            };
+            return clean_end.then_some(value).ok_or("there is text after the closing quote");
         }
     }
     let comment = [" #", "\t#"].iter().filter_map(|mark| text.find(mark)).min();

@@ -47,13 +47,8 @@ pub struct RunFlags {
 #[derive(Clone, Debug, clap::Args)]
 pub struct KubeletCredential {
     /// The kubelet's own kubeconfig
-    #[arg(
-        long,
-        global = true,
-        value_name = "PATH",
-        default_value = "/etc/kubernetes/kubelet.conf"
-    )]
-    #[arg(value_parser = absolute_path())]
+    #[arg(long, global = true, value_name = "PATH", value_parser = absolute_path())]
+    #[arg(default_value = "/etc/kubernetes/kubelet.conf")]
     pub kubeconfig: PathBuf,
 }
 
@@ -97,11 +92,8 @@ impl NodeName {
 /// Trims and lower-cases a name as the kubelet does. A valid name is also safe in a field selector.
 fn node_name(text: &str) -> Result<String, &'static str> {
     let name = text.trim().to_lowercase();
-    if is_dns_name(&name) {
-        Ok(name)
-    } else {
-        Err("a node name is a DNS name: up to 253 letters, digits, '-' and '.'")
-    }
+    let rule = "a node name is a DNS name: up to 253 letters, digits, '-' and '.'";
+    if is_dns_name(&name) { Ok(name) } else { Err(rule) }
 }
 
 /// Whether `name` is what Kubernetes calls a DNS subdomain.

@@ -36,14 +36,11 @@ impl SafeMode {
     ) {
         let mut problem = reporter.open_problems();
         let daemon = reporter.program();
-        problem.set([Problem::error(
-            CommonCode::InvalidSettings,
-            daemon,
-            format!(
-                "No volume, pod or folder is deleted for now, because of a mistake: {mistake}."
-            ),
-            format!("Correct that, and {daemon} restarts by itself."),
-        )]);
+        let message = format!(
+            "No volume, pod or folder is deleted for now, because of a mistake: {mistake}."
+        );
+        let remedy = format!("Correct that, and {daemon} restarts by itself.");
+        problem.set([Problem::error(CommonCode::InvalidSettings, daemon, message, remedy)]);
         self.mistakes.lock().unwrap_or_else(PoisonError::into_inner).push(mistake);
 
         // This is a thread and not a task, because the files may be on a disk that hangs.
