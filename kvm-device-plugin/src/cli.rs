@@ -60,6 +60,10 @@ impl Settings {
             resource: format!("{}/{}", self.domain, kind.name()),
             host: self.host_root.join(kind.path().trim_start_matches('/')),
             copy: copies.join(kind.name()),
+            endpoint: self
+                .kubelet
+                .plugin_folder(&self.domain)
+                .join(format!("{}.sock", kind.name())),
         };
         kinds.into_iter().map(device).collect()
     }

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use common::disk::durable::{self, missing_is_fine};
+use common::kubelet::registration::Plugin;
 use common::problem::Problem;
 use kvm_ioctls::Kvm;
 use nix::errno::Errno;
@@ -34,6 +35,8 @@ pub struct Device {
     /// The runtime only reads its numbers, so `nodev` does no harm. The kubelet stores this path for
     /// each pod, so it must never change, and it stays when the daemon stops.
     pub copy: PathBuf,
+    /// The socket on which the kubelet calls the plugin.
+    pub endpoint: PathBuf,
 }
 
 /// Differs after any event that could change the device's health.
@@ -44,13 +47,16 @@ pub struct Fingerprint {
 }
 
 impl Device {
+    /// What the kubelet is told when it registers this device.
+    pub fn plugin(&self) -> Plugin<'_> {
+        let Self { resource: name, endpoint, .. } = self;
+        Plugin { kind: "DevicePlugin", name, version: "v1beta1", endpoint }
+    }
+
     /// This is cheap, unlike [`Self::check`].
     pub fn fingerprint(&self, host: &Host) -> Fingerprint {
-        let node = self
-            .host
-            .metadata()
-            .ok()
-            .map(|node| (node.ino(), node.rdev(), node.ctime(), node.ctime_nsec()));
+        let node = self.host.metadata().ok();
+        let node = node.map(|node| (node.ino(), node.rdev(), node.ctime(), node.ctime_nsec()));
         Fingerprint { node, driver: host.has_driver(self.kind) }
     }
 
@@ -59,31 +65,30 @@ impl Device {
         let problem = |code, what: &str, remedy: &str| {
             let (path, resource) = (self.host.display(), &self.resource);
             let message = format!("{path} {what}, so pods cannot have {resource}.");
-            Box::new(Problem::error(code, resource, message, remedy))
+            Problem::error(code, resource, message, remedy)
         };
         let absent = |what: &str| {
-            let cause = host.why_absent(self.kind);
-            let mut problem = problem(cause.code, &format!("{what} ({})", cause.why), cause.remedy);
-            problem.command = cause.command;
-            problem
+            host.why_absent(self.kind, |code, why, remedy| {
+                problem(code, &format!("{what} ({why})"), remedy)
+            })
         };
         let unusable = |what: String| {
             let remedy = "Read the kernel's log, and stop any other hypervisor.";
-            problem(Code::DeviceUnusable, &what, remedy)
+            Box::new(problem(Code::DeviceUnusable, &what, remedy))
         };
         let node = match missing_is_fine(self.host.metadata()) {
             Ok(Some(node)) => node,
-            Ok(None) => return Err(absent("does not exist")),
+            Ok(None) => return Err(absent("does not exist").into()),
             Err(error) => return Err(unusable(format!("cannot be examined ({error})"))),
         };
         if !node.file_type().is_char_device() {
             let remedy = "Remove it, and reboot.";
-            return Err(problem(Code::DeviceUnusable, "is not a character device", remedy));
+            return Err(problem(Code::DeviceUnusable, "is not a character device", remedy).into());
         }
         if let Err(error) = File::options().read(true).write(true).open(&self.host) {
             return Err(match error.raw_os_error().map(Errno::from_raw) {
                 // Some distributions make the node whether or not there is a driver.
-                Some(Errno::ENODEV | Errno::ENXIO) => absent("has no driver"),
+                Some(Errno::ENODEV | Errno::ENXIO) => absent("has no driver").into(),
                 _ => unusable(format!("cannot be opened ({error})")),
             });
         }
@@ -155,8 +160,8 @@ mod tests {
     fn only_a_device_that_answers_as_kvm_is_healthy() {
         let folder = tempfile::tempdir().unwrap();
         let fault = |path: &Path| {
-            let (resource, copy) = Default::default();
-            let device = Device { kind: Kind::Kvm, resource, host: path.into(), copy };
+            let (resource, copy, endpoint) = Default::default();
+            let device = Device { kind: Kind::Kvm, resource, host: path.into(), copy, endpoint };
             device.check(&Host::at(folder.path())).unwrap_err().message
         };
         let path = folder.path().join("kvm");

@@ -17,6 +17,7 @@ use std::os::unix::net::{UnixListener, UnixStream};
 
 use common::grpc::{self, Listener};
 use common::report::Reporter;
+use futures::future::{FutureExt, select};
 use nix::sys::socket::{getsockopt, sockopt};
 use nix::unistd::Pid;
 use proto::device_plugin::device_plugin_server::DevicePluginServer;
@@ -138,14 +139,9 @@ async fn serve_connection(
 ) {
     // The client must make no new call on a connection that may outlive this process. So it gets a
     // GOAWAY as soon as it opens its stream, or when a restart begins.
-    let (stream_opens, restart_begins) =
-        (turns_true(plugin.has_stream.subscribe()), turns_true(restarting.clone()));
-    let go_away = async {
-        tokio::select! {
-            () = stream_opens => {}
-            () = restart_begins => {}
-        }
-    };
+    let stream_opens = turns_true(plugin.has_stream.subscribe());
+    let restart_begins = turns_true(restarting.clone());
+    let go_away = select(Box::pin(stream_opens), Box::pin(restart_begins)).map(drop);
     // This goes on during a restart, because a `ListAndWatch` call may already be on its way.
     let store_stream = async {
         turns_true(plugin.has_stream.subscribe()).await;

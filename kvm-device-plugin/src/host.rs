@@ -13,14 +13,6 @@ pub struct Host {
     root: PathBuf,
 }
 
-/// Why a device is missing, in the parts that its problem needs.
-pub struct Absence {
-    pub code: Code,
-    pub why: &'static str,
-    pub remedy: &'static str,
-    pub command: Option<String>,
-}
-
 /// Why there is no KVM.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Cause {
@@ -46,16 +38,16 @@ impl Host {
         matches!(self.cause(), Cause::Module(_))
     }
 
-    pub fn why_absent(&self, kind: Kind) -> Absence {
-        let absence = |code, why, remedy| Absence { code, why, remedy, command: None };
-        let unavailable = |why, remedy| absence(Code::VirtualizationUnavailable, why, remedy);
-        let not_loaded = |module: &str, remedy| Absence {
-            command: Some(format!("modprobe {module}")),
-            ..absence(Code::KernelModuleNotLoaded, "its module is not loaded", remedy)
+    /// `problem` makes the result from a code, the cause and the remedy.
+    pub fn why_absent(&self, kind: Kind, problem: impl Fn(Code, &str, &str) -> Problem) -> Problem {
+        let unavailable = |why, remedy| problem(Code::VirtualizationUnavailable, why, remedy);
+        let not_loaded = |module: &str, remedy| {
+            problem(Code::KernelModuleNotLoaded, "its module is not loaded", remedy)
+                .with_command(format!("modprobe {module}"))
         };
         if self.has_driver(kind) {
             let why = "the kernel has the device, but its node has gone";
-            return absence(Code::DeviceUnusable, why, "Reload the module, or reboot.");
+            return problem(Code::DeviceUnusable, why, "Reload the module, or reboot.");
         }
         match self.cause() {
             _ if kind != Kind::Kvm => not_loaded(&kind.name().replace('-', "_"), "Load it."),

@@ -33,13 +33,8 @@ fn slot_id(kind: Kind, slot: u16) -> String {
 
 impl Plugin {
     pub fn new(device: Device, slots: u16, healthy: watch::Receiver<bool>) -> Self {
-        Self {
-            device,
-            slots,
-            healthy,
-            open_streams: watch::Sender::new(()),
-            has_stream: watch::Sender::new(false),
-        }
+        let (open_streams, has_stream) = (watch::Sender::new(()), watch::Sender::new(false));
+        Self { device, slots, healthy, open_streams, has_stream }
     }
 
     fn has(&self, id: &str) -> bool {
@@ -106,8 +101,13 @@ mod tests {
     fn plugin() -> (watch::Sender<bool>, Plugin) {
         let (health, healthy) = watch::channel(true);
         let resource = String::new();
-        let device =
-            Device { kind: Kind::Kvm, resource, host: "/host".into(), copy: "/node".into() };
+        let device = Device {
+            kind: Kind::Kvm,
+            resource,
+            host: "/host".into(),
+            copy: "/node".into(),
+            endpoint: "/socket".into(),
+        };
         (health, Plugin::new(device, 2, healthy))
     }
 

@@ -1,10 +1,9 @@
 //! `run`: registers each device with the kubelet, and keeps it registered.
 
 use std::convert::Infallible;
-use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use common::kubelet::registration::{self, RegistrationState, Sockets};
+use common::kubelet::registration::{RegistrationState, Sockets};
 use common::report::{Outcome, Reporter};
 use common::systemd::{self, Stop};
 use futures::future::select_all;
@@ -25,8 +24,9 @@ const STREAM_TIMEOUT: Duration = Duration::from_secs(2);
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub async fn run(reporter: &Reporter, settings: &Settings) -> anyhow::Result<Outcome> {
-    let restarting = watch::Sender::new(false);
-    let mut work = Box::pin(serve_all(reporter, settings, &restarting));
+    let restarting = &watch::Sender::new(false);
+    let server = Server { reporter, settings, restarting };
+    let mut work = Box::pin(server.serve_all());
     match Stop::listen()?.or_signal(&mut work).await {
         Ok(Err(error)) => return Err(error),
         // The unit is stopped with SIGINT, so after any SIGTERM systemd starts the next process.
@@ -43,123 +43,110 @@ pub async fn run(reporter: &Reporter, settings: &Settings) -> anyhow::Result<Out
     Ok(Outcome::Fine)
 }
 
-async fn serve_all(
-    reporter: &Reporter,
-    settings: &Settings,
-    restarting: &watch::Sender<bool>,
-) -> anyhow::Result<Infallible> {
-    let mut stored = StoredSockets::receive(reporter);
-    let devices: Vec<_> =
-        settings.devices().into_iter().map(|device| (stored.take(device.kind), device)).collect();
-    // This withdraws the devices that are no longer configured.
-    drop(stored);
-
-    let host = Host::at(&settings.host_root);
-    let mut monitor = Monitor::new(reporter, host.clone());
-    let mut servers = Vec::new();
-    for (stored, device) in devices {
-        let works = device.check(&host).is_ok();
-        let resumed = resume(reporter, settings, &device, stored.filter(|_| works)).await?;
-        let (sockets, stream) = match resumed {
-            Some((sockets, stream)) => (Some(sockets), Some(stream)),
-            // On a full disk this waits for room, which the device's copy needs too.
-            None if works => (Some(bind(reporter, settings, &device).await?), None),
-            None => (None, None),
-        };
-        let plugin = Plugin::new(device.clone(), settings.slots, monitor.add(device));
-        servers.push(Box::pin(serve(reporter, settings, sockets, stream, plugin, restarting)));
-    }
-
-    // No call is answered before this, so the kubelet's first list is correct.
-    monitor.first_check().await;
-    systemd::ready();
-    tokio::select! {
-        (result, ..) = select_all(servers) => result,
-        never = monitor.run() => match never {},
-    }
+struct Server<'a> {
+    reporter: &'a Reporter,
+    settings: &'a Settings,
+    restarting: &'a watch::Sender<bool>,
 }
 
-fn endpoint(settings: &Settings, device: &Device) -> PathBuf {
-    settings.kubelet.plugin_folder(&settings.domain).join(format!("{}.sock", device.kind.name()))
-}
+/// A device's sockets, with the kubelet's stream if they were taken over from the last process.
+type Offer = (Sockets, Option<InheritedStream>);
 
-fn plugin_info<'a>(device: &'a Device, endpoint: &'a Path) -> registration::Plugin<'a> {
-    let name = &device.resource;
-    registration::Plugin { kind: "DevicePlugin", name, version: "v1beta1", endpoint }
-}
+impl Server<'_> {
+    async fn serve_all(&self) -> anyhow::Result<Infallible> {
+        let mut stored = StoredSockets::receive(self.reporter);
+        let devices = self.settings.devices().into_iter();
+        let devices: Vec<_> = devices.map(|device| (stored.take(device.kind), device)).collect();
+        // This withdraws the devices that are no longer configured.
+        drop(stored);
 
-async fn bind(
-    reporter: &Reporter,
-    settings: &Settings,
-    device: &Device,
-) -> anyhow::Result<Sockets> {
-    let endpoint = endpoint(settings, device);
-    Sockets::bind(reporter, &settings.kubelet, plugin_info(device, &endpoint)).await
-}
-
-/// Takes over the last process's registration, if the kubelet has exactly the slots that this one would list.
-async fn resume(
-    reporter: &Reporter,
-    settings: &Settings,
-    device: &Device,
-    stored: Option<DeviceSockets>,
-) -> anyhow::Result<Option<(Sockets, InheritedStream)>> {
-    let Some(DeviceSockets { service, registration, stream }) = stored else { return Ok(None) };
-    let endpoint = endpoint(settings, device);
-    let has_our_slots = |kubelet: KubeletDevices| {
-        kubelet.allocatable(&device.resource) == usize::from(settings.slots)
-    };
-    if service.path() != endpoint
-        || !KubeletDevices::ask(&settings.kubelet).await.is_ok_and(has_our_slots)
-    {
-        return Ok(None);
-    }
-    tracing::info!("took over the registration of {} from the last process", device.resource);
-    let info = plugin_info(device, &endpoint);
-    let sockets = Sockets::resume(reporter, info, service, registration, stream.kubelet())?;
-    Ok(Some((sockets, stream)))
-}
-
-/// Serves one device. Without `sockets`, it makes them only when the device has become healthy.
-///
-/// A registered plugin with no healthy device looks just like one whose registration was lost, and
-/// plugin-watcher would try to repair it.
-async fn serve(
-    reporter: &Reporter,
-    settings: &Settings,
-    sockets: Option<Sockets>,
-    stream: Option<InheritedStream>,
-    plugin: Plugin,
-    restarting: &watch::Sender<bool>,
-) -> anyhow::Result<Infallible> {
-    let kind = plugin.device.kind;
-    let sockets = match sockets {
-        Some(sockets) => sockets,
-        None => {
-            plugin.healthy.clone().wait_for(|healthy| *healthy).await?;
-            bind(reporter, settings, &plugin.device).await?
+        let host = Host::at(&self.settings.host_root);
+        let mut monitor = Monitor::new(self.reporter, host.clone());
+        let mut servers = Vec::new();
+        for (stored, device) in devices {
+            let works = device.check(&host).is_ok();
+            let offer = match self.resume(&device, stored.filter(|_| works)).await? {
+                // On a full disk this waits for room, which the device's copy needs too.
+                None if works => Some(self.bind(&device).await?),
+                resumed => resumed,
+            };
+            let plugin = Plugin::new(device.clone(), self.settings.slots, monitor.add(device));
+            servers.push(Box::pin(self.serve(plugin, offer)));
         }
-    };
-    let state = sockets.state();
-    let watch_streams = async {
-        if let Some(stream) = stream {
-            // No new list can be sent on an inherited stream. So if the device fails, the stream is
-            // dropped, which tells the kubelet that there are no devices.
-            let mut healthy = plugin.healthy.clone();
-            tokio::select! {
-                _ = stream.ended() => {}
-                _ = healthy.wait_for(|healthy| !healthy) => {}
+
+        // No call is answered before this, so the kubelet's first list is correct.
+        monitor.first_check().await;
+        systemd::ready();
+        tokio::select! {
+            (result, ..) = select_all(servers) => result,
+            never = monitor.run() => match never {},
+        }
+    }
+
+    async fn bind(&self, device: &Device) -> anyhow::Result<Offer> {
+        Ok((Sockets::bind(self.reporter, &self.settings.kubelet, device.plugin()).await?, None))
+    }
+
+    /// Takes over the last process's registration, if the kubelet has exactly the slots that this one would list.
+    async fn resume(
+        &self,
+        device: &Device,
+        stored: Option<DeviceSockets>,
+    ) -> anyhow::Result<Option<Offer>> {
+        let Some(DeviceSockets { service, registration, stream }) = stored else { return Ok(None) };
+        let slots = usize::from(self.settings.slots);
+        let has_our_slots =
+            |kubelet: KubeletDevices| kubelet.allocatable(&device.resource) == slots;
+        if service.path() != device.endpoint
+            || !KubeletDevices::ask(&self.settings.kubelet).await.is_ok_and(has_our_slots)
+        {
+            return Ok(None);
+        }
+        tracing::info!("took over the registration of {} from the last process", device.resource);
+        let sockets = Sockets::resume(
+            self.reporter,
+            device.plugin(),
+            service,
+            registration,
+            stream.kubelet(),
+        )?;
+        Ok(Some((sockets, Some(stream))))
+    }
+
+    /// Serves one device. Without an `offer`, it makes the sockets only when the device has become healthy.
+    ///
+    /// A registered plugin with no healthy device looks just like one whose registration was lost, and
+    /// plugin-watcher would try to repair it.
+    async fn serve(&self, plugin: Plugin, offer: Option<Offer>) -> anyhow::Result<Infallible> {
+        let (kind, mut healthy) = (plugin.device.kind, plugin.healthy.clone());
+        let (sockets, stream) = match offer {
+            Some(offer) => offer,
+            None => {
+                healthy.wait_for(|healthy| *healthy).await?;
+                self.bind(&plugin.device).await?
             }
+        };
+        let state = sockets.state();
+        let watch_streams = async {
+            if let Some(stream) = stream {
+                // No new list can be sent on an inherited stream. So if the device fails, the stream is
+                // dropped, which tells the kubelet that there are no devices.
+                tokio::select! {
+                    _ = stream.ended() => {}
+                    _ = healthy.wait_for(|healthy| !healthy) => {}
+                }
+            }
+            notice_ended_streams(state, plugin.open_streams.clone()).await
+        };
+        let answer = async |listener| {
+            let Err(error) =
+                handover::serve(self.reporter, listener, &plugin, self.restarting).await;
+            error.into()
+        };
+        tokio::select! {
+            error = sockets.serve_with(answer, |it| handover::store_registration(kind, it)) => Err(error),
+            never = watch_streams => match never {},
         }
-        notice_ended_streams(state, plugin.open_streams.clone()).await
-    };
-    let answer = async |listener| {
-        let Err(error) = handover::serve(reporter, listener, &plugin, restarting).await;
-        error.into()
-    };
-    tokio::select! {
-        error = sockets.serve_with(answer, |socket| handover::store_registration(kind, socket)) => Err(error),
-        never = watch_streams => match never {},
     }
 }
 

@@ -26,21 +26,19 @@ impl Row for Item {
     const HEADER: &[&str] = &["RESOURCE", "DEVICE", "HEALTH", "SLOTS", "ALLOCATABLE", "HELD BY"];
 
     fn cells(&self) -> Vec<String> {
-        let holders = self.pods.as_deref().map(|pods| match pods {
-            [] => "-".into(),
-            _ => pods
-                .iter()
-                .map(|pod| format!("{}/{}", pod.namespace, pod.name))
-                .collect::<Vec<_>>()
-                .join(","),
-        });
+        let name = |pod: &Holder| format!("{}/{}", pod.namespace, pod.name);
+        let holders = match self.pods.as_deref() {
+            None => "unknown".into(),
+            Some([]) => "-".into(),
+            Some(pods) => pods.iter().map(name).collect::<Vec<_>>().join(","),
+        };
         vec![
             self.resource.clone(),
             self.device.clone(),
             if self.healthy { "healthy" } else { "unhealthy" }.into(),
             self.slots.to_string(),
             self.allocatable.map_or_else(|| "unknown".into(), |count| count.to_string()),
-            holders.unwrap_or_else(|| "unknown".into()),
+            holders,
         ]
     }
 }
