@@ -33,12 +33,8 @@ pub fn left_renamed(parked: &Path) -> Problem {
     let parked = parked.display();
     let message =
         format!("An interrupted repair has left the socket {parked} under a hidden name.");
-    Problem::warning(
-        Code::SocketLeftRenamed,
-        parked,
-        message,
-        "`plugin-watcher run` renames it back.",
-    )
+    let remedy = "`plugin-watcher run` renames it back.";
+    Problem::warning(Code::SocketLeftRenamed, parked, message, remedy)
 }
 
 fn original_path(parked: &Path) -> Option<PathBuf> {

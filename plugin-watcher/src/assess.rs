@@ -173,13 +173,10 @@ fn check_plugin(socket: &Socket) -> Result<(&Info, Accepted), Box<Assessment>> {
         // A repair would only get it refused, which makes some registrars exit.
         Ok(_) if !socket.is_endpoint_served => {
             let endpoint = brief(&info.endpoint.to_string_lossy());
+            let reason = format!("nothing serves its endpoint {endpoint}");
             let remedy =
                 "Check that the plugin runs, and that it names the path as the host sees it.";
-            fail(
-                Code::PluginNotAnswering,
-                &format!("nothing serves its endpoint {endpoint}"),
-                remedy,
-            )
+            fail(Code::PluginNotAnswering, &reason, remedy)
         }
         Ok(accepted) => Ok((info, accepted)),
     }

@@ -6,7 +6,6 @@ use std::time::Duration;
 use common::api::{self, Credential};
 use common::grpc;
 use common::problem::{CommonCode, Problem};
-use common::report::Reporter;
 use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::api::storage::v1::CSINode;
 use kube::Api;
@@ -44,14 +43,13 @@ impl From<Problem> for QueryError {
 
 pub struct KubeletClient<'a> {
     settings: &'a Settings,
-    credential: Credential,
+    credential: &'a Credential,
     timeout: Duration,
     cached: Option<(Instant, KubeletView)>,
 }
 
 impl<'a> KubeletClient<'a> {
-    pub fn new(reporter: &Reporter, settings: &'a Settings, timeout: Duration) -> Self {
-        let credential = Credential::new(reporter, &settings.api.kubeconfig);
+    pub fn new(settings: &'a Settings, credential: &'a Credential, timeout: Duration) -> Self {
         Self { settings, credential, timeout, cached: None }
     }
 
@@ -83,29 +81,21 @@ impl<'a> KubeletClient<'a> {
                 Err(error) if error.code() == Some(404) => {
                     api::request(Api::<Node>::all(client).get_metadata(&name)).await.map(|_| None)
                 }
-                answer => answer.map(Some),
+                answer => Ok(Some(answer?.spec.drivers.into_iter().map(|it| it.name).collect())),
             }
         };
-        match tokio::time::timeout(self.timeout, get).await {
-            Ok(Ok(node)) => {
-                Ok(node.map(|node| node.spec.drivers.into_iter().map(|it| it.name).collect()))
-            }
-            Ok(Err(error)) if error.code() == Some(404) => {
+        // A slow API server does not count as down, because the kubelet waits longer than we do.
+        let too_slow =
+            |_| api::Error::Unreachable(format!("no answer in {:?}", self.timeout)).problem(EFFECT);
+        tokio::time::timeout(self.timeout, get).await.map_err(too_slow)?.map_err(|error| {
+            if error.code() == Some(404) {
                 let mut problem = api::node_not_found(&name);
                 problem.remedy += " If the Node was deleted, restart the kubelet.";
-                Err(problem.into())
+                return problem.into();
             }
             // A refusal counts as down: an API server that is starting refuses the kubelet too.
-            Ok(Err(error)) => Err(QueryError {
-                is_api_down: error.is_transient(),
-                ..error.problem(EFFECT).into()
-            }),
-            // A slow API server does not count as down, because the kubelet waits longer than we do.
-            Err(_) => {
-                let error = api::Error::Unreachable(format!("no answer in {:?}", self.timeout));
-                Err(error.problem(EFFECT).into())
-            }
-        }
+            QueryError { is_api_down: error.is_transient(), ..error.problem(EFFECT).into() }
+        })
     }
 
     async fn devices(&self) -> Result<HashSet<String>, QueryError> {

@@ -45,17 +45,17 @@ impl Daemon for Cli {
         let Self { settings, verb } = self;
         settings.kubelet.check_access()?;
         let reporter = &context.reporter;
+        let credential = &Credential::new(reporter, &settings.api.kubeconfig);
         match verb {
             Verb::Run(options) => {
                 // Without a name, the daemon still does the work that needs no API server.
                 if let Ok(node) = settings.node.resolve() {
-                    let credential = Credential::new(reporter, &settings.api.kubeconfig);
-                    api::report_on_node(context, &credential, &node);
+                    api::report_on_node(context, credential, &node);
                 }
-                run::run(reporter, &settings, options).await
+                run::run(reporter, &settings, credential, options).await
             }
             Verb::Status(output) => {
-                context.print_status(status::report(reporter, &settings).await?, output)
+                context.print_status(status::report(&settings, credential).await?, output)
             }
             Verb::StandIn(options) => stand_in::run(reporter, &settings.kubelet, options).await,
         }

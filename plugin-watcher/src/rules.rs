@@ -35,9 +35,8 @@ impl Version {
         let text = text.strip_prefix('v').unwrap_or(text);
         let numeric = text.split(|c: char| !c.is_ascii_digit() && c != '.').next()?;
         let parts: Vec<_> = numeric.split('.').take_while(|part| !part.is_empty()).collect();
-        if parts.len() < 2
-            || parts.first().is_some_and(|major| major.len() > 1 && major.starts_with('0'))
-        {
+        let [major, _, ..] = parts[..] else { return None };
+        if major.len() > 1 && major.starts_with('0') {
             return None;
         }
         let mut numbers =
@@ -63,12 +62,9 @@ impl std::fmt::Display for Version {
 
 pub fn validate(info: &Info, rules: Rules, in_deprecated_folder: bool) -> Result<Accepted, String> {
     let lists = |wanted: &str| info.versions.iter().any(|version| version == wanted);
-    let unusable = |needed| {
-        format!(
-            "its versions are [{}], and the kubelet needs {needed}",
-            brief(&info.versions.join(", "))
-        )
-    };
+    let versions = brief(&info.versions.join(", "));
+    let unusable =
+        |needed| format!("its versions are [{versions}], and the kubelet needs {needed}");
     match (info.kind.as_str(), rules) {
         ("CSIPlugin", _) if in_deprecated_folder && !DEPRECATED_CSI.into_iter().any(lists) => {
             Err("only a CSI 0.x driver may use the deprecated folder".into())
@@ -97,11 +93,8 @@ pub fn validate(info: &Info, rules: Rules, in_deprecated_folder: bool) -> Result
 
 /// The kubelet does not check this itself: it fails later, when the API server refuses the CSINode.
 pub fn check_driver_name(name: &str) -> Result<(), String> {
-    if name.len() <= 63 && is_dns_name(&name.to_lowercase()) {
-        Ok(())
-    } else {
-        Err("a CSI driver's name is a DNS name of up to 63 characters".into())
-    }
+    let is_valid = name.len() <= 63 && is_dns_name(&name.to_lowercase());
+    is_valid.then_some(()).ok_or("a CSI driver's name is a DNS name of up to 63 characters".into())
 }
 
 fn is_extended_resource(name: &str) -> bool {

@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::bail;
-use common::disk::durable;
+use common::api::Credential;
 use common::disk::folder_watch::FolderWatch;
-use common::kubelet::plugin_registry::{self, PluginSocket, SocketId};
+use common::kubelet::plugin_registry::{self, PluginSocket};
 use common::problem::{CommonCode, Problem};
 use common::report::{Outcome, Reporter};
 use common::systemd::{self, Stop};
@@ -36,6 +36,7 @@ const QUERY_TIMEOUT: Duration = Duration::from_secs(8);
 pub async fn run(
     reporter: &Reporter,
     settings: &Settings,
+    credential: &Credential,
     options: Run,
 ) -> anyhow::Result<Outcome> {
     let stop = Stop::listen()?;
@@ -43,7 +44,7 @@ pub async fn run(
         reporter,
         settings,
         options,
-        observer: Observer::new(KubeletClient::new(reporter, settings, QUERY_TIMEOUT)),
+        observer: Observer::new(KubeletClient::new(settings, credential, QUERY_TIMEOUT)),
         watch: FolderWatch::default(),
         registry: RegistryCheck::default(),
         histories: None,
@@ -74,20 +75,10 @@ struct Watcher<'a> {
 #[derive(Default)]
 struct PassResult {
     problems: Vec<Problem>,
-    /// How soon an action or its result is due. `--once` waits for this.
-    pending_in: Option<Duration>,
-    /// How soon to look again for another reason. `--once` does not wait for this.
-    poll_in: Option<Duration>,
-}
-
-impl PassResult {
-    fn add_pending(&mut self, wait: Duration) {
-        self.pending_in = Some(self.pending_in.unwrap_or(RESCAN_INTERVAL).min(wait));
-    }
-
-    fn add_poll(&mut self, wait: Option<Duration>) {
-        self.poll_in = self.poll_in.into_iter().chain(wait).min();
-    }
+    /// How soon each action or its result is due. `--once` waits for these.
+    pending: Vec<Duration>,
+    /// How soon to look again for other reasons. `--once` does not wait for these.
+    polls: Vec<Duration>,
 }
 
 impl Watcher<'_> {
@@ -105,11 +96,12 @@ impl Watcher<'_> {
             systemd::ready();
             let outcome = Outcome::attention_if(!result.problems.is_empty());
             open.set(result.problems.into_iter().chain(self.watch.failure()));
-            if self.options.flags.once && result.pending_in.is_none() {
+            if self.options.flags.once && result.pending.is_empty() {
                 return Ok(outcome);
             }
-            let pause = result.pending_in.into_iter().chain(result.poll_in).min();
-            systemd::idle(self.watch.changed(pause.unwrap_or(RESCAN_INTERVAL))).await;
+            let pause =
+                result.pending.into_iter().chain(result.polls).fold(RESCAN_INTERVAL, Ord::min);
+            systemd::idle(self.watch.changed(pause)).await;
             tokio::time::sleep(DEBOUNCE).await;
         }
     }
@@ -119,7 +111,16 @@ impl Watcher<'_> {
         let files = self.scan(result)?;
         let running = look::running_kubelet(kubelet)?;
         result.problems.splice(..0, self.registry.check(&kubelet.plugins_registry(), running));
-        let observation = self.observe(files, running).await;
+        let observation = if running.is_some() || self.options.flags.once {
+            // The kubelet has started, so there is no reason to hold the boot back.
+            systemd::ready();
+            self.observer.look(files, running).await
+        } else {
+            // The kubelet may be waiting for this pass, so it makes no calls.
+            let files = files.into_iter().filter(|file| !file.is_deprecated);
+            let sockets = files.map(|file| Socket { file, ..Socket::default() }).collect();
+            Observation { sockets, ..Observation::default() }
+        };
 
         let (now, earlier) = (Instant::now(), self.histories.take());
         let after_removal = self.removed_unknown_at.is_some_and(|at| now - at < SETTLE_TIME);
@@ -132,7 +133,7 @@ impl Watcher<'_> {
             });
             let assessment =
                 history.update(socket, assessment, &observation.view, after_removal, now);
-            result.add_poll(history.api_check_in(now));
+            result.polls.extend(history.api_check_in(now));
             let action = history.decide(socket, running.is_some(), self.options.delays, now);
             decided.push((socket, key, history, assessment, action));
         }
@@ -150,9 +151,9 @@ impl Watcher<'_> {
             let refusal = refusals.get(&socket.file.path);
             if history.is_log_check_due(socket, now) {
                 history.record_log_check(refusal.is_some());
-                refusal.inspect(|_| result.add_pending(Duration::ZERO));
+                result.pending.extend(refusal.map(|_| Duration::ZERO));
             }
-            result.add_poll(history.log_check_in(socket, now));
+            result.polls.extend(history.log_check_in(socket, now));
             let (state, assessment) = (assessment.state, assessment.with_refusal(refusal));
             if !self.execute(action, socket, &observation, assessment, &mut history, result) {
                 states.push(state);
@@ -163,7 +164,7 @@ impl Watcher<'_> {
             }
         }
         if self.removed_unknown_at.is_some_and(|at| at.elapsed() < SETTLE_TIME) {
-            result.add_poll(Some(RECHECK_INTERVAL / 2));
+            result.polls.push(RECHECK_INTERVAL / 2);
         }
         if !self.options.flags.dry_run {
             let counts = histories.iter().map(|((_, key), history)| (*key, history.repairs));
@@ -176,10 +177,8 @@ impl Watcher<'_> {
 
     /// Finds the sockets, after finishing any repair that was interrupted.
     fn scan(&mut self, result: &mut PassResult) -> io::Result<Vec<PluginSocket>> {
-        let kubelet = &self.settings.kubelet;
-        self.watch.add(durable::parent(&kubelet.pod_resources_socket()));
         loop {
-            let scan = plugin_registry::scan_all(kubelet, Some(&mut self.watch))?;
+            let scan = plugin_registry::scan_all(&self.settings.kubelet, Some(&mut self.watch))?;
             result.problems = look::scan_problems(&scan);
             let mut has_moved = false;
             for path in act::parked(&scan) {
@@ -202,22 +201,6 @@ impl Watcher<'_> {
         }
     }
 
-    async fn observe(
-        &mut self,
-        files: Vec<PluginSocket>,
-        kubelet: Option<SocketId>,
-    ) -> Observation {
-        if kubelet.is_some() || self.options.flags.once {
-            // The kubelet has started, so there is no reason to hold the boot back.
-            systemd::ready();
-            return self.observer.look(files, kubelet).await;
-        }
-        // The kubelet may be waiting for this pass, so it makes no calls.
-        let files = files.into_iter().filter(|file| !file.is_deprecated);
-        let sockets = files.map(|file| Socket { file, ..Socket::default() }).collect();
-        Observation { sockets, ..Observation::default() }
-    }
-
     /// Returns whether the socket has been removed.
     fn execute(
         &self,
@@ -233,13 +216,13 @@ impl Watcher<'_> {
         match (action, history.acted_at) {
             (_, Some(_)) if flags.dry_run => {}
             (_, Some(at)) if state == State::Waiting && at.elapsed() < SETTLE_TIME => {
-                result.add_pending(RECHECK_INTERVAL / 4);
+                result.pending.push(RECHECK_INTERVAL / 4);
             }
             (Action::Nothing, _) | (_, Some(_)) => result.problems.extend(problem),
             // A plugin that crashes in a loop would otherwise keep `--once` waiting for ever.
             (Action::Wait(_), _) if flags.once && history.is_new => result.problems.extend(problem),
             (Action::Wait(left), _) => {
-                result.add_pending(if flags.once { left.min(RECHECK_INTERVAL) } else { left });
+                result.pending.push(if flags.once { left.min(RECHECK_INTERVAL) } else { left });
             }
             (Action::Remove | Action::Repair, _) if flags.dry_run => {
                 let verb = if action == Action::Remove { "remove" } else { "re-register" };
@@ -263,7 +246,7 @@ impl Watcher<'_> {
             (Action::Repair, _) => {
                 self.register_again(socket, &reason, history);
                 history.acted_at = flags.once.then(Instant::now);
-                result.add_pending(RECHECK_INTERVAL);
+                result.pending.push(RECHECK_INTERVAL);
             }
         }
         false

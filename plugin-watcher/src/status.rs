@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use common::api::Credential;
 use common::kubelet::plugin_registry;
-use common::report::{Report, Reporter, Row};
+use common::report::{Report, Row};
 use common::text::{self, brief};
 use serde::Serialize;
 
@@ -39,42 +40,30 @@ impl Row for Item {
     const HEADER: &[&str] = &["SOCKET", "TYPE", "NAME", "VERSIONS", "ENDPOINT", "STATE"];
 
     fn cells(&self) -> Vec<String> {
-        let cell = |text: Option<&str>| {
-            text.map_or_else(
-                || "-".into(),
-                |text| brief(text.strip_prefix(&self.root).unwrap_or(text)),
-            )
+        let cell = |text: &Option<String>| match text {
+            Some(text) => brief(text.strip_prefix(&self.root).unwrap_or(text)),
+            None => "-".into(),
         };
+        let (socket, state) = (Some(self.socket.clone()), Some(self.state.to_string()));
         let versions = self.versions.as_ref().map(|versions| versions.join(","));
-        let plugin = [
-            self.r#type.as_deref(),
-            self.name.as_deref(),
-            versions.as_deref(),
-            self.endpoint.as_deref(),
-        ];
-        [cell(Some(&self.socket))]
-            .into_iter()
-            .chain(plugin.map(cell))
-            .chain([self.state.to_string()])
-            .collect()
+        [&socket, &self.r#type, &self.name, &versions, &self.endpoint, &state].map(cell).into()
     }
 }
 
-pub async fn report(reporter: &Reporter, settings: &Settings) -> anyhow::Result<Report<Item>> {
+pub async fn report(settings: &Settings, api: &Credential) -> anyhow::Result<Report<Item>> {
     let scan = plugin_registry::scan_all(&settings.kubelet, None)?;
     let mut problems = look::scan_problems(&scan);
     problems.extend(act::parked(&scan).map(|path| act::left_renamed(path)));
     let kubelet = look::running_kubelet(&settings.kubelet)?;
-    let client = KubeletClient::new(reporter, settings, QUERY_TIMEOUT);
+    let client = KubeletClient::new(settings, api, QUERY_TIMEOUT);
     let observation = Observer::new(client).look(scan.sockets, kubelet).await;
 
     let counts = RepairCounts::load(&settings.run_dir);
-    let assessed =
-        observation.sockets.iter().zip(assess(&observation)).map(|(socket, assessment)| {
-            let repairs = counts.of((socket.file.id, kubelet));
-            (socket, decide::apply_repairs(socket, assessment, repairs), repairs)
-        });
-    let assessed: Vec<_> = assessed.collect();
+    let mut assessed = Vec::new();
+    for (socket, assessment) in observation.sockets.iter().zip(assess(&observation)) {
+        let repairs = counts.of((socket.file.id, kubelet));
+        assessed.push((socket, decide::apply_repairs(socket, assessment, repairs), repairs));
+    }
     let lost = assessed.iter().filter(|(_, it, _)| it.is_lost()).map(|(socket, ..)| &socket.file);
     let refusals = kubelet_log::refusals(&settings.kubelet, lost.collect()).await;
 

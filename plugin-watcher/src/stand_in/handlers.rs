@@ -37,14 +37,12 @@ pub async fn register(
         Accepted::Csi(version) => {
             let node_id = if version.major() == 0 {
                 let mut driver = csi_v0::node_client::NodeClient::new(channel);
-                grpc::within(CSI_TIMEOUT, driver.node_get_info(csi_v0::NodeGetInfoRequest {}))
-                    .await
-                    .map(|info| info.node_id)
+                let call = driver.node_get_info(csi_v0::NodeGetInfoRequest {});
+                grpc::within(CSI_TIMEOUT, call).await.map(|info| info.node_id)
             } else {
                 let mut driver = csi::node_client::NodeClient::new(channel);
-                grpc::within(CSI_TIMEOUT, driver.node_get_info(csi::NodeGetInfoRequest {}))
-                    .await
-                    .map(|info| info.node_id)
+                let call = driver.node_get_info(csi::NodeGetInfoRequest {});
+                grpc::within(CSI_TIMEOUT, call).await.map(|info| info.node_id)
             };
             let node_id = node_id.context("NodeGetInfo failed")?;
             ensure!(
@@ -60,7 +58,8 @@ pub async fn register(
                 tokio::time::sleep(Duration::from_millis(100)).await;
             }
             let mut plugin = DevicePluginClient::new(channel);
-            grpc::within(DIAL_TIMEOUT, plugin.get_device_plugin_options(Empty {}))
+            let call = plugin.get_device_plugin_options(Empty {});
+            grpc::within(DIAL_TIMEOUT, call)
                 .await
                 .context("GetDevicePluginOptions failed")
                 .map(drop)
@@ -85,14 +84,12 @@ pub async fn list_devices(info: &Info, first_only: bool, print: &impl Fn(Step)) 
         }
         Err(tonic::Status::ok("the plugin closed it"))
     };
-    let reason =
-        match tokio::time::timeout(if first_only { DIAL_TIMEOUT } else { Duration::MAX }, follow)
-            .await
-        {
-            Ok(Ok(())) => return true,
-            Ok(Err(status)) => common::text::brief(status.message()),
-            Err(_) => format!("no list in {DIAL_TIMEOUT:?}"),
-        };
+    let limit = if first_only { DIAL_TIMEOUT } else { Duration::MAX };
+    let reason = match tokio::time::timeout(limit, follow).await {
+        Ok(Ok(())) => return true,
+        Ok(Err(status)) => common::text::brief(status.message()),
+        Err(_) => format!("no list in {DIAL_TIMEOUT:?}"),
+    };
     print(Step::StreamEnded { reason });
     false
 }

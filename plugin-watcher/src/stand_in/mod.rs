@@ -4,7 +4,7 @@ mod handlers;
 mod session;
 mod step;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -21,10 +21,8 @@ use futures::future::{AbortHandle, abortable};
 use futures::stream::FuturesUnordered;
 
 use self::session::{Session, Shared};
-use self::step::Printer;
 use crate::cli::StandIn;
 use crate::look;
-use crate::rules::Rules;
 
 const RESCAN_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -34,13 +32,7 @@ pub async fn run(
     options: StandIn,
 ) -> anyhow::Result<Outcome> {
     let stop = Stop::listen()?;
-    let rules = if options.legacy { Rules::Legacy } else { Rules::Current };
-    let shared = Shared {
-        rules,
-        once: options.once,
-        printer: Printer::new(options.output),
-        registered: RefCell::default(),
-    };
+    let shared = Shared { options, is_closed: Cell::new(false), registered: RefCell::default() };
     match stop.or(follow(kubelet, &shared, reporter.open_problems())).await {
         Some(result) => result,
         None if options.once => bail!("stopped before every socket had a verdict"),
@@ -59,7 +51,6 @@ async fn follow(
     let mut sessions = FuturesUnordered::new();
     let mut outcome = Outcome::Fine;
     loop {
-        watch.add(durable::parent(&kubelet.pod_resources_socket()));
         let scan = plugin_registry::scan_all(kubelet, Some(&mut watch))?;
         check_no_kubelet(kubelet, &scan.sockets)?;
         open.set(look::scan_problems(&scan).into_iter().chain(watch.failure()));
@@ -81,14 +72,13 @@ async fn follow(
             }
         }
 
-        if shared.once && known.is_empty() {
+        if shared.options.once && known.is_empty() {
             tracing::warn!("there is no socket in {}", kubelet.plugins_registry().display());
             outcome = Outcome::NeedsAttention;
         }
-        let changed = watch.changed(RESCAN_INTERVAL);
-        tokio::pin!(changed);
+        let mut changed = std::pin::pin!(watch.changed(RESCAN_INTERVAL));
         loop {
-            if (shared.once && sessions.is_empty()) || shared.printer.is_closed() {
+            if (shared.options.once && sessions.is_empty()) || shared.is_closed.get() {
                 return Ok(outcome);
             }
             tokio::select! {
@@ -105,10 +95,8 @@ fn check_no_kubelet(kubelet: &Kubelet, sockets: &[PluginSocket]) -> anyhow::Resu
     // The folder, or any socket, may be a link into another kubelet's registry.
     let paths = sockets.iter().map(|found| found.path.clone()).chain([kubelet.plugins_registry()]);
     let real: Vec<_> = paths.filter_map(|path| path.canonicalize().ok()).collect();
-    let registries = real
-        .iter()
-        .flat_map(|path| path.ancestors())
-        .filter(|folder| folder.ends_with("plugins_registry"));
+    let folders = real.iter().flat_map(|path| path.ancestors());
+    let registries = folders.filter(|folder| folder.ends_with("plugins_registry"));
     let roots: HashSet<_> = registries.map(durable::parent).chain([kubelet.root()]).collect();
     for kubelet in roots.into_iter().map(Kubelet::at) {
         let root = kubelet.root().display();

@@ -1,6 +1,6 @@
 //! Takes one socket through registration.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -16,7 +16,8 @@ use proto::registration::registration_client::RegistrationClient;
 use tokio::time::Instant;
 
 use super::handlers;
-use super::step::{Printer, Step};
+use super::step::Step;
+use crate::cli::StandIn;
 use crate::rules::{self, Accepted, Rules};
 
 // The kubelet's own limits.
@@ -25,19 +26,23 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(122);
 
 /// What all sessions share.
 pub struct Shared {
-    pub rules: Rules,
-    pub once: bool,
-    pub printer: Printer,
+    pub options: StandIn,
+    /// Whether the reader of the output has gone, so that there is no point in going on.
+    pub is_closed: Cell<bool>,
     /// The registered plugins, by the paths of their sockets.
     pub registered: RefCell<HashMap<PathBuf, Plugin>>,
 }
 
 impl Shared {
+    fn print(&self, socket: &Path, name: Option<&str>, step: &Step) {
+        self.is_closed.set(step.print(self.options.output, socket, name).is_err());
+    }
+
     /// Like the kubelet, this goes by name, so a newer CSI or device plugin of that name goes too.
     pub fn deregister(&self, socket: &Path) {
         let mut registered = self.registered.borrow_mut();
         let Some(gone) = registered.remove(socket) else { return };
-        self.printer.print(socket, Some(&gone.name), &Step::Deregistered);
+        self.print(socket, Some(&gone.name), &Step::Deregistered);
         let has_same_name = |other: &Plugin| {
             other.name == gone.name
                 && matches!(
@@ -46,7 +51,7 @@ impl Shared {
                 )
         };
         for (socket, other) in registered.extract_if(|_, other| has_same_name(other)) {
-            self.printer.print(&socket, Some(&other.name), &Step::Deregistered);
+            self.print(&socket, Some(&other.name), &Step::Deregistered);
         }
     }
 }
@@ -76,26 +81,25 @@ impl Session<'_> {
         loop {
             match self.attempt().await {
                 Attempt::Done(outcome) => return outcome,
-                Attempt::Retry if self.shared.once => return Outcome::NeedsAttention,
+                Attempt::Retry if self.shared.options.once => return Outcome::NeedsAttention,
                 Attempt::Retry => tokio::time::sleep(backoff.pause()).await,
             }
         }
     }
 
     async fn attempt(&self) -> Attempt {
-        let (found, rules) = (&self.found, self.shared.rules);
+        let (found, StandIn { legacy, once, .. }) = (&self.found, self.shared.options);
+        let is_ignored = found.is_deprecated && !legacy;
         let info = match self.ask().await {
             Ok(info) => info,
             // The old folder is full of drivers' endpoints, and of dead sockets that nobody clears.
             Err(error)
-                if found.is_deprecated
-                    && (error == GetInfoError::NotAPlugin
-                        || !found.is_live
-                        || (self.shared.once && rules == Rules::Current)) =>
+                if found.is_deprecated && (error == GetInfoError::NotAPlugin || !found.is_live) =>
             {
                 return Attempt::Done(Outcome::Fine);
             }
-            Err(_) if found.is_deprecated && rules == Rules::Current => return Attempt::Retry,
+            Err(_) if is_ignored && once => return Attempt::Done(Outcome::Fine),
+            Err(_) if is_ignored => return Attempt::Retry,
             Err(error) => {
                 let reason =
                     if found.is_live { error.to_string() } else { "the socket is dead".into() };
@@ -112,34 +116,27 @@ impl Session<'_> {
             versions: info.versions.clone(),
             endpoint: info.endpoint.display().to_string(),
         });
-        if found.is_deprecated && rules == Rules::Current {
-            print(Step::Ignored {
-                reason:
-                    "no kubelet since 1.16 looks in this folder; use plugins_registry, or --legacy"
-                        .into(),
-            });
+        if is_ignored {
+            let reason =
+                "no kubelet since 1.16 looks in this folder; use plugins_registry, or --legacy";
+            print(Step::Ignored { reason: reason.into() });
             return Attempt::Done(Outcome::NeedsAttention);
         }
 
-        let accepted = match rules::validate(&info, rules, found.is_deprecated)
-            .and_then(|accepted| self.claim(&info, accepted))
-        {
+        let accepted = match self.validate(&info) {
             Ok(accepted) => accepted,
             Err(reason) => {
-                self.notify(&info, Err(reason)).await;
+                self.notify(&info, Some(reason)).await;
                 return Attempt::Retry;
             }
         };
         print(Step::Validated { version: handlers::version(&accepted) });
-        let result = handlers::register(&info, &accepted, &print)
-            .await
-            .map_err(|error| format!("{error:#}"));
-        if result.is_err() {
+        let failure = handlers::register(&info, &accepted, &print).await.err();
+        if failure.is_some() {
             self.shared.registered.borrow_mut().remove(&found.path);
         }
-        let is_ok = self.notify(&info, result).await
-            && (accepted != Accepted::Device
-                || handlers::list_devices(&info, self.shared.once, &print).await);
+        let is_ok = self.notify(&info, failure.map(|error| format!("{error:#}"))).await
+            && (accepted != Accepted::Device || handlers::list_devices(&info, once, &print).await);
         Attempt::Done(Outcome::attention_if(!is_ok))
     }
 
@@ -160,49 +157,40 @@ impl Session<'_> {
         }
     }
 
-    /// Reserves the plugin's name. A CSI driver can take it from another only with a higher version.
-    fn claim(&self, info: &Info, accepted: Accepted) -> Result<Accepted, String> {
+    /// Checks the plugin and reserves its name. A CSI driver can take that from another only with a higher version.
+    fn validate(&self, info: &Info) -> Result<Accepted, String> {
+        let rules = if self.shared.options.legacy { Rules::Legacy } else { Rules::Current };
+        let accepted = rules::validate(info, rules, self.found.is_deprecated)?;
         let mut registered = self.shared.registered.borrow_mut();
         for (socket, other) in registered.iter().filter(|(_, other)| other.name == info.name) {
             if let (Accepted::Csi(new), Accepted::Csi(old)) = (&accepted, &other.accepted)
                 && new <= old
             {
-                return Err(format!(
-                    "{} has this name already, with version {old}",
-                    socket.display()
-                ));
+                let socket = socket.display();
+                return Err(format!("{socket} has this name already, with version {old}"));
             }
         }
-        registered.insert(
-            self.found.path.clone(),
-            Plugin { name: info.name.clone(), accepted: accepted.clone() },
-        );
+        let plugin = Plugin { name: info.name.clone(), accepted: accepted.clone() };
+        registered.insert(self.found.path.clone(), plugin);
         Ok(accepted)
     }
 
     /// Tells the plugin its verdict, and returns whether it is registered and knows it.
-    async fn notify(&self, info: &Info, verdict: Result<(), String>) -> bool {
-        let status = RegistrationStatus {
-            plugin_registered: verdict.is_ok(),
-            error: verdict.clone().err().unwrap_or_default(),
-        };
+    async fn notify(&self, info: &Info, refusal: Option<String>) -> bool {
+        let (plugin_registered, error) = (refusal.is_none(), refusal.clone().unwrap_or_default());
         let mut plugin = RegistrationClient::new(grpc::channel(&self.found.path));
-        let told = grpc::within(NOTIFY_TIMEOUT, plugin.notify_registration_status(status)).await;
-        let is_ok = verdict.is_ok() && told.is_ok();
-        self.print(
-            Some(&info.name),
-            verdict.map_or_else(|reason| Step::Refused { reason }, |()| Step::Registered),
-        );
-        if let Err(error) = told {
-            self.print(
-                Some(&info.name),
-                Step::Failed { reason: format!("NotifyRegistrationStatus: {error:#}") },
-            );
+        let call =
+            plugin.notify_registration_status(RegistrationStatus { plugin_registered, error });
+        let told = grpc::within(NOTIFY_TIMEOUT, call).await;
+        let print = |step| self.print(Some(&info.name), step);
+        print(refusal.map_or(Step::Registered, |reason| Step::Refused { reason }));
+        if let Err(error) = &told {
+            print(Step::Failed { reason: format!("NotifyRegistrationStatus: {error:#}") });
         }
-        is_ok
+        plugin_registered && told.is_ok()
     }
 
     fn print(&self, name: Option<&str>, step: Step) {
-        self.shared.printer.print(&self.found.path, name, &step);
+        self.shared.print(&self.found.path, name, &step);
     }
 }

@@ -1,51 +1,27 @@
 //! The steps that `stand-in` prints.
 
-use std::cell::Cell;
 use std::fmt;
-use std::io::Write;
+use std::io::{self, Write};
 use std::path::Path;
 
 use common::report::Output;
 use common::text::{brief, printable, printable_json};
 use serde::Serialize;
 
+/// `Refused` means that the plugin was told so, and `Failed` that it could not be asked or told.
 #[derive(Debug, Serialize)]
 #[serde(tag = "step", rename_all = "kebab-case", rename_all_fields = "camelCase")]
 pub enum Step {
-    Found {
-        deprecated_folder: bool,
-    },
-    Info {
-        r#type: String,
-        versions: Vec<String>,
-        endpoint: String,
-    },
-    Validated {
-        version: String,
-    },
-    NodeInfo {
-        node_id: String,
-    },
+    Found { deprecated_folder: bool },
+    Info { r#type: String, versions: Vec<String>, endpoint: String },
+    Validated { version: String },
+    NodeInfo { node_id: String },
     Registered,
-    Devices {
-        healthy: usize,
-        unhealthy: usize,
-        ids: Vec<String>,
-    },
-    StreamEnded {
-        reason: String,
-    },
-    /// The plugin was told that it is refused.
-    Refused {
-        reason: String,
-    },
-    /// The plugin could not be asked, or could not be told.
-    Failed {
-        reason: String,
-    },
-    Ignored {
-        reason: String,
-    },
+    Devices { healthy: usize, unhealthy: usize, ids: Vec<String> },
+    StreamEnded { reason: String },
+    Refused { reason: String },
+    Failed { reason: String },
+    Ignored { reason: String },
     Deregistered,
 }
 
@@ -55,13 +31,8 @@ impl fmt::Display for Step {
             Self::Found { deprecated_folder: false } => write!(f, "found"),
             Self::Found { deprecated_folder: true } => write!(f, "found in the deprecated folder"),
             Self::Info { r#type, versions, endpoint } => {
-                write!(
-                    f,
-                    "is a {} of [{}] at {}",
-                    brief(r#type),
-                    brief(&versions.join(", ")),
-                    brief(endpoint)
-                )
+                let (kind, versions) = (brief(r#type), brief(&versions.join(", ")));
+                write!(f, "is a {kind} of [{versions}] at {}", brief(endpoint))
             }
             Self::Validated { version } => {
                 write!(f, "is valid, and will be spoken to in {version}")
@@ -69,11 +40,8 @@ impl fmt::Display for Step {
             Self::NodeInfo { node_id } => write!(f, "has the node ID {}", brief(node_id)),
             Self::Registered => write!(f, "registered"),
             Self::Devices { healthy, unhealthy, ids } => {
-                write!(
-                    f,
-                    "lists {healthy} healthy and {unhealthy} unhealthy devices: {}",
-                    brief(&ids.join(", "))
-                )
+                let ids = brief(&ids.join(", "));
+                write!(f, "lists {healthy} healthy and {unhealthy} unhealthy devices: {ids}")
             }
             Self::StreamEnded { reason } => {
                 write!(f, "ended its stream ({reason}), which a kubelet never reopens")
@@ -94,30 +62,17 @@ struct Line<'a> {
     step: &'a Step,
 }
 
-pub struct Printer {
-    output: Output,
-    closed: Cell<bool>,
-}
-
-impl Printer {
-    pub fn new(output: Output) -> Self {
-        Self { output, closed: Cell::new(false) }
-    }
-
-    pub fn print(&self, socket: &Path, name: Option<&str>, step: &Step) {
+impl Step {
+    /// Prints one line about the plugin `name` at `socket`.
+    pub fn print(&self, output: Output, socket: &Path, name: Option<&str>) -> io::Result<()> {
         let socket = socket.display().to_string();
         let line = match name {
-            _ if self.output.is_json() => printable_json(
-                &serde_json::to_string(&Line { socket, name, step }).unwrap_or_default(),
-            ),
-            Some(name) => printable(&format!("{socket}: {} {step}", brief(name))),
-            None => printable(&format!("{socket}: {step}")),
+            _ if output.is_json() => {
+                printable_json(&serde_json::to_string(&Line { socket, name, step: self })?)
+            }
+            Some(name) => printable(&format!("{socket}: {} {self}", brief(name))),
+            None => printable(&format!("{socket}: {self}")),
         };
-        self.closed.set(writeln!(std::io::stdout(), "{line}").is_err());
-    }
-
-    /// Whether the reader has gone, so that there is no point in going on.
-    pub fn is_closed(&self) -> bool {
-        self.closed.get()
+        writeln!(io::stdout(), "{line}")
     }
 }
