@@ -34,8 +34,8 @@ pub fn store(name: &str, socket: impl AsFd) {
 }
 
 pub fn remove(name: &str) {
-    if let Err(error) = sd_notify::notify(&[NotifyState::FdStoreRemove, NotifyState::FdName(name)])
-    {
+    let message = [NotifyState::FdStoreRemove, NotifyState::FdName(name)];
+    if let Err(error) = sd_notify::notify(&message) {
         tracing::warn!("cannot take the socket {name} back from systemd: {error}");
     }
 }

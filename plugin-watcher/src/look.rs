@@ -138,6 +138,7 @@ async fn ask(answers: &mut Answers, files: Vec<PluginSocket>, retry: Duration) -
     files.into_iter().map(socket).collect()
 }
 
-fn key(file: &PluginSocket) -> (PathBuf, SocketId) {
+/// Tells a socket from every other, and from a later one at the same path.
+pub fn key(file: &PluginSocket) -> (PathBuf, SocketId) {
     (file.path.clone(), file.id)
 }

@@ -23,27 +23,22 @@ pub struct Repairs {
     pub known_failed: bool,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct RepairCounts {
-    counts: Vec<(RepairKey, Repairs)>,
-    /// Why the file does not hold `counts`, if the last write failed.
-    failure: Option<Problem>,
-}
-
-#[derive(Serialize, Deserialize)]
-struct Stored {
     repairs: Vec<(RepairKey, Repairs)>,
+    /// Why the file does not hold `repairs`, if the last write failed.
+    #[serde(skip)]
+    failure: Option<Problem>,
 }
 
 impl RepairCounts {
     /// The result is empty if the file is missing or unusable. That costs a few more repairs at worst.
     pub fn load(folder: &Path) -> Self {
-        let stored = FORMAT.read::<Stored>(&file_in(folder));
-        Self { counts: stored.map(|stored| stored.repairs).unwrap_or_default(), failure: None }
+        FORMAT.read(&file_in(folder)).unwrap_or_default()
     }
 
     pub fn of(&self, key: RepairKey) -> Repairs {
-        let found = self.counts.iter().find(|(known, _)| *known == key);
+        let found = self.repairs.iter().find(|(known, _)| *known == key);
         found.map(|(_, repairs)| *repairs).unwrap_or_default()
     }
 
@@ -56,10 +51,10 @@ impl RepairCounts {
         let mut repairs: Vec<_> =
             all.filter(|(_, repairs)| *repairs != Repairs::default()).collect();
         repairs.sort_by_key(|(key, _)| *key);
-        if repairs != self.counts || self.failure.is_some() {
-            self.counts.clone_from(&repairs);
+        if repairs != self.repairs || self.failure.is_some() {
+            self.repairs = repairs;
             let written = durable::create_folder(folder, 0o700)
-                .and_then(|()| FORMAT.write(&file_in(folder), &Stored { repairs }));
+                .and_then(|()| FORMAT.write(&file_in(folder), self));
             self.failure = written.err().map(|error| {
                 let message = format!(
                     "The count of repairs cannot be saved ({error}), so a restart may repeat some."
@@ -116,7 +111,7 @@ mod tests {
         proptest!(seeded(), |(content in prop_oneof![damaged(FORMAT_1), damaged(later.as_bytes())])| {
             std::fs::write(file_in(folder.path()), &content).unwrap();
             let said: serde_json::Value = serde_json::from_slice(&content).unwrap_or_default();
-            if let [(_, repairs)] = RepairCounts::load(folder.path()).counts[..] {
+            if let [(_, repairs)] = RepairCounts::load(folder.path()).repairs[..] {
                 prop_assert!(said["format"] == 1 && said["repairs"][0][1]["done"] == repairs.done);
             }
         });
@@ -125,7 +120,7 @@ mod tests {
     #[test]
     fn a_file_may_have_1_mib() {
         let folder = tempfile::tempdir().unwrap();
-        let read = || RepairCounts::load(folder.path()).counts.pop().ok_or("empty");
+        let read = || RepairCounts::load(folder.path()).repairs.pop().ok_or("empty");
         check_size_limit(&file_in(folder.path()), FORMAT_1, 1 << 20, read).unwrap();
     }
 }

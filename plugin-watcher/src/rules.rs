@@ -94,7 +94,8 @@ pub fn validate(info: &Info, rules: Rules, in_deprecated_folder: bool) -> Result
 /// The kubelet does not check this itself: it fails later, when the API server refuses the CSINode.
 pub fn check_driver_name(name: &str) -> Result<(), String> {
     let is_valid = name.len() <= 63 && is_dns_name(&name.to_lowercase());
-    is_valid.then_some(()).ok_or("a CSI driver's name is a DNS name of up to 63 characters".into())
+    let rule = "a CSI driver's name is a DNS name of up to 63 characters";
+    if is_valid { Ok(()) } else { Err(rule.into()) }
 }
 
 fn is_extended_resource(name: &str) -> bool {

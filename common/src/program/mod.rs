@@ -18,8 +18,9 @@ use self::run_record::RunRecord;
 use crate::kubelet::{Kubelet, root_check};
 use crate::problem::{Code, CommonCode, Problem};
 use crate::report::history::{self, History};
-use crate::report::metrics::{self, Metrics};
-use crate::report::{self, Outcome, Output, Reporter, logging};
+use crate::report::logging::{self, LogLevel};
+use crate::report::metrics::{Metrics, MetricsAddress};
+use crate::report::{self, Outcome, Output, Reporter};
 use crate::settings::{self, Source, UsageError, Values, last_good};
 use crate::{disk, systemd, text};
 
@@ -53,9 +54,10 @@ pub trait Daemon: CommandFactory + FromArgMatches {
 pub fn command<D: Daemon>() -> Command {
     let repairs = Output::augment_args(Command::new("repairs"))
         .about("Show the daemon's recent repairs, in this boot and earlier ones");
-    let command = D::command().arg(logging::flag()).subcommand(repairs).mut_subcommands(|verb| {
-        if verb.get_name() == "run" { verb.arg(metrics::flag()) } else { verb }
-    });
+    let command =
+        LogLevel::augment_args(D::command()).subcommand(repairs).mut_subcommands(|verb| {
+            if verb.get_name() == "run" { MetricsAddress::augment_args(verb) } else { verb }
+        });
     settings::with_variables(command)
 }
 
@@ -88,13 +90,14 @@ fn run<D: Daemon>(name: &str, command: Command) -> anyhow::Result<Outcome> {
     if let Some(mistakes) = mistakes.clone().filter(|_| !is_unit) {
         return Err(UsageError(mistakes).into());
     }
-    logging::init(name, logging::level(&matches));
+    logging::init(name, LogLevel::from_arg_matches(&matches)?.log_level);
 
     // The service is the long-running daemon, with or without systemd. A single pass, or a dry run by
     // hand, runs beside it and must not write its metrics or its condition.
     let is_set = |run: &ArgMatches, flag| matches!(run.try_get_one(flag), Ok(Some(true)));
     let service = run.filter(|run| !is_set(run, "once") && (is_unit || !is_set(run, "dry_run")));
-    let metrics_address = service.and_then(metrics::address);
+    let metrics_address =
+        service.and_then(|run| MetricsAddress::from_arg_matches(run).ok()?.metrics_address);
     let metrics = metrics_address.map(|_| Metrics::new(name)).transpose()?;
     let reporter = Reporter::new(name, &disk::state_folder(), metrics);
     let kubelet = Kubelet::from_arg_matches(&matches).ok();

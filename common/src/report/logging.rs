@@ -3,7 +3,6 @@
 use std::io;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use clap::{Arg, ArgMatches};
 use tracing::Level;
 use tracing_journald::{Priority, PriorityMappings};
 use tracing_subscriber::filter::Targets;
@@ -12,22 +11,14 @@ use tracing_subscriber::prelude::*;
 
 use crate::text;
 
-const FLAG: &str = "log-level";
+const LEVELS: [&str; 5] = ["error", "warn", "info", "debug", "trace"];
 
-pub fn flag() -> Arg {
-    let levels = PossibleValuesParser::new(["error", "warn", "info", "debug", "trace"]);
-    Arg::new(FLAG)
-        .long(FLAG)
-        .global(true)
-        .value_name("LEVEL")
-        .value_parser(levels.try_map(|level| level.parse::<Level>()))
-        .ignore_case(true)
-        .default_value("info")
-        .help("How much to log")
-}
-
-pub fn level(matches: &ArgMatches) -> Level {
-    matches.get_one(FLAG).copied().unwrap_or(Level::INFO)
+#[derive(Clone, Copy, Debug, clap::Args)]
+pub struct LogLevel {
+    /// How much to log
+    #[arg(long, global = true, value_name = "LEVEL", default_value = "info", ignore_case = true)]
+    #[arg(value_parser = PossibleValuesParser::new(LEVELS).try_map(|it| it.parse::<Level>()))]
+    pub log_level: Level,
 }
 
 pub fn init(program: &str, level: Level) {

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::{Mutex, PoisonError};
 
-use clap::{Arg, ArgMatches};
 pub use prometheus::HistogramTimer as Timer;
 use prometheus::core::Collector;
 use prometheus::{
@@ -13,7 +12,6 @@ use prometheus::{
 
 use crate::problem::Problem;
 
-const FLAG: &str = "metrics-address";
 const BUCKETS: [f64; 9] = [0.001, 0.005, 0.025, 0.1, 0.5, 1.0, 5.0, 15.0, 60.0];
 
 #[derive(Debug)]
@@ -30,23 +28,17 @@ pub struct Metrics {
     gauges: Mutex<BTreeMap<&'static str, IntGauge>>,
 }
 
-pub fn flag() -> Arg {
-    let parse = |text: &str| {
-        let host = if text.starts_with(':') { "0.0.0.0" } else { "" };
-        let full = format!("{host}{}", text.replace("localhost:", "127.0.0.1:"));
-        full.parse::<SocketAddr>()
-            .map_err(|_| "give IP:PORT, such as 127.0.0.1:9811, or :PORT for every IPv4 address")
-    };
-    Arg::new(FLAG)
-        .long(FLAG)
-        .value_name("IP:PORT")
-        .value_parser(parse)
-        .help("Serve Prometheus metrics at /metrics on this address [default: off]")
+#[derive(Clone, Copy, Debug, clap::Args)]
+pub struct MetricsAddress {
+    /// Serve Prometheus metrics at /metrics on this address [default: off]
+    #[arg(long, value_name = "IP:PORT", value_parser = address)]
+    pub metrics_address: Option<SocketAddr>,
 }
 
-/// The value of [`flag`] among the arguments of `run`.
-pub fn address(run: &ArgMatches) -> Option<SocketAddr> {
-    run.get_one(FLAG).copied()
+fn address(text: &str) -> Result<SocketAddr, &'static str> {
+    let host = if text.starts_with(':') { "0.0.0.0" } else { "" };
+    let full = format!("{host}{}", text.replace("localhost:", "127.0.0.1:"));
+    full.parse().or(Err("give IP:PORT, such as 127.0.0.1:9811, or :PORT for every IPv4 address"))
 }
 
 impl Metrics {

@@ -6,14 +6,13 @@ mod step;
 
 use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, HashSet};
-use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{bail, ensure};
 use common::disk::durable;
 use common::disk::folder_watch::FolderWatch;
 use common::kubelet::Kubelet;
-use common::kubelet::plugin_registry::{self, PluginSocket, SocketId};
+use common::kubelet::plugin_registry::{self, PluginSocket};
 use common::report::{OpenProblems, Outcome, Reporter};
 use common::systemd::Stop;
 use futures::StreamExt;
@@ -47,7 +46,7 @@ async fn follow(
     mut open: OpenProblems,
 ) -> anyhow::Result<Outcome> {
     let mut watch = FolderWatch::default();
-    let mut known: HashMap<PathBuf, (SocketId, AbortHandle)> = HashMap::new();
+    let mut known: HashMap<_, AbortHandle> = HashMap::new();
     let mut sessions = FuturesUnordered::new();
     let mut outcome = Outcome::Fine;
     loop {
@@ -56,20 +55,17 @@ async fn follow(
         open.set(look::scan_problems(&scan).into_iter().chain(watch.failure()));
 
         // Removals come first, as in the kubelet, so that a plugin's new socket is not a duplicate.
-        let present: HashMap<_, _> =
-            scan.sockets.iter().map(|found| (&found.path, found.id)).collect();
-        for (path, (_, session)) in known.extract_if(|path, (id, _)| present.get(path) != Some(id))
-        {
+        let present: HashSet<_> = scan.sockets.iter().map(look::key).collect();
+        for ((path, _), session) in known.extract_if(|key, _| !present.contains(key)) {
             session.abort();
             shared.deregister(&path);
         }
         for found in scan.sockets {
-            if !known.contains_key(&found.path) {
-                let (path, id) = (found.path.clone(), found.id);
+            known.entry(look::key(&found)).or_insert_with(|| {
                 let (session, handle) = abortable(Session { shared, found }.run());
-                known.insert(path, (id, handle));
                 sessions.push(session);
-            }
+                handle
+            });
         }
 
         if shared.options.once && known.is_empty() {
