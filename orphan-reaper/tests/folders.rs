@@ -187,6 +187,8 @@ fn with_a_mistake_in_the_settings_torn_files_are_set_aside_and_nothing_is_delete
     let (_, said) = reaper_as_unit(root, "run --once");
     // The kubelet's two temporary files keep nothing down, and so they wait.
     assert_eq!((torn_left(root), volume.exists()), (2, true), "{said}");
+    let record = fs::read_to_string(root.join("status/orphan-reaper.problems.json")).unwrap();
+    assert!(record.contains("InvalidSettings"), "{record}");
 
     fs::remove_file(root.join("relight.env")).unwrap();
     assert_eq!(quarantined(root).len(), TORN - 2);
