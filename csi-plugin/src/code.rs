@@ -23,7 +23,7 @@ pub enum Code {
     /// trying. Most often a disk is full or failing.
     MaintenanceFailed,
     /// A volume's `volume.json` cannot be read, so the volume is neither mounted nor deleted. Its data is
-    /// untouched. Write the file again, as "A damaged record" in `csi-plugin.md` shows.
+    /// untouched. Write the file again, with the command in the message.
     VolumeRecordDamaged,
     /// Two pools have a volume of the same name, so neither is mounted. Move the folder that you do not
     /// want out of its pool.

@@ -33,6 +33,8 @@ use crate::code::Code;
 impl Daemon for Cli {
     type Code = Code;
 
+    /// `VolumeCopyOutdated` is left out. The daemon compares a copy with its original only when it
+    /// opens the pools, so it may still refuse a volume that `status` now finds to be current.
     const FOUND_BY_STATUS: &[Code] = &[
         Code::PoolUnavailable,
         Code::PoolMoved,

@@ -22,6 +22,7 @@ use super::layout::Stage;
 use super::record::FORMAT;
 use crate::code::Code;
 use crate::error::{Error, IoContext, Result};
+use crate::names::POOL_ATTRIBUTE;
 
 /// The content of `pool.json`.
 #[derive(PartialEq, Serialize, Deserialize)]
@@ -104,10 +105,9 @@ pub fn check(config: &PoolConfig) -> Result<Option<Uuid>> {
         // Both files are lost. The volumes do not depend on the ID.
         (None, Stored::Torn) if has_all_folders => Ok(None),
         // The daemon empties `creating` and `deleting`, so it must not take over a stranger's folders.
-        _ if Stage::ALL.iter().any(has_folder) => refuse(
-            "it has a pool's folders and no pool.json",
-            "If it is not a pool, set RELIGHT_POOL to another folder. Otherwise see \"A damaged record\" in csi-plugin.md.",
-        ),
+        _ if Stage::ALL.iter().any(has_folder) => {
+            refuse("it has a pool's folders and no pool.json", &how_to_rewrite_header(config))
+        }
         (Some(known), _) => refuse(&format!("pool {known} is missing from the folder"), &remedy),
         (None, _) if matches!(listed, Stored::Torn) => refuse(
             &format!("{known_file} is damaged, and there is no pool to rebuild it from"),
@@ -115,6 +115,15 @@ pub fn check(config: &PoolConfig) -> Result<Option<Uuid>> {
         ),
         (None, _) => Ok(None),
     }
+}
+
+fn how_to_rewrite_header(config: &PoolConfig) -> String {
+    let file = text::shell_word(header_file(config).display());
+    format!(
+        "If it is not a pool, set RELIGHT_POOL to another folder. If it is, run \
+         `echo '{{\"format\": 1, \"id\": \"UUID\"}}' >{file}`. UUID is the {POOL_ATTRIBUTE} that \
+         `kubectl describe pv` shows for any of its volumes, or a new one from `uuidgen` if none has a PV."
+    )
 }
 
 /// Gives a new pool its ID, and remembers the ID outside it. The caller holds the pool's lock.

@@ -2,6 +2,7 @@
 
 mod config;
 mod copies;
+mod damaged_record;
 mod disk;
 mod id;
 mod identity;
@@ -146,16 +147,12 @@ impl Pool {
             fs_err::metadata(durable::parent(folder.path()))?;
             return Ok(None);
         };
-        let record =
-            if found.is_dir() { folder.record() } else { Err("it is not a folder".into()) };
-        let record = record.map_err(|why| {
-            let path = folder.path().display();
-            Problem::error(
-                Code::VolumeRecordDamaged,
-                id,
-                format!("The record in {path} is unusable ({why}), so the volume is neither mounted nor deleted."),
-                "Its data is untouched. Write volume.json again, as \"A damaged record\" in csi-plugin.md shows.",
-            )
+        if !found.is_dir() {
+            let remedy = "Put the volume's own folder there, and not a link or a file.";
+            return Err(damaged_record::problem(id, &folder, "it is not a folder", remedy).into());
+        }
+        let record = folder.record().map_err(|why| {
+            damaged_record::problem(id, &folder, &why, &damaged_record::how_to_rewrite(id, &folder))
         })?;
         if let Some(new_pool) = layout::moved_to(folder.path())? {
             return Err(moved(Code::VolumeMoved, id, folder.path(), &new_pool).into());

@@ -92,6 +92,54 @@ fn format_1_of_the_known_pools_is_heeded() {
 }
 
 #[test]
+fn the_known_pools_open_whole_after_a_move_and_are_written_as_they_were() {
+    let (_folder, config) = scratch();
+    let fixture = format!("{FIXTURES}/known-pools-v1-moved.json");
+    let stored = PoolConfig { known_pools: fixture.clone().into(), ..config.clone() };
+    let known = identity::known_pools(&stored).unwrap();
+    let pool = uuid::uuid!("7b1f6a52-3c0e-4d19-9a55-0f3c2f6b8e41");
+    let paths = ["/mnt/data/volumes", "/var/lib/relight/volumes"];
+    assert_eq!(known.pools, paths.map(|path| (path.into(), pool)).into());
+    assert_eq!(known.emptied, [uuid::uuid!("2d4c8e10-91ab-4f37-b6c2-5e7a0d9f1c83")].into());
+    assert_eq!(known.vacated, ["/mnt/old/volumes".into()].into());
+    assert_eq!(known.split, [pool].into());
+
+    identity::save_known_pools(&config, &known).unwrap();
+    assert_eq!(fs::read(&config.known_pools).unwrap(), fs::read(fixture).unwrap());
+}
+
+/// Runs the `echo` command that `message` gives, with the operator's `value` in place of `blank`.
+fn run_command_in(message: &str, blank: &str, value: &str) {
+    let command = message.split('`').find(|part| part.starts_with("echo ")).unwrap();
+    let command = command.replacen(blank, value, 1);
+    assert!(std::process::Command::new("sh").args(["-c", &command]).status().unwrap().success());
+}
+
+#[test]
+fn the_command_in_its_message_mends_a_damaged_record() {
+    let (_folder, pool) = fixture();
+    let image = pool.folder(Stage::Live, &id("pvc-block")).image();
+    fs::File::create(image).unwrap().set_len(16 << 20).unwrap();
+    for (name, blank, value) in [("plain", "BYTES", "1048576"), ("pvc-block", "TYPE", "none")] {
+        let Volume { id, folder, record } = pool.get(&id(name)).unwrap();
+        fs::write(folder.record_file(), "").unwrap();
+        run_command_in(&pool.find(&id).unwrap_err().to_string(), blank, value);
+        assert_eq!(pool.get(&id).unwrap().record, Record { provisional: false, ..record });
+    }
+}
+
+#[test]
+fn the_command_in_its_message_mends_a_pool_that_has_lost_both_of_its_files() {
+    let (folder, config) = scratch();
+    let config = config.at(folder.path().join("the operator's pool"));
+    let id = Pool::open(&config).unwrap().id;
+    fs::remove_file(&config.known_pools).unwrap();
+    fs::remove_file(config.path.join("pool.json")).unwrap();
+    run_command_in(&refusal(&config), "UUID", &id.to_string());
+    assert_eq!(Pool::open(&config).unwrap().id, id);
+}
+
+#[test]
 fn no_pool_is_started_where_one_has_gone_and_it_opens_when_it_is_back() {
     let (folder, config) = scratch();
     let pool = Pool::open(&config).unwrap();

@@ -63,7 +63,7 @@ impl Executor<'_> {
         let binding = Binding::of(&pv, node, RelatedFacts::default())
             .filter(|binding| binding.is_local && binding.id == id)
             .with_context(|| format!("the PV {id} exists, and is not this node's"))?;
-        self.record_first_pv(binding).await?;
+        self.save_first_pv(binding).await?;
         let size = quantity::exact(volume.record.capacity_bytes);
         let message = format!("made {id} on node {node}: {size}, {}", volume.record.backend.name());
         let _ = self.event(claim, "Normal", "ProvisioningSucceeded", &message).await;

@@ -133,7 +133,7 @@ impl Executor<'_> {
         let pv = api::request(self.volumes().await?.get_opt(id.as_str())).await?;
         let binding = pv.and_then(|pv| Binding::of(&pv, node, RelatedFacts::default()));
         if let Some(binding) = binding.filter(|binding| binding.is_local && binding.id == *id) {
-            return Ok(self.record_first_pv(binding).await?);
+            return Ok(self.save_first_pv(binding).await?);
         }
         let claim = api::request(self.claims(&owner.namespace).await?.get_opt(&owner.name)).await?;
         if claim.is_some_and(|claim| {

@@ -14,7 +14,7 @@ impl Executor<'_> {
     /// Fails if the PV is older than its volume, or is bound and has none.
     pub(super) async fn sync_record(self, seen: &Binding) -> anyhow::Result<()> {
         let binding = seen.clone();
-        if !self.driver.change(&seen.id, move |pool, id| prepare(pool, id, &binding)).await? {
+        if !self.driver.change(&seen.id, move |pool, id| mark_changes(pool, id, &binding)).await? {
             return Ok(());
         }
         // Read the PV and its claim again, because the watches may lag, and the record must only move
@@ -30,7 +30,8 @@ impl Executor<'_> {
         }
         let Some(binding) = Binding::of(&pv, self.driver.node(), related) else { return Ok(()) };
         // The record comes first: if the annotation is lost, the PV looks too old and the data stays.
-        let annotation = self.driver.change(&seen.id, move |pool, id| record(pool, id, &binding));
+        let annotation =
+            self.driver.change(&seen.id, move |pool, id| save_changes(pool, id, &binding));
         if let Some(annotation) = annotation.await? {
             // The policy may have been Retain so far. Without the finalizer, a PV that is deleted
             // before its claim would leave the data behind.
@@ -47,8 +48,8 @@ impl Executor<'_> {
         Ok(())
     }
 
-    /// Records the volume's first PV. From then on, the volume cannot be discarded as unused.
-    pub(super) async fn record_first_pv(self, binding: Binding) -> Result<()> {
+    /// Saves the volume's first PV in its record. From then on, the volume cannot be discarded as unused.
+    pub(super) async fn save_first_pv(self, binding: Binding) -> Result<()> {
         let id = binding.id.clone();
         let note = move |pool: &Pool, id: &VolumeId| match pool.find(id)? {
             Some(volume) if volume.record.pv_uid.is_none() => {
@@ -62,9 +63,9 @@ impl Executor<'_> {
 
 /// Returns whether there is anything to write or to report.
 ///
-/// A change that protects the data is marked first. The steps that record it need the API server and
+/// A change that protects the data is marked first. The steps that save it need the API server and
 /// free space, and a pod can use the volume while they fail.
-fn prepare(pool: &Pool, id: &VolumeId, binding: &Binding) -> Result<bool> {
+fn mark_changes(pool: &Pool, id: &VolumeId, binding: &Binding) -> Result<bool> {
     let Some(volume) = pool.find(id)? else { return Ok(binding.problem(None).is_some()) };
     let (record, age) = (&volume.record, binding.age(&volume.record));
     if age == PvAge::Newer && binding.protects_more_than(record) {
@@ -78,7 +79,7 @@ fn prepare(pool: &Pool, id: &VolumeId, binding: &Binding) -> Result<bool> {
 }
 
 /// Saves what is new about the PV, and returns the annotation that the PV then needs.
-fn record(pool: &Pool, id: &VolumeId, binding: &Binding) -> Result<Option<String>> {
+fn save_changes(pool: &Pool, id: &VolumeId, binding: &Binding) -> Result<Option<String>> {
     let volume = pool.find(id)?;
     if volume.is_none() {
         pool.check_others_are_available()?;
