@@ -52,12 +52,9 @@ pub struct Settings {
 impl Settings {
     pub fn node_name(&self) -> anyhow::Result<String> {
         let name = self.node.resolve()?;
-        if name.len() > 63 {
-            let problem = format!(
-                "the node name {name} cannot be a label's value, which has 63 bytes at most"
-            );
-            return Err(UsageError(problem).into());
-        }
+        let problem =
+            format!("the node name {name} cannot be a label's value, which has 63 bytes at most");
+        anyhow::ensure!(name.len() <= 63, UsageError(problem));
         Ok(name)
     }
 

@@ -60,16 +60,8 @@ impl Driver {
         &self.0.failures
     }
 
-    /// Runs `work`, which changes no volume, on the pool in which new volumes are made.
-    pub async fn read<T: Send + 'static>(
-        &self,
-        work: impl FnOnce(&Pool) -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        self.read_all(|pools| work(pools.main()?)).await
-    }
-
     /// Runs `work`, which changes no volume, on all the pools.
-    pub async fn read_all<T: Send + 'static>(
+    pub async fn read<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Pools) -> Result<T> + Send + 'static,
     ) -> Result<T> {

@@ -1,7 +1,7 @@
 //! Why an operation on a volume failed. The variants follow the gRPC codes that CSI uses.
 
 use std::fmt::Display;
-use std::io;
+use std::io::{self, ErrorKind};
 
 use common::problem::Problem;
 use rustix::io::Errno;
@@ -11,27 +11,20 @@ use crate::code::Code;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Debug, thiserror::Error)]
+#[error("{0}")]
 pub enum Error {
     /// The request can never succeed.
-    #[error("{0}")]
     Invalid(String),
-    #[error("{0}")]
     NotFound(String),
     /// The volume or the mount exists, and differs from what was asked for.
-    #[error("{0}")]
     Differs(String),
     /// Something else has to change first.
-    #[error("{0}")]
     Blocked(String),
-    #[error("{0}")]
     NoRoom(String),
-    #[error("{0}")]
     BadSize(String),
     /// A pool is unavailable.
-    #[error("{0}")]
     NoPool(Box<Problem>),
     /// A person has to act first.
-    #[error("{0}")]
     NeedsAttention(Box<Problem>),
     #[error(transparent)]
     Io(io::Error),
@@ -83,9 +76,7 @@ impl From<Problem> for Error {
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
         match error.kind() {
-            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
-                Self::NoRoom(error.to_string())
-            }
+            ErrorKind::StorageFull | ErrorKind::QuotaExceeded => Self::NoRoom(error.to_string()),
             _ => Self::Io(error),
         }
     }

@@ -2,8 +2,9 @@
 //! metrics.
 
 use std::cell::RefCell;
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::convert::Infallible;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use common::problem::Problem;
@@ -14,7 +15,7 @@ use tokio::sync::watch;
 use crate::code::Code;
 use crate::driver::Driver;
 use crate::error::Result;
-use crate::pool::{Backend, Pool, Pools, Stage, VolumeId};
+use crate::pool::{Backend, Pool, Pools, Space, Stage, VolumeId};
 use crate::volume::mounts::Mounts;
 use crate::volume::{create, delete, health, kubelet_record};
 
@@ -26,7 +27,7 @@ const PV_GRACE_PERIOD: Duration = Duration::from_secs(30);
 
 struct Sweep {
     line: String,
-    volumes: Vec<VolumeId>,
+    volumes: BTreeSet<VolumeId>,
     problems: Vec<Problem>,
     /// The time until the next sweep.
     pause: Duration,
@@ -41,16 +42,16 @@ pub async fn run(
     let (mut open, mut without_pv) = (reporter.open_problems(), HashMap::new());
     loop {
         let (line, pause) = match sweep(driver).await {
-            Ok(Sweep { line, mut volumes, problems, pause }) => {
+            Ok(Sweep { line, mut volumes, mut problems, pause }) => {
                 volumes.retain(|id| with_pv.borrow().as_ref().is_some_and(|ids| !ids.contains(id)));
-                let since = |id| (without_pv.get(&id).copied().unwrap_or_else(Instant::now), id);
-                without_pv =
-                    volumes.into_iter().map(since).map(|(since, id)| (id, since)).collect();
-                let stranded =
-                    without_pv.iter().filter(|(_, since)| since.elapsed() > PV_GRACE_PERIOD);
-                open.set(
-                    problems.into_iter().chain(stranded.map(|(id, _)| health::without_pv(id))),
-                );
+                without_pv.retain(|id, _| volumes.contains(id));
+                for id in volumes {
+                    let since = without_pv.entry(id.clone()).or_insert_with(Instant::now);
+                    if since.elapsed() > PV_GRACE_PERIOD {
+                        problems.push(health::without_pv(&id));
+                    }
+                }
+                open.set(problems);
                 if !driver.is_stalled(STALL_TIMEOUT) {
                     reporter.pass_succeeded();
                 }
@@ -96,7 +97,7 @@ pub async fn watch_directories(driver: &Driver) -> Infallible {
     let mut open = driver.reporter().open_problems();
     loop {
         let start = Instant::now();
-        let volumes = driver.read_all(|pools| {
+        let volumes = driver.read(|pools| {
             let volumes = pools.ids()?.into_iter().filter_map(|id| pools.find(&id).ok()?);
             Ok(volumes.filter(|volume| volume.record.backend == Backend::Directory).collect())
         });
@@ -112,19 +113,8 @@ pub async fn watch_directories(driver: &Driver) -> Infallible {
 }
 
 async fn sweep(driver: &Driver) -> Result<Sweep> {
-    let kubelet_root = driver.config().kubelet_root.clone();
-    let (leftovers, without_record) = driver
-        .read_all(move |pools| {
-            let stages =
-                |pool: &Pool| [Stage::Creating, Stage::Deleting].map(|stage| pool.ids(stage));
-            let leftovers: Vec<_> =
-                pools.available().flat_map(stages).flatten().flatten().collect();
-            let mounts = Mounts::read()?;
-            let lacks_record =
-                |id: &&VolumeId| !kubelet_record::lost(&kubelet_root, &mounts, id).is_empty();
-            Ok((leftovers, mounts.volumes().filter(lacks_record).cloned().collect::<Vec<_>>()))
-        })
-        .await?;
+    let root = driver.config().kubelet_root.clone();
+    let (leftovers, without_record) = driver.read(move |pools| find_work(pools, &root)).await?;
     let mut failures = Vec::new();
     for id in leftovers {
         let owned = id.clone();
@@ -133,9 +123,9 @@ async fn sweep(driver: &Driver) -> Result<Sweep> {
             pools.available().try_for_each(|pool| delete::repair_leftovers(pool, &owned))
         });
         let effect = format!("What is left of the unfinished volume {id} cannot be removed");
-        failures.extend(
-            cleared.await.err().map(|it| it.to_failure(Code::MaintenanceFailed, &id, effect)),
-        );
+        if let Err(error) = cleared.await {
+            failures.push(error.to_failure(Code::MaintenanceFailed, &id, effect));
+        }
     }
     for id in without_record {
         let (this, owned) = (driver.clone(), id.clone());
@@ -143,14 +133,23 @@ async fn sweep(driver: &Driver) -> Result<Sweep> {
             Ok(kubelet_record::restore(this.config(), &owned, this.node())?)
         });
         let effect = format!("The kubelet's lost vol_data.json for volume {id} cannot be written");
-        failures.extend(
-            restored.await.err().map(|it| it.to_failure(Code::MaintenanceFailed, &id, effect)),
-        );
+        if let Err(error) = restored.await {
+            failures.push(error.to_failure(Code::MaintenanceFailed, &id, effect));
+        }
     }
     let reporter = driver.reporter().clone();
-    let mut sweep = driver.read_all(move |pools| inspect(&reporter, pools)).await?;
+    let mut sweep = driver.read(move |pools| inspect(&reporter, pools)).await?;
     sweep.problems.extend(failures);
     Ok(sweep)
+}
+
+/// The volumes that have leftovers, and those for which the kubelet has lost its record under `root`.
+fn find_work(pools: &Pools, root: &Path) -> Result<(Vec<VolumeId>, Vec<VolumeId>)> {
+    let stages = |pool: &Pool| [Stage::Creating, Stage::Deleting].map(|stage| pool.ids(stage));
+    let leftovers = pools.available().flat_map(stages).flatten().flatten().collect();
+    let mounts = Mounts::read()?;
+    let lacks_record = |id: &&VolumeId| !kubelet_record::lost(root, &mounts, id).is_empty();
+    Ok((leftovers, mounts.volumes().filter(lacks_record).cloned().collect()))
 }
 
 fn inspect(reporter: &Reporter, pools: &Pools) -> Result<Sweep> {
@@ -160,24 +159,16 @@ fn inspect(reporter: &Reporter, pools: &Pools) -> Result<Sweep> {
     reporter.set_gauge("pool_volumes", "Volumes in the pool.", volumes.len() as u64);
     let line = match pools.main() {
         Ok(pool) => {
-            let space = pool.space()?;
-            reporter.set_gauge(
-                "pool_size_bytes",
-                "The size of the pool's filesystem.",
-                space.total,
-            );
-            reporter.set_gauge("pool_available_bytes", "Room for new volumes.", space.available);
+            let Space { total, available, reserved } = pool.space()?;
+            reporter.set_gauge("pool_size_bytes", "The size of the pool's filesystem.", total);
+            reporter.set_gauge("pool_available_bytes", "Room for new volumes.", available);
             reporter.set_gauge(
                 "pool_reserved_bytes",
                 "Space that is never given to volumes.",
-                space.reserved,
+                reserved,
             );
             problems.extend(create::backend_problem(pool)?);
-            format!(
-                "{}, room for {}.",
-                text::count(volumes.len(), "volume"),
-                text::size(space.available)
-            )
+            format!("{}, room for {}.", text::count(volumes.len(), "volume"), text::size(available))
         }
         Err(error) if volumes.is_empty() => return Err(error),
         Err(error) => error.to_problem("The pool").message,

@@ -4,18 +4,8 @@ pub const MIB: u64 = 1 << 20;
 
 const MAX_LENGTH: usize = 64;
 const BINARY: [&str; 6] = ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"];
-const DECIMAL: [(&str, i32); 10] = [
-    ("n", -9),
-    ("u", -6),
-    ("m", -3),
-    ("", 0),
-    ("k", 3),
-    ("M", 6),
-    ("G", 9),
-    ("T", 12),
-    ("P", 15),
-    ("E", 18),
-];
+/// The powers of 1000, from -3 on.
+const DECIMAL: [&str; 10] = ["n", "u", "m", "", "k", "M", "G", "T", "P", "E"];
 
 /// Rounds up to a whole byte. Returns `None` if the text is not a quantity, is negative, or exceeds
 /// an `i64`.
@@ -32,8 +22,8 @@ pub fn parse(text: &str) -> Option<u64> {
 
     if let Some((power, _)) = (1..).zip(BINARY).find(|(_, name)| *name == suffix) {
         value = value.checked_mul(1024_u128.pow(power))?;
-    } else if let Some((_, power)) = DECIMAL.iter().find(|(name, _)| *name == suffix) {
-        exponent += power;
+    } else if let Some((power, _)) = (-3..).zip(DECIMAL).find(|(_, name)| *name == suffix) {
+        exponent += 3 * power;
     } else {
         exponent = exponent.checked_add(suffix.strip_prefix(['e', 'E'])?.parse().ok()?)?;
     }

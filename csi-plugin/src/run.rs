@@ -38,10 +38,8 @@ async fn serve(
 ) -> anyhow::Result<Infallible> {
     let config = PoolConfig { dry_run: run.dry_run, ..settings.config(context) };
     let driver = Driver::new(settings.node_name()?, config);
-    let endpoint = run
-        .endpoint
-        .clone()
-        .unwrap_or_else(|| settings.kubelet.plugin_folder(DRIVER).join("csi.sock"));
+    let default_endpoint = settings.kubelet.plugin_folder(DRIVER).join("csi.sock");
+    let endpoint = run.endpoint.clone().unwrap_or(default_endpoint);
     let plugin = Plugin { kind: "CSIPlugin", name: DRIVER, version: "1.0.0", endpoint: &endpoint };
     let sockets = Sockets::bind(&context.reporter, &settings.kubelet, plugin).await?;
     // The kubelet waits for this, so it must not depend on the pool or the API server, which may be

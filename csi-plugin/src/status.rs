@@ -22,9 +22,9 @@ pub struct Item {
     volume: String,
     namespace: Option<String>,
     claim: Option<String>,
-    backend: Option<&'static str>,
+    backend: Option<String>,
     /// For an image, this is `ext4`, `xfs`, or `none` for raw block.
-    filesystem: Option<&'static str>,
+    filesystem: Option<String>,
     size_bytes: Option<u64>,
     used_bytes: Option<u64>,
     mounts: Vec<String>,
@@ -38,7 +38,7 @@ impl Row for Item {
 
     fn cells(&self) -> Vec<String> {
         let or_dash = |cell: Option<String>| cell.unwrap_or_else(|| "-".into());
-        let backend = self.backend.map(|backend| match self.filesystem {
+        let backend = self.backend.as_deref().map(|backend| match self.filesystem.as_deref() {
             Some("none") => format!("{backend} (block)"),
             Some(filesystem) => format!("{backend} ({filesystem})"),
             None => backend.into(),
@@ -122,8 +122,8 @@ fn summary(pools: &Pools, config: &PoolConfig) -> anyhow::Result<String> {
         sentences.push(format!("There is no pool in {path} yet; `csi-plugin run` starts one."));
     }
     for pool in pools.available() {
-        let (volumes, path) =
-            (text::count(pools.ids_in(pool)?.len(), "volume"), pool.path().display());
+        let volumes = text::count(pools.ids_in(pool)?.len(), "volume");
+        let path = pool.path().display();
         sentences.push(if pools.is_main(pool) {
             let space = pool.space()?;
             let [available, total, reserved] = [space.available, space.total, space.reserved].map(text::size);
@@ -150,12 +150,8 @@ fn describe(pools: &Pools, id: &VolumeId, mounts: &Mounts) -> Option<(Item, Opti
     let item = Item {
         namespace: record.claim.as_ref().map(|claim| claim.namespace.clone()),
         claim: record.claim.as_ref().map(|claim| claim.name.clone()),
-        backend: Some(record.backend.name()),
-        filesystem: if let Backend::Image { filesystem } = record.backend {
-            Some(filesystem.name())
-        } else {
-            None
-        },
+        backend: Some(record.backend.to_string()),
+        filesystem: record.backend.filesystem().map(|it| it.to_string()),
         size_bytes: Some(record.capacity_bytes),
         used_bytes,
         ..item

@@ -10,9 +10,9 @@ use tonic::{Request, Response, Result, Status};
 use super::fields;
 use crate::driver::Driver;
 use crate::error::Error;
-use crate::pool::{Claim, VolumeId};
+use crate::pool::{Claim, Pool, VolumeId};
 use crate::volume::create::{self, NewVolume};
-use crate::volume::request::SizeRange;
+use crate::volume::request::{SizeRange, VolumeRequest};
 use crate::volume::{delete, grow};
 
 /// The specification's limit for a string.
@@ -33,24 +33,21 @@ impl Controller for Driver {
         let places = request.accessibility_requirements.unwrap_or_default().requisite;
         if !places.is_empty() && !places.iter().any(|place| fields::includes(place, self.node())) {
             let problem = format!("volumes here can be reached from node {} alone", self.node());
-            let exists = self.read_all(move |pools| pools.find(&id)).await?.is_some();
-            return Err(
-                if exists { Error::Differs(problem) } else { Error::NoRoom(problem) }.into()
-            );
+            let exists = self.read(move |pools| pools.find(&id)).await?.is_some();
+            let error = if exists { Error::Differs(problem) } else { Error::NoRoom(problem) };
+            return Err(error.into());
         }
         let made = self.change(&id, move |pool, id| create::create(pool, id, &new_volume)).await?;
-        Ok(Response::new(CreateVolumeResponse {
-            volume: Some(describe(&id, made.record.capacity_bytes, self.node())),
-        }))
+        let volume = Some(describe(&id, made.record.capacity_bytes, self.node()));
+        Ok(Response::new(CreateVolumeResponse { volume }))
     }
 
     async fn delete_volume(
         &self,
         request: Request<DeleteVolumeRequest>,
     ) -> Result<Response<DeleteVolumeResponse>> {
-        if let Some(id) =
-            VolumeId::parse(fields::required("volume_id", &request.get_ref().volume_id)?)
-        {
+        let DeleteVolumeRequest { volume_id } = request.into_inner();
+        if let Some(id) = VolumeId::parse(fields::required("volume_id", &volume_id)?) {
             self.change(&id, |pool, id| delete::delete(pool, id, "DeleteVolume was called"))
                 .await?;
         }
@@ -66,13 +63,12 @@ impl Controller for Driver {
         if volume_capabilities.is_empty() {
             return Err(fields::missing("volume_capabilities").into());
         }
-        volume_capabilities
-            .iter()
-            .try_for_each(|capability| fields::check_complete(capability).map(drop))?;
+        for capability in &volume_capabilities {
+            fields::check_complete(capability).map_err(Error::Invalid)?;
+        }
         let id = fields::volume_id(&volume_id)?;
-        let record = self.read_all(move |pools| pools.holding(&id)?.get(&id)).await?.record;
-        let wanted = fields::volume_request(&parameters, &volume_capabilities)
-            .map_err(|error| error.to_string());
+        let record = self.read(move |pools| pools.holding(&id)?.get(&id)).await?.record;
+        let wanted = fields::volume_request(&parameters, &volume_capabilities);
         let (confirmed, message) = match wanted.and_then(|wanted| wanted.check(&record)) {
             Ok(()) => (Some(Confirmed { volume_capabilities, parameters }), String::new()),
             Err(why) => (None, why),
@@ -92,23 +88,20 @@ impl Controller for Driver {
             return Err(Status::aborted("starting_token is not one of ours; list from the start"));
         }
         let node = self.node().to_owned();
-        let page = self.read_all(move |pools| {
+        let page = self.read(move |pools| {
             // A list without an unavailable pool's volumes would tell the caller that they are gone.
             pools.main()?.check_others_are_available()?;
-            let mut ids = pools.ids()?;
-            ids.retain(|id| Some(id) > after.as_ref());
-            let more = most > 0 && !ids.drain(most.min(ids.len())..).as_slice().is_empty();
-            let next_token = ids
-                .last()
-                .filter(|_| more)
-                .map(|last| format!("{TOKEN_PREFIX}{last}"))
-                .unwrap_or_default();
+            let mut rest = pools.ids()?.into_iter().filter(|id| Some(id) > after.as_ref());
+            let ids: Vec<_> =
+                rest.by_ref().take(if most == 0 { usize::MAX } else { most }).collect();
+            let next_token = match (ids.last(), rest.next()) {
+                (Some(last), Some(_)) => format!("{TOKEN_PREFIX}{last}"),
+                _ => String::new(),
+            };
             let entries = ids.iter().map(|id| {
+                let volume = pools.holding(id).and_then(|pool| pool.get(id));
                 // Zero is the specification's "unknown": a volume with a damaged record still exists.
-                let size = pools
-                    .holding(id)
-                    .and_then(|pool| pool.get(id))
-                    .map_or(0, |volume| volume.record.capacity_bytes);
+                let size = volume.map_or(0, |volume| volume.record.capacity_bytes);
                 list_volumes_response::Entry { volume: Some(describe(id, size, &node)) }
             });
             Ok(ListVolumesResponse { entries: entries.collect(), next_token })
@@ -121,20 +114,13 @@ impl Controller for Driver {
         request: Request<GetCapacityRequest>,
     ) -> Result<Response<GetCapacityResponse>> {
         let request = request.into_inner();
-        fields::volume_request(&request.parameters, &[])?;
-        let here =
-            request.accessible_topology.is_none_or(|place| fields::includes(&place, self.node()));
-        let available =
-            match fields::volume_request(&request.parameters, &request.volume_capabilities) {
-                Ok(wanted) if here => {
-                    self.read(move |pool| {
-                        Ok(wanted
-                            .room(create::available_bytes(pool)?, create::node_capabilities(pool)?))
-                    })
-                    .await?
-                }
-                _ => 0,
-            };
+        VolumeRequest::from_parameters(&request.parameters).map_err(Error::Invalid)?;
+        let here = request.accessible_topology.is_none_or(|it| fields::includes(&it, self.node()));
+        let wanted = fields::volume_request(&request.parameters, &request.volume_capabilities);
+        let available = match wanted {
+            Ok(wanted) if here => self.read(move |pools| room_for(&wanted, pools.main()?)).await?,
+            _ => 0,
+        };
         Ok(Response::new(GetCapacityResponse { available_capacity: fields::signed(available) }))
     }
 
@@ -156,9 +142,8 @@ impl Controller for Driver {
         request: Request<ControllerExpandVolumeRequest>,
     ) -> Result<Response<ControllerExpandVolumeResponse>> {
         let request = request.into_inner();
-        let range = fields::size_range(Some(
-            request.capacity_range.ok_or_else(|| fields::missing("capacity_range"))?,
-        ))?;
+        let range = request.capacity_range.ok_or_else(|| fields::missing("capacity_range"))?;
+        let range = fields::size_range(range)?;
         let id = fields::volume_id(&request.volume_id)?;
         let capacity_bytes = expand(self, &id, range, request.volume_capability).await?;
         // The controller runs on the node, so it has grown the filesystem too.
@@ -175,7 +160,8 @@ pub(super) async fn expand(
     range: SizeRange,
     used_as: Option<VolumeCapability>,
 ) -> Result<i64> {
-    let wanted = used_as.as_ref().map(fields::publish_options).transpose()?;
+    let wanted =
+        used_as.as_ref().map(fields::publish_options).transpose().map_err(Error::Invalid)?;
     let size = driver.change(id, move |pool, id| {
         if let Some(wanted) = wanted {
             let fits = wanted.request.check(&pool.get(id)?.record);
@@ -184,6 +170,10 @@ pub(super) async fn expand(
         grow::grow(pool, id, range)
     });
     Ok(fields::signed(size.await?))
+}
+
+fn room_for(wanted: &VolumeRequest, pool: &Pool) -> Result<u64, Error> {
+    Ok(wanted.room(create::available_bytes(pool)?, create::node_capabilities(pool)?))
 }
 
 fn new_volume(request: &CreateVolumeRequest) -> Result<NewVolume, Error> {
@@ -200,22 +190,17 @@ fn new_volume(request: &CreateVolumeRequest) -> Result<NewVolume, Error> {
     if !request.mutable_parameters.is_empty() {
         return invalid("mutable_parameters are not supported");
     }
-    let [namespace, name] = ["namespace", "name"].map(|part| {
-        request
-            .parameters
-            .get(&format!("csi.storage.k8s.io/pvc/{part}"))
-            .filter(|value| value.len() <= 253)
-            .cloned()
-    });
+    let claim_field = |name| {
+        let value = request.parameters.get(&format!("csi.storage.k8s.io/pvc/{name}"));
+        value.filter(|value| value.len() <= 253).cloned()
+    };
+    let claim = claim_field("namespace").zip(claim_field("name"));
+    let wanted = fields::volume_request(&request.parameters, &request.volume_capabilities);
     Ok(NewVolume {
         name: request.name.clone(),
-        request: fields::volume_request(&request.parameters, &request.volume_capabilities)?,
-        size: fields::size_range(request.capacity_range)?,
-        claim: namespace.zip(name).map(|(namespace, name)| Claim {
-            namespace,
-            name,
-            ..Claim::default()
-        }),
+        request: wanted.map_err(Error::Invalid)?,
+        size: fields::size_range(request.capacity_range.unwrap_or_default())?,
+        claim: claim.map(|(namespace, name)| Claim { namespace, name, ..Claim::default() }),
         provisional: false,
     })
 }

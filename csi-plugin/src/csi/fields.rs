@@ -28,29 +28,26 @@ pub fn volume_id(text: &str) -> Result<VolumeId> {
         .ok_or_else(|| Error::NotFound(format!("there is no volume {text:.200?}")))
 }
 
-pub fn size_range(range: Option<CapacityRange>) -> Result<SizeRange> {
-    let CapacityRange { required_bytes, limit_bytes } = range.unwrap_or_default();
-    match (u64::try_from(required_bytes), u64::try_from(limit_bytes)) {
+pub fn size_range(range: CapacityRange) -> Result<SizeRange> {
+    let problem = "capacity_range is negative, or its limit is under what it requires";
+    match (u64::try_from(range.required_bytes), u64::try_from(range.limit_bytes)) {
         (Ok(at_least), Ok(0)) => Ok(SizeRange::at_least(at_least)),
         (Ok(at_least), Ok(most)) if at_least <= most => {
             Ok(SizeRange { at_least, at_most: Some(most) })
         }
-        _ => Err(Error::Invalid(
-            "capacity_range is negative, or its limit is under what it requires".into(),
-        )),
+        _ => Err(Error::Invalid(problem.into())),
     }
 }
 
 /// Fails if the capability lacks a required field. It does not check that the capability is
 /// supported.
-pub fn check_complete(capability: &VolumeCapability) -> Result<(&AccessType, Mode)> {
-    let access_type =
-        capability.access_type.as_ref().ok_or_else(|| missing("a capability's access_type"))?;
+pub fn check_complete(capability: &VolumeCapability) -> Result<(&AccessType, Mode), String> {
+    let access = capability.access_type.as_ref().ok_or("a capability's access_type is required")?;
     let mode = capability.access_mode.map(|mode| mode.mode()).filter(|mode| *mode != Mode::Unknown);
-    Ok((access_type, mode.ok_or_else(|| missing("a capability's access_mode"))?))
+    Ok((access, mode.ok_or("a capability's access_mode is required")?))
 }
 
-pub fn publish_options(capability: &VolumeCapability) -> Result<PublishOptions> {
+pub fn publish_options(capability: &VolumeCapability) -> Result<PublishOptions, String> {
     let (access_type, mode) = check_complete(capability)?;
     let (mut request, mut group) = (VolumeRequest::default(), None);
     match access_type {
@@ -67,10 +64,10 @@ pub fn publish_options(capability: &VolumeCapability) -> Result<PublishOptions> 
         Mode::SingleNodeWriter | Mode::SingleNodeSingleWriter | Mode::SingleNodeMultiWriter => {}
         Mode::SingleNodeReaderOnly => wanted.make_read_only(),
         _ => {
-            return Err(Error::Invalid(format!(
+            return Err(format!(
                 "{} is not supported: a volume is on one node",
                 mode.as_str_name()
-            )));
+            ));
         }
     }
     Ok(wanted)
@@ -80,19 +77,16 @@ pub fn publish_options(capability: &VolumeCapability) -> Result<PublishOptions> 
 pub fn volume_request(
     parameters: &HashMap<String, String>,
     capabilities: &[VolumeCapability],
-) -> Result<VolumeRequest> {
+) -> Result<VolumeRequest, String> {
     let mut wanted = VolumeRequest::from_parameters(parameters)?;
-    let requests = capabilities
-        .iter()
-        .map(|capability| Ok(publish_options(capability)?.request))
-        .collect::<Result<Vec<_>>>()?;
-    let blocks = requests.iter().filter(|one| one.filesystem == Some(Filesystem::None)).count();
-    if blocks != 0 && blocks != requests.len() {
-        return Err(Error::Invalid("a volume cannot be both raw block and a filesystem".into()));
+    let uses = capabilities.iter().map(publish_options).collect::<Result<Vec<_>, _>>()?;
+    let blocks = uses.iter().filter(|it| it.request.filesystem == Some(Filesystem::None)).count();
+    if blocks != 0 && blocks != uses.len() {
+        return Err("a volume cannot be both raw block and a filesystem".into());
     }
-    for one in requests {
-        wanted.require_filesystem(one.filesystem)?;
-        wanted.flags.filesystem.extend(one.flags.filesystem);
+    for PublishOptions { request, .. } in uses {
+        wanted.require_filesystem(request.filesystem)?;
+        wanted.flags.filesystem.extend(request.flags.filesystem);
     }
     Ok(wanted)
 }

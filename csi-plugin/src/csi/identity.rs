@@ -24,23 +24,21 @@ impl Identity for Driver {
         &self,
         _: Request<GetPluginCapabilitiesRequest>,
     ) -> Result<Response<GetPluginCapabilitiesResponse>> {
+        let online = VolumeExpansion { r#type: volume_expansion::Type::Online.into() };
         let capabilities = [
             Type::Service(Service { r#type: service::Type::ControllerService.into() }),
             Type::Service(Service { r#type: service::Type::VolumeAccessibilityConstraints.into() }),
-            Type::VolumeExpansion(VolumeExpansion {
-                r#type: volume_expansion::Type::Online.into(),
-            }),
+            Type::VolumeExpansion(online),
         ];
         let capabilities = capabilities.map(|kind| PluginCapability { r#type: Some(kind) }).into();
         Ok(Response::new(GetPluginCapabilitiesResponse { capabilities }))
     }
 
     async fn probe(&self, _: Request<ProbeRequest>) -> Result<Response<ProbeResponse>> {
-        self.read_all(|pools| {
-            pools.available().next().map_or_else(|| pools.main().map(drop), |_| Ok(()))
-        })
-        .await
-        .map_err(|error| Status::failed_precondition(error.to_string()))?;
+        // One pool that is available is enough.
+        let has_pool =
+            self.read(|pools| pools.available().next().map_or(pools.main(), Ok).map(drop));
+        has_pool.await.map_err(|error| Status::failed_precondition(error.to_string()))?;
         Ok(Response::new(ProbeResponse { ready: Some(true) }))
     }
 }

@@ -31,14 +31,13 @@ impl Node for Driver {
             request.into_inner();
         fields::required("target_path", &target_path)?;
         let capability = volume_capability.ok_or_else(|| fields::missing("volume_capability"))?;
-        fields::check_complete(&capability)?;
+        fields::check_complete(&capability).map_err(Error::Invalid)?;
         let id = fields::volume_id(&volume_id)?;
         let (driver, locked_id, target) = (self.clone(), id.clone(), target_path.clone());
         let published = self.run(Some(&locked_id), move |pools| {
             let mut is_marked = false;
             // For this call, the specification has FAILED_PRECONDITION for an unsupported capability.
-            let wanted = fields::publish_options(&capability)
-                .map_err(|error| Error::Blocked(error.to_string()));
+            let wanted = fields::publish_options(&capability).map_err(Error::Blocked);
             let result = wanted.and_then(|mut wanted| {
                 if readonly {
                     wanted.make_read_only();
@@ -71,12 +70,7 @@ impl Node for Driver {
         let (driver, locked_id) = (self.clone(), id.clone());
         self.run(locked_id.as_ref(), move |pools| {
             let pool = id.as_ref().map_or_else(|| pools.main(), |id| pools.holding(id)).ok();
-            let result = publish::unpublish(
-                driver.config(),
-                pool.map(AsRef::as_ref),
-                id.as_ref(),
-                &target_path,
-            );
+            let result = publish::unpublish(driver.config(), pool, id.as_ref(), &target_path);
             if let Some(id) = &id {
                 driver.failures().note(Call::Unmount, id, &target_path, &result);
             }
@@ -106,7 +100,8 @@ impl Node for Driver {
         let NodeExpandVolumeRequest { volume_id, volume_path, capacity_range, volume_capability } =
             request.into_inner();
         fields::required("volume_path", &volume_path)?;
-        let (id, range) = (fields::volume_id(&volume_id)?, fields::size_range(capacity_range)?);
+        let id = fields::volume_id(&volume_id)?;
+        let range = fields::size_range(capacity_range.unwrap_or_default())?;
         self.change(&id, move |_, id| mounts::published_at(id, &volume_path)).await?;
         let capacity_bytes = controller::expand(self, &id, range, volume_capability).await?;
         Ok(Response::new(NodeExpandVolumeResponse { capacity_bytes }))
@@ -158,10 +153,7 @@ fn stats(pools: &Pools, id: &VolumeId, path: &str) -> Result<NodeGetVolumeStatsR
     let (problem, raw_size) = match found {
         Ok((pool, volume)) => {
             let raw_size = volume.record.backend.is_block().then_some(volume.record.capacity_bytes);
-            (
-                health::problem(pool, &volume, Some(&mount)).filter(Problem::needs_attention),
-                raw_size,
-            )
+            (health::problem(pool, &volume, Some(&mount)), raw_size)
         }
         Err(error) => (Some(error.to_problem(id)), None),
     };
@@ -174,18 +166,15 @@ fn stats(pools: &Pools, id: &VolumeId, path: &str) -> Result<NodeGetVolumeStatsR
         (None, Ok(disk)) if mount.point.is_dir() => {
             let [total, available, free] = [disk.f_blocks, disk.f_bavail, disk.f_bfree]
                 .map(|blocks| blocks.saturating_mul(disk.f_frsize));
+            let used_inodes = disk.f_files.saturating_sub(disk.f_ffree);
             vec![
                 usage(Unit::Bytes, total, available, total.saturating_sub(free)),
-                usage(
-                    Unit::Inodes,
-                    disk.f_files,
-                    disk.f_ffree,
-                    disk.f_files.saturating_sub(disk.f_ffree),
-                ),
+                usage(Unit::Inodes, disk.f_files, disk.f_ffree, used_inodes),
             ]
         }
         (None, _) => vec![usage(Unit::Bytes, 0, 0, 0)],
     };
+    let problem = problem.filter(Problem::needs_attention);
     let condition = VolumeCondition {
         abnormal: problem.is_some(),
         message: problem.map_or_else(|| "The volume is healthy.".into(), |it| it.to_string()),

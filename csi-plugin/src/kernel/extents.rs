@@ -2,18 +2,18 @@
 
 use std::io;
 use std::os::fd::AsRawFd;
+use std::path::Path;
 
-use fs_err::File;
 use nix::errno::Errno;
 
 // From <linux/fiemap.h>.
 const LAST: u32 = 0x1;
 const SHARED: u32 = 0x2000;
-const BATCH_SIZE: u32 = 128;
+const BATCH_SIZE: u32 = 32;
 
 /// `struct fiemap_extent`.
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 struct Extent {
     logical: u64,
     physical: u64,
@@ -25,6 +25,7 @@ struct Extent {
 
 /// `struct fiemap`, with room for one batch of extents.
 #[repr(C)]
+#[derive(Default)]
 pub struct Map {
     start: u64,
     length: u64,
@@ -38,19 +39,12 @@ pub struct Map {
 // The size in the request code is that of the 32-byte header, without the extents.
 nix::ioctl_readwrite_bad!(fiemap, nix::request_code_readwrite!(b'f', 11, 32), Map);
 
-pub fn are_shared(file: &File) -> io::Result<bool> {
+/// A write to a shared block needs a new one, just as a write to a hole does.
+pub fn are_shared(path: &Path) -> io::Result<bool> {
+    let file = fs_err::File::open(path)?;
     let mut start = 0;
     loop {
-        let extents = [Extent::default(); BATCH_SIZE as usize];
-        let mut map = Map {
-            start,
-            length: u64::MAX,
-            flags: 0,
-            mapped: 0,
-            room: BATCH_SIZE,
-            reserved: 0,
-            extents,
-        };
+        let mut map = Map { start, length: u64::MAX, room: BATCH_SIZE, ..Map::default() };
         // SAFETY: the descriptor is open, and the kernel writes no more extents than `room` says.
         match unsafe { fiemap(file.as_raw_fd(), &mut map) } {
             Err(Errno::EOPNOTSUPP) => return Ok(false),

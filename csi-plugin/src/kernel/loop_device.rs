@@ -62,11 +62,8 @@ fn attachment(number: u32) -> io::Result<Option<Attachment>> {
     let file = OsStr::from_bytes(file.strip_suffix(b" (deleted)").unwrap_or(file)).into();
     let numbers = String::from_utf8_lossy(&read("dev")?).into_owned();
     let minor = numbers.trim().split_once(':').and_then(|(_, minor)| minor.parse().ok());
-    Ok(minor.map(|minor| Attachment {
-        number,
-        device: nix::sys::stat::makedev(MAJOR, minor),
-        file,
-    }))
+    let device = minor.map(|minor| nix::sys::stat::makedev(MAJOR, minor));
+    Ok(device.map(|device| Attachment { number, device, file }))
 }
 
 /// The N of `loopN`.
@@ -100,19 +97,7 @@ impl LoopDevice {
             // SAFETY: the descriptor is open, and the call takes no argument.
             let number = unsafe { get_free(control.as_raw_fd()) }
                 .io_context(|| "find a free loop device".into())?;
-            let number = number.cast_unsigned();
-            let attached =
-                std::fs::File::options().read(true).write(true).open(node(number)).and_then(
-                    |device| {
-                        // SAFETY: the descriptor is open, and `config` outlives the call.
-                        unsafe { configure(device.as_raw_fd(), &config) }?;
-                        // With `bdev_allow_write_mounted=0`, a device that is open for writing
-                        // cannot be mounted. Only the call above needs that.
-                        let reader = std::fs::File::open(node(number))?;
-                        Ok(Self { number, device: File::from_parts(reader, node(number)) })
-                    },
-                );
-            match attached {
+            match Self::configure(number.cast_unsigned(), &config) {
                 Err(error) if is_gone(&error) || error.kind() == io::ErrorKind::ResourceBusy => {
                     failure = error
                 }
@@ -121,6 +106,16 @@ impl LoopDevice {
             std::thread::sleep(std::time::Duration::from_millis(fastrand::u64(..5)));
         }
         Err(failure).io_context(|| format!("attach {}", image.display()))
+    }
+
+    fn configure(number: u32, config: &loop_config) -> io::Result<Self> {
+        let writer = std::fs::File::options().read(true).write(true).open(node(number))?;
+        // SAFETY: the descriptor is open, and `config` outlives the call.
+        unsafe { configure(writer.as_raw_fd(), config) }?;
+        // With `bdev_allow_write_mounted=0`, a device that is open for writing cannot be mounted.
+        // Only the call above needs that.
+        let reader = std::fs::File::open(node(number))?;
+        Ok(Self { number, device: File::from_parts(reader, node(number)) })
     }
 
     /// Device `number`, if it is attached to the very file that `image` names.
@@ -242,8 +237,6 @@ fn sysfs(number: u32, name: &str) -> PathBuf {
 
 /// Whether the error means that the device is not attached, or has just been removed.
 fn is_gone(error: &io::Error) -> bool {
-    matches!(
-        error.raw_os_error().map(Errno::from_raw),
-        Some(Errno::ENOENT | Errno::ENXIO | Errno::ENODEV)
-    )
+    let errno = error.raw_os_error().map(Errno::from_raw);
+    matches!(errno, Some(Errno::ENOENT | Errno::ENXIO | Errno::ENODEV))
 }

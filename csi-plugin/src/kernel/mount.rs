@@ -8,7 +8,7 @@ use std::path::Path;
 
 use linux_raw_sys::general::{AT_EMPTY_PATH, mount_attr};
 use nix::errno::Errno;
-use nix::libc;
+use nix::libc::{self, SYS_mount_setattr};
 use rustix::fs::{CWD, Mode, OFlags};
 use rustix::mount::{
     self, FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
@@ -39,10 +39,9 @@ impl DetachedMount {
             })?;
         }
         mount::fsconfig_create(&context).io_context(mounting)?;
-        Ok(Self(
-            mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())
-                .io_context(mounting)?,
-        ))
+        let mount =
+            mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty());
+        Ok(Self(mount.io_context(mounting)?))
     }
 
     /// Makes a bind mount of a folder or a device node. It does not follow a link.
@@ -64,29 +63,18 @@ impl DetachedMount {
             propagation: 0,
             userns_fd: 0,
         };
+        let (fd, path, size) = (self.0.as_raw_fd(), c"".as_ptr(), size_of::<mount_attr>());
         // SAFETY: the descriptor is open, the path is a C string, and `request` has the size given.
         let result = unsafe {
-            let (fd, size) = (self.0.as_raw_fd(), size_of::<mount_attr>());
-            libc::syscall(
-                libc::SYS_mount_setattr,
-                fd,
-                c"".as_ptr(),
-                AT_EMPTY_PATH,
-                &raw const request,
-                size,
-            )
+            libc::syscall(SYS_mount_setattr, fd, path, AT_EMPTY_PATH, &raw const request, size)
         };
         Errno::result(result).map(drop).io_context(|| "set the mount's flags".into())
     }
 
     /// Opens the mount's top folder.
     pub fn root(&self) -> io::Result<OwnedFd> {
-        Ok(rustix::fs::openat(
-            &self.0,
-            ".",
-            OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC,
-            Mode::empty(),
-        )?)
+        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        Ok(rustix::fs::openat(&self.0, ".", flags, Mode::empty())?)
     }
 
     /// Puts the mount at `target`, which is not followed if it is a link.

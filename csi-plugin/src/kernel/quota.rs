@@ -58,13 +58,10 @@ pub struct Usage {
     pub inodes: u64,
 }
 
-impl From<&Dqblk> for Usage {
-    fn from(quota: &Dqblk) -> Self {
-        Self {
-            limit: quota.block_hard_limit.saturating_mul(LIMIT_UNIT),
-            bytes: quota.bytes,
-            inodes: quota.inodes,
-        }
+impl Dqblk {
+    fn usage(&self) -> Usage {
+        let limit = self.block_hard_limit.saturating_mul(LIMIT_UNIT);
+        Usage { limit, bytes: self.bytes, inodes: self.inodes }
     }
 }
 
@@ -96,9 +93,9 @@ impl Quotas {
         // SAFETY: this command writes one `if_dqblk`.
         match unsafe { self.call(Q_GETQUOTA, project, &mut quota) } {
             Err(Errno::ENOENT) => Ok(Usage::default()),
-            result => result
-                .map(|()| Usage::from(&quota))
-                .io_context(|| format!("read project {project}")),
+            result => {
+                result.map(|()| quota.usage()).io_context(|| format!("read project {project}"))
+            }
         }
     }
 
@@ -109,7 +106,7 @@ impl Quotas {
             let mut quota = Dqblk::default();
             // SAFETY: this command writes one `if_nextdqblk`.
             match unsafe { self.call(Q_GETNEXTQUOTA, projects.start, &mut quota) } {
-                Ok(()) if projects.contains(&quota.id) => found.push(Usage::from(&quota)),
+                Ok(()) if projects.contains(&quota.id) => found.push(quota.usage()),
                 Ok(()) | Err(Errno::ENOENT) => return Ok(found),
                 Err(errno) => return Err(errno).io_context(|| "list the project quotas".into()),
             }
@@ -134,12 +131,11 @@ impl Quotas {
     /// # Safety
     /// `T` must have the layout that `command` reads or writes.
     unsafe fn call<T>(&self, command: u32, id: u32, data: &mut T) -> nix::Result<()> {
-        let (fd, data) = (self.0.as_raw_fd(), std::ptr::from_mut(data));
+        let (fd, command) = (self.0.as_raw_fd(), command << 8 | PROJECT);
         // SAFETY: the descriptor is open, and the caller vouches for `data`.
-        Errno::result(unsafe {
-            libc::syscall(libc::SYS_quotactl_fd, fd, command << 8 | PROJECT, id, data)
-        })
-        .map(drop)
+        let result =
+            unsafe { libc::syscall(libc::SYS_quotactl_fd, fd, command, id, &raw mut *data) };
+        Errno::result(result).map(drop)
     }
 }
 

@@ -64,14 +64,12 @@ impl FromStr for Reserve {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let reserve = match text.strip_suffix('%') {
-            Some(percent) => quantity::parse(&format!("{}k", percent.trim()))
-                .filter(|share| *share <= 100_000)
-                .map(Self::Share),
+        let reserve = if let Some(percent) = text.strip_suffix('%') {
+            let share = quantity::parse(&format!("{}k", percent.trim()));
+            share.filter(|share| *share <= 100_000).map(Self::Share)
+        } else {
             // A bare "20" is far likelier to be a percentage without its sign than twenty bytes.
-            None => {
-                quantity::parse(text).filter(|bytes| *bytes == 0 || *bytes >= MIB).map(Self::Bytes)
-            }
+            quantity::parse(text).filter(|bytes| *bytes == 0 || *bytes >= MIB).map(Self::Bytes)
         };
         reserve.ok_or("give a percentage up to 100%, such as 10%, or a size from 1Mi, such as 5Gi")
     }

@@ -28,9 +28,9 @@ pub fn how_to_rewrite(id: &VolumeId, folder: &Folder) -> String {
     let (fields, hint) = if let Ok(image) = folder.image().symlink_metadata() {
         let (size, image) = (image.len(), text::shell_word(folder.image().display()));
         let hint = format!(
-            "TYPE is none if the PV has volumeMode Block, and otherwise what `blkid -o value -s TYPE {image}` prints."
+            "FSTYPE is none if the PV has volumeMode Block, and otherwise what `blkid -o value -s TYPE {image}` prints."
         );
-        (format!(r#"{size}, "backend": "image", "filesystem": "TYPE""#), hint)
+        (format!(r#"{size}, "backend": "image", "filesystem": "FSTYPE""#), hint)
     } else {
         let backend = match quota::project_of(&folder.data()) {
             Ok(Some(id)) if PROJECTS.contains(&id) => format!(r#""quota", "project": {id}"#),

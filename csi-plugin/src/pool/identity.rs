@@ -21,7 +21,7 @@ use super::config::PoolConfig;
 use super::layout::Stage;
 use super::record::FORMAT;
 use crate::code::Code;
-use crate::error::{Error, IoContext, Result};
+use crate::error::{IoContext, Result};
 use crate::names::POOL_ATTRIBUTE;
 
 /// The content of `pool.json`.
@@ -54,20 +54,17 @@ pub struct KnownPools {
 impl KnownPools {
     /// The listed pools other than the one at `config`.
     pub fn others(&self, config: &PoolConfig) -> Vec<PoolConfig> {
-        self.pools
-            .keys()
-            .filter(|path| **path != config.key())
-            .map(|path| config.at(path))
-            .collect()
+        let paths = self.pools.keys().filter(|path| **path != config.key());
+        paths.map(|path| config.at(path)).collect()
     }
 }
 
-pub fn unavailable(config: &PoolConfig, why: impl Display, remedy: impl Display) -> Error {
+pub fn unavailable(config: &PoolConfig, why: impl Display, remedy: impl Display) -> Problem {
     let path = config.path.display();
     let message = format!(
         "The pool in {path} is unavailable ({why}), so its volumes cannot be mounted and no new one is made."
     );
-    Error::NoPool(Problem::error(Code::PoolUnavailable, path, message, remedy).into())
+    Problem::error(Code::PoolUnavailable, path, message, remedy)
 }
 
 enum Stored<T> {
@@ -80,7 +77,7 @@ enum Stored<T> {
 /// Returns the pool's ID, or `None` if the pool may be given a new one.
 pub fn check(config: &PoolConfig) -> Result<Option<Uuid>> {
     let known_file = config.known_pools.display();
-    let refuse = |why: &str, remedy: &str| Err(unavailable(config, why, remedy));
+    let refuse = |why: &str, remedy: &str| Err(unavailable(config, why, remedy).into());
     if let Some((mount, source)) = expected_mounts::missing(&config.path)? {
         let why = format!("{} expects a disk on {}", source.display(), mount.display());
         return refuse(&why, "Mount its disk.");
@@ -91,7 +88,7 @@ pub fn check(config: &PoolConfig) -> Result<Option<Uuid>> {
         Stored::Whole(known) => known.pools.get(&config.key()).copied(),
         _ => None,
     };
-    let has_folder = |stage: &Stage| config.path.join(stage.folder()).symlink_metadata().is_ok();
+    let has_folder = |stage: &Stage| config.path.join(stage.as_ref()).symlink_metadata().is_ok();
     let has_all_folders = Stage::ALL.iter().all(has_folder);
     let remedy = format!(
         "Mount its disk. If that pool is gone for good, remove its line from {known_file}."
@@ -177,12 +174,8 @@ fn replace<T: PartialEq + Serialize + DeserializeOwned>(
                 durable::write(&kept, &old)?;
             }
             FORMAT.write(file, new)?;
-            let file = file.display();
-            let repair = Problem::repaired(
-                Code::PoolFileRebuilt,
-                &file,
-                format!("Rebuilt the torn {file}."),
-            );
+            let message = format!("Rebuilt the torn {}.", file.display());
+            let repair = Problem::repaired(Code::PoolFileRebuilt, file.display(), message);
             config.context.reporter.repaired("rebuild", "torn", repair);
         }
         _ => FORMAT.write(file, new)?,

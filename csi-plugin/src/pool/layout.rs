@@ -45,7 +45,9 @@ pub enum Mark {
 /// The setgid bit would not do as a mark, because a new folder inherits it.
 const INVERTED_BITS: u32 = Mark::UnrecordedChange as u32;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// A stage's name is that of its folder.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::AsRefStr)]
+#[strum(serialize_all = "lowercase")]
 pub enum Stage {
     Creating,
     Live,
@@ -54,14 +56,6 @@ pub enum Stage {
 
 impl Stage {
     pub(super) const ALL: [Self; 3] = [Self::Creating, Self::Live, Self::Deleting];
-
-    pub(super) fn folder(self) -> &'static str {
-        match self {
-            Self::Creating => "creating",
-            Self::Live => LIVE,
-            Self::Deleting => "deleting",
-        }
-    }
 }
 
 #[derive(Clone, Debug)]

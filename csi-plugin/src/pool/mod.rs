@@ -32,14 +32,18 @@ use self::layout::{DATA, LIVE, MOVED_TO};
 pub use self::layout::{Folder, Mark, Stage, Volume, volume_of};
 pub use self::pools::Pools;
 pub use self::record::{Backend, Claim, Filesystem, History, PROJECTS, Record};
+pub use self::space::Space;
 use crate::code::Code;
 use crate::error::{Error, Result};
+
+/// Why a pool is unavailable.
+type Unavailable = Box<Problem>;
 
 /// A pool whose ID has been checked.
 #[derive(Debug)]
 pub struct Pool {
     pub id: Uuid,
-    config: PoolConfig,
+    pub config: PoolConfig,
     /// It is `None` for a pool that is only inspected.
     lock: Option<Lock>,
     /// This is held from the check for room until that room is taken.
@@ -52,7 +56,7 @@ pub struct Pool {
 impl Pool {
     /// Opens and locks the pool. It starts a new one only if there is no sign that one should exist
     /// already.
-    pub fn open(config: &PoolConfig) -> Result<Self> {
+    pub fn open(config: &PoolConfig) -> Result<Self, Unavailable> {
         let open = || {
             if check(config)?.is_none() {
                 durable::create_folder(&config.path, 0o700)?;
@@ -61,23 +65,23 @@ impl Pool {
             check_path(config)?;
             let id = identity::establish(config)?;
             for stage in Stage::ALL {
-                durable::create_folder(&config.path.join(stage.folder()), 0o700)?;
+                durable::create_folder(&config.path.join(stage.as_ref()), 0o700)?;
             }
             Ok(Self::new(id, config, Some(lock)))
         };
-        open().map_err(|error| Error::NoPool(pool_problem(config, error)))
+        open().map_err(|error| pool_problem(config, error))
     }
 
     /// Looks at the pool and changes nothing. Returns `None` if the pool has not been started yet.
-    pub fn inspect(config: &PoolConfig) -> Result<Option<Self>> {
-        let id = check(config).map_err(|error| Error::NoPool(pool_problem(config, error)))?;
+    pub fn inspect(config: &PoolConfig) -> Result<Option<Self>, Unavailable> {
+        let id = check(config).map_err(|error| pool_problem(config, error))?;
         Ok(id.map(|id| Self::new(id, config, None)))
     }
 
     /// Like [`Self::inspect`], for a pool that must exist already.
-    fn inspect_earlier(config: &PoolConfig) -> Result<Self> {
+    fn inspect_earlier(config: &PoolConfig) -> Result<Self, Unavailable> {
         Self::inspect(config)?
-            .ok_or_else(|| unavailable(config, "it is missing", "Mount its disk."))
+            .ok_or_else(|| unavailable(config, "it is missing", "Mount its disk.").into())
     }
 
     fn new(id: Uuid, config: &PoolConfig, lock: Option<Lock>) -> Self {
@@ -113,25 +117,19 @@ impl Pool {
         &self.config.path
     }
 
-    pub fn config(&self) -> &PoolConfig {
-        &self.config
-    }
-
     pub fn reporter(&self) -> &Reporter {
         &self.config.context.reporter
     }
 
     pub fn folder(&self, stage: Stage, id: &VolumeId) -> Folder {
-        Folder(self.path().join(stage.folder()).join(id.as_str()))
+        Folder(self.path().join(stage.as_ref()).join(id.as_str()))
     }
 
     /// The volumes in one stage, sorted. Entries whose names cannot be volume IDs are ignored.
     pub fn ids(&self, stage: Stage) -> io::Result<Vec<VolumeId>> {
         let mut ids = Vec::new();
-        for entry in missing_is_fine(fs_err::read_dir(self.path().join(stage.folder())))?
-            .into_iter()
-            .flatten()
-        {
+        let entries = missing_is_fine(fs_err::read_dir(self.path().join(stage.as_ref())))?;
+        for entry in entries.into_iter().flatten() {
             ids.extend(entry?.file_name().to_str().and_then(VolumeId::parse));
         }
         ids.sort();
@@ -179,23 +177,17 @@ impl Pool {
     pub fn check_others_are_available(&self) -> Result<()> {
         let known = identity::known_pools(&self.config)
             .map_err(|error| Error::NoPool(pool_problem(&self.config, error)))?;
-        known.others(&self.config).iter().try_for_each(|it| Self::inspect_earlier(it).map(drop))
+        for other in known.others(&self.config) {
+            Self::inspect_earlier(&other).map_err(Error::NoPool)?;
+        }
+        Ok(())
     }
 }
 
 /// Describes any error from opening a pool as the reason why the pool is unavailable.
-fn pool_problem(config: &PoolConfig, error: Error) -> Box<Problem> {
-    match error {
-        Error::NoPool(problem) | Error::NeedsAttention(problem) => problem,
-        other => pool_problem(
-            config,
-            unavailable(
-                config,
-                other,
-                "Check its disk, its mount and RELIGHT_POOL. The daemon keeps trying.",
-            ),
-        ),
-    }
+fn pool_problem(config: &PoolConfig, error: Error) -> Unavailable {
+    let remedy = "Check its disk, its mount and RELIGHT_POOL. The daemon keeps trying.";
+    error.problem().cloned().unwrap_or_else(|| unavailable(config, &error, remedy)).into()
 }
 
 /// Returns the pool's ID, or `None` if a new pool may be started here.
@@ -204,7 +196,7 @@ fn check(config: &PoolConfig) -> Result<Option<Uuid>> {
     // A filesystem that has shut down fails every call with EIO.
     if rustix::fs::stat(path).is_err_and(|errno| errno == rustix::io::Errno::IO) {
         let remedy = "Read the kernel's log (`journalctl -k`), check the disk, and reboot.";
-        return Err(unavailable(config, "its filesystem has shut down", remedy));
+        return Err(unavailable(config, "its filesystem has shut down", remedy).into());
     }
     let id = identity::check(config)?;
     if let Some(new_pool) = layout::moved_to(path)? {
@@ -222,14 +214,12 @@ fn moved(code: Code, object: impl std::fmt::Display, folder: &Path, new_pool: &s
     let depth = if code == Code::PoolMoved { 3 } else { 1 };
     let unmark =
         format!("find {} -maxdepth {depth} -name {MOVED_TO} -delete", text::shell_word(&folder));
-    Problem::error(
-        code,
-        object,
-        format!("{folder} is an old copy of data that moved to {new_pool}, so it is not served."),
-        format!(
-            "Set RELIGHT_POOL to {new_pool}. Only if this copy is the newest, run `{unmark}` instead."
-        ),
-    )
+    let message =
+        format!("{folder} is an old copy of data that moved to {new_pool}, so it is not served.");
+    let remedy = format!(
+        "Set RELIGHT_POOL to {new_pool}. Only if this copy is the newest, run `{unmark}` instead."
+    );
+    Problem::error(code, object, message, remedy)
 }
 
 pub fn in_memory(path: &Path) -> Problem {
@@ -249,7 +239,7 @@ fn check_path(config: &PoolConfig) -> Result<()> {
     for path in in_filesystem.iter().chain([&real]) {
         if volume_of(&path.join(LIVE).join("volume").join(DATA)) != VolumeId::parse("volume") {
             let why = format!("{} looks like a part of a volume (live/NAME/data)", path.display());
-            return Err(unavailable(config, why, "Set RELIGHT_POOL to another folder."));
+            return Err(unavailable(config, why, "Set RELIGHT_POOL to another folder.").into());
         }
     }
     Ok(())

@@ -19,12 +19,11 @@ use common::problem::Problem;
 
 use super::identity::{self, KnownPools};
 use super::layout::MOVED_TO;
-use super::{Pool, PoolConfig, Stage, Volume, VolumeId, copies, pool_problem};
+use super::{Pool, PoolConfig, Stage, Unavailable, Volume, VolumeId, copies, pool_problem};
 use crate::code::Code;
 use crate::error::{Error, Result};
 
-/// The pool, or why it is unavailable.
-type Opened = Result<Arc<Pool>, Box<Problem>>;
+type Opened = Result<Arc<Pool>, Unavailable>;
 
 #[derive(Clone, Debug, Default)]
 pub struct Pools {
@@ -42,17 +41,13 @@ impl Pools {
         let still_open = |config: &PoolConfig| {
             self.all().flatten().find(|it| it.path() == config.path && it.is_in_place()).cloned()
         };
-        let open =
-            |config: &PoolConfig, open: fn(&PoolConfig) -> Result<Pool>| match still_open(config) {
-                Some(pool) => Ok(pool),
-                None => open(config).map(Arc::new).map_err(|error| pool_problem(config, error)),
-            };
-        let mut pools = Self { main: Some(open(config, Pool::open)), ..Self::default() };
-        let Some(mut known) = pools.add_earlier(config, |earlier| {
-            open(earlier, |it| Pool::inspect_earlier(it).and_then(|_| Pool::open(it)))
-        }) else {
-            return pools;
+        let main = still_open(config).map_or_else(|| Pool::open(config).map(Arc::new), Ok);
+        let open_earlier = |config: &PoolConfig| match still_open(config) {
+            Some(pool) => Ok(pool),
+            None => Pool::inspect_earlier(config).and_then(|_| Pool::open(config)).map(Arc::new),
         };
+        let mut pools = Self { main: Some(main), ..Self::default() };
+        let Some(mut known) = pools.add_earlier(config, open_earlier) else { return pools };
         // Comparing volumes can take long, so it is repeated only when a pool has been opened anew.
         let is_unchanged = pools.available().all(|pool| still_open(&pool.config).is_some());
         pools.replaced = if is_unchanged { self.replaced.clone() } else { pools.find_replaced() };
@@ -71,18 +66,15 @@ impl Pools {
 
     /// Looks at the pools and changes nothing.
     pub fn inspect(config: &PoolConfig) -> Self {
-        let main = Pool::inspect(config).map_err(|error| pool_problem(config, error));
-        let mut pools =
-            Self { main: main.map(|it| it.map(Arc::new)).transpose(), ..Self::default() };
-        pools.add_earlier(config, |earlier| {
-            Pool::inspect_earlier(earlier).map(Arc::new).map_err(|it| pool_problem(earlier, it))
-        });
+        let main = Pool::inspect(config).transpose().map(|pool| pool.map(Arc::new));
+        let mut pools = Self { main, ..Self::default() };
+        pools.add_earlier(config, |earlier| Pool::inspect_earlier(earlier).map(Arc::new));
         pools.replaced = pools.find_replaced();
         pools
     }
 
     /// The pool in which new volumes are made.
-    pub fn main(&self) -> Result<&Arc<Pool>> {
+    pub fn main(&self) -> Result<&Pool> {
         match &self.main {
             Some(Ok(pool)) => Ok(pool),
             Some(Err(problem)) => Err(Error::NoPool(problem.clone())),
@@ -101,12 +93,12 @@ impl Pools {
     }
 
     /// The pool that has volume `id`, complete or not. If none has it, this is the main pool.
-    pub fn holding(&self, id: &VolumeId) -> Result<&Arc<Pool>> {
+    pub fn holding(&self, id: &VolumeId) -> Result<&Pool> {
         if self.earlier.is_empty() {
             return self.main();
         }
         for stage in [Stage::Live, Stage::Deleting, Stage::Creating] {
-            let mut holders = self.all().flatten().filter(|pool| self.has(pool, stage, id));
+            let mut holders = self.available().filter(|pool| self.has(pool, stage, id));
             let Some(first) = holders.next() else { continue };
             return match holders.next().filter(|_| stage == Stage::Live) {
                 None => Ok(first),
@@ -127,13 +119,13 @@ impl Pools {
         }
     }
 
-    /// The live volumes of all the available pools, sorted.
-    pub fn ids(&self) -> Result<Vec<VolumeId>> {
+    /// The live volumes of all the available pools.
+    pub fn ids(&self) -> Result<BTreeSet<VolumeId>> {
         let mut ids = BTreeSet::new();
         for pool in self.available() {
             ids.extend(self.ids_in(pool)?);
         }
-        Ok(ids.into_iter().collect())
+        Ok(ids)
     }
 
     /// The live volumes of one pool. For an earlier pool, those that have moved are left out.
@@ -171,14 +163,13 @@ impl Pools {
         let mut known = identity::known_pools(config)
             .map_err(|it| self.earlier.push(Err(pool_problem(config, it))))
             .ok()?;
-        let main = self.main().ok().cloned();
-        if let Some(main) = &main {
+        if let Ok(main) = self.main() {
             follow_move(main, &mut known);
         }
         for earlier in known.others(config) {
             // An original may hold old volumes that could not be marked. Only its copy shows which.
             let is_original = known.pools.get(&earlier.key()) == known.pools.get(&config.key());
-            if main.is_some() || !is_original {
+            if self.main().is_ok() || !is_original {
                 self.earlier.push(open(&earlier));
             }
         }
@@ -191,7 +182,8 @@ impl Pools {
         let Ok(main) = self.main() else { return replaced };
         for original in self.earlier.iter().flatten().filter(|pool| pool.id == main.id) {
             for id in self.ids_in(original).unwrap_or_default() {
-                let [old, new] = [original, main].map(|pool| pool.folder(Stage::Live, &id));
+                let [old, new] =
+                    [original.as_ref(), main].map(|pool| pool.folder(Stage::Live, &id));
                 // After an error the volume stays in both pools, so neither is served.
                 if self.has(main, Stage::Live, &id)
                     && copies::can_replace(&old, &new).unwrap_or(false)

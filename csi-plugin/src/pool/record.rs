@@ -66,8 +66,9 @@ impl History {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(tag = "backend", rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum Backend {
     /// The folder `data`, in this XFS project.
     Quota { project: u32 },
@@ -78,8 +79,9 @@ pub enum Backend {
 }
 
 /// What an image holds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum Filesystem {
     Ext4,
     Xfs,
@@ -99,28 +101,21 @@ pub struct Claim {
 }
 
 impl Backend {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Quota { .. } => "quota",
-            Self::Image { .. } => "image",
-            Self::Directory => "directory",
-        }
+    /// What the image holds. It is `None` if the volume is not an image.
+    pub fn filesystem(self) -> Option<Filesystem> {
+        if let Self::Image { filesystem } = self { Some(filesystem) } else { None }
+    }
+
+    pub fn is_image(self) -> bool {
+        self.filesystem().is_some()
     }
 
     pub fn is_block(self) -> bool {
-        self == Self::Image { filesystem: Filesystem::None }
+        self.filesystem() == Some(Filesystem::None)
     }
 }
 
 impl Filesystem {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Ext4 => "ext4",
-            Self::Xfs => "xfs",
-            Self::None => "none",
-        }
-    }
-
     /// The sector size must never change, because a partition table in a raw volume depends on it.
     pub fn sector_bytes(self) -> u32 {
         if self == Self::None { 512 } else { 4096 }
@@ -169,6 +164,16 @@ mod tests {
         let copy = tempfile::NamedTempFile::new().unwrap();
         record.write(copy.path()).unwrap();
         assert_eq!(fs::read_to_string(copy.path()).unwrap(), fs::read_to_string(fixture).unwrap());
+    }
+
+    /// The kernel, mkfs and the JSON of `status` are given these names.
+    #[test]
+    fn back_ends_and_filesystems_print_as_their_plain_names() {
+        let image = Backend::Image { filesystem: Filesystem::Xfs };
+        let backends = [Backend::Quota { project: 1 }, image, Backend::Directory];
+        assert_eq!(backends.map(|it| it.to_string()), ["quota", "image", "directory"]);
+        let filesystems = [Filesystem::Ext4, Filesystem::Xfs, Filesystem::None];
+        assert_eq!(filesystems.map(|it| it.to_string()), ["ext4", "xfs", "none"]);
     }
 
     #[test]

@@ -62,14 +62,10 @@ impl Pool {
 
     /// This asks the kernel and not the records, so that a volume with a damaged record still counts.
     fn unused_quota(&self) -> io::Result<u64> {
-        let projects =
-            self.quotas()?.map(|quotas| quotas.all(PROJECTS)).transpose()?.unwrap_or_default();
+        let Some(quotas) = self.quotas()? else { return Ok(0) };
         // A project without even its top folder is a volume that was removed by hand.
-        let unused = projects
-            .iter()
-            .filter(|usage| usage.inodes > 0)
-            .map(|usage| usage.limit.saturating_sub(usage.bytes));
-        Ok(unused.fold(0, u64::saturating_add))
+        let projects = quotas.all(PROJECTS)?.into_iter().filter(|usage| usage.inodes > 0);
+        Ok(projects.map(|it| it.limit.saturating_sub(it.bytes)).fold(0, u64::saturating_add))
     }
 
     /// The bytes that images lack after a restore from a backup. They take them at their next mount.

@@ -43,7 +43,7 @@ fn id(text: &str) -> VolumeId {
 
 fn refusal(config: &PoolConfig) -> String {
     match Pool::open(config) {
-        Err(Error::NoPool(problem)) => problem.to_string(),
+        Err(problem) => problem.to_string(),
         other => panic!("{other:?}"),
     }
 }
@@ -120,7 +120,7 @@ fn the_command_in_its_message_mends_a_damaged_record() {
     let (_folder, pool) = fixture();
     let image = pool.folder(Stage::Live, &id("pvc-block")).image();
     fs::File::create(image).unwrap().set_len(16 << 20).unwrap();
-    for (name, blank, value) in [("plain", "BYTES", "1048576"), ("pvc-block", "TYPE", "none")] {
+    for (name, blank, value) in [("plain", "BYTES", "1048576"), ("pvc-block", "FSTYPE", "none")] {
         let Volume { id, folder, record } = pool.get(&id(name)).unwrap();
         fs::write(folder.record_file(), "").unwrap();
         run_command_in(&pool.find(&id).unwrap_err().to_string(), blank, value);

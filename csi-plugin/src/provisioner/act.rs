@@ -3,6 +3,7 @@
 use common::api;
 use common::problem::{Problem, Severity};
 
+use super::capacity::Capacity;
 use super::executor::Executor;
 use super::task::{Task, name_of};
 use crate::code::Code;
@@ -31,13 +32,11 @@ impl Executor<'_> {
             Task::ResolveProvisional(id, claim) => {
                 return self.resolve_provisional(id, claim).await;
             }
-            Task::PublishCapacity { class, class_uid, bytes, published } => {
-                return self.publish_capacity(class, class_uid, *bytes, published).await;
-            }
+            Task::PublishCapacity(capacity) => return self.publish_capacity(capacity).await,
             Task::DeleteCapacity(name) => return self.delete_capacity(name).await,
-            Task::RejectClaim { object, reason, why } => {
-                if self.warn(object, reason, why).await? {
-                    tracing::warn!("{} waits: {why}", name_of(object));
+            Task::RejectClaim { claim, reason, why } => {
+                if self.event(claim, "Warning", reason, why).await? {
+                    tracing::warn!("{} waits: {why}", name_of(claim));
                 }
                 return Ok(());
             }
@@ -46,9 +45,9 @@ impl Executor<'_> {
             if let Task::Reclaim(binding) | Task::HoldDeletion(binding, _) = task {
                 self.note_refusal(binding, error).await;
             }
+            let message = format!("node {}: {error:#}", self.driver.node());
             // The task's own failure is reported and retried, so a failure of the event is ignored.
-            let _ =
-                self.warn(object, reason, &format!("node {}: {error:#}", self.driver.node())).await;
+            let _ = self.event(object, "Warning", reason, &message).await;
         }
         result
     }
@@ -81,7 +80,7 @@ pub fn problem(task: &Task, error: &anyhow::Error) -> Option<Problem> {
         _ => {}
     }
     let (code, object, effect) = match task {
-        Task::Provision { claim, .. } | Task::RejectClaim { object: claim, .. } => {
+        Task::Provision { claim, .. } | Task::RejectClaim { claim, .. } => {
             (Code::ProvisioningFailed, name_of(claim), "The claim {} cannot be served")
         }
         Task::Grow { claim, .. } => {
@@ -93,16 +92,14 @@ pub fn problem(task: &Task, error: &anyhow::Error) -> Option<Problem> {
         Task::SyncRecord(pv) => {
             (Code::PvNotRecorded, pv.name().into(), "A change of the PV {} cannot be recorded")
         }
-        Task::ResolveProvisional(id, _) => (
-            Code::MaintenanceFailed,
-            id.to_string(),
-            "The unused volume {} can be neither kept nor discarded",
-        ),
-        Task::PublishCapacity { class: name, .. } | Task::DeleteCapacity(name) => (
-            Code::CapacityNotPublished,
-            name.clone(),
-            "This node's capacity for {} cannot be updated",
-        ),
+        Task::ResolveProvisional(id, _) => {
+            let effect = "The unused volume {} can be neither kept nor discarded";
+            (Code::MaintenanceFailed, id.to_string(), effect)
+        }
+        Task::PublishCapacity(Capacity { class: name, .. }) | Task::DeleteCapacity(name) => {
+            let effect = "This node's capacity for {} cannot be updated";
+            (Code::CapacityNotPublished, name.clone(), effect)
+        }
     };
     let effect = effect.replace("{}", &object);
     let mut problem = match own {

@@ -8,7 +8,7 @@
 
 use common::problem::Problem;
 use k8s_openapi::api::core::v1::{ObjectReference, PersistentVolume};
-use kube::{Resource, ResourceExt};
+use kube::ResourceExt;
 
 use super::objects;
 use crate::code::Code;
@@ -64,7 +64,7 @@ impl Binding {
         let revision = revision.filter(|(_, uid)| pv.metadata.uid.as_deref() == Some(uid));
         Some(Self {
             id: objects::possible_handle(pv, node)?,
-            pv: ObjectReference { resource_version: pv.resource_version(), ..pv.object_ref(&()) },
+            pv: objects::reference(pv),
             related,
             is_bound: objects::phase(pv) == "Bound",
             is_local,
@@ -81,6 +81,11 @@ impl Binding {
 
     pub fn uid(&self) -> &str {
         self.pv.uid.as_deref().unwrap_or_default()
+    }
+
+    /// The binding of a new volume's PV, if that names volume `id` and this node alone.
+    pub fn first(pv: &PersistentVolume, node: &str, id: &VolumeId) -> Option<Self> {
+        Self::of(pv, node, RelatedFacts::default()).filter(|it| it.is_local && it.id == *id)
     }
 
     /// Compares this PV with what the record last saw.

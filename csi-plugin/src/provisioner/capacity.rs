@@ -23,6 +23,15 @@ use crate::quantity;
 /// This is well within the time that systemd gives the daemon to stop.
 const WITHDRAW_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// The room that this node has for one class.
+#[derive(Debug)]
+pub struct Capacity {
+    pub class: String,
+    pub class_uid: String,
+    pub bytes: u64,
+    pub state: CapacityState,
+}
+
 /// The state of one class's CSIStorageCapacity in the cluster.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum CapacityState {
@@ -56,15 +65,10 @@ pub async fn delete_all(credential: &Credential, node: &str) {
 }
 
 impl Executor<'_> {
-    pub(super) async fn publish_capacity(
-        self,
-        class: &str,
-        class_uid: &str,
-        bytes: u64,
-        published: &CapacityState,
-    ) -> anyhow::Result<()> {
+    pub(super) async fn publish_capacity(self, wanted: &Capacity) -> anyhow::Result<()> {
+        let Capacity { class, class_uid, bytes, state } = wanted;
         let node = self.driver.node();
-        let node_uid = match published {
+        let node_uid = match state {
             CapacityState::OwnedBy(uid) => Some(uid.clone()),
             CapacityState::Missing | CapacityState::Unowned => self.node_uid().await?,
         };
@@ -81,15 +85,11 @@ impl Executor<'_> {
             "metadata": {"name": name, "labels": {TOPOLOGY_KEY: node}, "ownerReferences": [owner]},
             "storageClassName": class,
             "nodeTopology": {"matchLabels": {TOPOLOGY_KEY: node}},
-            "capacity": quantity::exact(bytes),
+            "capacity": quantity::exact(*bytes),
         });
-        api::request(capacities(self.credential).await?.patch(
-            &name,
-            &PatchParams::apply(DRIVER).force(),
-            &Patch::Apply(capacity),
-        ))
-        .await?;
-        tracing::debug!("class {class} has room for {}", text::size(bytes));
+        let (options, patch) = (PatchParams::apply(DRIVER).force(), Patch::Apply(capacity));
+        api::request(capacities(self.credential).await?.patch(&name, &options, &patch)).await?;
+        tracing::debug!("class {class} has room for {}", text::size(*bytes));
         Ok(())
     }
 

@@ -3,15 +3,16 @@
 use std::cell::LazyCell;
 use std::collections::{HashMap, HashSet};
 
-use k8s_openapi::api::core::v1::{ObjectReference, PersistentVolume, PersistentVolumeClaim};
+use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
 use k8s_openapi::api::storage::v1::{CSIStorageCapacity, StorageClass};
-use kube::{Resource, ResourceExt};
+use kube::ResourceExt;
 
 use super::binding::{Binding, RelatedFacts};
-use super::capacity::{self, CapacityState};
-use super::objects::{self, Duplicates};
+use super::capacity::{self, Capacity, CapacityState};
+use super::objects::{self, Duplicates, SELECTED_NODE, reference};
 use super::pool_summary::PoolSummary;
 use super::task::Task;
+use crate::error::Error;
 use crate::names::FINALIZER;
 use crate::pool::{Claim, Filesystem};
 use crate::volume::create::NewVolume;
@@ -45,26 +46,20 @@ pub fn decide(view: &ClusterView<'_>) -> Vec<Task> {
         view.classes.iter().map(|class| publish_capacity(class, view)).collect();
     tasks.extend(capacities_without_class(view).map(Task::DeleteCapacity));
     let duplicates = Duplicates::among(view.volumes.iter().copied());
-    let terminating =
-        view.claims.iter().filter(|claim| claim.metadata.deletion_timestamp.is_some());
-    let terminating: HashSet<_> = terminating.map(|claim| &claim.metadata.uid).collect();
+    let (terminating, claims): (Vec<_>, Vec<_>) =
+        view.claims.iter().copied().partition(|it| it.metadata.deletion_timestamp.is_some());
+    let terminating: HashSet<_> = terminating.iter().map(|claim| &claim.metadata.uid).collect();
     tasks.extend(view.volumes.iter().filter_map(|pv| {
         let is_claim_deleted =
             objects::claim_of(pv).is_some_and(|owner| terminating.contains(&owner.uid));
         for_volume(pv, duplicates.of(pv), is_claim_deleted, view)
     }));
-    tasks.extend(
-        view.claims.iter().filter(|claim| claim.metadata.deletion_timestamp.is_none()).filter_map(
-            |claim| match objects::bound_to(claim) {
-                Some(name) => for_bound_claim(claim, (*volumes).get(name)?, view.node),
-                None if volumes.contains_key(volume_name(claim).as_str()) => None,
-                None if reserved.contains(&(&claim.metadata.namespace, &claim.metadata.name)) => {
-                    None
-                }
-                None => for_pending_claim(claim, view),
-            },
-        ),
-    );
+    tasks.extend(claims.into_iter().filter_map(|claim| match objects::bound_to(claim) {
+        Some(name) => for_bound_claim(claim, (*volumes).get(name)?, view.node),
+        None if volumes.contains_key(volume_name(claim).as_str()) => None,
+        None if reserved.contains(&(&claim.metadata.namespace, &claim.metadata.name)) => None,
+        None => for_pending_claim(claim, view),
+    }));
     for (id, owner) in &view.pool_summary.provisional {
         let awaited = view.claims.iter().any(|claim| awaits(claim, &owner.uid, view.node));
         if (!awaited && view.safe_mode.is_none()) || volumes.contains_key(id.as_str()) {
@@ -83,30 +78,23 @@ pub fn awaits(claim: &PersistentVolumeClaim, uid: &str, node: &str) -> bool {
         && objects::bound_to(claim).is_none()
 }
 
-/// A reference that includes the resource version, so that a task can use it as a precondition.
-fn reference(object: &impl Resource<DynamicType = ()>) -> ObjectReference {
-    ObjectReference { resource_version: object.resource_version(), ..object.object_ref(&()) }
-}
-
 fn volume_name(claim: &PersistentVolumeClaim) -> String {
     format!("pvc-{}", claim.metadata.uid.as_deref().unwrap_or_default())
 }
 
 fn publish_capacity(class: &StorageClass, view: &ClusterView<'_>) -> Task {
-    let pool_summary = view.pool_summary;
+    let PoolSummary { available, capabilities, .. } = *view.pool_summary;
     // A class with a mistake is given room too. Otherwise no node would be selected, and so none
     // could put an event on the claim that names the mistake.
-    let bytes = match class_request(class)
-        .map(|request| (request.plan(SizeRange::default(), pool_summary.capabilities), request))
-    {
-        Ok((Ok(_) | Err(crate::error::Error::NoRoom(_)), request)) => {
-            request.room(pool_summary.available, pool_summary.capabilities)
+    let bytes = class_request(class).map_or(available, |request| {
+        match request.plan(SizeRange::default(), capabilities) {
+            Ok(_) | Err(Error::NoRoom(_)) => request.room(available, capabilities),
+            Err(_) => available,
         }
-        _ => pool_summary.available,
-    };
+    });
     let class_uid = class.uid().unwrap_or_default();
-    let published = published(&capacity::name(view.node, &class_uid), view);
-    Task::PublishCapacity { class: class.name_any(), class_uid, bytes, published }
+    let state = published(&capacity::name(view.node, &class_uid), view);
+    Task::PublishCapacity(Capacity { class: class.name_any(), class_uid, bytes, state })
 }
 
 fn published(name: &str, view: &ClusterView<'_>) -> CapacityState {
@@ -153,10 +141,10 @@ fn for_volume(
         let binding = binding().filter(|binding| binding.is_local)?;
         return Some(match (removal, view.safe_mode) {
             (Removal::HeldBy(name), _) => Task::HoldDeletion(binding, duplicate_message(&name)),
-            (_, Some(why)) => Task::HoldDeletion(
-                binding,
-                format!("nothing is deleted for now, because of this: {why}"),
-            ),
+            (_, Some(why)) => {
+                let why = format!("nothing is deleted for now, because of this: {why}");
+                Task::HoldDeletion(binding, why)
+            }
             (Removal::PvAndData, None) => Task::Reclaim(binding),
             (Removal::PvOnly, None) => Task::RemoveFinalizer(binding),
         });
@@ -210,14 +198,10 @@ fn for_bound_claim(
     // The credential may write only to claims that are annotated with this node.
     if objects::selected_node(claim).is_none() {
         let why = format!(
-            "it was bound by hand; to let it grow, annotate it with {}={node}",
-            objects::SELECTED_NODE
+            "it was bound by hand; to let it grow, annotate it with {SELECTED_NODE}={node}"
         );
-        return Some(Task::RejectClaim {
-            object: reference(claim),
-            reason: "VolumeResizeFailed",
-            why,
-        });
+        let reason = "VolumeResizeFailed";
+        return Some(Task::RejectClaim { claim: reference(claim), reason, why });
     }
     Some(Task::Grow { claim: reference(claim), pv: pv.name_any(), id, size })
 }
@@ -233,12 +217,8 @@ fn for_pending_claim(claim: &PersistentVolumeClaim, view: &ClusterView<'_>) -> O
     if is_for_a_populator(claim) {
         return None;
     }
-    let name = claim
-        .spec
-        .as_ref()?
-        .storage_class_name
-        .as_ref()
-        .or(claim.annotations().get("volume.beta.kubernetes.io/storage-class"))?;
+    let old_style = claim.annotations().get("volume.beta.kubernetes.io/storage-class");
+    let name = claim.spec.as_ref()?.storage_class_name.as_ref().or(old_style)?;
     let class = view.classes.iter().find(|class| class.metadata.name.as_ref() == Some(name))?;
     let new_volume = match objects::selected_node(claim) {
         Some(_) => new_volume(claim, class),
@@ -255,7 +235,7 @@ fn for_pending_claim(claim: &PersistentVolumeClaim, view: &ClusterView<'_>) -> O
             Task::Provision { claim: reference(claim), new_volume: Box::new(new_volume), policy }
         }
         Err(why) => {
-            Task::RejectClaim { object: reference(claim), reason: "ProvisioningFailed", why }
+            Task::RejectClaim { claim: reference(claim), reason: "ProvisioningFailed", why }
         }
     })
 }
@@ -272,20 +252,16 @@ fn class_request(class: &StorageClass) -> Result<VolumeRequest, String> {
 fn new_volume(claim: &PersistentVolumeClaim, class: &StorageClass) -> Result<NewVolume, String> {
     let spec = claim.spec.clone().unwrap_or_default();
     let access_modes = spec.access_modes.unwrap_or_default();
-    if let Some(mode) = access_modes
-        .iter()
-        .find(|mode| !matches!(mode.as_str(), "ReadWriteOnce" | "ReadWriteOncePod"))
-    {
+    let is_supported = |mode: &str| matches!(mode, "ReadWriteOnce" | "ReadWriteOncePod");
+    if let Some(mode) = access_modes.iter().find(|mode| !is_supported(mode)) {
         return Err(format!("{mode} is not supported: a volume is on one node; use ReadWriteOnce"));
     }
+    let attributes_class = spec.volume_attributes_class_name.unwrap_or_default();
     for (field, is_set) in [
         ("dataSource", spec.data_source.is_some()),
         ("dataSourceRef", spec.data_source_ref.is_some()),
         ("selector", spec.selector.is_some()),
-        (
-            "volumeAttributesClassName",
-            spec.volume_attributes_class_name.is_some_and(|name| !name.is_empty()),
-        ),
+        ("volumeAttributesClassName", !attributes_class.is_empty()),
     ] {
         if is_set {
             return Err(format!("{field} is not supported; make the claim again without it"));
@@ -297,8 +273,7 @@ fn new_volume(claim: &PersistentVolumeClaim, class: &StorageClass) -> Result<New
     }
     let at_least = objects::requested(claim)
         .ok_or("the storage request is not a size that a volume can have")?;
-    let at_most =
-        objects::storage(spec.resources.as_ref().and_then(|resources| resources.limits.as_ref()));
+    let at_most = objects::storage(spec.resources.unwrap_or_default().limits.as_ref());
     let owner = Claim {
         namespace: claim.namespace().unwrap_or_default(),
         name: claim.name_any(),
@@ -307,13 +282,8 @@ fn new_volume(claim: &PersistentVolumeClaim, class: &StorageClass) -> Result<New
         access_modes,
         mount_options: class.mount_options.clone().unwrap_or_default(),
     };
-    Ok(NewVolume {
-        name: volume_name(claim),
-        request,
-        size: SizeRange { at_least, at_most },
-        claim: Some(owner),
-        provisional: true,
-    })
+    let size = SizeRange { at_least, at_most };
+    Ok(NewVolume { name: volume_name(claim), request, size, claim: Some(owner), provisional: true })
 }
 
 #[cfg(test)]

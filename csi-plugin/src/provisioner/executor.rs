@@ -1,14 +1,17 @@
 //! What every task needs: the pool, the API server, and the requests that several tasks share.
 
 use common::api::{self, Credential};
-use k8s_openapi::api::core::v1::{ObjectReference, PersistentVolume, PersistentVolumeClaim};
+use k8s_openapi::api::core::v1::{ObjectReference, PersistentVolume, PersistentVolumeClaim as Pvc};
 use kube::Api;
 use kube::api::{Patch, PatchParams};
 use serde_json::{Value, json};
 
 use super::barrier::WatchBarrier;
+use super::binding::Binding;
 use crate::driver::Driver;
 use crate::names::DRIVER;
+
+type Result<T> = std::result::Result<T, api::Error>;
 
 #[derive(Clone, Copy)]
 pub struct Executor<'a> {
@@ -18,31 +21,23 @@ pub struct Executor<'a> {
 }
 
 impl Executor<'_> {
+    pub async fn get_pv(self, name: &str) -> Result<Option<PersistentVolume>> {
+        api::request(self.volumes().await?.get_opt(name)).await
+    }
+
     /// Reads the PV again. It is `None` if the PV is gone, or another one has taken its name.
-    pub async fn reread_pv(
-        self,
-        seen: &ObjectReference,
-    ) -> Result<Option<PersistentVolume>, api::Error> {
-        let pv =
-            api::request(self.volumes().await?.get_opt(seen.name.as_deref().unwrap_or_default()))
-                .await?;
-        Ok(pv.filter(|pv| pv.metadata.uid == seen.uid))
+    pub async fn reread_pv(self, seen: &Binding) -> Result<Option<PersistentVolume>> {
+        Ok(self.get_pv(seen.name()).await?.filter(|pv| pv.metadata.uid == seen.pv.uid))
     }
 
-    pub async fn patch_metadata(self, pv: &str, metadata: Value) -> Result<(), api::Error> {
-        let (volumes, patch) = (self.volumes().await?, json!({"metadata": metadata}));
-        api::request(volumes.patch(pv, &PatchParams::default(), &Patch::Strategic(patch)))
-            .await
-            .map(drop)
+    pub async fn get_claim(self, namespace: &str, name: &str) -> Result<Option<Pvc>> {
+        api::request(self.claims(namespace).await?.get_opt(name)).await
     }
 
-    pub async fn warn(
-        self,
-        object: &ObjectReference,
-        reason: &str,
-        message: &str,
-    ) -> Result<bool, api::Error> {
-        self.event(object, "Warning", reason, message).await
+    pub async fn patch_metadata(self, pv: &str, metadata: Value) -> Result<()> {
+        let (options, patch) = (PatchParams::default(), json!({"metadata": metadata}));
+        api::request(self.volumes().await?.patch(pv, &options, &Patch::Strategic(patch))).await?;
+        Ok(())
     }
 
     pub async fn event(
@@ -51,29 +46,22 @@ impl Executor<'_> {
         kind: &str,
         reason: &str,
         message: &str,
-    ) -> Result<bool, api::Error> {
-        let event = api::Event {
-            component: DRIVER,
-            node: self.driver.node(),
-            object,
-            kind,
-            reason,
-            message,
-            first_seen: None,
-        };
+    ) -> Result<bool> {
+        let (component, node) = (DRIVER, self.driver.node());
+        let event = api::Event { component, node, object, kind, reason, message, first_seen: None };
         event.write(self.credential).await
     }
 
-    pub async fn volumes(self) -> Result<Api<PersistentVolume>, api::Error> {
+    pub async fn volumes(self) -> Result<Api<PersistentVolume>> {
         Ok(Api::all(self.credential.client().await?))
     }
 
-    pub async fn claims(self, namespace: &str) -> Result<Api<PersistentVolumeClaim>, api::Error> {
+    pub async fn claims(self, namespace: &str) -> Result<Api<Pvc>> {
         Ok(Api::namespaced(self.credential.client().await?, namespace))
     }
 }
 
-pub fn ignore_not_found<T>(result: Result<T, api::Error>) -> anyhow::Result<()> {
+pub fn ignore_not_found<T>(result: Result<T>) -> anyhow::Result<()> {
     match result {
         Err(error) if error.code() != Some(404) => Err(error.into()),
         _ => Ok(()),

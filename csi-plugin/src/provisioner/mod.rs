@@ -30,7 +30,6 @@ use common::problem::Problem;
 use common::time::Pace;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
-use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use k8s_openapi::api::storage::v1::{CSIStorageCapacity, StorageClass};
 use kube::runtime::watcher::Config;
 use tokio::sync::watch;
@@ -49,9 +48,6 @@ use crate::pool::VolumeId;
 
 /// This many tasks run in parallel, which overlaps mkfs and fsync with the API server's latency.
 const MAX_RUNNING_TASKS: usize = 8;
-const POLL_INTERVAL: Duration = Duration::from_secs(15);
-/// How soon the scheduler hears of a change. A burst of claims makes one update, not one each.
-const POLL_DELAY_AFTER_CHANGE: Duration = Duration::from_millis(300);
 /// How often every PV is compared with the pool again, because somebody may remove a volume by hand.
 const RECHECK_INTERVAL: Duration = Duration::from_secs(60);
 /// This is added for each PV, so that a node with thousands of volumes stays idle.
@@ -113,12 +109,12 @@ pub async fn run(
                 capacity_problem.set(is_alone.then(|| may_not_watch_capacities(node)));
                 None
             }
-            () = poller.changed(POLL_INTERVAL) => None,
+            () = poller.changed() => None,
             () = schedule.next_due() => None,
             () = sleep_until(pace.next()), if is_plan_pending => None,
             Some((result, task)) = running.next() => {
                 if let Task::Provision { .. } | Task::Grow { .. } | Task::Reclaim(_) | Task::ResolveProvisional(..) = task {
-                    poller.poll_soon(POLL_DELAY_AFTER_CHANGE, Result::is_err(&result));
+                    poller.poll_soon( Result::is_err(&result));
                 }
                 if let (Task::SyncRecord(binding), Ok(())) = (&task, &result) {
                     let seen = (binding.pv.resource_version.clone(), binding.related);
@@ -169,7 +165,7 @@ pub async fn run(
             watch_problem.clear();
         }
 
-        let claims: Vec<&PersistentVolumeClaim> = claims.collect();
+        let claims: Vec<_> = claims.collect();
         let volumes: Vec<_> = volumes.collect();
         pace.pass_covered(claims.len().max(volumes.len()));
         let rest =

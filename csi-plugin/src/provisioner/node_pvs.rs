@@ -49,15 +49,12 @@ impl NodePvs {
     pub fn problems(&self, find: impl Fn(&VolumeId) -> Result<Option<Volume>>) -> Vec<Problem> {
         let duplicates = objects::Duplicates::among(&self.pvs);
         let problem = |pv: &PersistentVolume| {
-            let related = RelatedFacts {
-                has_duplicate: duplicates.of(pv).is_some(),
-                is_claim_deleted: false,
-            };
+            let has_duplicate = duplicates.of(pv).is_some();
+            let related = RelatedFacts { has_duplicate, is_claim_deleted: false };
             let binding = Binding::of(pv, &self.node, related)?;
             // A record that cannot be read is reported with its volume.
-            let mismatch = find(&binding.id)
-                .ok()
-                .and_then(|volume| binding.problem(volume.as_ref().map(|volume| &volume.record)));
+            let record = find(&binding.id).map(|volume| volume.map(|volume| volume.record));
+            let mismatch = record.ok().and_then(|record| binding.problem(record.as_ref()));
             mismatch.or_else(|| not_deleted(pv).filter(|_| binding.is_local))
         };
         self.pvs.iter().filter_map(problem).collect()

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use k8s_openapi::api::core::v1::{ObjectReference, PersistentVolume, PersistentVolumeClaim};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
-use kube::ResourceExt;
+use kube::{Resource, ResourceExt};
 use serde_json::{Value, json};
 use uuid::Uuid;
 
@@ -20,6 +20,11 @@ pub const DELETION: &str = "relight.dev/deletion";
 /// The prefix of that annotation's value for a refusal. The reason follows it.
 pub const REFUSED: &str = "refused: ";
 const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
+
+/// A reference that includes the resource version, so that a task can use it as a precondition.
+pub fn reference(object: &impl Resource<DynamicType = ()>) -> ObjectReference {
+    ObjectReference { resource_version: object.resource_version(), ..object.object_ref(&()) }
+}
 
 pub fn selected_node(claim: &PersistentVolumeClaim) -> Option<&str> {
     claim.annotations().get(SELECTED_NODE).map(String::as_str)

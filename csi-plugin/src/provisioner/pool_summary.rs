@@ -1,8 +1,8 @@
 //! Polls the pool for what the provisioner needs to know: the room left, and the provisional volumes.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
-use futures::FutureExt;
 use futures::future::LocalBoxFuture;
 use tokio::time::Instant;
 
@@ -12,7 +12,12 @@ use crate::pool::{Claim, Pools, VolumeId};
 use crate::volume::create;
 use crate::volume::request::NodeCapabilities;
 
-#[derive(Clone, Debug)]
+const POLL_INTERVAL: Duration = Duration::from_secs(15);
+/// How soon the scheduler hears of a change. A burst of claims makes one update, not one each.
+const POLL_DELAY_AFTER_CHANGE: Duration = Duration::from_millis(300);
+
+/// The default is for a pool that is unavailable. It has no room, and the scheduler has to hear that.
+#[derive(Clone, Debug, Default)]
 pub struct PoolSummary {
     pub available: u64,
     pub capabilities: NodeCapabilities,
@@ -21,19 +26,12 @@ pub struct PoolSummary {
 }
 
 impl PoolSummary {
-    /// A pool that is unavailable has no room, and the scheduler has to hear that too.
-    pub const NO_POOL: Self =
-        Self { available: 0, capabilities: NodeCapabilities::NONE, provisional: Vec::new() };
-
     fn take(pools: &Pools, read_records: bool) -> Result<Self> {
         let pool = pools.main()?;
-        let ids = if read_records { pools.ids()? } else { Vec::new() };
-        let volumes = ids
-            .iter()
-            .filter_map(|id| pools.find(id).ok()?)
-            .filter(|volume| volume.record.provisional);
-        let provisional =
-            volumes.filter_map(|volume| Some((volume.id, volume.record.claim?))).collect();
+        let ids = if read_records { pools.ids()? } else { BTreeSet::new() };
+        let volumes = ids.iter().filter_map(|id| pools.find(id).ok()?);
+        let volumes = volumes.filter(|volume| volume.record.provisional);
+        let provisional = volumes.filter_map(|it| Some((it.id, it.record.claim?))).collect();
         let available = create::available_bytes(pool).unwrap_or(0);
         Ok(Self { available, capabilities: create::node_capabilities(pool)?, provisional })
     }
@@ -58,30 +56,26 @@ impl<'a> PoolPoller<'a> {
         self.latest.as_ref()
     }
 
-    pub fn poll_soon(&mut self, within: Duration, after_failure: bool) {
-        self.due = self.due.min(Instant::now() + within);
+    pub fn poll_soon(&mut self, after_failure: bool) {
+        self.due = self.due.min(Instant::now() + POLL_DELAY_AFTER_CHANGE);
         self.read_records |= after_failure;
     }
 
     /// Waits for the next summary. It is safe to cancel.
-    pub async fn changed(&mut self, every: Duration) {
-        let pool_summary = match &mut self.under_way {
-            Some(pool_summary) => pool_summary,
+    pub async fn changed(&mut self) {
+        let poll = match &mut self.under_way {
+            Some(poll) => poll,
             idle => {
                 tokio::time::sleep_until(self.due).await;
-                self.due = Instant::now() + every;
+                self.due = Instant::now() + POLL_INTERVAL;
                 let read_records = std::mem::take(&mut self.read_records);
-                idle.insert(
-                    self.driver
-                        .read_all(move |pools| PoolSummary::take(pools, read_records))
-                        .boxed_local(),
-                )
+                let poll = self.driver.read(move |pools| PoolSummary::take(pools, read_records));
+                idle.insert(Box::pin(poll))
             }
         };
-        let pool_summary = pool_summary.await.ok();
+        let summary = poll.await.ok();
         self.under_way = None;
-        self.read_records |=
-            pool_summary.as_ref().is_none_or(|pool_summary| !pool_summary.provisional.is_empty());
-        self.latest = Some(pool_summary.unwrap_or(PoolSummary::NO_POOL));
+        self.read_records |= summary.as_ref().is_none_or(|it| !it.provisional.is_empty());
+        self.latest = Some(summary.unwrap_or_default());
     }
 }

@@ -6,11 +6,11 @@ use k8s_openapi::api::core::v1::ObjectReference;
 use kube::api::{Patch, PatchParams, PostParams};
 use serde_json::json;
 
-use super::binding::{Binding, RelatedFacts};
+use super::binding::Binding;
 use super::executor::Executor;
 use super::objects::{self, SELECTED_NODE};
 use crate::error::Error;
-use crate::pool::VolumeId;
+use crate::pool::{Pool, VolumeId};
 use crate::quantity;
 use crate::volume::create::{self, NewVolume};
 use crate::volume::grow;
@@ -24,48 +24,36 @@ impl Executor<'_> {
         new_volume: &NewVolume,
         policy: &str,
     ) -> anyhow::Result<()> {
-        let (id, owner, node) = (
-            VolumeId::for_name(&new_volume.name),
-            new_volume.claim.clone().unwrap_or_default(),
-            self.driver.node(),
-        );
-        let new_volume = new_volume.clone();
-        let made = self
-            .driver
-            .change(&id, move |pool, id| Ok((create::create(pool, id, &new_volume)?, pool.id)))
-            .await;
+        let (id, node) = (VolumeId::for_name(&new_volume.name), self.driver.node());
+        let (owner, wanted) = (new_volume.claim.clone().unwrap_or_default(), new_volume.clone());
+        let create = move |pool: &Pool, id: &_| Ok((create::create(pool, id, &wanted)?, pool.id));
+        let made = self.driver.change(&id, create).await;
         // These errors are this node's, so the claim goes back to the scheduler. The others are
         // mistakes in the claim, or mean that its volume is here already.
         if let Err(Error::NoRoom(_) | Error::NoPool(_) | Error::Io(_)) = made {
             let unschedule = json!({"metadata": {"resourceVersion": claim.resource_version, "annotations": {SELECTED_NODE: null}}});
-            api::request(self.claims(&owner.namespace).await?.patch(
-                &owner.name,
-                &PatchParams::default(),
-                &Patch::Merge(unschedule),
-            ))
-            .await
-            .context(
-                "this node cannot make the volume, nor hand the claim back to the scheduler",
-            )?;
+            let (claims, patch) = (self.claims(&owner.namespace).await?, Patch::Merge(unschedule));
+            let why = "this node cannot make the volume, nor hand the claim back to the scheduler";
+            api::request(claims.patch(&owner.name, &PatchParams::default(), &patch))
+                .await
+                .context(why)?;
         }
         let (volume, pool) = made?;
 
         let volumes = self.volumes().await?;
-        let pv = serde_json::from_value(objects::persistent_volume(
-            &volume, &owner, policy, pool, node,
-        ))?;
+        let pv = objects::persistent_volume(&volume, &owner, policy, pool, node);
+        let pv = serde_json::from_value(pv)?;
         let pv = match api::request(volumes.create(&PostParams::default(), &pv)).await {
             Err(error) if error.code() == Some(409) => {
                 api::request(volumes.get(id.as_str())).await?
             }
             result => result?,
         };
-        let binding = Binding::of(&pv, node, RelatedFacts::default())
-            .filter(|binding| binding.is_local && binding.id == id)
+        let binding = Binding::first(&pv, node, &id)
             .with_context(|| format!("the PV {id} exists, and is not this node's"))?;
         self.save_first_pv(binding).await?;
         let size = quantity::exact(volume.record.capacity_bytes);
-        let message = format!("made {id} on node {node}: {size}, {}", volume.record.backend.name());
+        let message = format!("made {id} on node {node}: {size}, {}", volume.record.backend);
         let _ = self.event(claim, "Normal", "ProvisioningSucceeded", &message).await;
         Ok(())
     }
@@ -78,30 +66,19 @@ impl Executor<'_> {
         id: &VolumeId,
         size: u64,
     ) -> anyhow::Result<()> {
-        let size = self
-            .driver
-            .change(id, move |pool, id| grow::grow(pool, id, SizeRange::at_least(size)))
-            .await?;
+        let range = SizeRange::at_least(size);
+        let size = self.driver.change(id, move |pool, id| grow::grow(pool, id, range)).await?;
         let (size, options) = (quantity::exact(size), PatchParams::default());
         let capacity = json!({"capacity": {"storage": size}});
-        api::request(self.volumes().await?.patch(
-            pv,
-            &options,
-            &Patch::Merge(json!({"spec": capacity})),
-        ))
-        .await?;
+        let spec = Patch::Merge(json!({"spec": capacity}));
+        api::request(self.volumes().await?.patch(pv, &options, &spec)).await?;
 
         let claims = self.claims(claim.namespace.as_deref().unwrap_or_default()).await?;
         let status = Patch::Merge(json!({"metadata": {"uid": claim.uid}, "status": capacity}));
-        api::request(claims.patch_status(
-            claim.name.as_deref().unwrap_or_default(),
-            &options,
-            &status,
-        ))
-        .await?;
-        let _ = self
-            .event(claim, "Normal", "VolumeResizeSuccessful", &format!("grew {id} to {size}"))
-            .await;
+        let name = claim.name.as_deref().unwrap_or_default();
+        api::request(claims.patch_status(name, &options, &status)).await?;
+        let message = format!("grew {id} to {size}");
+        let _ = self.event(claim, "Normal", "VolumeResizeSuccessful", &message).await;
         Ok(())
     }
 }

@@ -10,7 +10,7 @@ use kube::ResourceExt;
 use kube::api::{DeleteParams, Preconditions};
 use serde_json::json;
 
-use super::binding::{Binding, PvAge, RelatedFacts};
+use super::binding::{Binding, PvAge};
 use super::executor::{Executor, ignore_not_found};
 use super::objects::{DELETION, REFUSED};
 use super::{decide, objects};
@@ -25,25 +25,16 @@ const WATCH_TIMEOUT: Duration = Duration::from_secs(15);
 
 impl Executor<'_> {
     pub(super) async fn reclaim(self, seen: &Binding) -> anyhow::Result<()> {
-        let Some(pv) = self.reread_pv(&seen.pv).await?.filter(objects::is_released_for_deletion)
-        else {
-            return Ok(());
-        };
-        let binding = Binding::of(&pv, self.driver.node(), seen.related);
-        let (Some(binding), Some(owner)) =
-            (binding.filter(|binding| binding.is_local), objects::claim_of(&pv))
-        else {
-            return Ok(());
-        };
+        let pv = self.reread_pv(seen).await?;
+        let Some(pv) = pv.filter(objects::is_released_for_deletion) else { return Ok(()) };
+        let binding = Binding::of(&pv, self.driver.node(), seen.related).filter(|it| it.is_local);
+        let (Some(binding), Some(owner)) = (binding, objects::claim_of(&pv)) else { return Ok(()) };
         // A restore from a backup can bring a PV and its claim back out of step.
-        let claims = self.claims(owner.namespace.as_deref().unwrap_or_default()).await?;
-        let claim = api::request(claims.get_opt(owner.name.as_deref().unwrap_or_default())).await?;
-        if let Some(claim) =
-            claim.filter(|claim| objects::bound_to(claim) == pv.metadata.name.as_deref())
-        {
+        let name = owner.name.as_deref().unwrap_or_default();
+        let claim = self.get_claim(owner.namespace.as_deref().unwrap_or_default(), name).await?;
+        if claim.is_some_and(|claim| objects::bound_to(&claim) == pv.metadata.name.as_deref()) {
             let why = format!(
-                "the claim {} still names this PV, so the data stays; {HOW_TO_RECOVER}",
-                claim.name_any()
+                "the claim {name} still names this PV, so the data stays; {HOW_TO_RECOVER}"
             );
             return Err(Error::Blocked(why).into());
         }
@@ -110,11 +101,9 @@ impl Executor<'_> {
     }
 
     pub(super) async fn release_finalizer(self, seen: &Binding) -> anyhow::Result<()> {
-        let pv = self.reread_pv(&seen.pv).await?;
-        let Some(pv) = pv.filter(|pv| pv.metadata.resource_version == seen.pv.resource_version)
-        else {
-            return Ok(());
-        };
+        let is_unchanged =
+            |pv: &PersistentVolume| pv.resource_version() == seen.pv.resource_version;
+        let Some(pv) = self.reread_pv(seen).await?.filter(is_unchanged) else { return Ok(()) };
         // This is the last chance to record that the data is to stay. If that fails, because the pool
         // is gone or the PV is outdated, the PV must still be released.
         if let Err(error) = self.sync_record(seen).await {
@@ -130,16 +119,14 @@ impl Executor<'_> {
         owner: &Claim,
     ) -> anyhow::Result<()> {
         let node = self.driver.node();
-        let pv = api::request(self.volumes().await?.get_opt(id.as_str())).await?;
-        let binding = pv.and_then(|pv| Binding::of(&pv, node, RelatedFacts::default()));
-        if let Some(binding) = binding.filter(|binding| binding.is_local && binding.id == *id) {
+        let pv = self.get_pv(id.as_str()).await?;
+        if let Some(binding) = pv.and_then(|pv| Binding::first(&pv, node, id)) {
             return Ok(self.save_first_pv(binding).await?);
         }
-        let claim = api::request(self.claims(&owner.namespace).await?.get_opt(&owner.name)).await?;
-        if claim.is_some_and(|claim| {
-            decide::awaits(&claim, &owner.uid, node)
-                || objects::bound_to(&claim) == Some(id.as_str())
-        }) {
+        if let Some(claim) = self.get_claim(&owner.namespace, &owner.name).await?
+            && (decide::awaits(&claim, &owner.uid, node)
+                || objects::bound_to(&claim) == Some(id.as_str()))
+        {
             return Ok(());
         }
         let discard = self.driver.change(id, |pool, id| match pool.find(id)? {

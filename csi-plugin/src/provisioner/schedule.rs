@@ -40,6 +40,18 @@ struct Entry {
     problem: OpenProblems,
 }
 
+impl Entry {
+    fn has_goal(&self, goal: &Goal) -> bool {
+        match (&self.goal, goal) {
+            // Free space changes with every log line, so a change below 1% is not published.
+            (Goal::Capacity(old), Goal::Capacity(new)) if !self.exact => {
+                old.abs_diff(*new) <= old / 100
+            }
+            (old, new) => old == new,
+        }
+    }
+}
+
 impl Schedule {
     pub fn new(reporter: &Reporter) -> Self {
         Self { reporter: reporter.clone(), ..Self::default() }
@@ -55,13 +67,7 @@ impl Schedule {
                 continue;
             }
             let entry = match old.remove(&subject) {
-                Some(entry)
-                    if entry.not_before.is_none()
-                        || entry.goal == goal
-                        || (!entry.exact && entry.goal.is_close_to(&goal)) =>
-                {
-                    entry
-                }
+                Some(entry) if entry.not_before.is_none() || entry.has_goal(&goal) => entry,
                 _ => Entry {
                     goal,
                     not_before: Some(now),
@@ -111,13 +117,11 @@ impl Schedule {
             self.entries.values_mut().for_each(|entry| entry.exact = true);
         }
         let Some(entry) = self.entries.get_mut(&task.subject()) else { return };
-        let pause = match (&result, task) {
-            (Err(_), _) => entry.backoff.pause(),
-            (Ok(()), Task::PublishCapacity { published: CapacityState::Missing, .. }) => {
-                WATCH_DELAY
-            }
-            (Ok(()), Task::PublishCapacity { .. } | Task::RejectClaim { .. }) => REFRESH_INTERVAL,
-            (Ok(()), _) => WATCH_DELAY,
+        let pause = match task {
+            _ if result.is_err() => entry.backoff.pause(),
+            Task::PublishCapacity(it) if it.state != CapacityState::Missing => REFRESH_INTERVAL,
+            Task::RejectClaim { .. } => REFRESH_INTERVAL,
+            _ => WATCH_DELAY,
         };
         entry.not_before = Some(now + pause);
         let failed_before = std::mem::replace(&mut entry.has_failed, result.is_err());
@@ -143,14 +147,15 @@ impl Schedule {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::provisioner::capacity::Capacity;
 
     fn publish_capacity(class: &str, bytes: u64) -> Task {
-        Task::PublishCapacity {
+        Task::PublishCapacity(Capacity {
             class: class.into(),
             class_uid: class.into(),
             bytes,
-            published: CapacityState::Unowned,
-        }
+            state: CapacityState::Unowned,
+        })
     }
 
     impl Schedule {

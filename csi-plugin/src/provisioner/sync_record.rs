@@ -1,6 +1,5 @@
 //! Keeps a volume's record up to date with its PV. [`super::binding`] has the rules.
 
-use common::api;
 use serde_json::json;
 
 use super::binding::{Binding, PvAge, REVISION, RelatedFacts};
@@ -19,11 +18,10 @@ impl Executor<'_> {
         }
         // Read the PV and its claim again, because the watches may lag, and the record must only move
         // forward.
-        let Some(pv) = self.reread_pv(&seen.pv).await? else { return Ok(()) };
+        let Some(pv) = self.reread_pv(seen).await? else { return Ok(()) };
         let mut related = RelatedFacts { is_claim_deleted: false, ..seen.related };
         if let Some(owner) = objects::owner(&pv) {
-            let claims = self.claims(&owner.namespace).await?;
-            let claim = api::request(claims.get_opt(&owner.name)).await?;
+            let claim = self.get_claim(&owner.namespace, &owner.name).await?;
             related.is_claim_deleted = claim.is_none_or(|claim| {
                 claim.metadata.uid != Some(owner.uid) || claim.metadata.deletion_timestamp.is_some()
             });

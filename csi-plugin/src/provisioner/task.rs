@@ -3,29 +3,18 @@
 use k8s_openapi::api::core::v1::ObjectReference;
 
 use super::binding::{Binding, RelatedFacts};
-use super::capacity::CapacityState;
+use super::capacity::{Capacity, CapacityState};
 use crate::pool::{Claim, VolumeId};
 use crate::volume::create::NewVolume;
 
 #[derive(Debug)]
 pub enum Task {
-    Provision {
-        claim: ObjectReference,
-        new_volume: Box<NewVolume>,
-        policy: String,
-    },
+    /// Makes a claim's volume, and then its PV.
+    Provision { claim: ObjectReference, new_volume: Box<NewVolume>, policy: String },
     /// Says why the claim will wait until a person changes something.
-    RejectClaim {
-        object: ObjectReference,
-        reason: &'static str,
-        why: String,
-    },
-    Grow {
-        claim: ObjectReference,
-        pv: String,
-        id: VolumeId,
-        size: u64,
-    },
+    RejectClaim { claim: ObjectReference, reason: &'static str, why: String },
+    /// Grows a volume to its claim's request.
+    Grow { claim: ObjectReference, pv: String, id: VolumeId, size: u64 },
     /// Compares the PV with its volume's record, and records what is new.
     SyncRecord(Binding),
     /// Deletes a released PV and its data.
@@ -36,12 +25,8 @@ pub enum Task {
     RemoveFinalizer(Binding),
     /// Keeps a provisional volume if it has a PV, and discards it if its claim is gone.
     ResolveProvisional(VolumeId, Claim),
-    PublishCapacity {
-        class: String,
-        class_uid: String,
-        bytes: u64,
-        published: CapacityState,
-    },
+    /// Tells the scheduler how much room this node has for one class.
+    PublishCapacity(Capacity),
     /// Deletes the capacity of this name, whose class has gone.
     DeleteCapacity(String),
 }
@@ -57,29 +42,19 @@ pub enum Goal {
     Version(Option<String>, RelatedFacts),
 }
 
-impl Goal {
-    pub fn is_close_to(&self, new: &Self) -> bool {
-        match (self, new) {
-            // Free space changes with every log line, so a change below 1% is not published.
-            (Self::Capacity(old), Self::Capacity(new)) => old.abs_diff(*new) <= old / 100,
-            _ => self == new,
-        }
-    }
-}
-
 impl Task {
     /// What the task is about. Two tasks about one subject never run together.
     pub fn subject(&self) -> String {
         match self {
-            Self::Provision { claim: object, .. }
-            | Self::Grow { claim: object, .. }
-            | Self::RejectClaim { object, .. } => object.uid.clone().unwrap_or_default(),
+            Self::Provision { claim, .. }
+            | Self::Grow { claim, .. }
+            | Self::RejectClaim { claim, .. } => claim.uid.clone().unwrap_or_default(),
             Self::SyncRecord(pv)
             | Self::Reclaim(pv)
             | Self::HoldDeletion(pv, _)
             | Self::RemoveFinalizer(pv) => pv.uid().into(),
             Self::ResolveProvisional(_, claim) => claim.uid.clone(),
-            Self::PublishCapacity { class_uid, .. } => format!("capacity {class_uid}"),
+            Self::PublishCapacity(capacity) => format!("capacity {}", capacity.class_uid),
             Self::DeleteCapacity(name) => format!("capacity {name}"),
         }
     }
@@ -97,10 +72,10 @@ impl Task {
                 Goal::Message(why.clone())
             }
             Self::Grow { size, .. } => Goal::Size(*size),
-            Self::PublishCapacity { published: CapacityState::Missing, .. } => {
+            Self::PublishCapacity(it) if it.state == CapacityState::Missing => {
                 Goal::Named("publish")
             }
-            Self::PublishCapacity { bytes, .. } => Goal::Capacity(*bytes),
+            Self::PublishCapacity(capacity) => Goal::Capacity(capacity.bytes),
             Self::DeleteCapacity(_) => Goal::Named("withdraw"),
         }
     }

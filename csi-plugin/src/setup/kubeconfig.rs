@@ -35,10 +35,8 @@ pub fn write(
     server: Option<&str>,
     token: &str,
 ) -> anyhow::Result<()> {
-    let authorities = admin
-        .root_cert
-        .as_ref()
-        .map(|certificates| certificates.iter().map(|der| pem(der)).collect::<String>());
+    let authorities =
+        admin.root_cert.as_ref().map(|all| all.iter().map(|der| pem(der)).collect::<String>());
     let kubeconfig = json!({
         "apiVersion": "v1",
         "kind": "Config",

@@ -33,10 +33,8 @@ pub async fn setup(context: &Context, node: &str, options: &Setup) -> anyhow::Re
     }
     kubeconfig::check_replaceable(&options.node_kubeconfig, node)?;
     let admin = Credential::new(&context.reporter, &options.kubeconfig);
-    let client = admin
-        .client()
-        .await
-        .context("setup needs an administrator's kubeconfig in --kubeconfig")?;
+    let client = admin.client().await;
+    let client = client.context("setup needs an administrator's kubeconfig in --kubeconfig")?;
 
     let mut confined = true;
     for mut object in serde_saphyr::from_multiple::<DynamicObject>(&manifests(node))? {
@@ -46,31 +44,19 @@ pub async fn setup(context: &Context, node: &str, options: &Setup) -> anyhow::Re
         if !confined {
             remove_node_status_rule(&mut object);
         }
+        let is_policy = kind.group == "admissionregistration.k8s.io";
         match apply(&client, &kind, &object).await {
-            Ok(verb) => report::print(&format!("{name} {verb}\n"))?,
-            Err(error)
-                if error.code() == Some(404) && kind.group == "admissionregistration.k8s.io" =>
-            {
-                confined = false
-            }
-            Err(error) => {
-                return Err(error)
-                    .context(format!("cannot apply {name} with {}", options.kubeconfig.display()));
+            Err(error) if is_policy && error.code() == Some(404) => confined = false,
+            result => {
+                let context =
+                    || format!("cannot apply {name} with {}", options.kubeconfig.display());
+                report::print(&format!("{name} {}\n", result.with_context(context)?))?;
             }
         }
     }
-    let token = token(&client, node).await?;
-    kubeconfig::write(
-        &options.node_kubeconfig,
-        node,
-        &admin.config().await?,
-        options.server.as_deref(),
-        &token,
-    )?;
-    report::print(&format!(
-        "wrote the credential of node {node} to {}\n",
-        options.node_kubeconfig.display()
-    ))?;
+    let (token, path) = (token(&client, node).await?, &options.node_kubeconfig);
+    kubeconfig::write(path, node, &admin.config().await?, options.server.as_deref(), &token)?;
+    report::print(&format!("wrote the credential of node {node} to {}\n", path.display()))?;
 
     if !confined {
         tracing::warn!(
@@ -109,40 +95,28 @@ async fn apply(
     if before.is_some() && kind.kind == "StorageClass" {
         return Ok("unchanged");
     }
-    let after = api::request(objects.patch(
-        &name,
-        &PatchParams::apply("relight-setup").force(),
-        &Patch::Apply(object),
-    ))
-    .await?;
-    Ok(match before {
-        None => "created",
-        Some(before)
-            if before.data.get("spec").is_some()
-                && before.data.get("spec") == after.data.get("spec") =>
-        {
-            "unchanged"
-        }
-        Some(before) if before.data == after.data => "unchanged",
-        Some(_) => "configured",
-    })
+    let options = PatchParams::apply("relight-setup").force();
+    let after = api::request(objects.patch(&name, &options, &Patch::Apply(object))).await?;
+    let Some(before) = before else { return Ok("created") };
+    let is_same = match before.data.get("spec") {
+        Some(spec) => after.data.get("spec") == Some(spec),
+        None => before.data == after.data,
+    };
+    Ok(if is_same { "unchanged" } else { "configured" })
 }
 
 async fn token(client: &Client, node: &str) -> anyhow::Result<String> {
     let token_in =
         |secret: &Secret| String::from_utf8(secret.data.as_ref()?.get("token")?.0.clone()).ok();
     let name = format!("csi-node-{node}");
-    let filled = await_condition(
-        Api::namespaced(client.clone(), NAMESPACE),
-        &name,
-        |secret: Option<&Secret>| secret.and_then(token_in).is_some(),
-    );
-    match tokio::time::timeout(TOKEN_TIMEOUT, filled).await {
-        Ok(secret) => secret?.as_ref().and_then(token_in).context("the token has gone again"),
-        Err(_) => bail!(
+    let has_token = |secret: Option<&Secret>| secret.and_then(token_in).is_some();
+    let filled = await_condition(Api::namespaced(client.clone(), NAMESPACE), &name, has_token);
+    let Ok(secret) = tokio::time::timeout(TOKEN_TIMEOUT, filled).await else {
+        bail!(
             "the Secret {NAMESPACE}/{name} got no token; check that the controller manager runs, and try again"
-        ),
-    }
+        );
+    };
+    secret?.as_ref().and_then(token_in).context("the token has gone again")
 }
 
 #[cfg(test)]

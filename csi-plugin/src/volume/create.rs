@@ -4,13 +4,11 @@ use common::disk::durable;
 use common::problem::Problem;
 
 use super::request::{BackendPlan, NodeCapabilities, SizeRange, VolumeRequest};
-use super::{delete, image, quota};
+use super::{delete, image, program, quota};
 use crate::code::Code;
 use crate::error::{Error, Result};
 use crate::kernel;
-use crate::pool::{
-    self, Backend, Claim, Filesystem, Folder, Pool, Record, Stage, Volume, VolumeId,
-};
+use crate::pool::{self, Backend, Claim, Folder, Pool, Record, Stage, Volume, VolumeId};
 use crate::quantity;
 
 #[derive(Clone, Debug, Default)]
@@ -27,8 +25,8 @@ pub fn node_capabilities(pool: &Pool) -> Result<NodeCapabilities> {
     Ok(NodeCapabilities {
         quotas: pool.quotas()?.is_some(),
         preallocation: pool.can_preallocate(),
-        mkfs_ext4: image::mkfs(Filesystem::Ext4).is_some(),
-        mkfs_xfs: image::mkfs(Filesystem::Xfs).is_some(),
+        mkfs_ext4: program::find("mkfs.ext4").is_some(),
+        mkfs_xfs: program::find("mkfs.xfs").is_some(),
     })
 }
 
@@ -77,12 +75,8 @@ pub fn create(pool: &Pool, id: &VolumeId, new_volume: &NewVolume) -> Result<Volu
         new_volume.claim.as_ref().map(|claim| format!(" for {}/{}", claim.namespace, claim.name));
     let reason = if owner.is_some() { "claim" } else { "csi-call" };
     let (owner, size) = (owner.unwrap_or_default(), quantity::exact(size));
-    pool.reporter().changed(
-        "create",
-        reason,
-        id,
-        format!("created {id}{owner}: {size}, {}", record.backend.name()),
-    );
+    let message = format!("created {id}{owner}: {size}, {}", record.backend);
+    pool.reporter().changed("create", reason, id, message);
     Ok(Volume { id: id.clone(), folder, record })
 }
 
@@ -104,14 +98,14 @@ fn build(
     size: u64,
 ) -> Result<Record> {
     let save = |backend| {
-        let (name, claim) = (new_volume.name.clone(), new_volume.claim.clone());
+        let NewVolume { name, claim, provisional, .. } = new_volume.clone();
         let record = Record {
             name,
             capacity_bytes: size,
             backend,
             claim,
             pv_uid: None,
-            provisional: new_volume.provisional,
+            provisional,
             history: Default::default(),
             has_unseen_use: false,
             has_unrecorded_change: false,

@@ -29,20 +29,18 @@ pub fn check_not_half_deleted(volume: &Volume) -> Result<()> {
         return Ok(());
     }
     let folder = text::shell_word(volume.folder.path().display());
-    Err(Problem::error(
-        Code::VolumePartlyDeleted,
-        &volume.id,
-        format!("The deletion of {} was interrupted, so files are missing.", volume.describe()),
-        format!("Let the deletion finish. To use what is left instead, run `chmod 755 {folder}`."),
-    )
-    .into())
+    let message =
+        format!("The deletion of {} was interrupted, so files are missing.", volume.describe());
+    let remedy =
+        format!("Let the deletion finish. To use what is left instead, run `chmod 755 {folder}`.");
+    Err(Problem::error(Code::VolumePartlyDeleted, &volume.id, message, remedy).into())
 }
 
 /// Removes the volume and its data, unless it is in use. It succeeds if the volume is already gone.
 pub fn delete(pool: &Pool, id: &VolumeId, why: &str) -> Result<()> {
     repair_leftovers(pool, id)?;
     let Some(volume) = pool.find(id)? else { return pool.check_others_are_available() };
-    if let Some(hold) = pool.config().deletion_hold() {
+    if let Some(hold) = pool.config.deletion_hold() {
         tracing::info!("would delete {id}: {why}");
         return Err(held_back(id, &hold));
     }
@@ -77,11 +75,8 @@ pub fn repair_leftovers(pool: &Pool, id: &VolumeId) -> Result<()> {
     if clear_leftovers(pool, id)? {
         let message =
             format!("Removed what an interrupted creation or deletion of volume {id} had left.");
-        pool.reporter().repaired(
-            "remove",
-            "leftover",
-            Problem::repaired(Code::LeftoverRemoved, id, message),
-        );
+        let repair = Problem::repaired(Code::LeftoverRemoved, id, message);
+        pool.reporter().repaired("remove", "leftover", repair);
     }
     Ok(())
 }
@@ -95,7 +90,7 @@ pub fn clear_leftovers(pool: &Pool, id: &VolumeId) -> Result<bool> {
             continue;
         };
         // No pod has seen a volume that was being made, so it holds no data.
-        if let Some(hold) = pool.config().deletion_hold().filter(|_| stage == Stage::Deleting) {
+        if let Some(hold) = pool.config.deletion_hold().filter(|_| stage == Stage::Deleting) {
             return Err(held_back(id, &hold));
         }
         // Sync the rename first. If a power cut undid it, a half-deleted volume would be live again.
@@ -121,9 +116,7 @@ pub fn clear_leftovers(pool: &Pool, id: &VolumeId) -> Result<bool> {
 pub fn check_unused(volume: &Volume) -> Result<()> {
     check_unmounted(volume, &Mounts::read()?)?;
     // A mount in another namespace shows only as a loop device that cannot be detached.
-    if matches!(volume.record.backend, Backend::Image { .. })
-        && volume.folder.image().try_exists()?
-    {
+    if volume.record.backend.is_image() && volume.folder.image().try_exists()? {
         image::release_devices(volume)?;
         let device = || Ok(image::devices(volume)?.pop().map(|device| device.path().to_owned()));
         check_detached(&volume.id, DETACH_TIMEOUT, device)?;
@@ -140,10 +133,7 @@ fn check_detached(
     let deadline = Instant::now() + timeout;
     while let Some(path) = device()? {
         if Instant::now() > deadline {
-            return Err(Error::Blocked(format!(
-                "volume {id} is in use: something has {} open",
-                path.display()
-            )));
+            return Err(in_use(id, format!("something has {} open", path.display())));
         }
         std::thread::sleep(Duration::from_millis(20));
     }
@@ -153,12 +143,13 @@ fn check_detached(
 fn check_unmounted(volume: &Volume, mounts: &Mounts) -> Result<()> {
     let (id, folder) = (&volume.id, fs_err::canonicalize(volume.folder.path())?);
     match mounts.of(id).chain(mounts.below(&folder)).next() {
-        Some(mount) => Err(Error::Blocked(format!(
-            "volume {id} is in use: {} is mounted",
-            mount.point.display()
-        ))),
+        Some(mount) => Err(in_use(id, format!("{} is mounted", mount.point.display()))),
         None => Ok(()),
     }
+}
+
+fn in_use(id: &VolumeId, how: String) -> Error {
+    Error::Blocked(format!("volume {id} is in use: {how}"))
 }
 
 #[cfg(test)]
@@ -179,7 +170,7 @@ mod tests {
     fn a_hold_keeps_a_volume_and_an_unfinished_deletion_until_it_is_lifted() {
         let (_folder, pool) = fixture();
         let Volume { id, folder, .. } = plain(&pool);
-        let dry_run = PoolConfig { dry_run: true, ..pool.config().clone() };
+        let dry_run = PoolConfig { dry_run: true, ..pool.config.clone() };
         let dry_run = Pool::inspect(&dry_run).unwrap().unwrap();
         let error = delete(&dry_run, &id, "").unwrap_err().to_string();
         assert!(error.contains("would be deleted") && error.contains("a dry run"), "{error}");
@@ -234,7 +225,7 @@ mod tests {
     fn a_volume_that_may_be_in_an_unavailable_pool_is_neither_deleted_nor_made_again() {
         let (folder, old) = fixture();
         let at = |name| folder.path().join(name);
-        let config = PoolConfig { path: at("new"), ..old.config().clone() };
+        let config = PoolConfig { path: at("new"), ..old.config.clone() };
         let id = plain(&old).id;
         fs::rename(old.path(), at("away")).unwrap();
         let pools = Pools::default().reopen(&config);

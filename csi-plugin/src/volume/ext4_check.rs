@@ -5,16 +5,16 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use common::disk::durable::{self, missing_is_fine};
 use common::problem::Problem;
 use common::report::Reporter;
 use common::text;
 
-use super::image;
+use super::program::{self, run};
 use crate::code::Code;
-use crate::error::{Error, IoContext, Result};
+use crate::error::{Error, Result};
 use crate::pool::Volume;
 
 /// The bits of e2fsck's exit code which say that it corrected errors.
@@ -31,7 +31,7 @@ pub fn check(
     device: &Path,
     replay_journal: impl FnOnce() -> bool,
 ) -> Result<Option<String>> {
-    let (Some(e2fsck), Some(e2undo)) = (image::program("e2fsck"), image::program("e2undo")) else {
+    let (Some(e2fsck), Some(e2undo)) = (program::find("e2fsck"), program::find("e2undo")) else {
         tracing::warn!("volume {} is mounted without a check; install e2fsprogs", volume.id);
         return Ok(None);
     };
@@ -91,19 +91,15 @@ impl Checker<'_> {
             && has_undo_file
             && let (1.., why) = self.undo()?
         {
-            tracing::warn!(
-                "cannot undo what e2fsck began on {name}: {}",
-                findings(&why, self.device)
-            );
+            let why = findings(&why, self.device);
+            tracing::warn!("cannot undo what e2fsck began on {name}: {why}");
         }
         self.remove_undo_file()?;
 
         let findings = findings(&output, self.device);
         if is_repaired {
-            self.report(
-                Code::FilesystemRepaired,
-                format!("Repaired the filesystem of {name}: {findings}"),
-            );
+            let message = format!("Repaired the filesystem of {name}: {findings}");
+            self.report(Code::FilesystemRepaired, message);
         } else if is_sound {
             tracing::warn!("{name} is sound, but stays flagged for a check: {findings}");
         } else if output.contains("No space left") || (code == COULD_NOT_RUN && !has_undo_file) {
@@ -141,23 +137,9 @@ impl Checker<'_> {
     }
 
     fn report(&self, code: Code, message: String) {
-        self.reporter.repaired(
-            "repair",
-            "e2fsck",
-            Problem::repaired(code, &self.volume.id, message),
-        );
+        let repair = Problem::repaired(code, &self.volume.id, message);
+        self.reporter.repaired("repair", "e2fsck", repair);
     }
-}
-
-/// Returns the program's exit code and all of its output.
-fn run(command: &mut Command, device: &Path) -> io::Result<(i32, String)> {
-    let program = command.get_program().display().to_string();
-    let output = command.arg(device).env("LC_ALL", "C").stdin(Stdio::null()).output();
-    let output = output.io_context(|| format!("run {program}"))?;
-    let code = output.status.code();
-    let code =
-        code.ok_or_else(|| io::Error::other(format!("{program} ended: {}", output.status)))?;
-    Ok((code, text::decode(&[output.stdout, output.stderr].concat())))
 }
 
 /// e2fsck's output on one line, without the device's name, which differs from one mount to the next.

@@ -12,7 +12,6 @@ use common::disk::durable::{self, missing_is_fine};
 use common::disk::lock::Lock;
 use common::disk::small_file;
 use common::problem::Problem;
-use common::report::Reporter;
 use common::{text, time};
 use rustix::io::Errno;
 
@@ -21,14 +20,14 @@ use crate::code::Code;
 use crate::error::{self, Error, IoContext, Result};
 use crate::kernel::loop_device::LoopDevice;
 use crate::kernel::mount::DetachedMount;
-use crate::pool::{Backend, Filesystem, Volume};
+use crate::pool::{Filesystem, Pool, Volume};
 
 /// The kubelet retries a mount every two minutes, and a full check of a large image takes longer. So
 /// the result of a failed check is reused for this long, unless the image changes or the node boots.
 const RECHECK_AFTER: Duration = Duration::from_secs(60 * 60);
 
 pub fn mount(
-    reporter: &Reporter,
+    pool: &Pool,
     volume: &Volume,
     filesystem: Filesystem,
     device: &LoopDevice,
@@ -38,7 +37,7 @@ pub fn mount(
         // A restored copy has its original's UUID, and XFS would refuse whichever comes second.
         let own = (filesystem == Filesystem::Xfs).then(|| "nouuid".to_owned());
         let options: Vec<_> = options.iter().cloned().chain(own).collect();
-        let mount = DetachedMount::filesystem(filesystem.name(), device.path(), &options)?;
+        let mount = DetachedMount::filesystem(&filesystem.to_string(), device.path(), &options)?;
         // Mounting succeeds even if the filesystem is mounted already and has shut down, so test it.
         rustix::fs::fstat(mount.root()?)
             .io_context(|| "read the filesystem's top folder".into())?;
@@ -57,7 +56,7 @@ pub fn mount(
             Some((cause, age)) if age < RECHECK_AFTER.min(time::uptime().unwrap_or_default()) => {
                 return Err(needs_repair(volume, filesystem, &cause).into());
             }
-            _ => ext4_check::check(reporter, volume, device.path(), || {
+            _ => ext4_check::check(pool.reporter(), volume, device.path(), || {
                 mount(&["ro".into()]).is_ok()
             })?,
         },
@@ -72,10 +71,8 @@ pub fn mount(
             }
             Err(Error::Io(error)) if may_be_damage(&error) => {
                 if !options.is_empty() && mount(&[]).is_ok() {
-                    let name = filesystem.name();
-                    return Err(Error::Invalid(format!(
-                        "{name} does not accept these mount options"
-                    )));
+                    let why = format!("{filesystem} does not accept these mount options");
+                    return Err(Error::Invalid(why));
                 }
                 let errno =
                     error::errno(&error).map_or_else(String::new, |errno| errno.to_string());
@@ -92,18 +89,18 @@ pub fn mount(
 
 /// What the last check found, with the command that repairs it, unless the image has changed since.
 pub fn damage(volume: &Volume) -> Option<Problem> {
-    let Backend::Image { filesystem } = volume.record.backend else { return None };
+    let filesystem = volume.record.backend.filesystem()?;
     noted_damage(volume).map(|(cause, _)| needs_repair(volume, filesystem, &cause))
 }
 
 fn needs_repair(volume: &Volume, filesystem: Filesystem, cause: &str) -> Problem {
-    let (kind, name) = (filesystem.name(), volume.describe());
+    let name = volume.describe();
     let image = text::shell_word(volume.folder.image().display());
     let repair = if filesystem == Filesystem::Xfs { "xfs_repair -f" } else { "e2fsck -fy" };
     Problem::error(
         Code::VolumeNeedsRepair,
         &volume.id,
-        format!("The {kind} filesystem of {name} cannot be repaired without a risk of loss, so it is not mounted ({cause})."),
+        format!("The {filesystem} filesystem of {name} cannot be repaired without a risk of loss, so it is not mounted ({cause})."),
         format!("Copy {image} to another disk first, because the repair may drop files."),
     )
     .with_command(format!("flock {image} {repair} {image}"))

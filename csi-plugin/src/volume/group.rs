@@ -14,8 +14,6 @@ use common::disk::{durable, tree};
 use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags};
 use rustix::io::Errno;
 
-use crate::error::{Error, Result};
-
 /// A file in the volume's folder that exists while some files have not been given to the group.
 pub const UNFINISHED: &str = "fsgroup-unfinished";
 
@@ -25,12 +23,12 @@ const FILE_BITS: u32 = 0o660;
 const FOLDER_BITS: u32 = 0o2770;
 
 /// Reads CSI's `volume_mount_group`, which is empty if the pod has no `fsGroup`.
-pub fn parse(text: &str) -> Result<Option<Gid>> {
+pub fn parse(text: &str) -> Result<Option<Gid>, String> {
     match text.parse() {
         _ if text.is_empty() => Ok(None),
         // To the kernel, the highest number means "no change".
         Ok(number) if number < u32::MAX => Ok(Some(Gid::from_raw(number))),
-        _ => Err(Error::Invalid(format!("volume_mount_group {text:.50?} is not a group's number"))),
+        _ => Err(format!("volume_mount_group {text:.50?} is not a group's number")),
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::io;
 
-use common::report::Reporter;
 use rustix::thread::CapabilitySet;
 
 use super::request::SizeRange;
@@ -17,10 +16,8 @@ pub fn grow(pool: &Pool, id: &VolumeId, range: SizeRange) -> Result<u64> {
     let mut volume = pool.get(id)?;
     let old = volume.record.capacity_bytes;
     if range.at_most.is_some_and(|most| most < old) {
-        return Err(Error::BadSize(format!(
-            "volume {id} has {}, and cannot shrink",
-            quantity::exact(old)
-        )));
+        let size = quantity::exact(old);
+        return Err(Error::BadSize(format!("volume {id} has {size}, and cannot shrink")));
     }
     if range.at_least <= old {
         return Ok(old);
@@ -38,7 +35,7 @@ pub fn grow(pool: &Pool, id: &VolumeId, range: SizeRange) -> Result<u64> {
             image::extend(&path, size)?;
             image::reserve_missing_blocks(pool.reporter(), &volume)?;
             drop(room);
-            grow_content(pool.reporter(), &volume, filesystem, size)?;
+            grow_content(pool, &volume, filesystem, size)?;
         }
         Backend::Quota { project } => {
             let promised = quota::check(pool, &volume.folder.data(), project)?.limit;
@@ -66,12 +63,7 @@ fn check_can_grow(filesystem: Filesystem) -> Result<()> {
 }
 
 /// Makes the devices and the filesystem as large as the file, whether or not a pod has them.
-fn grow_content(
-    reporter: &Reporter,
-    volume: &Volume,
-    filesystem: Filesystem,
-    size: u64,
-) -> Result<()> {
+fn grow_content(pool: &Pool, volume: &Volume, filesystem: Filesystem, size: u64) -> Result<()> {
     for device in image::devices(volume)? {
         device.refresh_size()?;
     }
@@ -82,7 +74,7 @@ fn grow_content(
     };
     let device = image::device(volume, filesystem, false)?;
     let number = device.number();
-    let grown = filesystem::mount(reporter, volume, filesystem, &device, &[]).and_then(|mount| {
+    let grown = filesystem::mount(pool, volume, filesystem, &device, &[]).and_then(|mount| {
         let root = mount.root()?;
         grow(&root, size / image::BLOCK)?;
         Ok(rustix::fs::syncfs(&root).io_context(|| "sync the grown filesystem".into())?)

@@ -11,9 +11,10 @@ use common::text;
 use rustix::fs::{AtFlags, StatVfs, StatVfsMountFlags};
 use rustix::io::Errno;
 
-use super::{delete, filesystem, group, image, quota};
+use super::{delete, filesystem, group, image, program, quota};
 use crate::code::Code;
 use crate::error::{IoContext, Result};
+use crate::kernel::extents;
 use crate::pool::{Backend, Filesystem, Pool, Volume, VolumeId};
 
 /// The volume's most serious problem. `mount` is any one of its mounts.
@@ -38,16 +39,14 @@ pub fn without_pv(id: &VolumeId) -> Problem {
 /// Reports a directory volume that is more than a quarter past its size. Nothing else limits it.
 pub fn overuse(volume: &Volume, used: u64) -> Option<Problem> {
     let size = volume.record.capacity_bytes;
-    (volume.record.backend == Backend::Directory && used > size.saturating_add(size / 4)).then(
-        || {
-            let (name, size) = (volume.describe(), text::size(size));
-            let message = format!(
-                "The {name} holds far more than its size of {size}, and can fill the pool."
-            );
-            let remedy = "Remove files from it, or raise its claim's request.";
-            Problem::error(Code::VolumeOverSize, &volume.id, message, remedy)
-        },
-    )
+    if volume.record.backend != Backend::Directory || used <= size.saturating_add(size / 4) {
+        return None;
+    }
+    let (name, size) = (volume.describe(), text::size(size));
+    let message =
+        format!("The {name} holds far more than its size of {size}, and can fill the pool.");
+    let remedy = "Remove files from it, or raise its claim's request.";
+    Some(Problem::error(Code::VolumeOverSize, &volume.id, message, remedy))
 }
 
 /// Checks that the volume still has its space and its limit. A mount restores both.
@@ -58,7 +57,7 @@ fn storage_problem(pool: &Pool, volume: &Volume) -> io::Result<Option<Problem>> 
             Code::VolumeSpaceNotReserved,
             "has holes in its image, so a full pool could lose its writes".into(),
         ),
-        Backend::Image { .. } if image::shares_blocks(&image)? => (
+        Backend::Image { .. } if extents::are_shared(&image)? => (
             Code::VolumeSpaceNotReserved,
             "shares blocks with a copy, so a full pool would fail its writes".into(),
         ),
@@ -76,7 +75,7 @@ fn storage_problem(pool: &Pool, volume: &Volume) -> io::Result<Option<Problem>> 
 
 fn warning(volume: &Volume) -> Option<Problem> {
     let is_ext4 = volume.record.backend == Backend::Image { filesystem: Filesystem::Ext4 };
-    let (code, what, remedy) = if is_ext4 && image::program("e2fsck").is_none() {
+    let (code, what, remedy) = if is_ext4 && program::find("e2fsck").is_none() {
         (Code::FilesystemNotChecked, "is mounted without a check", "Install e2fsprogs.")
     } else if volume.folder.path().join(group::UNFINISHED).exists() {
         let remedy = "Look for immutable or damaged files. The next mount tries again.";

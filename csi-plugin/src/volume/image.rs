@@ -5,18 +5,19 @@
 
 use std::io;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::path::Path;
+use std::process::Command;
 
 use common::disk::durable::{self, missing_is_fine};
 use common::problem::Problem;
 use common::report::Reporter;
-use common::text;
 use fs_err::os::unix::fs::{FileExt, OpenOptionsExt};
 use fs_err::{File, OpenOptions};
 use rustix::fs::{FallocateFlags, IFlags, OFlags};
 
 use super::mounts::Mounts;
+use super::program;
+use super::request::CANNOT_PREALLOCATE;
 use crate::code::Code;
 use crate::error::{Error, IoContext, Result};
 use crate::kernel::loop_device::{self, LoopDevice};
@@ -34,9 +35,7 @@ pub fn allocate(path: &Path, size: u64) -> Result<()> {
         .and_then(|flags| rustix::fs::ioctl_setflags(&file, flags | IFlags::NOCOW));
     reserve(&file, 0, size)?;
     if has_holes(path)? {
-        return Err(Error::NoRoom(
-            "the pool's filesystem cannot set space aside; put the pool on XFS or ext4".into(),
-        ));
+        return Err(Error::NoRoom(CANNOT_PREALLOCATE.into()));
     }
     Ok(())
 }
@@ -53,48 +52,21 @@ pub fn format(path: &Path, filesystem: Filesystem) -> Result<()> {
             .into(),
         Filesystem::None => return Ok(durable::sync(path)?),
     };
-    let name = filesystem.name();
-    let program =
-        mkfs(filesystem).ok_or_else(|| Error::NoRoom(format!("this node has no mkfs.{name}")))?;
-    let output = Command::new(program)
-        .args(options.split(' '))
-        .arg(path)
-        .stdin(Stdio::null())
-        .output()
-        .io_context(|| format!("run mkfs.{name}"))?;
-    if !output.status.success() {
-        let stderr = text::decode(&output.stderr);
-        return Err(io::Error::other(format!(
-            "mkfs.{name} failed ({}): {}",
-            output.status,
-            stderr.trim()
-        ))
-        .into());
+    let name = format!("mkfs.{filesystem}");
+    let mkfs =
+        program::find(&name).ok_or_else(|| Error::NoRoom(format!("this node has no {name}")))?;
+    let (code, output) = program::run(Command::new(mkfs).args(options.split(' ')), path)?;
+    if code != 0 {
+        let message = format!("{name} failed (exit status: {code}): {}", output.trim());
+        return Err(io::Error::other(message).into());
     }
     // mke2fs may zero a range by punching it, whatever it is told.
     Ok(fill(&open(path)?)?)
 }
 
-pub fn mkfs(filesystem: Filesystem) -> Option<PathBuf> {
-    program(&format!("mkfs.{}", filesystem.name()))
-}
-
-pub fn program(name: &str) -> Option<PathBuf> {
-    let path = std::env::var_os("PATH").unwrap_or_default();
-    let folders = std::env::split_paths(&path).chain(["/usr/sbin", "/sbin"].map(PathBuf::from));
-    folders
-        .map(|folder| folder.join(name))
-        .find(|program| program.is_absolute() && program.is_file())
-}
-
 pub fn has_holes(path: &Path) -> io::Result<bool> {
     let file = fs_err::symlink_metadata(path)?;
     Ok(file.blocks() * 512 < file.len())
-}
-
-/// A write to a shared block needs a new one, just as a write to a hole does.
-pub fn shares_blocks(path: &Path) -> io::Result<bool> {
-    extents::are_shared(&File::open(path)?)
 }
 
 /// Gives the image its own blocks wherever a restore or a copy left it without. The content does not
@@ -105,7 +77,7 @@ pub fn reserve_missing_blocks(reporter: &Reporter, volume: &Volume) -> io::Resul
     if has_changed {
         fill(&open(path)?)?;
     }
-    if shares_blocks(path)? {
+    if extents::are_shared(path)? {
         let file = open(path)?;
         let unshare = FallocateFlags::UNSHARE_RANGE | FallocateFlags::KEEP_SIZE;
         // This needs as much room as a copy. Without it, a write to a full pool fails with an error
@@ -173,12 +145,9 @@ pub fn device(volume: &Volume, filesystem: Filesystem, read_only: bool) -> io::R
 
 /// The devices that the volume's image is attached to, by us or by anyone.
 pub fn devices(volume: &Volume) -> io::Result<Vec<LoopDevice>> {
-    let named = loop_device::list()?
-        .into_iter()
-        .filter(|found| pool::volume_of(&found.file).as_ref() == Some(&volume.id));
-    named
-        .filter_map(|found| LoopDevice::open(found.number, &volume.folder.image()).transpose())
-        .collect()
+    let (image, mut attached) = (volume.folder.image(), loop_device::list()?);
+    attached.retain(|found| pool::volume_of(&found.file).as_ref() == Some(&volume.id));
+    attached.iter().filter_map(|found| LoopDevice::open(found.number, &image).transpose()).collect()
 }
 
 /// Detaches the image's loop devices that no mount uses.
@@ -204,11 +173,8 @@ pub fn used_when_unmounted(path: &Path, filesystem: Filesystem) -> io::Result<Op
         file.read_exact_at(&mut bytes, offset).map(|()| bytes)
     };
     // ext4 stores the low and high halves of a count in separate fields.
-    let halves = |low, high| {
-        io::Result::Ok(
-            u64::from_le_bytes(read(low)?) & 0xffff_ffff | u64::from_le_bytes(read(high)?) << 32,
-        )
-    };
+    let half = |offset| read(offset).map(|bytes| u64::from_le_bytes(bytes) & 0xffff_ffff);
+    let halves = |low, high| io::Result::Ok(half(low)? | half(high)? << 32);
     let (blocks, free) = match filesystem {
         Filesystem::Xfs => (u64::from_be_bytes(read(8)?), u64::from_be_bytes(read(144)?)),
         Filesystem::Ext4 => (halves(0x404, 0x550)?, halves(0x40c, 0x558)?),

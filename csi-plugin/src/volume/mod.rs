@@ -13,6 +13,7 @@ mod image;
 pub mod kubelet_record;
 pub mod mount_flags;
 pub mod mounts;
+mod program;
 pub mod publish;
 mod quota;
 pub mod request;

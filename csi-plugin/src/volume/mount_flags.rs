@@ -2,8 +2,6 @@
 
 use rustix::mount::MountAttrFlags as Attribute;
 
-use crate::error::{Error, Result};
-
 /// The limit for all options together, from the CSI specification.
 const SIZE_LIMIT: usize = 4 << 10;
 
@@ -46,23 +44,18 @@ impl Default for MountFlags {
 }
 
 impl MountFlags {
-    pub fn parse(options: &[String]) -> Result<Self> {
+    pub fn parse(options: &[String]) -> Result<Self, String> {
         if options.iter().map(String::len).sum::<usize>() > SIZE_LIMIT {
-            return Err(Error::Invalid(format!(
-                "the mount options are longer than the limit of {} KiB",
-                SIZE_LIMIT >> 10
-            )));
+            let limit = SIZE_LIMIT >> 10;
+            return Err(format!("the mount options are longer than the limit of {limit} KiB"));
         }
         let mut flags = Self::default();
-        let lists = options.iter().map(|list| split(list)).collect::<Result<Vec<_>>>()?;
+        let lists = options.iter().map(|list| split(list)).collect::<Result<Vec<_>, _>>()?;
         for option in lists.iter().flatten().map(String::as_str) {
             if let Some((_, clears, sets)) = GENERIC.iter().find(|(name, ..)| *name == option) {
                 flags.attributes = flags.attributes.difference(*clears).union(*sets);
-            } else if let Some(why_refused) = why_refused(option) {
-                return Err(Error::Invalid(format!(
-                    "the mount option {:?} {why_refused}; remove it",
-                    name(option)
-                )));
+            } else if let Some(why) = why_refused(option) {
+                return Err(format!("the mount option {:?} {why}; remove it", name(option)));
             } else {
                 flags.filesystem.push(option.into());
             }
@@ -79,24 +72,13 @@ impl MountFlags {
         let asked = GENERIC.iter().filter(|(_, _, sets)| self.attributes.intersects(*sets));
         asked.map(|(name, ..)| *name).filter(|name| name.starts_with("no"))
     }
-
-    /// Fails if a folder, which has no filesystem of its own, cannot have these flags.
-    pub fn check_for_folder(&self) -> Result<()> {
-        match self.filesystem.first() {
-            None => Ok(()),
-            Some(option) => Err(Error::Invalid(format!(
-                "the mount option {:?} needs the image back end",
-                name(option)
-            ))),
-        }
-    }
 }
 
 /// Splits at commas, as mount(8) does: one between double quotes, as in SELinux's `context=`, is part of
 /// its value. The quotes go, since each option reaches the kernel on its own.
-fn split(list: &str) -> Result<Vec<String>> {
+fn split(list: &str) -> Result<Vec<String>, String> {
     if list.matches('"').count() % 2 == 1 {
-        return Err(Error::Invalid("a mount option has a quote that is not closed".into()));
+        return Err("a mount option has a quote that is not closed".into());
     }
     let mut is_quoted = false;
     let options = list.split(|character| {
@@ -109,7 +91,7 @@ fn split(list: &str) -> Result<Vec<String>> {
 
 /// The option's name. Messages leave the value out, because the specification warns that it may be a
 /// secret.
-fn name(option: &str) -> &str {
+pub fn name(option: &str) -> &str {
     option.split_once('=').map_or(option, |(name, _)| name)
 }
 
@@ -134,7 +116,7 @@ mod tests {
 
     use super::*;
 
-    fn parse(options: &[&str]) -> Result<MountFlags> {
+    fn parse(options: &[&str]) -> Result<MountFlags, String> {
         MountFlags::parse(&options.iter().map(|&option| option.into()).collect::<Vec<_>>())
     }
 
@@ -156,13 +138,13 @@ mod tests {
             flags.filesystem,
             ["context=system_u:object_r:container_file_t:s0:c1,c2", "commit=30"]
         );
-        assert!(parse(&[r#"context="a,discard"#]).unwrap_err().to_string().contains("quote"));
+        assert!(parse(&[r#"context="a,discard"#]).unwrap_err().contains("quote"));
     }
 
     #[test]
     fn a_harmful_option_is_refused_by_name_and_without_its_value() {
         for option in ["discard", "nobarrier", "barrier=0", "logdev=hunter2"] {
-            let message = parse(&[option]).unwrap_err().to_string();
+            let message = parse(&[option]).unwrap_err();
             assert!(message.contains(name(option)) && !message.contains("hunter2"), "{message}");
         }
     }

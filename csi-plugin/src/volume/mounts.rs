@@ -15,8 +15,7 @@ use crate::pool::{self, VolumeId};
 #[derive(Debug)]
 pub struct Mounts {
     entries: Vec<Entry>,
-    /// Indices into `entries`, in ascending order.
-    by_volume: HashMap<VolumeId, Vec<usize>>,
+    by_volume: HashMap<VolumeId, Vec<Mount>>,
 }
 
 #[derive(Debug)]
@@ -43,11 +42,8 @@ impl Mounts {
             mounts.iter().rfind(|mount| mount.point == Path::new("/dev")).map(|mount| mount.device);
 
         let entries = mounts.into_iter().map(|mount| {
-            let node = mount
-                .root
-                .file_name()
-                .filter(|_| Some(mount.device) == dev)
-                .and_then(loop_device::number_of);
+            let name_in_dev = mount.root.file_name().filter(|_| Some(mount.device) == dev);
+            let node = name_in_dev.and_then(loop_device::number_of);
             let device = node.or(by_device.get(&mount.device).copied());
             let image = device.and_then(|number| by_number.get(&number).cloned().flatten());
             let stale = node.is_some_and(|number| !by_number.contains_key(&number));
@@ -55,9 +51,9 @@ impl Mounts {
         });
         let entries: Vec<_> = entries.collect();
         let mut by_volume: HashMap<_, Vec<_>> = HashMap::new();
-        for (place, entry) in entries.iter().enumerate() {
+        for entry in &entries {
             if let Some(id) = &entry.volume {
-                by_volume.entry(id.clone()).or_default().push(place);
+                by_volume.entry(id.clone()).or_default().push(entry.mount.clone());
             }
         }
         Self { entries, by_volume }
@@ -65,8 +61,7 @@ impl Mounts {
 
     /// Every mount of the volume or of a part of it, the kubelet's for subPaths included.
     pub fn of(&self, id: &VolumeId) -> impl Iterator<Item = &Mount> {
-        let places = self.by_volume.get(id).into_iter().flatten();
-        places.filter_map(|&place| Some(&self.entries.get(place)?.mount))
+        self.by_volume.get(id).into_iter().flatten()
     }
 
     /// The volumes that have a mount.
@@ -76,10 +71,8 @@ impl Mounts {
 
     /// Every mount on `folder` or inside it.
     pub fn below(&self, folder: &Path) -> impl Iterator<Item = &Mount> {
-        self.entries
-            .iter()
-            .map(|entry| &entry.mount)
-            .filter(move |mount| mount.point.starts_with(folder))
+        let mounts = self.entries.iter().map(|entry| &entry.mount);
+        mounts.filter(move |mount| mount.point.starts_with(folder))
     }
 
     /// The topmost mount on `point`.
@@ -112,8 +105,8 @@ pub fn real_target(path: &str) -> Result<Option<PathBuf>> {
 pub fn published_at(id: &VolumeId, path: &str) -> Result<Mount> {
     let mounts = Mounts::read()?;
     let entry = real_target(path).ok().flatten().and_then(|point| mounts.at(&point));
-    let entry = entry.filter(|entry| entry.volume.as_ref() == Some(id));
-    entry
-        .map(|entry| entry.mount.clone())
-        .ok_or_else(|| Error::NotFound(format!("volume {id} is not published at {path:?}")))
+    match entry {
+        Some(entry) if entry.volume.as_ref() == Some(id) => Ok(entry.mount.clone()),
+        _ => Err(Error::NotFound(format!("volume {id} is not published at {path:?}"))),
+    }
 }

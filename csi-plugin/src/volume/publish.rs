@@ -46,15 +46,12 @@ pub fn publish(pool: &Pool, id: &VolumeId, target: &str, wanted: &PublishOptions
         Some(entry) => return check_same(entry, &volume, wanted),
         None => {}
     }
-    wanted
-        .request
-        .check(&volume.record)
-        .map_err(|how| Error::Blocked(format!("volume {id} cannot be used so: {how}")))?;
+    let fits = wanted.request.check(&volume.record);
+    fits.map_err(|how| Error::Blocked(format!("volume {id} cannot be used so: {how}")))?;
     if let Some(other) = mounts.of(id).next().filter(|_| wanted.exclusive) {
-        return Err(Error::Blocked(format!(
-            "volume {id} is for one pod at a time, and {} has it",
-            other.point.display()
-        )));
+        let why =
+            format!("volume {id} is for one pod at a time, and {} has it", other.point.display());
+        return Err(Error::Blocked(why));
     }
 
     delete::check_not_half_deleted(&volume)?;
@@ -69,12 +66,8 @@ pub fn publish(pool: &Pool, id: &VolumeId, target: &str, wanted: &PublishOptions
             tracing::warn!("cannot undo the failed publication of {id}: {error}");
         }
     })?;
-    pool.reporter().changed(
-        "publish",
-        "csi-call",
-        id,
-        format!("published {id} at {}", target.display()),
-    );
+    let message = format!("published {id} at {}", target.display());
+    pool.reporter().changed("publish", "csi-call", id, message);
     Ok(())
 }
 
@@ -91,27 +84,20 @@ pub fn unpublish(
         // A volume whose folder was moved out of the pool cannot be recognised by its path. But the
         // kubelet uses each target for one volume only, so whatever is mounted at one of its targets
         // is that volume.
-        let is_kubelets = config
-            .kubelet_root
-            .canonicalize()
-            .is_ok_and(|root| kubelet_record::file_for(&root, &target).is_some());
+        let root = config.kubelet_root.canonicalize();
+        let is_kubelets = root.is_ok_and(|root| kubelet_record::file_for(&root, &target).is_some());
         while let Some(entry) = Mounts::read()?.at(&target) {
             let is_this = |id: &&VolumeId| {
                 entry.volume.as_ref().map_or(entry.stale || is_kubelets, |found| found == *id)
             };
             let Some(id) = id.filter(is_this) else {
-                return Err(Error::Blocked(format!(
-                    "what is mounted on {} is not this volume; unmount it",
-                    target.display()
-                )));
+                let path = target.display();
+                let why = format!("what is mounted on {path} is not this volume; unmount it");
+                return Err(Error::Blocked(why));
             };
             mount::unmount(&target)?;
-            config.context.reporter.changed(
-                "unpublish",
-                "csi-call",
-                id,
-                format!("unpublished {id} from {}", target.display()),
-            );
+            let message = format!("unpublished {id} from {}", target.display());
+            config.context.reporter.changed("unpublish", "csi-call", id, message);
             if let Some(number) = entry.device
                 && !Mounts::read()?.uses_device(number)
             {
@@ -152,14 +138,12 @@ fn check_same(entry: &Entry, volume: &Volume, wanted: &PublishOptions) -> Result
 
 fn attach(pool: &Pool, volume: &Volume, target: &Path, wanted: &PublishOptions) -> Result<()> {
     let flags = &wanted.request.flags;
-    let is_image = matches!(volume.record.backend, Backend::Image { .. });
+    let is_image = volume.record.backend.is_image();
     let source = if is_image { volume.folder.image() } else { volume.folder.data() };
     let found = missing_is_fine(fs_err::symlink_metadata(&source))?;
     if !found.is_some_and(|found| if is_image { found.is_file() } else { found.is_dir() }) {
-        return Err(Error::Blocked(format!(
-            "{} is missing or has been replaced; restore it",
-            source.display()
-        )));
+        let why = format!("{} is missing or has been replaced; restore it", source.display());
+        return Err(Error::Blocked(why));
     }
 
     let mount = match volume.record.backend {
@@ -175,7 +159,7 @@ fn attach(pool: &Pool, volume: &Volume, target: &Path, wanted: &PublishOptions) 
             // The device is writable even for a reader, because the journal may need a replay, and a
             // writer may come later.
             let device = image::device(volume, filesystem, false)?;
-            filesystem::mount(pool.reporter(), volume, filesystem, &device, &flags.filesystem)?
+            filesystem::mount(pool, volume, filesystem, &device, &flags.filesystem)?
         }
         Backend::Quota { project } => {
             // The volume is mounted even without its limit. Housekeeping reports that.
@@ -211,10 +195,8 @@ fn make_target(target: &Path, block: bool) -> Result<()> {
         Some(found) if if block { found.is_file() } else { found.is_dir() } => {}
         Some(_) => {
             let kind = if block { "a plain file" } else { "a folder" };
-            return Err(Error::Invalid(format!(
-                "the target {} exists and is not {kind}",
-                target.display()
-            )));
+            let why = format!("the target {} exists and is not {kind}", target.display());
+            return Err(Error::Invalid(why));
         }
     }
     Ok(())

@@ -51,9 +51,8 @@ pub fn restore(pool: &Pool, volume: &Volume, mut project: u32) -> io::Result<()>
     if quota::project_of(&data)? != Some(project) {
         // Use a new project, because the volume that this was copied from may still have the old one.
         project = free_project(&quotas)?;
-        volume
-            .folder
-            .save(&Record { backend: Backend::Quota { project }, ..volume.record.clone() })?;
+        let record = Record { backend: Backend::Quota { project }, ..volume.record.clone() };
+        volume.folder.save(&record)?;
         assign_tree(&data, project)?;
     }
     if quotas.usage(project)?.limit == 0 {

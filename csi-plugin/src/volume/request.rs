@@ -1,7 +1,7 @@
 //! What a caller asks for, and the choice of a back end and a size for it. Nothing here touches the
 //! disk.
 
-use super::mount_flags::MountFlags;
+use super::mount_flags::{self, MountFlags};
 use crate::error::{Error, Result};
 use crate::pool::{Backend, Filesystem, Record};
 use crate::quantity::{self, MIB};
@@ -12,8 +12,12 @@ const SMALLEST_XFS: u64 = 300 * MIB;
 /// A much smaller ext4 is made without a journal, which it needs to survive a power cut.
 const SMALLEST_EXT4: u64 = 16 * MIB;
 
+pub const CANNOT_PREALLOCATE: &str =
+    "the pool's filesystem cannot set space aside; put the pool on XFS or ext4";
+
 /// The StorageClass parameter `backend`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::EnumString)]
+#[strum(serialize_all = "lowercase")]
 pub enum BackendChoice {
     #[default]
     Auto,
@@ -32,7 +36,7 @@ pub struct VolumeRequest {
 }
 
 /// What this node can do.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct NodeCapabilities {
     pub quotas: bool,
     /// The pool can set an image's space aside.
@@ -42,8 +46,6 @@ pub struct NodeCapabilities {
 }
 
 impl NodeCapabilities {
-    pub const NONE: Self =
-        Self { quotas: false, preallocation: false, mkfs_ext4: false, mkfs_xfs: false };
     #[cfg(test)]
     pub const IMAGES: Self =
         Self { quotas: false, preallocation: true, mkfs_ext4: true, mkfs_xfs: true };
@@ -52,9 +54,7 @@ impl NodeCapabilities {
     /// node.
     fn check_image(self, filesystem: Filesystem) -> Result<()> {
         let lack = match filesystem {
-            _ if !self.preallocation => {
-                "the pool's filesystem cannot set space aside; put the pool on XFS or ext4"
-            }
+            _ if !self.preallocation => CANNOT_PREALLOCATE,
             Filesystem::Ext4 if !self.mkfs_ext4 => "this node has no mkfs.ext4; install e2fsprogs",
             Filesystem::Xfs if !self.mkfs_xfs => "this node has no mkfs.xfs; install xfsprogs",
             _ => return Ok(()),
@@ -80,7 +80,7 @@ pub enum BackendPlan {
 impl VolumeRequest {
     pub fn from_parameters<'a>(
         parameters: impl IntoIterator<Item = (&'a String, &'a String)>,
-    ) -> Result<Self> {
+    ) -> Result<Self, String> {
         let mut request = Self::default();
         for (key, value) in parameters {
             match key.as_str() {
@@ -93,9 +93,9 @@ impl VolumeRequest {
                 | "csi.storage.k8s.io/pvc/namespace"
                 | "csi.storage.k8s.io/pv/name" => {}
                 _ => {
-                    return Err(Error::Invalid(format!(
+                    return Err(format!(
                         "the parameter {key:?} is unknown; there are backend and fsType"
-                    )));
+                    ));
                 }
             }
         }
@@ -104,54 +104,42 @@ impl VolumeRequest {
 
     /// Adds a filesystem to the request. Raw block overrides a class's filesystem, because one class
     /// serves both volume modes.
-    pub fn require_filesystem(&mut self, filesystem: Option<Filesystem>) -> Result<()> {
-        match (self.filesystem, filesystem) {
-            (Some(old), Some(new)) if old != new && new != Filesystem::None => Err(Error::Invalid(
-                format!("a volume cannot be both {} and {}", old.name(), new.name()),
-            )),
-            _ => {
-                self.filesystem = filesystem.or(self.filesystem);
-                Ok(())
-            }
+    pub fn require_filesystem(&mut self, filesystem: Option<Filesystem>) -> Result<(), String> {
+        let Some(new) = filesystem else { return Ok(()) };
+        if let Some(old) = self.filesystem.filter(|old| *old != new && new != Filesystem::None) {
+            return Err(format!("a volume cannot be both {old} and {new}"));
         }
+        self.filesystem = Some(new);
+        Ok(())
     }
 
-    pub fn plan(
-        &self,
-        range: SizeRange,
-        capabilities: NodeCapabilities,
-    ) -> Result<(BackendPlan, u64)> {
+    pub fn plan(&self, range: SizeRange, node: NodeCapabilities) -> Result<(BackendPlan, u64)> {
         let fits_quota = self.check_for_folder(Some(Filesystem::Xfs));
         let plan = match self.choice {
             BackendChoice::Directory => {
-                self.check_for_folder(None).map(|()| BackendPlan::Directory)?
+                self.check_for_folder(None).map_err(Error::Invalid)?;
+                BackendPlan::Directory
             }
-            BackendChoice::Quota | BackendChoice::Auto
-                if capabilities.quotas && fits_quota.is_ok() =>
-            {
+            BackendChoice::Quota | BackendChoice::Auto if node.quotas && fits_quota.is_ok() => {
                 BackendPlan::Quota
             }
             BackendChoice::Quota => {
-                fits_quota?;
-                return Err(Error::NoRoom(
-                    "the quota back end needs a pool on XFS that is mounted with prjquota".into(),
-                ));
+                fits_quota.map_err(Error::Invalid)?;
+                let why = "the quota back end needs a pool on XFS that is mounted with prjquota";
+                return Err(Error::NoRoom(why.into()));
             }
             // XFS is preferred, because it can grow on any host, and ext4 only with CAP_SYS_RESOURCE.
             BackendChoice::Image | BackendChoice::Auto => {
-                BackendPlan::Image(match self.filesystem {
+                let filesystem = match self.filesystem {
                     Some(filesystem) => filesystem,
-                    None if capabilities.mkfs_xfs && range.choose(MIB)? >= SMALLEST_XFS => {
-                        Filesystem::Xfs
-                    }
-                    None if capabilities.mkfs_xfs && !capabilities.mkfs_ext4 => Filesystem::Xfs,
+                    None if node.mkfs_xfs && range.choose(MIB)? >= SMALLEST_XFS => Filesystem::Xfs,
+                    None if node.mkfs_xfs && !node.mkfs_ext4 => Filesystem::Xfs,
                     None => Filesystem::Ext4,
-                })
+                };
+                node.check_image(filesystem)?;
+                BackendPlan::Image(filesystem)
             }
         };
-        if let BackendPlan::Image(filesystem) = plan {
-            capabilities.check_image(filesystem)?;
-        }
         let smallest = match plan {
             BackendPlan::Image(Filesystem::Xfs) => SMALLEST_XFS,
             BackendPlan::Image(Filesystem::Ext4) => SMALLEST_EXT4,
@@ -172,38 +160,32 @@ impl VolumeRequest {
         let chosen = match self.choice {
             BackendChoice::Auto => true,
             BackendChoice::Quota => matches!(backend, Backend::Quota { .. }),
-            BackendChoice::Image => matches!(backend, Backend::Image { .. }),
+            BackendChoice::Image => backend.is_image(),
             BackendChoice::Directory => backend == Backend::Directory,
         };
         match backend {
-            _ if !chosen => Err(format!("its back end is {}", backend.name())),
+            _ if !chosen => Err(format!("its back end is {backend}")),
             _ if backend.is_block() && self.filesystem != Some(Filesystem::None) => {
                 Err("it is a raw block volume".into())
             }
-            Backend::Image { filesystem }
-                if self.filesystem.is_some_and(|wanted| wanted != filesystem) =>
-            {
-                Err(format!("it holds an {} filesystem", filesystem.name()))
+            Backend::Image { filesystem } if self.filesystem.is_some_and(|it| it != filesystem) => {
+                Err(format!("it holds an {filesystem} filesystem"))
             }
             Backend::Image { .. } => Ok(()),
-            Backend::Quota { .. } => {
-                self.check_for_folder(Some(Filesystem::Xfs)).map_err(|error| error.to_string())
-            }
-            Backend::Directory => self.check_for_folder(None).map_err(|error| error.to_string()),
+            Backend::Quota { .. } => self.check_for_folder(Some(Filesystem::Xfs)),
+            Backend::Directory => self.check_for_folder(None),
         }
     }
 
     /// `known_filesystem` is the filesystem that the folder is sure to be on.
-    fn check_for_folder(&self, known_filesystem: Option<Filesystem>) -> Result<()> {
-        match self.filesystem {
-            Some(Filesystem::None) => {
-                Err(Error::Invalid("raw block needs the image back end".into()))
-            }
-            Some(wanted) if Some(wanted) != known_filesystem => {
-                Err(Error::Invalid(format!("fsType {} needs the image back end", wanted.name())))
-            }
-            _ => self.flags.check_for_folder(),
-        }
+    fn check_for_folder(&self, known_filesystem: Option<Filesystem>) -> Result<(), String> {
+        let feature = match (self.filesystem, self.flags.filesystem.first()) {
+            (Some(Filesystem::None), _) => "raw block".into(),
+            (Some(wanted), _) if Some(wanted) != known_filesystem => format!("fsType {wanted}"),
+            (_, Some(option)) => format!("the mount option {:?}", mount_flags::name(option)),
+            (_, None) => return Ok(()),
+        };
+        Err(format!("{feature} needs the image back end"))
     }
 }
 
@@ -232,24 +214,18 @@ impl SizeRange {
     }
 }
 
-fn parse_choice(text: &str) -> Result<BackendChoice> {
-    match text.trim().to_lowercase().as_str() {
-        "auto" => Ok(BackendChoice::Auto),
-        "quota" => Ok(BackendChoice::Quota),
-        "image" => Ok(BackendChoice::Image),
-        "directory" => Ok(BackendChoice::Directory),
-        _ => Err(Error::Invalid(format!(
-            "the backend {text:?} is unknown; there are auto, quota, image and directory"
-        ))),
-    }
+fn parse_choice(text: &str) -> Result<BackendChoice, String> {
+    text.trim().to_lowercase().parse().map_err(|_| {
+        format!("the backend {text:?} is unknown; there are auto, quota, image and directory")
+    })
 }
 
-pub fn parse_filesystem(text: &str) -> Result<Option<Filesystem>> {
+pub fn parse_filesystem(text: &str) -> Result<Option<Filesystem>, String> {
     match text.trim().to_lowercase().as_str() {
         "" => Ok(None),
         "ext4" => Ok(Some(Filesystem::Ext4)),
         "xfs" => Ok(Some(Filesystem::Xfs)),
-        _ => Err(Error::Invalid(format!("the fsType {text:?} is unknown; there are ext4 and xfs"))),
+        _ => Err(format!("the fsType {text:?} is unknown; there are ext4 and xfs")),
     }
 }
 
@@ -335,7 +311,7 @@ mod tests {
             );
         }
         assert!(plan(BackendChoice::Auto, Some(Filesystem::None), 1, no_mkfs).is_ok());
-        assert!(plan(BackendChoice::Directory, None, 1, NodeCapabilities::NONE).is_ok());
+        assert!(plan(BackendChoice::Directory, None, 1, NodeCapabilities::default()).is_ok());
         let only_xfs =
             plan(BackendChoice::Auto, None, 1, NodeCapabilities { mkfs_ext4: false, ..PLAIN });
         assert_eq!(only_xfs.unwrap(), (BackendPlan::Image(Filesystem::Xfs), 300));

@@ -49,7 +49,7 @@ fn an_earlier_pool_is_served_until_its_last_volume_goes() {
     for pools in [Pools::inspect(&new), open(&new)] {
         assert_eq!(pools.holding(&id).unwrap().path(), old.path);
         assert_eq!(pools.holding(&VolumeId::for_name("c")).unwrap().path(), new.path);
-        assert_eq!(pools.ids().unwrap(), [id.clone(), other.clone()]);
+        assert_eq!(pools.ids().unwrap(), [id.clone(), other.clone()].into());
     }
 
     let old_id = Pool::inspect(&old).unwrap().unwrap().id.to_string();
@@ -107,7 +107,7 @@ fn volumes_outlast_both_files_but_a_torn_list_starts_no_pool() {
     assert!(!unmounted.path.exists());
 
     fs::write(config.path.join("pool.json"), "").unwrap();
-    assert_eq!(open(&config).ids().unwrap(), [id]);
+    assert_eq!(open(&config).ids().unwrap(), [id].into());
 }
 
 #[test]
@@ -224,7 +224,7 @@ fn after_a_partial_copy_no_copied_volume_is_ever_served_from_the_original() {
         assert_eq!([&a, &b].map(|id| pools.holding(id).unwrap().path()), [&new.path, &old.path]);
     }
     fs::remove_dir_all(new.path.join("live/a")).unwrap();
-    assert_eq!(open(&new).ids().unwrap(), [b]);
+    assert_eq!(open(&new).ids().unwrap(), [b].into());
     assert!(is_refused(&open(&old), &a, Code::VolumeMoved));
 }
 

@@ -9,7 +9,7 @@ use crate::volume::request::NodeCapabilities;
 
 fn claim() -> Value {
     json!({
-        "metadata": {"namespace": "n", "name": "c", "uid": "1", "annotations": {objects::SELECTED_NODE: "here", objects::PROVISIONER: DRIVER}},
+        "metadata": {"namespace": "n", "name": "c", "uid": "1", "annotations": {SELECTED_NODE: "here", objects::PROVISIONER: DRIVER}},
         "spec": {"storageClassName": "s", "accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "2Gi"}}},
     })
 }
@@ -115,9 +115,9 @@ fn a_claim_of_another_node_driver_or_class_is_left_alone() {
             "here",
         )
     };
-    assert!(concerns(json!({objects::SELECTED_NODE: "here"})));
-    assert!(!concerns(json!({})) && !concerns(json!({objects::SELECTED_NODE: "there"})));
-    assert!(!concerns(json!({objects::SELECTED_NODE: "here", objects::PROVISIONER: "other"})));
+    assert!(concerns(json!({SELECTED_NODE: "here"})));
+    assert!(!concerns(json!({})) && !concerns(json!({SELECTED_NODE: "there"})));
+    assert!(!concerns(json!({SELECTED_NODE: "here", objects::PROVISIONER: "other"})));
     assert_eq!(tasks(&[with(claim(), "spec", "storageClassName", json!("other"))], &[]), NOTHING);
 }
 

@@ -53,11 +53,11 @@ impl Cluster {
             volumes: pvs.iter().collect(),
             classes: vec![&class],
             capacities: None,
-            pool_summary: &PoolSummary::NO_POOL,
+            pool_summary: &PoolSummary::default(),
             synced: &Default::default(),
             safe_mode,
         });
-        tasks.retain(|task| !matches!(task, Task::PublishCapacity { .. }));
+        tasks.retain(|task| !matches!(task, Task::PublishCapacity(_)));
         tasks
     }
 
@@ -126,7 +126,7 @@ impl Cluster {
     /// What `status` says.
     async fn problems(&self) -> String {
         let pvs = NodePvs::new("here", self.pvs());
-        let problems = self.driver.read(move |pool| Ok(pvs.problems(|id| pool.find(id))));
+        let problems = self.driver.read(move |pools| Ok(pvs.problems(|id| pools.find(id))));
         problems.await.unwrap().iter().map(ToString::to_string).collect::<Vec<_>>().join("\n")
     }
 
