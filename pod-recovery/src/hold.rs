@@ -2,6 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
+/// The key of the taint that `kubectl cordon` causes.
+pub const CORDON_TAINT: &str = "node.kubernetes.io/unschedulable";
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hold {
     #[serde(default)]
@@ -26,5 +29,10 @@ pub enum Cause {
 impl Hold {
     pub fn new(cause: Cause, why: impl Into<String>) -> Self {
         Self { cause, why: why.into() }
+    }
+
+    /// The pod does not tolerate the node's taint with this key.
+    pub fn tainted(key: &str) -> Self {
+        Self::new(Cause::Unschedulable, format!("the node is cordoned or tainted ({key})"))
     }
 }

@@ -45,15 +45,15 @@ impl Daemon for Cli {
     async fn execute(self, context: &Context) -> anyhow::Result<Outcome> {
         let Self { settings, verb } = self;
         match verb {
-            Verb::Run(flags) => run::run(context, &settings, flags).await,
+            Verb::Run(flags) => run::run(context, settings, flags).await,
             Verb::Status(output) => {
-                context.print_status(status::report(context, &settings).await?, output)
+                context.print_status(status::report(context, settings).await?, output)
             }
             Verb::Boots(output) => boots::history::print(&disk::state_folder(), output),
             Verb::Dismiss { pod } => dismiss::dismiss(&settings.run_dir, &pod),
             Verb::Start { dry_run, boot_pass } => {
                 let flags = Run { flags: RunFlags { once: true, dry_run }, boot_pass };
-                run::run(context, &settings, flags).await
+                run::run(context, settings, flags).await
             }
             Verb::Stop => Ok(Outcome::Fine),
         }

@@ -5,23 +5,19 @@ use std::time::Duration;
 
 use common::problem::Problem;
 use common::report::OpenProblems;
-use common::settings::SafeMode;
 
-use crate::act::executor::Executor;
-use crate::cli::Settings;
-use crate::decide::clock::Clock;
-use crate::decide::decision::{Decision, Verdict};
-use crate::decide::{boot_pass, deletions, plan, track};
+use crate::act::{Executor, Removals};
+use crate::decide::{self, Clock, Decision, Inputs, Verdict};
+use crate::decide::{boot_pass, deletions, owners, restarts, timers};
+use crate::dismiss;
 use crate::ledger::store::Store;
 use crate::ledger::{DeletionState, HeldPod, Ledger};
 use crate::look::cluster::Cluster;
-use crate::look::holds::ThisNode;
-use crate::look::pod::Pod;
+use crate::look::{self, Pod, ThisNode};
 use crate::report::events::PodEvents;
 use crate::report::problems;
 use crate::report::rows::{Overview, PodState};
 use crate::rules::Rules;
-use crate::{dismiss, look};
 
 /// How often to look for replacements on other nodes: until the deadline, and after it.
 const FAST_LOOKUP: Duration = Duration::from_secs(5);
@@ -32,17 +28,17 @@ const SLOW_LOOKUP: Duration = Duration::from_secs(5 * 60);
 /// It also returns how long until the next deadline or grace period ends.
 pub fn evaluate<'a>(
     ledger: &mut Ledger,
-    rules: &'a Rules,
-    pods: &[&'a Pod],
+    inputs: Inputs<'a>,
     cluster: &Cluster,
-    deadline: Duration,
-    clock: Clock,
 ) -> (Vec<Decision<'a>>, Option<Duration>) {
-    let update = track::track(ledger, rules, pods, cluster, deadline, clock);
-    (ledger.timers, ledger.owners) = (update.timers, update.owners);
-    (ledger.deletions, ledger.restarts) = (update.deletions, update.restarts);
+    // The order matters: the restarts read the new timers, and the owners read the new deletions.
+    let (deletion_due, restart_due);
+    ledger.timers = timers::follow(ledger, inputs);
+    (ledger.restarts, restart_due) = restarts::follow(ledger, inputs);
+    (ledger.deletions, deletion_due) = deletions::follow(ledger, inputs, cluster);
+    ledger.owners = owners::follow(ledger, inputs);
 
-    let plan::Plan { decisions, gates } = plan::plan(ledger, rules, pods, clock);
+    let (decisions, gates) = decide::plan(ledger, inputs);
     if let Some(pass) = &mut ledger.pass {
         pass.gates.extend(gates);
     }
@@ -51,17 +47,16 @@ pub fn evaluate<'a>(
         Verdict::Wait(left) => Some(left),
         _ => None,
     });
-    let next = waits.chain(update.next_deadline).min();
+    let next = waits.chain(deletion_due).chain(restart_due).min();
     (decisions, next)
 }
 
 pub struct Reconciler<'a> {
     pub store: Store,
-    node: ThisNode<'a>,
-    settings: &'a Settings,
+    node: &'a ThisNode,
     rules: &'a Rules,
-    safe_mode: &'a SafeMode,
     executor: Executor<'a>,
+    removals: Removals,
     events: PodEvents,
     problems: OpenProblems,
     cluster: Cluster,
@@ -81,26 +76,19 @@ pub struct StepResult {
 
 impl<'a> Reconciler<'a> {
     /// With a `store` that is read-only, this is a dry run.
-    pub fn new(
-        store: Store,
-        node: ThisNode<'a>,
-        settings: &'a Settings,
-        rules: &'a Rules,
-        safe_mode: &'a SafeMode,
-    ) -> Self {
+    pub fn new(store: Store, node: &'a ThisNode, rules: &'a Rules) -> Self {
         Self {
-            executor: Executor::new(node, settings, safe_mode, store.is_read_only),
+            store,
+            node,
+            rules,
+            executor: Executor::new(node),
+            removals: Removals::default(),
             events: PodEvents::default(),
             problems: node.reporter.open_problems(),
-            cluster: Cluster::new(settings.other_nodes),
+            cluster: Cluster::new(node.settings.other_nodes),
             last_lookup: None,
             is_first_step: true,
             forces_pass: false,
-            store,
-            node,
-            settings,
-            rules,
-            safe_mode,
         }
     }
 
@@ -112,62 +100,55 @@ impl<'a> Reconciler<'a> {
     }
 
     pub async fn step(&mut self, pods: &[&Pod], clock: Clock) -> io::Result<StepResult> {
-        let (deadline, dry_run) = (self.settings.deadline, self.store.is_read_only);
+        let (node, now, dry_run) = (self.node, clock.now, self.store.is_read_only);
+        let inputs = Inputs { rules: self.rules, pods, deadline: node.settings.deadline, clock };
         if std::mem::take(&mut self.is_first_step) {
-            self.prepare_boot_pass(pods, clock.now);
+            self.prepare_boot_pass(inputs);
         }
-        let next_lookup = self.look_at_other_nodes(pods, clock.now).await;
+        // Each part of the step says when it needs the next one.
+        let mut pauses = Vec::from_iter(self.look_at_other_nodes(pods, now).await);
         let ledger = &mut self.store.ledger;
-        dismiss::apply(&self.settings.run_dir, ledger);
-        let (decisions, next_deadline) =
-            evaluate(ledger, self.rules, pods, &self.cluster, deadline, clock);
+        dismiss::apply(&node.settings.run_dir, ledger);
+        let (decisions, next_deadline) = evaluate(ledger, inputs, &self.cluster);
+        pauses.extend(next_deadline);
         if let Some(pass) = &mut ledger.pass
-            && boot_pass::waits_for_safe_mode(&decisions, self.safe_mode.reason().as_deref())
+            && boot_pass::waits_for_safe_mode(&decisions, node.safe_mode.reason().as_deref())
         {
-            pass.extended = Some(clock.now);
+            pass.extended = Some(now);
         }
 
-        let next_attempt =
-            self.executor.act_on_next(&mut self.store, &decisions, pods, clock.now).await?;
+        pauses.extend(self.executor.act_on_next(&mut self.store, inputs, &decisions).await?);
         let ledger = &mut self.store.ledger;
-        let next_poll = self.executor.continue_restarts(ledger, pods, clock.now).await;
+        if !dry_run {
+            pauses.extend(self.removals.poll(&mut ledger.restarts, pods, &node.reporter, now));
+        }
 
-        let overview = Overview::new(ledger, &decisions);
+        let overview = Overview::new(&node.name, ledger, &decisions);
         self.events.log(&overview.rows, dry_run);
-        let next_event = match dry_run {
-            true => None,
-            false => self.events.write(self.node, ledger, &overview.rows, clock.now).await,
-        };
+        if !dry_run {
+            pauses.extend(self.events.write(node, ledger, &overview.rows, now).await);
+        }
         let next_status = boot_pass::wait_for_statuses(ledger, pods, clock);
-        let is_recent = |held: &HeldPod| clock.left(deadline, held.since).is_some();
+        let is_recent = |held: &HeldPod| clock.left(inputs.deadline, held.since).is_some();
         let is_settled = next_status.is_none()
             && !overview.has(&[PodState::Restarting, PodState::Pending, PodState::Waiting])
             && (dry_run || !ledger.held.values().any(is_recent));
-        let pass_ends = self.end_pass_if_over(&decisions, is_settled, clock);
+        pauses.extend(self.end_pass_if_over(&decisions, is_settled, clock));
         self.store.save()?;
         self.report(&overview);
-
-        let pauses = [
-            next_lookup,
-            next_deadline,
-            next_attempt,
-            next_poll,
-            next_event,
-            next_status,
-            pass_ends,
-        ];
-        Ok(StepResult { overview, is_settled, pause: pauses.into_iter().flatten().min() })
+        Ok(StepResult { overview, is_settled, pause: pauses.into_iter().chain(next_status).min() })
     }
 
     /// Begins the pass if it is due, or ends one that an earlier process left open long ago.
-    fn prepare_boot_pass(&mut self, pods: &[&Pod], now: Duration) {
+    fn prepare_boot_pass(&mut self, inputs: Inputs) {
+        let (pods, now) = (inputs.pods, inputs.clock.now);
         let (ledger, clock) = (&mut self.store.ledger, Clock::at(now));
         if ledger.wants_boot_pass && (self.forces_pass || ledger.pass.is_none()) {
             ledger.pass = Some(boot_pass::begin(ledger, pods, look::dead_containers(pods), now));
         } else if ledger.open_pass().is_some()
             && boot_pass::time_left(ledger, self.rules, clock).is_none()
         {
-            let decisions = plan::plan(ledger, self.rules, pods, clock).decisions;
+            let (decisions, _) = decide::plan(ledger, Inputs { clock, ..inputs });
             ledger.pass = boot_pass::end(ledger, &decisions);
         }
     }
@@ -195,7 +176,7 @@ impl<'a> Reconciler<'a> {
         let is_urgent = ledger.deletions.values().any(|it| it.state == DeletionState::Waiting);
         let interval = if is_urgent { FAST_LOOKUP } else { SLOW_LOOKUP };
         if owners.is_empty() || self.last_lookup.is_none_or(|last| now >= last + interval) {
-            self.cluster.refresh(self.node.credential, self.node.name, &owners).await;
+            self.cluster.refresh(self.node, &owners).await;
             self.last_lookup = (!owners.is_empty()).then_some(now);
         }
         // Even between slow lookups, the next step comes after the short interval. It sends no request,

@@ -5,14 +5,14 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::bail;
-use common::api::{self, Credential, Mirror};
+use common::api::{self, Mirror};
 use common::disk::lock::Lock;
 use common::disk::{self, durable};
 use common::problem::Problem;
 use common::program::Context;
 use common::report::{OpenProblems, Outcome};
 use common::systemd::{self, Stop};
-use common::time::{self, Boot, Pace};
+use common::time::{self, Pace};
 use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::jiff::Timestamp;
 use kube::runtime::watcher;
@@ -21,11 +21,9 @@ use tokio::time::{timeout, timeout_at};
 use crate::boots::history::History;
 use crate::boots::recorder::{self, BootRecorder};
 use crate::cli::{Run, Settings};
-use crate::decide::boot_pass;
-use crate::decide::clock::Clock;
+use crate::decide::{Clock, boot_pass};
 use crate::ledger::store::Store;
-use crate::look::holds::ThisNode;
-use crate::look::{self, pod::Pod};
+use crate::look::{Pod, ThisNode};
 use crate::reconcile::{Reconciler, StepResult};
 use crate::report::problems;
 use crate::report::rows::PodState;
@@ -36,39 +34,38 @@ const REFUSAL_TIMEOUT: Duration = Duration::from_secs(10);
 /// A step is taken at least this often. It sends no request unless something is due.
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
-pub async fn run(context: &Context, settings: &Settings, run: Run) -> anyhow::Result<Outcome> {
+pub async fn run(context: &Context, settings: Settings, run: Run) -> anyhow::Result<Outcome> {
     let (flags, reporter, stop) = (run.flags, &context.reporter, Stop::listen()?);
-    let rules = rules::sources::load(context, settings)?;
+    let rules = rules::sources::load(context, &settings)?;
     let mut ignored_settings = reporter.open_problems();
     ignored_settings.set(rules.warnings.iter().cloned());
     if flags.once && !settings.api.kubeconfig.try_exists()? {
         tracing::info!("nothing to recover: {} does not exist", settings.api.kubeconfig.display());
         return Ok(Outcome::Fine);
     }
-    let (name, boot) = (&settings.node.resolve()?, Boot::now()?);
+    let node = &ThisNode::new(context, settings)?;
+    let ThisNode { name, boot, credential, settings, .. } = node;
     let _lock = if flags.dry_run { None } else { Some(lock(&settings.run_dir)?) };
-    let credential = &Credential::new(reporter, &settings.api.kubeconfig);
-    let node =
-        ThisNode { name, boot_id: &boot.id, credential, kubelet: &settings.kubelet, reporter };
 
-    let state_folder = disk::state_folder();
-    let history = History::read(&state_folder).unwrap_or_default();
-    let mut store = Store::open(&settings.run_dir, &state_folder, &boot, history.last_boot_id())?;
+    let folder = disk::state_folder();
+    let history = History::read(&folder);
+    let last_boot = history.as_ref().ok().and_then(History::last_boot_id);
+    let mut store = Store::open(&settings.run_dir, &folder, boot, last_boot)?;
     store.is_read_only = flags.dry_run;
-    let mut reconciler = Reconciler::new(store, node, settings, &rules, &context.safe_mode);
+    let mut reconciler = Reconciler::new(store, node, &rules);
     if run.boot_pass {
         reconciler.force_boot_pass(boot.uptime);
     }
     // The ledger is saved first. Once this boot is in the history, only the ledger says that a pass is due.
     reconciler.store.save()?;
     let mut boots = (context.is_service || !flags.dry_run).then(|| {
-        BootRecorder::start(&state_folder, reporter, &boot, Timestamp::now(), context.is_service)
+        BootRecorder::start(&folder, history, reporter, boot, Timestamp::now(), context.is_service)
     });
     api::report_on_node(context, credential, name);
     systemd::ready();
 
     let problem = reporter.open_problems();
-    let mut watcher = Watcher { node, settings, once: flags.once, problem, refused_since: None };
+    let mut watcher = Watcher { node, once: flags.once, problem, refused_since: None };
     let work = async {
         watcher.await_node().await?;
         watcher.follow_pods(reconciler, boots.as_mut()).await
@@ -89,18 +86,15 @@ fn lock(folder: &Path) -> anyhow::Result<Lock> {
     // `status` takes the lock for a moment, to see whether the daemon runs.
     match Lock::acquire(folder, Duration::from_millis(200)) {
         Err(error) if error.kind() == ErrorKind::WouldBlock => {
-            bail!(
-                "another copy is already running (it holds {}); stop that one first",
-                folder.display()
-            )
+            let folder = folder.display();
+            bail!("another copy is already running (it holds {folder}); stop that one first")
         }
         result => Ok(result?),
     }
 }
 
 struct Watcher<'a> {
-    node: ThisNode<'a>,
-    settings: &'a Settings,
+    node: &'a ThisNode,
     once: bool,
     /// Why the pods cannot be seen at the moment.
     problem: OpenProblems,
@@ -110,7 +104,7 @@ struct Watcher<'a> {
 impl Watcher<'_> {
     /// Waits until the Node has this boot's ID, which also proves that the Node is this machine.
     async fn await_node(&mut self) -> anyhow::Result<()> {
-        let ThisNode { name, boot_id, credential, .. } = self.node;
+        let ThisNode { name, credential, .. } = self.node;
         let config = watcher::Config::default().fields(&format!("metadata.name={name}"));
         let mut nodes = Mirror::new(credential, config, |_: &Node| true);
         loop {
@@ -120,7 +114,7 @@ impl Watcher<'_> {
                 continue;
             }
             match nodes.objects().map(|mut listed| listed.next()) {
-                Some(Some(node)) if look::reports_boot(node, boot_id) => return Ok(()),
+                Some(Some(node)) if self.node.is_boot_reported(node) => return Ok(()),
                 Some(Some(_)) => self.report_wait(problems::boot_not_reported(name)),
                 Some(None) if self.once => bail!("there is no Node {name}; check --node-name"),
                 Some(None) => self.report_wait(api::node_not_found(name)),
@@ -203,7 +197,7 @@ impl Watcher<'_> {
         if self.once && matches!(error, api::Error::BadCredential { .. }) {
             return Err(error.into());
         }
-        self.report_wait(problems::api_error(&error, self.settings));
+        self.report_wait(problems::api_error(&error, &self.node.settings));
         Ok(())
     }
 

@@ -6,12 +6,12 @@ use std::time::Duration;
 use common::problem::Problem;
 use common::report::Reporter;
 use common::time::Backoff;
-use tokio::task::JoinHandle;
+use tokio::task::JoinSet;
 
 use super::sandbox;
 use crate::code::Code;
 use crate::ledger::{Phase, Restart, Restarts};
-use crate::look::pod::Pod;
+use crate::look::Pod;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 pub const LONGEST_RETRY: Duration = Duration::from_secs(10);
@@ -21,20 +21,17 @@ pub const LONGEST_RETRY: Duration = Duration::from_secs(10);
 pub struct Removals(BTreeMap<String, Removal>);
 
 struct Removal {
-    task: JoinHandle<anyhow::Result<BTreeSet<String>>>,
+    task: Task,
     backoff: Backoff,
 }
 
-impl Drop for Removal {
-    fn drop(&mut self) {
-        self.task.abort();
-    }
-}
+/// One run of [`sandbox::remove`]. Unlike a `JoinHandle`, a set aborts its task when it is dropped.
+type Task = JoinSet<anyhow::Result<BTreeSet<String>>>;
 
 impl Removals {
     /// Keeps a task running for each restart that is stopping, including one that an earlier process
     /// began, and records the results of the tasks that have ended. Returns when to call it again.
-    pub async fn poll(
+    pub fn poll(
         &mut self,
         restarts: &mut Restarts,
         pods: &[&Pod],
@@ -51,10 +48,8 @@ impl Removals {
                 task: spawn(restart, pod, Duration::ZERO),
                 backoff: Backoff::up_to(LONGEST_RETRY),
             });
-            if !removal.task.is_finished() {
-                continue;
-            }
-            match (&mut removal.task).await.unwrap_or_else(|error| Err(error.into())) {
+            let Some(ended) = removal.task.try_join_next() else { continue };
+            match ended.unwrap_or_else(|error| Err(error.into())) {
                 Ok(containers) => {
                     let Restart { pod: name, rule, why, .. } = &*restart;
                     let message = format!("Restarted {name} in place: {why} ({rule}).");
@@ -74,14 +69,10 @@ impl Removals {
     }
 }
 
-fn spawn(
-    restart: &Restart,
-    pod: &Pod,
-    delay: Duration,
-) -> JoinHandle<anyhow::Result<BTreeSet<String>>> {
+fn spawn(restart: &Restart, pod: &Pod, delay: Duration) -> Task {
     let remove = sandbox::remove(restart.sandboxes.clone(), pod.clone());
-    tokio::spawn(async move {
+    Task::from_iter([async move {
         tokio::time::sleep(delay).await;
         remove.await
-    })
+    }])
 }

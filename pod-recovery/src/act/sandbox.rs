@@ -12,7 +12,7 @@ use futures::future::try_join_all;
 use proto::cri::{Container, RemovePodSandboxRequest, StopContainerRequest, StopPodSandboxRequest};
 
 use super::pre_stop::{self, whole_seconds};
-use crate::look::pod::Pod;
+use crate::look::Pod;
 use crate::look::runtime::{self, Client, Sandboxes};
 
 /// The kubelet's own limit for a call to the runtime.

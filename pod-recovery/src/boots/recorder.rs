@@ -1,5 +1,6 @@
 //! Keeps this boot's record up to date, in the history and on the Node.
 
+use std::io;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
@@ -40,17 +41,18 @@ pub struct BootRecorder {
 }
 
 impl BootRecorder {
-    /// Adds `boot` to the history if it is new. `now` is the time by the node's clock.
+    /// Adds `boot` to the `history` that was read from `folder`. `now` is the time by the node's clock.
     ///
     /// Only a daemon that `stays_running` can tell how the boot ends.
     pub fn start(
         folder: &Path,
+        history: io::Result<History>,
         reporter: &Reporter,
         boot: &Boot,
         now: Timestamp,
         stays_running: bool,
     ) -> Self {
-        let saved = History::read(folder).unwrap_or_else(|error| {
+        let saved = history.unwrap_or_else(|error| {
             // It may be a later release's, so it is kept.
             let (path, kept) =
                 (history::path(folder), history::path(folder).with_extension("unreadable"));
@@ -172,6 +174,7 @@ mod tests {
         let boot = Boot { id: id.into(), uptime: Duration::from_secs(uptime) };
         BootRecorder::start(
             folder,
+            History::read(folder),
             &Reporter::default(),
             &boot,
             Timestamp::UNIX_EPOCH,
@@ -260,6 +263,7 @@ mod tests {
         let (reporter, under_a_file) = (Reporter::default(), path.join("state"));
         let _recorder = BootRecorder::start(
             &under_a_file,
+            History::read(&under_a_file),
             &reporter,
             &Boot::default(),
             Timestamp::UNIX_EPOCH,

@@ -3,11 +3,10 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::clock::{CATCH_UP, Clock};
-use super::decision::Decision;
-use super::guards;
+use super::inputs::CATCH_UP;
+use super::{Clock, Decision, guards};
 use crate::ledger::{BootPass, Deletion, Ledger};
-use crate::look::pod::Pod;
+use crate::look::Pod;
 use crate::rules::{Rules, When};
 
 /// How long the pass waits for a held pod, beyond the rules' own waits. A restart weeks after the boot

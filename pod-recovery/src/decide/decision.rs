@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::look::pod::Pod;
+use crate::look::Pod;
 use crate::rules::{Method, When};
 
 #[derive(Debug)]

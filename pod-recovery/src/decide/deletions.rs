@@ -3,11 +3,11 @@
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
-use super::clock::Clock;
+use super::Inputs;
 use super::replacements::Pairing;
 use crate::ledger::{Deletion, DeletionState, Deletions, Ledger};
 use crate::look::cluster::Cluster;
-use crate::look::pod::{Owner, Pod};
+use crate::look::{Owner, Pod};
 
 /// A replacement that has not come to this node by then has probably gone to another.
 const SCHEDULING_TIME: Duration = Duration::from_secs(15);
@@ -15,20 +15,15 @@ const SCHEDULING_TIME: Duration = Duration::from_secs(15);
 const MOST_DELETIONS: usize = 1000;
 
 /// Returns the deletions with their new states, and how long until the next deadline.
-pub fn follow(
-    ledger: &Ledger,
-    pods: &[&Pod],
-    cluster: &Cluster,
-    deadline: Duration,
-    clock: Clock,
-) -> (Deletions, Option<Duration>) {
+pub fn follow(ledger: &Ledger, inputs: Inputs, cluster: &Cluster) -> (Deletions, Option<Duration>) {
+    let Inputs { pods, deadline, clock, .. } = inputs;
     let is_open = |it: &Deletion| match it.state {
         DeletionState::NotSeen => clock.now.saturating_sub(it.at) < deadline,
         _ => it.awaits_replacement(),
     };
     let by_uid: HashMap<_, _> = pods.iter().map(|&pod| (&pod.uid, pod)).collect();
     let mut pairing = Pairing::new(ledger, pods, cluster);
-    let follower = Follower { ledger, pods, cluster, deadline, clock };
+    let follower = Follower { ledger, inputs, cluster };
     let (mut deletions, mut waits) = (ledger.deletions.clone(), Vec::new());
 
     for (uid, recorded) in ledger.deletions.iter().filter(|(_, it)| is_open(it)) {
@@ -74,10 +69,8 @@ type Next = (DeletionState, Option<Duration>);
 
 struct Follower<'a> {
     ledger: &'a Ledger,
-    pods: &'a [&'a Pod],
+    inputs: Inputs<'a>,
     cluster: &'a Cluster,
-    deadline: Duration,
-    clock: Clock,
 }
 
 impl Follower<'_> {
@@ -94,18 +87,17 @@ impl Follower<'_> {
             return self.wait(deletion, "it is still terminating".into());
         };
         let Some(owner) = &deletion.owner else { return (DeletionState::NotSeen, None) };
+        let Inputs { pods, deadline, clock, .. } = self.inputs;
         let has_newer_version =
-            self.pods.iter().any(|pod| self.ledger.is_up(pod) && is_newer(pod, deletion, owner));
+            pods.iter().any(|pod| self.ledger.is_up(pod) && is_newer(pod, deletion, owner));
         if has_newer_version || self.cluster.deleted_owners.contains(&owner.uid) {
             return (DeletionState::Unwanted, None);
         }
         if deletion.state != DeletionState::NotSeen && self.would_see_replacement(deletion, owner) {
             return self.wait(deletion, format!("no replacement has come from {owner}"));
         }
-        match self.clock.left(SCHEDULING_TIME.min(self.deadline), gone_at) {
-            Some(left) if deletion.state == DeletionState::Waiting => {
-                (DeletionState::Waiting, Some(left))
-            }
+        match (&deletion.state, clock.left(SCHEDULING_TIME.min(deadline), gone_at)) {
+            (DeletionState::Waiting, Some(left)) => (DeletionState::Waiting, Some(left)),
             _ => (DeletionState::NotSeen, None),
         }
     }
@@ -123,7 +115,7 @@ impl Follower<'_> {
     /// Waits until the deadline. After that, the deletion stays overdue until it is resolved.
     fn wait(&self, deletion: &Deletion, what_is_missing: String) -> Next {
         let is_overdue = matches!(deletion.state, DeletionState::Overdue(_));
-        match self.clock.left(self.deadline, deletion.at) {
+        match self.inputs.clock.left(self.inputs.deadline, deletion.at) {
             Some(left) if !is_overdue => (DeletionState::Waiting, Some(left)),
             _ => (DeletionState::Overdue(what_is_missing), None),
         }

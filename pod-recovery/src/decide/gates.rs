@@ -1,16 +1,16 @@
 //! A gate holds back a rule's restarts until the gate's own pods are Ready.
 
-use super::clock::Clock;
-use super::decision::{Decision, Verdict};
-use super::guards;
+use super::{Decision, Inputs, Verdict, guards};
 use crate::ledger::{GateState, Ledger};
-use crate::look::pod::Pod;
+use crate::look::Pod;
 use crate::rules::{Allowed, Gate, Method, Rule, When};
 
-/// Whether `rule` waits for `gate` on this node. The gate's pod may be absent while it is replaced.
-pub fn applies(ledger: &Ledger, gate: &Gate, rule: &Rule, pods: &[&Pod]) -> bool {
-    let was_needed = ledger.pass.as_ref().is_some_and(|pass| pass.gates.contains_key(&gate.name));
-    gate.before == rule.name && (was_needed || pods.iter().any(|pod| gate.selector.matches(pod)))
+/// Whether `rule` waits for a gate on this node. The gate's pod may be absent while it is replaced.
+pub fn is_gated(ledger: &Ledger, Inputs { rules, pods, .. }: Inputs, rule: &Rule) -> bool {
+    rules.gates.iter().filter(|gate| gate.before == rule.name).any(|gate| {
+        let was_needed = ledger.pass.as_ref().is_some_and(|it| it.gates.contains_key(&gate.name));
+        was_needed || pods.iter().any(|pod| gate.selector.matches(pod))
+    })
 }
 
 /// Returns the gate's new state, or `None` if nothing has needed it in this boot.
@@ -18,9 +18,8 @@ pub fn applies(ledger: &Ledger, gate: &Gate, rule: &Rule, pods: &[&Pod]) -> bool
 /// While the gate is closed, its rule's pods are made to wait, and its own are put first in `decisions`.
 pub fn apply<'a>(
     ledger: &Ledger,
+    Inputs { pods, clock, .. }: Inputs<'a>,
     gate: &'a Gate,
-    pods: &[&'a Pod],
-    clock: Clock,
     decisions: &mut Vec<Decision<'a>>,
 ) -> Option<GateState> {
     let pass = ledger.pass.as_ref()?;
@@ -62,16 +61,10 @@ fn restart_own_pod<'a>(ledger: &Ledger, gate: &'a Gate, pod: &'a Pod) -> Option<
     let method = if is_down { Method::Delete } else { Method::InPlace };
     let was_restarted = ledger.has_deleted(&pod.uid) || ledger.restarts.contains_key(&pod.uid);
     let is_guarded = guards::forbids(method, pod, &Allowed::default()).is_some();
-    (!ledger.is_up(pod) && !was_restarted && !is_guarded).then(|| Decision {
-        pod,
-        rule: &gate.name,
-        when: When::Boot,
-        method,
-        is_down,
-        verdict: Verdict::Restart,
-        why: format!(
-            "it has not come up since the boot, and the rule {} waits for it",
-            gate.before
-        ),
-    })
+    if ledger.is_up(pod) || was_restarted || is_guarded {
+        return None;
+    }
+    let Gate { name: rule, before, .. } = gate;
+    let why = format!("it has not come up since the boot, and the rule {before} waits for it");
+    Some(Decision { pod, rule, when: When::Boot, method, is_down, verdict: Verdict::Restart, why })
 }

@@ -1,9 +1,9 @@
 //! The checks that protect a pod from a restart. Each gives its reason in words for the operator.
 
-use super::decision::Decision;
+use super::Decision;
 use crate::hold::{Cause, Hold};
 use crate::ledger::Ledger;
-use crate::look::pod::Pod;
+use crate::look::Pod;
 use crate::rules::{Allowed, Method};
 
 /// The controllers that are known to replace a pod that is deleted.

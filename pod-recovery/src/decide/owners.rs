@@ -1,10 +1,11 @@
 //! Gives up on an owner whose replacements keep failing.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::time::Duration;
 
-use crate::ledger::{Deletion, Deletions, Ledger, OwnerRecord, Owners};
-use crate::look::pod::Pod;
+use super::Inputs;
+use crate::ledger::{Ledger, OwnerRecord, Owners};
+use crate::look::Pod;
 
 const MOST_ROUNDS: u32 = 3;
 /// Failures that are further apart than this are taken to have different causes.
@@ -22,28 +23,21 @@ pub fn pods_by_owner<'a>(pods: &[&'a Pod]) -> HashMap<&'a str, Vec<&'a Pod>> {
 }
 
 /// The UID of the pod's owner, and the record to keep for it when the pod is deleted.
-pub fn after_deletion(
-    ledger: &Ledger,
-    pod: &Pod,
-    pods: &[&Pod],
-    now: Duration,
-) -> Option<(String, OwnerRecord)> {
+pub fn after_deletion(ledger: &Ledger, inputs: Inputs, pod: &Pod) -> Option<(String, OwnerRecord)> {
     let owner = &pod.owner.as_ref()?.uid;
     let mut record = ledger.owners.get(owner).cloned().unwrap_or_default();
-    record.last_deletion = now;
+    record.last_deletion = inputs.clock.now;
     if !record.original_pods.contains(&pod.uid) {
         record.rounds = record.rounds.saturating_add(1);
         record.original_pods =
-            pods.iter().filter(|it| it.belongs_to(owner)).map(|it| it.uid.clone()).collect();
+            inputs.pods.iter().filter(|it| it.belongs_to(owner)).map(|it| it.uid.clone()).collect();
     }
     Some((owner.clone(), record))
 }
 
 /// Resets the count of each owner that has made a Ready pod, and drops the records that have expired.
-pub fn review(ledger: &Ledger, deletions: &Deletions, pods: &[&Pod], now: Duration) -> Owners {
-    let by_owner = pods_by_owner(pods);
-    let awaiting = deletions.values().filter(|it| it.awaits_replacement());
-    let short: HashSet<_> = awaiting.filter_map(Deletion::owner_uid).collect();
+pub fn follow(ledger: &Ledger, inputs: Inputs) -> Owners {
+    let (by_owner, short) = (pods_by_owner(inputs.pods), ledger.short_owners());
     let mut owners = ledger.owners.clone();
     owners.retain(|uid, record| {
         let own = by_owner.get(uid.as_str()).map_or(&[][..], Vec::as_slice);
@@ -54,7 +48,7 @@ pub fn review(ledger: &Ledger, deletions: &Deletions, pods: &[&Pod], now: Durati
         }
         // A UID is never used again, so the pods that have gone can be forgotten.
         record.original_pods = originals.iter().map(|pod| pod.uid.clone()).collect();
-        let is_recent = now.saturating_sub(record.last_deletion) < RECORD_LIFETIME;
+        let is_recent = inputs.clock.now.saturating_sub(record.last_deletion) < RECORD_LIFETIME;
         short.contains(uid.as_str())
             || is_recent && (record.rounds > 0 || !originals.is_empty())
             || record.rounds >= MOST_ROUNDS && !own.is_empty()

@@ -1,31 +1,18 @@
-//! The second half of a decision: applies all the rules and gates to all the pods.
+//! Applies all the rules and gates to all the pods.
 
-use std::collections::BTreeMap;
+use super::{Decision, Inputs, gates, rule};
+use crate::ledger::{Gates, Ledger, Restart};
+use crate::look::Pod;
+use crate::rules::Method;
 
-use super::clock::Clock;
-use super::decision::Decision;
-use super::{gates, rule};
-use crate::ledger::{GateState, Ledger, Restart};
-use crate::look::pod::Pod;
-use crate::rules::{Method, Rules};
-
-pub struct Plan<'a> {
-    /// One for each pod that matches. The gates' pods come first, and the rest in the order of the rules.
-    pub decisions: Vec<Decision<'a>>,
-    /// The states to record for the gates that have been needed in this boot.
-    pub gates: BTreeMap<String, GateState>,
-}
-
-pub fn plan<'a>(ledger: &Ledger, rules: &'a Rules, pods: &[&'a Pod], clock: Clock) -> Plan<'a> {
-    let has_gate = |rule| rules.gates.iter().any(|gate| gates::applies(ledger, gate, rule, pods));
-    let gated: Vec<_> = rules.rules.iter().map(has_gate).collect();
-
+/// Returns a decision for each pod that matches, and the states of the gates that have been needed.
+///
+/// The gates' pods come first, and the rest in the order of the rules.
+pub fn plan<'a>(ledger: &Ledger, inputs: Inputs<'a>) -> (Vec<Decision<'a>>, Gates) {
     let mut decisions = Vec::new();
-    for pod in pods.iter().filter(|pod| needs_decision(ledger, pod)) {
-        let matches: Vec<_> = (rules.rules.iter().zip(&gated).enumerate())
-            .filter_map(|(order, (rule, &is_gated))| {
-                Some((order, rule::apply(ledger, rule, is_gated, rules.grace, pod, clock)?))
-            })
+    for pod in inputs.pods.iter().filter(|pod| needs_decision(ledger, pod)) {
+        let matches: Vec<_> = (inputs.rules.rules.iter().enumerate())
+            .filter_map(|(order, rule)| Some((order, rule::apply(ledger, inputs, rule, pod)?)))
             .collect();
         let is_down = matches.iter().any(|(_, it)| it.is_down && it.is_due());
         // A deletion also satisfies a rule that asks for a restart in place, so it is preferred.
@@ -36,10 +23,11 @@ pub fn plan<'a>(ledger: &Ledger, rules: &'a Rules, pods: &[&'a Pod], clock: Cloc
     decisions.sort_by_key(|(order, decision)| (*order, &decision.pod.name));
     let mut decisions = decisions.into_iter().map(|(_, decision)| decision).collect();
 
-    let gates = rules.gates.iter().filter_map(|gate| {
-        Some((gate.name.clone(), gates::apply(ledger, gate, pods, clock, &mut decisions)?))
+    let gates = inputs.rules.gates.iter().filter_map(|gate| {
+        Some((gate.name.clone(), gates::apply(ledger, inputs, gate, &mut decisions)?))
     });
-    Plan { gates: gates.collect(), decisions }
+    let gates = gates.collect();
+    (decisions, gates)
 }
 
 fn needs_decision(ledger: &Ledger, pod: &Pod) -> bool {

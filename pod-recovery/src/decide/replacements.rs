@@ -8,8 +8,8 @@ use std::collections::{HashMap, HashSet};
 
 use super::owners::pods_by_owner;
 use crate::ledger::{Deletion, DeletionState, Ledger, Replacement};
+use crate::look::Pod;
 use crate::look::cluster::Cluster;
-use crate::look::pod::Pod;
 
 /// A pod that may be a replacement: one on this node, or a rejected one that we have deleted.
 struct Candidate<'a> {

@@ -2,9 +2,8 @@
 
 use std::time::Duration;
 
-use super::clock::Clock;
-use crate::ledger::{Ledger, Phase, Restart, Restarts, Timers};
-use crate::look::pod::Pod;
+use super::{Clock, Inputs};
+use crate::ledger::{Ledger, Phase, Restart, Restarts};
 
 /// A pod that fails again after this many restarts is not helped by them.
 const MOST_IN_A_ROW: u32 = 3;
@@ -14,13 +13,8 @@ const COUNT_LIFETIME: Duration = Duration::from_secs(3600);
 /// Returns the restarts with their new phases, and how long until the next deadline.
 ///
 /// A pod that has been deleted or has finished is not expected back, so its restart is left out.
-pub fn follow(
-    ledger: &Ledger,
-    timers: &Timers,
-    pods: &[&Pod],
-    deadline: Duration,
-    clock: Clock,
-) -> (Restarts, Option<Duration>) {
+pub fn follow(ledger: &Ledger, inputs: Inputs) -> (Restarts, Option<Duration>) {
+    let Inputs { pods, deadline, clock, .. } = inputs;
     let (mut restarts, mut waits) = (Restarts::new(), Vec::new());
     for pod in pods.iter().filter(|pod| pod.is_active()) {
         let Some(mut restart) = ledger.restarts.get(&pod.uid).cloned() else { continue };
@@ -45,7 +39,7 @@ pub fn follow(
             restart.phase = Phase::Failed;
         }
         // The count expires only while the pod is in no bad state.
-        if !timers.contains_key(&pod.uid) {
+        if !ledger.timers.contains_key(&pod.uid) {
             restart.in_a_row = in_a_row(Some(&restart), clock.now);
         }
         waits.extend(left);

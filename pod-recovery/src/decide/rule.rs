@@ -2,30 +2,31 @@
 
 use std::time::Duration;
 
-use super::clock::Clock;
-use super::decision::{Decision, Verdict};
-use super::{guards, owners, restarts};
+use super::{Decision, Inputs, Verdict, gates, guards, owners, restarts};
 use crate::ledger::{Ledger, Phase};
-use crate::look::pod::Pod;
+use crate::look::Pod;
 use crate::rules::{Method, Rule, State, When};
 
 /// Returns `None` if the rule does not match the pod, or has finished with it.
-///
-/// `is_gated` says that the rule waits for a gate that has a pod on this node.
 pub fn apply<'a>(
     ledger: &Ledger,
+    inputs: Inputs,
     rule: &'a Rule,
-    is_gated: bool,
-    default_grace: Duration,
     pod: &'a Pod,
-    clock: Clock,
 ) -> Option<Decision<'a>> {
     if !rule.selector.matches(pod) || !rule.state.matches(pod) {
         return None;
     }
     let last_restart = ledger.restarts.get(&pod.uid);
     let restarts_failed = last_restart.is_some_and(restarts::has_not_helped);
-    let method = choose_method(rule, is_gated, pod, restarts_failed);
+    // The kubelet hands out devices at admission, and a restart in place keeps the same ones.
+    let needs_new_devices = pod.has_devices && gates::is_gated(ledger, inputs, rule);
+    let is_better_deleted = needs_new_devices || restarts_failed && rule.escalates(pod);
+    // A replacement has to get past webhooks, quotas and the scheduler, so a pod is deleted only if a
+    // restart in place cannot work.
+    let may_be_deleted = guards::forbids(Method::Delete, pod, &rule.allowed).is_none();
+    let needs_deletion = pod.rejected.is_some() || is_better_deleted && may_be_deleted;
+    let method = if needs_deletion { Method::Delete } else { rule.method };
 
     // A restart in place is not repeated after it has failed, and a boot rule makes only one.
     let was_final =
@@ -33,7 +34,7 @@ pub fn apply<'a>(
     if method == Method::InPlace && was_final {
         return None;
     }
-    let matched = Match { ledger, rule, default_grace, pod, clock, method, restarts_failed };
+    let matched = Match { ledger, inputs, rule, pod, method, restarts_failed };
     let (verdict, why) = match rule.when {
         When::Boot => matched.boot_verdict()?,
         When::Always => matched.verdict()?,
@@ -42,27 +43,12 @@ pub fn apply<'a>(
     Some(Decision { pod, rule: &rule.name, when: rule.when, method, is_down, verdict, why })
 }
 
-/// A replacement has to get past webhooks, quotas and the scheduler, so a pod is deleted only if a
-/// restart in place cannot work.
-fn choose_method(rule: &Rule, is_gated: bool, pod: &Pod, restarts_failed: bool) -> Method {
-    // The kubelet hands out devices at admission, and a restart in place keeps the same ones.
-    let needs_new_devices = is_gated && pod.has_devices;
-    let is_better_deleted = needs_new_devices || restarts_failed && rule.escalates(pod);
-    let may_be_deleted = guards::forbids(Method::Delete, pod, &rule.allowed).is_none();
-    if pod.rejected.is_some() || is_better_deleted && may_be_deleted {
-        Method::Delete
-    } else {
-        rule.method
-    }
-}
-
 /// A pod with a rule that matches it. Each verdict comes with its reason, in words for the operator.
 struct Match<'a> {
     ledger: &'a Ledger,
+    inputs: Inputs<'a>,
     rule: &'a Rule,
-    default_grace: Duration,
     pod: &'a Pod,
-    clock: Clock,
     method: Method,
     restarts_failed: bool,
 }
@@ -75,18 +61,12 @@ impl Match<'_> {
             return Some((Verdict::Spare, why.into()));
         };
         if let Some(why) = pass.missed.get(&self.pod.uid) {
-            return Some((
-                Verdict::Stuck,
-                format!("the boot pass ended without its restart: {why}"),
-            ));
+            let why = format!("the boot pass ended without its restart: {why}");
+            return Some((Verdict::Stuck, why));
         }
         // A guarded pod is still reported after the pass, so that `status` says why it was left alone.
         let is_of_interest = !pass.ended || self.guard().is_some();
-        if pass.first_list.contains(&self.pod.uid) && is_of_interest {
-            self.verdict()
-        } else {
-            None
-        }
+        self.verdict().filter(|_| pass.first_list.contains(&self.pod.uid) && is_of_interest)
     }
 
     fn verdict(&self) -> Option<(Verdict, String)> {
@@ -108,14 +88,14 @@ impl Match<'_> {
     fn verdict_if_allowed(&self) -> Option<(Verdict, String)> {
         let (state, symptom) = (self.rule.state, self.symptom(self.rule.state));
         let since = self.since(state)?;
-        if let Some(left) = self.clock.left(self.rule.grace, since) {
+        if let Some(left) = self.inputs.clock.left(self.rule.grace, since) {
             return Some(in_grace_period(&symptom, left));
         }
         // Before the pod's first start in this boot, a restart in place would restart nothing.
         if state == State::Any
             && self.method == Method::InPlace
             && !self.ledger.has_started(self.pod)
-            && let Some(left) = self.clock.left(self.default_grace, since)
+            && let Some(left) = self.inputs.clock.left(self.inputs.rules.grace, since)
         {
             return Some((Verdict::Wait(left), format!("{symptom}, and has not started yet")));
         }
@@ -126,14 +106,14 @@ impl Match<'_> {
     fn verdict_if_guarded(&self, guard: String) -> Option<(Verdict, String)> {
         let pod = self.pod;
         let (state, grace) = match self.rule.state {
-            State::Any if pod.unknown && !pod.finished => (State::Unknown, self.default_grace),
+            State::Any if pod.unknown && !pod.finished => (State::Unknown, self.inputs.rules.grace),
             State::Any => return Some((Verdict::Spare, guard)),
             // An owner such as a Job deals with its own finished pods.
             _ if pod.finished && pod.owner.is_some() => return Some((Verdict::Spare, guard)),
             state => (state, self.rule.grace),
         };
         let symptom = self.symptom(state);
-        Some(match self.clock.left(grace, self.since(state)?) {
+        Some(match self.inputs.clock.left(grace, self.since(state)?) {
             Some(left) => in_grace_period(&symptom, left),
             None => (Verdict::Stuck, format!("{symptom}, but {guard}")),
         })

@@ -11,12 +11,13 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::hold::Hold;
-use crate::look::pod::{Owner, Pod, PodName};
 use crate::look::runtime::Sandboxes;
+use crate::look::{Owner, Pod, PodName};
 use crate::rules::State;
 
 pub type Deletions = BTreeMap<String, Deletion>;
 pub type Restarts = BTreeMap<String, Restart>;
+pub type Gates = BTreeMap<String, GateState>;
 pub type Owners = BTreeMap<String, OwnerRecord>;
 /// Since when each pod has been in each bad state.
 pub type Timers = BTreeMap<String, BTreeMap<State, Duration>>;
@@ -54,7 +55,7 @@ pub struct BootPass {
     pub first_list: BTreeSet<String>,
     /// The last boot's containers, which the first list still showed as running.
     pub dead_containers: BTreeSet<String>,
-    pub gates: BTreeMap<String, GateState>,
+    pub gates: Gates,
     /// The pods that were still due for a restart when the pass ended, each with the reason.
     pub missed: BTreeMap<String, String>,
 }
@@ -75,7 +76,7 @@ pub struct HeldPod {
 }
 
 /// One pod's deletion. It is recorded before the request is sent.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Deletion {
     pub pod: PodName,
@@ -112,9 +113,10 @@ pub struct Replacement {
     pub name: String,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum DeletionState {
+    #[default]
     #[serde(rename = "following")]
     Waiting,
     /// The replacement with this UID is Ready.
@@ -132,7 +134,7 @@ pub enum DeletionState {
 }
 
 /// One pod's restart in place. It is recorded before the runtime is asked to stop anything.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Restart {
     pub pod: PodName,
@@ -154,9 +156,10 @@ pub struct Restart {
     pub has_event: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Phase {
+    #[default]
     Stopping,
     Starting,
     Recovered,
@@ -195,6 +198,12 @@ impl Ledger {
     pub fn has_deleted(&self, uid: &str) -> bool {
         self.deletions.get(uid).is_some_and(|deletion| deletion.confirmed)
     }
+
+    /// The UIDs of the owners that still have to replace a pod.
+    pub fn short_owners(&self) -> BTreeSet<&str> {
+        let awaiting = self.deletions.values().filter(|it| it.awaits_replacement());
+        awaiting.filter_map(Deletion::owner_uid).collect()
+    }
 }
 
 impl Deletion {
@@ -210,12 +219,7 @@ impl Deletion {
             created: pod.created.clone(),
             rejected_at: pod.rejected_at.clone(),
             at: now,
-            is_from_earlier_boot: false,
-            confirmed: false,
-            has_event: false,
-            gone_at: None,
-            replacement: None,
-            state: DeletionState::Waiting,
+            ..Self::default()
         }
     }
 
@@ -235,13 +239,10 @@ impl Restart {
             rule: rule.into(),
             why: why.into(),
             was_ready: pod.ready,
-            sandboxes: Sandboxes::default(),
             old_containers: pod.containers.iter().cloned().collect(),
-            phase: Phase::Stopping,
             since: now,
-            error: None,
             in_a_row: 1,
-            has_event: false,
+            ..Self::default()
         }
     }
 

@@ -1,6 +1,5 @@
 //! Keeps the ledger in a file under `/run`, and its unfinished deletions in one that outlasts the boot.
 
-use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -108,8 +107,7 @@ impl Unfinished {
     /// Takes every deletion of each owner that is a pod short, since the finished ones say which of its
     /// pods already replace another. Uptimes mean nothing in the next boot, so they are cleared.
     fn of(ledger: &Ledger) -> Self {
-        let awaiting = ledger.deletions.values().filter(|it| it.awaits_replacement());
-        let short: BTreeSet<_> = awaiting.filter_map(Deletion::owner_uid).collect();
+        let short = ledger.short_owners();
         let mut unfinished = Self::default();
         for (uid, deletion) in &ledger.deletions {
             if deletion.owner_uid().is_some_and(|owner| short.contains(owner)) {
@@ -139,10 +137,8 @@ pub fn read_ledger(run_dir: &Path, boot: &Boot) -> anyhow::Result<Option<Ledger>
     let path = ledger_path(run_dir);
     let stored =
         missing_is_fine(LEDGER_FORMAT.read_since::<Ledger>(1, &path)).with_context(|| {
-            format!(
-                "cannot read {} (without that file, labelled pods may restart again)",
-                path.display()
-            )
+            let path = path.display();
+            format!("cannot read {path} (without that file, labelled pods may restart again)")
         })?;
     Ok(stored.filter(|ledger| ledger.boot_id == boot.id))
 }

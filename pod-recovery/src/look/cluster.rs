@@ -6,13 +6,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use common::api::pods::{self, Among};
-use common::api::{self, Credential};
-use common::systemd;
+use common::{api, systemd};
 use k8s_openapi::api::core::v1::{Endpoints, Node};
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams};
 use kube::{Api, Client};
 
-use super::pod::{Owner, Pod};
+use super::{Owner, Pod, ThisNode};
 
 #[derive(Debug, Default)]
 pub struct Cluster {
@@ -30,19 +29,14 @@ impl Cluster {
     }
 
     /// Asks about `owners`, each with its namespace, and forgets all others.
-    pub async fn refresh(
-        &mut self,
-        credential: &Credential,
-        node: &str,
-        owners: &[(&str, &Owner)],
-    ) {
+    pub async fn refresh(&mut self, node: &ThisNode, owners: &[(&str, &Owner)]) {
         self.pods.retain(|uid, _| owners.iter().any(|(_, owner)| owner.uid == *uid));
         self.deleted_owners.clear();
         if owners.is_empty() {
             return;
         }
-        let Ok(client) = credential.client().await else { return };
-        self.has_other_nodes = self.has_other_nodes || sees_other_nodes(&client, node).await;
+        let Ok(client) = node.credential.client().await else { return };
+        self.has_other_nodes = self.has_other_nodes || sees_other_nodes(&client, &node.name).await;
         for (namespace, owner) in owners {
             systemd::alive();
             let is_own = |pod: &Pod| pod.belongs_to(&owner.uid);
@@ -92,7 +86,7 @@ mod tests {
     async fn look(objects: Vec<(&'static str, Value)>) -> Cluster {
         let owner = Owner { kind: "DaemonSet".into(), name: "agent".into(), uid: "u".into() };
         let (server, mut cluster) = (ApiServer::with(objects), Cluster::default());
-        cluster.refresh(&server.credential, "n", &[("shop", &owner)]).await;
+        cluster.refresh(&server.node(), &[("shop", &owner)]).await;
         cluster
     }
 

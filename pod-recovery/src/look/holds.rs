@@ -4,59 +4,46 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use common::api::{self, Credential};
-use common::kubelet::{Kubelet, plugin_info, plugin_registry};
-use common::report::Reporter;
+use common::kubelet::{plugin_info, plugin_registry};
 use k8s_openapi::api::core::v1::{Node, PersistentVolume, PersistentVolumeClaim, Taint};
 use k8s_openapi::api::storage::v1::CSINode;
 use kube::Api;
 
-use super::pod::Pod;
-use crate::hold::{Cause, Hold};
+use super::{Pod, ThisNode};
+use crate::hold::{CORDON_TAINT, Cause, Hold};
 
 /// For this long, one answer serves all pods.
 const CACHE_TIME: Duration = Duration::from_secs(1);
 
-/// This node, and the means to ask about it.
-#[derive(Clone, Copy)]
-pub struct ThisNode<'a> {
-    pub name: &'a str,
-    pub boot_id: &'a str,
-    pub credential: &'a Credential,
-    pub kubelet: &'a Kubelet,
-    pub reporter: &'a Reporter,
-}
-
 pub struct HoldFinder<'a> {
-    this: ThisNode<'a>,
+    this: &'a ThisNode,
     node: Option<(Instant, Node)>,
     drivers: Option<(Instant, BTreeSet<String>)>,
 }
 
 impl<'a> HoldFinder<'a> {
-    pub fn new(this: ThisNode<'a>) -> Self {
+    pub fn new(this: &'a ThisNode) -> Self {
         Self { this, node: None, drivers: None }
     }
 
     /// Why `pod` must not be restarted now. Taints do not hold a pod that `is_down`, as it has nothing to lose.
     pub async fn find(&mut self, pod: &Pod, is_down: bool) -> Result<Option<Hold>, api::Error> {
-        let ThisNode { name, boot_id, credential, .. } = self.this;
         let node = match self.node.take().filter(|(asked, _)| asked.elapsed() < CACHE_TIME) {
             Some(cached) => cached,
-            None => (Instant::now(), super::node(credential, name).await?),
+            None => (Instant::now(), self.this.get().await?),
         };
         let (_, node) = self.node.insert(node);
-        if !super::reports_boot(node, boot_id) {
+        if !self.this.is_boot_reported(node) {
             return Ok(Some(Hold::new(Cause::BootId, "the Node reports another boot")));
         }
         if let Some(taint) = blocking_taints(node).find(|taint| !is_down && !pod.tolerates(taint)) {
-            let why = format!("the node is cordoned or tainted ({})", taint.key);
-            return Ok(Some(Hold::new(Cause::Unschedulable, why)));
+            return Ok(Some(Hold::tainted(&taint.key)));
         }
         // A rejected pod has no volume left to unpublish.
         if pod.rejected.is_some() {
             return Ok(None);
         }
-        for driver in drivers_of(credential, pod).await? {
+        for driver in drivers_of(&self.this.credential, pod).await? {
             if !self.drivers().await?.contains(&driver) {
                 let why = format!(
                     "it waits for the CSI driver {driver}, without which it can neither start nor be deleted"
@@ -69,7 +56,7 @@ impl<'a> HoldFinder<'a> {
 
     /// The drivers that are registered. The CSINode alone may still list those of the last boot.
     async fn drivers(&mut self) -> Result<&BTreeSet<String>, api::Error> {
-        let ThisNode { name, credential, kubelet, .. } = self.this;
+        let ThisNode { name, credential, settings, .. } = self.this;
         let drivers = match self.drivers.take().filter(|(asked, _)| asked.elapsed() < CACHE_TIME) {
             Some(cached) => cached,
             None => {
@@ -77,7 +64,7 @@ impl<'a> HoldFinder<'a> {
                 let listed = api::request(nodes.get_opt(name)).await?;
                 let listed = listed.into_iter().flat_map(|node| node.spec.drivers);
                 let mut names: BTreeSet<_> = listed.map(|driver| driver.name).collect();
-                if kubelet.plugins_registry().is_dir() {
+                if settings.kubelet.plugins_registry().is_dir() {
                     names = &names & &live_plugins(self.this).await;
                 }
                 (Instant::now(), names)
@@ -92,15 +79,12 @@ fn blocking_taints(node: &Node) -> impl Iterator<Item = Taint> {
     let spec = node.spec.clone().unwrap_or_default();
     // A cordon sets this field first, and the taint comes a moment later.
     let cordon = (spec.unschedulable == Some(true)).then(|| Taint {
-        key: "node.kubernetes.io/unschedulable".into(),
+        key: CORDON_TAINT.into(),
         effect: "NoSchedule".into(),
         ..Taint::default()
     });
-    spec.taints
-        .into_iter()
-        .flatten()
-        .chain(cordon)
-        .filter(|taint| taint.effect != "PreferNoSchedule")
+    let taints = spec.taints.into_iter().flatten().chain(cordon);
+    taints.filter(|taint| taint.effect != "PreferNoSchedule")
 }
 
 async fn drivers_of(credential: &Credential, pod: &Pod) -> Result<Vec<String>, api::Error> {
@@ -118,8 +102,8 @@ async fn drivers_of(credential: &Credential, pod: &Pod) -> Result<Vec<String>, a
 }
 
 /// The names of the plugins that answer in the kubelet's registry.
-async fn live_plugins(ThisNode { kubelet, reporter, .. }: ThisNode<'_>) -> BTreeSet<String> {
-    let sockets = plugin_registry::scan(kubelet).unwrap_or_default().sockets;
+async fn live_plugins(ThisNode { settings, reporter, .. }: &ThisNode) -> BTreeSet<String> {
+    let sockets = plugin_registry::scan(&settings.kubelet).unwrap_or_default().sockets;
     let live = sockets.iter().filter(|socket| socket.is_live);
     let questions = live.map(|socket| reporter.time_socket_call(plugin_info::ask(&socket.path)));
     futures::future::join_all(questions).await.into_iter().flatten().map(|info| info.name).collect()
@@ -148,10 +132,9 @@ mod tests {
                 json!({"spec": {"drivers": [{"name": "present"}]}}),
             ),
         ]);
-        let (kubelet, reporter) = (&Kubelet::at(server.folder.path()), &Reporter::default());
-        let this =
-            ThisNode { name: "n", boot_id, credential: &server.credential, kubelet, reporter };
-        HoldFinder::new(this).find(pod, is_down).await.unwrap().map(|hold| hold.cause)
+        let mut this = server.node();
+        this.boot.id = boot_id.into();
+        HoldFinder::new(&this).find(pod, is_down).await.unwrap().map(|hold| hold.cause)
     }
 
     #[tokio::test]

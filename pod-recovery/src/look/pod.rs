@@ -1,6 +1,5 @@
 //! A pod, reduced to the facts that the decisions need.
 
-use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
@@ -73,7 +72,7 @@ pub struct Pod {
     tolerations: Vec<Toleration>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct PodName {
     pub namespace: String,
     pub name: String,
@@ -226,31 +225,24 @@ fn claim_name(pod: &str, volume: &api::Volume) -> Option<String> {
     named.or_else(|| volume.ephemeral.as_ref().map(|_| format!("{pod}-{}", volume.name)))
 }
 
-impl kube::Resource for Pod {
-    type DynamicType = ();
+impl k8s_openapi::Resource for Pod {
     type Scope = NamespaceResourceScope;
 
-    fn kind((): &()) -> Cow<'_, str> {
-        "Pod".into()
-    }
+    const API_VERSION: &str = "v1";
+    const GROUP: &str = "";
+    const KIND: &str = "Pod";
+    const URL_PATH_SEGMENT: &str = "pods";
+    const VERSION: &str = "v1";
+}
 
-    fn group((): &()) -> Cow<'_, str> {
-        "".into()
-    }
+impl k8s_openapi::Metadata for Pod {
+    type Ty = ObjectMeta;
 
-    fn version((): &()) -> Cow<'_, str> {
-        "v1".into()
-    }
-
-    fn plural((): &()) -> Cow<'_, str> {
-        "pods".into()
-    }
-
-    fn meta(&self) -> &ObjectMeta {
+    fn metadata(&self) -> &ObjectMeta {
         &self.meta
     }
 
-    fn meta_mut(&mut self) -> &mut ObjectMeta {
+    fn metadata_mut(&mut self) -> &mut ObjectMeta {
         &mut self.meta
     }
 }

@@ -4,8 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
-use common::grpc;
-use common::grpc::socket;
+use common::grpc::{self, socket};
 use proto::cri::runtime_service_client::RuntimeServiceClient;
 use proto::cri::{
     Container, ContainerFilter, ContainerState, ListContainersRequest, ListPodSandboxRequest,
@@ -34,16 +33,14 @@ impl Sandboxes {
         let mut failure = None;
         for endpoint in endpoints.iter().filter(|it| socket::is_served(it).unwrap_or(true)) {
             let mut client = client(endpoint);
-            let listed =
-                grpc::within(LIST_TIMEOUT, client.list_pod_sandbox(ListPodSandboxRequest {})).await;
+            let call = client.list_pod_sandbox(ListPodSandboxRequest {});
+            let listed = grpc::within(LIST_TIMEOUT, call).await;
             match listed.with_context(|| endpoint.display().to_string()) {
                 Ok(list) => {
                     let all = list.items.into_iter();
                     let own = all.filter(|it| it.metadata.as_ref().is_some_and(|it| it.uid == uid));
-                    return Ok(Self {
-                        endpoint: endpoint.clone(),
-                        ids: own.map(|it| it.id).collect(),
-                    });
+                    let ids = own.map(|it| it.id).collect();
+                    return Ok(Self { endpoint: endpoint.clone(), ids });
                 }
                 Err(error) => failure = failure.or(Some(error)),
             }

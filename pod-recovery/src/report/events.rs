@@ -9,7 +9,7 @@ use k8s_openapi::api::core::v1::ObjectReference;
 
 use super::rows::{PodRow, PodState};
 use crate::ledger::{Ledger, Phase};
-use crate::look::holds::ThisNode;
+use crate::look::ThisNode;
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(10);
 /// An owner that we have given up on may make failed pods without end.
@@ -48,7 +48,7 @@ impl PodEvents {
     /// Writes the events that are due. After a failure, it returns when to try again.
     pub async fn write(
         &mut self,
-        node: ThisNode<'_>,
+        node: &ThisNode,
         ledger: &mut Ledger,
         rows: &[PodRow],
         now: Duration,
@@ -61,7 +61,7 @@ impl PodEvents {
 
     async fn try_write(
         &mut self,
-        node: ThisNode<'_>,
+        node: &ThisNode,
         ledger: &mut Ledger,
         rows: &[PodRow],
     ) -> Result<(), api::Error> {
@@ -93,7 +93,7 @@ fn restart_without_event<'a>(ledger: &'a mut Ledger, uid: &str) -> Option<(Strin
 }
 
 async fn write_event(
-    ThisNode { name: node, credential, .. }: ThisNode<'_>,
+    ThisNode { name: node, credential, .. }: &ThisNode,
     PodRow { pod, uid, .. }: &PodRow,
     kind: &str,
     reason: &str,

@@ -9,21 +9,23 @@ use common::text::shell_word;
 
 use crate::cli::Settings;
 use crate::code::Code;
-use crate::hold::{Cause, Hold};
+use crate::hold::{CORDON_TAINT, Cause, Hold};
 use crate::ledger::{Deletion, Restart};
-use crate::look::pod::PodName;
+use crate::look::PodName;
 
 const FIND_THE_CAUSE: &str = "The pod's events give the cause.";
 
-pub fn held(pod: &PodName, Hold { cause, why }: &Hold) -> Problem {
-    let message = format!("The pod {pod} is held: {why}.");
+pub fn held(node: &str, pod: &PodName, hold: &Hold) -> Problem {
+    let message = format!("The pod {pod} is held: {}.", hold.why);
     let error = |code: Code, remedy: &str| Problem::error(code, pod, &message, remedy);
     let blocked = |remedy| error(Code::PodRestartBlocked, remedy);
-    let problem = match cause {
-        Cause::Unschedulable => error(
-            Code::NodeUnschedulable,
-            "Uncordon this node with `kubectl uncordon NODE`, or remove its taint.",
-        ),
+    let problem = match hold.cause {
+        Cause::Unschedulable if *hold == Hold::tainted(CORDON_TAINT) => {
+            error(Code::NodeUnschedulable, "Uncordon the node.")
+                .with_command(format!("kubectl uncordon {}", shell_word(node)))
+        }
+        Cause::Unschedulable => error(Code::NodeUnschedulable, "Remove that taint, or its cause.")
+            .with_command(format!("kubectl describe node {}", shell_word(node))),
         Cause::CsiDriver => error(Code::CsiDriverMissing, "Start that driver."),
         Cause::DisruptionBudget => {
             error(Code::DisruptionNotAllowed, "Relax the budget, or delete the pod by hand.")

@@ -8,9 +8,9 @@ use common::text;
 use serde::Serialize;
 
 use super::problems;
-use crate::decide::decision::{Decision, Verdict};
+use crate::decide::{Decision, Verdict};
 use crate::ledger::{Deletion, DeletionState, GateState, Ledger, Phase, Restart};
-use crate::look::pod::PodName;
+use crate::look::PodName;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
@@ -57,7 +57,8 @@ pub struct Overview {
 }
 
 impl Overview {
-    pub fn new(ledger: &Ledger, decisions: &[Decision<'_>]) -> Self {
+    /// `node` is this node's name, for the commands in the problems.
+    pub fn new(node: &str, ledger: &Ledger, decisions: &[Decision<'_>]) -> Self {
         let restarts =
             ledger.restarts.iter().map(|(uid, it)| (uid, (it.since, restart_row(uid, it))));
         let mut done: BTreeMap<_, _> = restarts.collect();
@@ -73,7 +74,7 @@ impl Overview {
         // A pod has only one row. A decision replaces what was done before, but must not hide a failure.
         let mut open = Vec::new();
         for decision in decisions.iter().filter(|it| !ledger.has_deleted(&it.pod.uid)) {
-            let row = decision_row(ledger, decision);
+            let row = decision_row(node, ledger, decision);
             match (done.get(&row.uid).map(|(_, earlier)| earlier.state), row.state) {
                 (Some(PodState::Restarting), _) => {}
                 (Some(PodState::Failed), PodState::Waiting | PodState::Spared) => {}
@@ -153,11 +154,11 @@ fn deletion_row(uid: &str, deletion: &Deletion) -> PodRow {
     PodRow { pod: pod.clone(), uid: uid.into(), rule: rule.clone(), state, reason, problem }
 }
 
-fn decision_row(ledger: &Ledger, decision: &Decision<'_>) -> PodRow {
+fn decision_row(node: &str, ledger: &Ledger, decision: &Decision<'_>) -> PodRow {
     let (pod, uid, why) = (decision.pod.name.clone(), decision.pod.uid.clone(), &decision.why);
     let (state, reason, problem) = match (decision.verdict, ledger.held.get(&uid)) {
         (Verdict::Restart, Some(held)) => {
-            (PodState::Held, &held.hold.why, Some(problems::held(&pod, &held.hold)))
+            (PodState::Held, &held.hold.why, Some(problems::held(node, &pod, &held.hold)))
         }
         (Verdict::Restart, None) => (PodState::Pending, why, None),
         (Verdict::Stuck, _) => (PodState::Stuck, why, Some(problems::stuck(&pod, why))),

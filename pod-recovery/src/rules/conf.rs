@@ -1,13 +1,11 @@
 //! Reads the `.conf` files of StarlingX's k8s-pod-recovery script.
 
-use std::path::Path;
-
 use common::problem::{CommonCode, Problem};
 
 use super::is_namespace;
 
 /// The names on the `namespace=` lines. As in the script, nothing else in a file is an error.
-pub fn namespaces(path: &Path, text: &str, warnings: &mut Vec<Problem>) -> Vec<String> {
+pub fn namespaces(path: &str, text: &str, warnings: &mut Vec<Problem>) -> Vec<String> {
     let mut names = Vec::new();
     for (number, line) in (1_u32..).zip(text.lines()) {
         let setting = line.split('#').next().and_then(|line| line.split_once('='));
@@ -19,7 +17,7 @@ pub fn namespaces(path: &Path, text: &str, warnings: &mut Vec<Problem>) -> Vec<S
             if is_namespace(name) {
                 names.push(name.to_owned());
             } else {
-                let place = format!("{}:{number}", path.display());
+                let place = format!("{path}:{number}");
                 let message =
                     format!("{place}: {name:?} is ignored, as it is not a namespace's name.");
                 let remedy = "Correct or remove it.";

@@ -1,29 +1,43 @@
 //! Parses the rules files. Each TOML table adds a rule or a gate, or changes some keys of an earlier one.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use common::settings::UsageError;
+use common::settings::{UsageError, flags};
 use serde::Deserialize;
 use toml::Spanned;
 
 use super::{Allowed, Gate, Method, Rule, Rules, Selector, State, When, conf, is_namespace};
 
-const DEFAULTS: &str = include_str!("../../defaults.toml");
+const DEFAULTS: (&str, &str) = ("defaults.toml", include_str!("../../defaults.toml"));
 
 /// The built-in rules, as changed by the `.toml` and `.conf` files. Each file is a path and its text.
-pub fn parse(
-    tomls: &[(PathBuf, String)],
-    confs: &[(PathBuf, String)],
-    grace: Duration,
-) -> Result<Rules, UsageError> {
-    let mut tables = Tables::default();
-    tables.add(Path::new("defaults.toml"), DEFAULTS)?;
-    for (path, text) in tomls {
-        tables.add(path, text)?;
+pub fn parse(files: &[(&str, &str)], grace: Duration) -> Result<Rules, UsageError> {
+    let (confs, tomls): (Vec<_>, Vec<_>) = files.iter().partition(|(path, _)| is_conf(path));
+    let (mut rule_tables, mut gate_tables) = (Vec::new(), Vec::new());
+    for (path, text) in [DEFAULTS].into_iter().chain(tomls) {
+        let place = |offset: usize| {
+            let line = 1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
+            format!("{path}:{line}")
+        };
+        let mistake = |error: toml::de::Error| {
+            let place = place(error.span().map_or(0, |span| span.start));
+            UsageError(format!("{place}: {}", error.message().trim()))
+        };
+        // The keys are checked before they are merged, while a mistake can still be given its line.
+        toml::from_str::<File<RuleKeys, GateKeys>>(text).map_err(mistake)?;
+        let file: File<toml::Table, toml::Table> = toml::from_str(text).map_err(mistake)?;
+        merge(&mut rule_tables, file.rules, place);
+        merge(&mut gate_tables, file.gates, place);
     }
-    let mut rules = tables.validate(grace)?;
+
+    let mut rules = Rules { rules: Vec::new(), gates: Vec::new(), grace, warnings: Vec::new() };
+    for table in &rule_tables {
+        rules.rules.extend(rule(table, grace).map_err(|why| table.mistake(&why))?);
+    }
+    for table in &gate_tables {
+        rules.gates.extend(gate(table, &rule_tables).map_err(|why| table.mistake(&why))?);
+    }
     for (path, text) in confs {
         let names = conf::namespaces(path, text, &mut rules.warnings);
         if let Some(rule) = rules.rules.iter_mut().find(|rule| rule.name == "unknown") {
@@ -33,37 +47,41 @@ pub fn parse(
     Ok(rules)
 }
 
+pub fn is_conf(path: &str) -> bool {
+    path.ends_with(".conf")
+}
+
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct File {
-    #[serde(default)]
-    rules: BTreeMap<Spanned<String>, RuleKeys>,
-    #[serde(default)]
-    gates: BTreeMap<Spanned<String>, GateKeys>,
+struct File<R, G> {
+    #[serde(default = "BTreeMap::new")]
+    rules: BTreeMap<Spanned<String>, R>,
+    #[serde(default = "BTreeMap::new")]
+    gates: BTreeMap<Spanned<String>, G>,
 }
 
 #[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(default, deny_unknown_fields)]
 struct RuleKeys {
     enabled: Option<bool>,
     namespaces: Option<Vec<Namespace>>,
-    labels: Option<BTreeMap<String, String>>,
+    labels: BTreeMap<String, String>,
     state: Option<State>,
     when: Option<When>,
     grace: Option<Period>,
     action: Option<Method>,
     escalate: Option<Vec<Namespace>>,
-    bare: Option<bool>,
-    owners: Option<Vec<String>>,
+    bare: bool,
+    owners: Vec<String>,
 }
 
 #[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(default, deny_unknown_fields)]
 struct GateKeys {
     enabled: Option<bool>,
     before: Option<String>,
     namespaces: Option<Vec<Namespace>>,
-    labels: Option<BTreeMap<String, String>>,
+    labels: BTreeMap<String, String>,
     timeout: Option<Period>,
 }
 
@@ -91,110 +109,46 @@ impl TryFrom<String> for Period {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        let period = common::settings::flags::duration(&text);
-        period
-            .map(Self)
-            .map_err(|_| format!("{text:?} is not a duration, such as \"30s\" or \"5m\""))
+        let mistake = |_| format!("{text:?} is not a duration, such as \"30s\" or \"5m\"");
+        flags::duration(&text).map(Self).map_err(mistake)
     }
 }
 
-trait Keys: Default {
-    /// Fills the keys that are not set here from an earlier table of the same name.
-    fn merge(self, earlier: Self) -> Self;
-}
-
-impl Keys for RuleKeys {
-    fn merge(self, earlier: Self) -> Self {
-        Self {
-            enabled: self.enabled.or(earlier.enabled),
-            namespaces: self.namespaces.or(earlier.namespaces),
-            labels: self.labels.or(earlier.labels),
-            state: self.state.or(earlier.state),
-            when: self.when.or(earlier.when),
-            grace: self.grace.or(earlier.grace),
-            action: self.action.or(earlier.action),
-            escalate: self.escalate.or(earlier.escalate),
-            bare: self.bare.or(earlier.bare),
-            owners: self.owners.or(earlier.owners),
-        }
-    }
-}
-
-impl Keys for GateKeys {
-    fn merge(self, earlier: Self) -> Self {
-        Self {
-            enabled: self.enabled.or(earlier.enabled),
-            before: self.before.or(earlier.before),
-            namespaces: self.namespaces.or(earlier.namespaces),
-            labels: self.labels.or(earlier.labels),
-            timeout: self.timeout.or(earlier.timeout),
-        }
-    }
-}
-
-struct Table<K> {
+/// The keys of one rule or gate, merged from all the tables with its name.
+struct Table {
     name: String,
-    /// `FILE:LINE` of the last table with this name.
+    /// `FILE:LINE` of the last of those tables.
     place: String,
-    keys: K,
+    keys: toml::Table,
 }
 
-/// The rules and gates before they are validated, in the order in which they first appeared.
-#[derive(Default)]
-struct Tables {
-    rules: Vec<Table<RuleKeys>>,
-    gates: Vec<Table<GateKeys>>,
-}
-
-impl Tables {
-    fn add(&mut self, path: &Path, text: &str) -> Result<(), UsageError> {
-        let place = |offset: usize| {
-            let line = 1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
-            format!("{}:{line}", path.display())
-        };
-        let file: File = toml::from_str(text).map_err(|error| {
-            let place = place(error.span().map_or(0, |span| span.start));
-            UsageError(format!("{place}: {}", error.message().trim()))
-        })?;
-        merge(&mut self.rules, file.rules, place);
-        merge(&mut self.gates, file.gates, place);
-        Ok(())
-    }
-
-    fn validate(self, grace: Duration) -> Result<Rules, UsageError> {
-        let names: BTreeSet<_> = self.rules.iter().map(|table| table.name.clone()).collect();
-        let mut rules = Rules { rules: Vec::new(), gates: Vec::new(), grace, warnings: Vec::new() };
-        for Table { name, place, keys } in self.rules {
-            let made = rule(name, keys, grace);
-            rules.rules.extend(made.map_err(|problem| UsageError(format!("{place}: {problem}")))?);
-        }
-        for Table { name, place, keys } in self.gates {
-            let made = gate(name, keys, &names);
-            rules.gates.extend(made.map_err(|problem| UsageError(format!("{place}: {problem}")))?);
-        }
-        Ok(rules)
+impl Table {
+    fn mistake(&self, why: &str) -> UsageError {
+        UsageError(format!("{}: {why}", self.place))
     }
 }
 
-fn merge<K: Keys>(
-    tables: &mut Vec<Table<K>>,
-    new: BTreeMap<Spanned<String>, K>,
+/// Adds a file's tables to those of the earlier files. They stay in the order in which they first appeared.
+fn merge(
+    tables: &mut Vec<Table>,
+    new: BTreeMap<Spanned<String>, toml::Table>,
     place: impl Fn(usize) -> String,
 ) {
-    let mut new: Vec<_> = new.into_iter().collect();
+    let mut new = Vec::from_iter(new);
     new.sort_by_key(|(name, _)| name.span().start);
     for (name, keys) in new {
         let (place, name) = (place(name.span().start), name.into_inner());
-        match tables.iter_mut().find(|table| table.name == name) {
-            Some(table) => {
-                *table = Table { name, place, keys: keys.merge(std::mem::take(&mut table.keys)) }
-            }
-            None => tables.push(Table { name, place, keys }),
+        if let Some(earlier) = tables.iter_mut().find(|table| table.name == name) {
+            earlier.place = place;
+            earlier.keys.extend(keys);
+        } else {
+            tables.push(Table { name, place, keys });
         }
     }
 }
 
-fn rule(name: String, keys: RuleKeys, grace: Duration) -> Result<Option<Rule>, String> {
+fn rule(Table { name, keys, .. }: &Table, grace: Duration) -> Result<Option<Rule>, String> {
+    let keys = RuleKeys::deserialize(keys.clone()).map_err(|error| error.to_string())?;
     let Some((namespaces, state)) = keys.namespaces.zip(keys.state) else {
         return Err(format!(
             "there is no rule {name} to change, and a new one needs `namespaces` and `state`"
@@ -207,35 +161,30 @@ fn rule(name: String, keys: RuleKeys, grace: Duration) -> Result<Option<Rule>, S
         State::Rejected => (When::Always, Duration::ZERO),
     };
     let rule = Rule {
-        name,
+        name: name.clone(),
         selector: selector(namespaces, keys.labels),
         state,
         when: keys.when.unwrap_or(default_when),
         grace: keys.grace.map_or(default_grace, |period| period.0),
         method: keys.action.unwrap_or(Method::InPlace),
-        escalate: keys.escalate.map(|namespaces| selector(namespaces, None)),
-        allowed: Allowed {
-            bare: keys.bare.unwrap_or(false),
-            owners: keys.owners.unwrap_or_default(),
-        },
+        escalate: keys.escalate.map(|namespaces| selector(namespaces, BTreeMap::new())),
+        allowed: Allowed { bare: keys.bare, owners: keys.owners },
     };
-    match (state, rule.when, &rule.selector) {
-        _ if keys.enabled == Some(false) => Ok(None),
-        (State::Any, When::Always, _) => {
-            Err("with state = \"any\" it would restart its pods without end; set when = \"boot\""
-                .into())
-        }
-        (State::Any, _, Selector { namespaces, labels })
-            if namespaces.contains("*") && labels.is_empty() =>
-        {
-            Err("it would restart every pod on the node; give `labels`, or name the namespaces"
-                .into())
-        }
-        _ => Ok(Some(rule)),
+    let selects_all = rule.selector.namespaces.contains("*") && rule.selector.labels.is_empty();
+    if keys.enabled == Some(false) {
+        Ok(None)
+    } else if state == State::Any && rule.when == When::Always {
+        Err("with state = \"any\" it would restart its pods without end; set when = \"boot\""
+            .into())
+    } else if state == State::Any && selects_all {
+        Err("it would restart every pod on the node; give `labels`, or name the namespaces".into())
+    } else {
+        Ok(Some(rule))
     }
 }
 
-fn gate(name: String, keys: GateKeys, rules: &BTreeSet<String>) -> Result<Option<Gate>, String> {
+fn gate(Table { name, keys, .. }: &Table, rules: &[Table]) -> Result<Option<Gate>, String> {
+    let keys = GateKeys::deserialize(keys.clone()).map_err(|error| error.to_string())?;
     let (Some(before), Some(namespaces), Some(timeout)) =
         (keys.before, keys.namespaces, keys.timeout)
     else {
@@ -245,19 +194,16 @@ fn gate(name: String, keys: GateKeys, rules: &BTreeSet<String>) -> Result<Option
     };
     match selector(namespaces, keys.labels) {
         _ if keys.enabled == Some(false) => Ok(None),
-        _ if !rules.contains(&before) => {
+        _ if !rules.iter().any(|rule| rule.name == before) => {
             Err(format!("`before` names {before:?}, which is not a rule"))
         }
         selector if selector.labels.is_empty() => Err("a gate needs `labels`".into()),
-        selector => Ok(Some(Gate { name, before, selector, timeout: timeout.0 })),
+        selector => Ok(Some(Gate { name: name.clone(), before, selector, timeout: timeout.0 })),
     }
 }
 
-fn selector(namespaces: Vec<Namespace>, labels: Option<BTreeMap<String, String>>) -> Selector {
-    Selector {
-        namespaces: namespaces.into_iter().map(|name| name.0).collect(),
-        labels: labels.unwrap_or_default(),
-    }
+fn selector(namespaces: Vec<Namespace>, labels: BTreeMap<String, String>) -> Selector {
+    Selector { namespaces: namespaces.into_iter().map(|name| name.0).collect(), labels }
 }
 
 #[cfg(test)]
@@ -271,11 +217,7 @@ mod tests {
     const GRACE: Duration = Duration::from_secs(180);
 
     fn parse(toml: &str, conf: &[u8]) -> Result<Rules, UsageError> {
-        super::parse(
-            &[("my.toml".into(), toml.into())],
-            &[("old.conf".into(), text::decode(conf))],
-            GRACE,
-        )
+        super::parse(&[("my.toml", toml), ("old.conf", &text::decode(conf))], GRACE)
     }
 
     #[test]
@@ -290,6 +232,16 @@ mod tests {
             [("restart-on-reboot", 0), ("unknown", 5), ("rejected", 0), ("zebra", 180), ("ant", 0)]
         );
         assert!(rules[1].selector.namespaces.contains("openstack") && gates.is_empty());
+    }
+
+    #[test]
+    fn a_later_file_replaces_only_the_keys_that_it_gives_and_each_of_them_whole() {
+        let first = "[rules.new]\nnamespaces = ['a']\nlabels = { old = 'x' }\nbare = true";
+        let second = "[rules.new]\nstate = 'any'\nlabels = { new = 'y' }";
+        let rules = super::parse(&[("1.toml", first), ("2.toml", second)], GRACE).unwrap().rules;
+        let rule = rules.last().unwrap();
+        assert!(rule.allowed.bare && rule.selector.namespaces.contains("a"));
+        assert_eq!(Vec::from_iter(rule.selector.labels.keys()), ["new"]);
     }
 
     #[test]

@@ -10,7 +10,7 @@ use std::time::Duration;
 use common::problem::Problem;
 use serde::{Deserialize, Serialize};
 
-use crate::look::pod::Pod;
+use crate::look::Pod;
 
 #[derive(Debug)]
 pub struct Rules {

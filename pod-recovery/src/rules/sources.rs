@@ -91,21 +91,23 @@ impl Sources {
         if let Some(rules) = parse(earlier, grace).ok().filter(|_| !earlier.is_empty()) {
             return Ok(rules);
         }
-        let (confs, mut valid) = (with_extension(&self.files, "conf"), Vec::new());
-        let tomls = with_extension(&self.files, "toml");
-        let mut all: Vec<_> = tomls
-            .iter()
-            .flat_map(|(path, text)| tables(text).into_iter().map(|table| (path.clone(), table)))
-            .collect();
+        let (mut valid, mut all) = (Vec::new(), Vec::new());
+        for (path, text) in &self.files {
+            if file::is_conf(path) {
+                valid.push((path.as_str(), text.as_str()));
+            } else {
+                all.extend(tables(text).into_iter().map(|table| (path, table)));
+            }
+        }
         // A gate is valid only once its rule is known.
         all.sort_by_key(|(_, table)| table.trim_start().starts_with("[gates"));
-        for table in all {
-            valid.push(table);
-            if file::parse(&valid, &[], grace).is_err() {
+        for (path, table) in &all {
+            valid.push((path, table));
+            if file::parse(&valid, grace).is_err() {
                 valid.pop();
             }
         }
-        file::parse(&valid, &confs, grace)
+        file::parse(&valid, grace)
     }
 }
 
@@ -129,12 +131,7 @@ fn tables(toml: &str) -> Vec<String> {
 }
 
 fn parse(files: &Files, grace: Duration) -> Result<Rules, UsageError> {
-    file::parse(&with_extension(files, "toml"), &with_extension(files, "conf"), grace)
-}
-
-fn with_extension(files: &Files, extension: &str) -> Vec<(PathBuf, String)> {
-    let all = files.iter().map(|(path, text)| (PathBuf::from(path), text.clone()));
-    all.filter(|(path, _)| path.extension().is_some_and(|found| found == extension)).collect()
+    file::parse(&Vec::from_iter(files.iter().map(|(path, text)| (&**path, &**text))), grace)
 }
 
 /// The files in `folder` with this extension, sorted by name, without an editor's dot files.
@@ -142,10 +139,9 @@ fn list(folder: &Path, extension: &str) -> io::Result<Vec<PathBuf>> {
     let mut files = Vec::new();
     for entry in missing_is_fine(fs_err::read_dir(folder))?.into_iter().flatten() {
         let entry = entry?;
-        let (path, is_hidden) =
-            (entry.path(), entry.file_name().as_encoded_bytes().starts_with(b"."));
-        if path.extension().is_some_and(|found| found == extension) && !is_hidden && !path.is_dir()
-        {
+        let is_hidden = entry.file_name().as_encoded_bytes().starts_with(b".");
+        let path = entry.path();
+        if path.extension().is_some_and(|it| it == extension) && !is_hidden && !path.is_dir() {
             files.push(path);
         }
     }

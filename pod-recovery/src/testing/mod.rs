@@ -6,12 +6,15 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::mpsc::{Receiver, channel};
 
+use clap::Parser;
 use common::api::Credential;
+use common::program::Context;
 use common::report::Reporter;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::look::pod::Pod;
+use crate::cli::Cli;
+use crate::look::{Pod, ThisNode};
 
 /// A labelled, Ready pod of a ReplicaSet, with each pointer's value replaced.
 pub fn pod(uid: &str, changes: &[(&str, Value)]) -> Pod {
@@ -68,6 +71,23 @@ impl ApiServer {
             }
         });
         Self { credential: Credential::new(&Reporter::default(), path), folder, port, requests }
+    }
+
+    /// The node `n` in the boot `b`. It uses this server, and has all its paths in the server's folder.
+    pub fn node(&self) -> ThisNode {
+        let root = self.folder.path().display();
+        let Cli { settings, .. } = Cli::parse_from([
+            "pod-recovery",
+            "run",
+            "--node-name=n",
+            &format!("--kubeconfig={root}/kubeconfig"),
+            &format!("--kubelet-root={root}"),
+            &format!("--run-dir={root}"),
+            &format!("--runtime-endpoint={root}/cri.sock"),
+        ]);
+        let mut node = ThisNode::new(&Context::default(), settings).unwrap();
+        node.boot.id = "b".into();
+        node
     }
 }
 

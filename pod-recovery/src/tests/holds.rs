@@ -2,16 +2,12 @@
 
 use std::os::unix::net::UnixListener;
 
-use clap::Parser;
-use common::kubelet::Kubelet;
-use common::program::Context;
 use common::time::Boot;
 
 use super::*;
-use crate::cli::Cli;
-use crate::ledger::Phase;
+use crate::hold::{CORDON_TAINT, Hold};
 use crate::ledger::store::Store;
-use crate::look::holds::ThisNode;
+use crate::ledger::{HeldPod, Phase};
 use crate::reconcile::Reconciler;
 use crate::testing::ApiServer;
 use crate::testing::runtime::Runtime;
@@ -51,25 +47,20 @@ impl Conditions {
                 json!({"code": self.eviction_status}),
             ),
         ]);
-        let (root, context) = (server.folder.path(), Context::default());
+        let (root, node) = (server.folder.path(), server.node());
         let runtime = Runtime::serve(root, 30, vec![]);
-        let run_dir = format!("--run-dir={}", root.display());
-        let endpoint = format!("--runtime-endpoint={}", runtime.socket.display());
-        let settings = Cli::parse_from(["pod-recovery", "run", &run_dir, &endpoint]).settings;
-        let kubelet = &Kubelet::at(root);
+        let kubelet = &node.settings.kubelet;
         std::fs::create_dir(root.join("pod-resources")).unwrap();
         let _kubelet =
             self.kubelet_runs.then(|| UnixListener::bind(kubelet.pod_resources_socket()).unwrap());
         if self.safe_mode {
-            context.safe_mode.enter(&context.reporter, "a typo".into(), || false);
+            node.safe_mode.enter(&node.reporter, "a typo".into(), || false);
         }
 
         let Node { rules, ledger, .. } = Node::started("", vec![pod.clone()]);
         let mut store = Store::open(root, root, &Boot::default(), None).unwrap();
         (store.ledger, store.is_read_only) = (ledger, self.dry_run);
-        let (credential, reporter) = (&server.credential, &context.reporter);
-        let node = ThisNode { name: "n", boot_id: "b", credential, kubelet, reporter };
-        let mut reconciler = Reconciler::new(store, node, &settings, &rules, &context.safe_mode);
+        let mut reconciler = Reconciler::new(store, &node, &rules);
         reconciler.step(&[pod], clock(0)).await.unwrap();
         while reconciler.store.ledger.restarts.values().any(|it| it.phase == Phase::Stopping) {
             tokio::task::yield_now().await;
@@ -99,4 +90,17 @@ async fn each_hold_keeps_a_pod_from_being_deleted() {
     assert!(!Conditions { safe_mode: true, ..CLEAR }.touches(&rejected).await);
     assert!(!Conditions { node_status: 500, ..CLEAR }.touches(&rejected).await);
     assert!(!Conditions { dry_run: true, ..CLEAR }.touches(&rejected).await);
+}
+
+#[test]
+fn a_cordon_and_another_taint_each_get_their_own_command_with_the_nodes_name() {
+    for (taint, command) in
+        [(CORDON_TAINT, "kubectl uncordon n"), ("example.com/gpu", "kubectl describe node n")]
+    {
+        let mut node = Node::started("", vec![pod("a", &[])]);
+        let held = HeldPod { since: Duration::ZERO, hold: Hold::tainted(taint) };
+        node.ledger.held.insert("a".into(), held);
+        let problem = node.overview(0).problems().next().unwrap();
+        assert_eq!(problem.command.as_deref(), Some(command));
+    }
 }

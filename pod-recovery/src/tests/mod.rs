@@ -10,18 +10,17 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use crate::decide::clock::Clock;
-use crate::decide::decision::{Decision, Verdict};
-use crate::decide::{boot_pass, owners};
+use crate::decide::{Clock, Decision, Inputs, Verdict, boot_pass, owners};
 use crate::ledger::{Deletion, Ledger};
+use crate::look::Pod;
 use crate::look::cluster::Cluster;
-use crate::look::pod::Pod;
 use crate::reconcile;
 use crate::report::rows::{Overview, PodState};
 use crate::rules::{Rules, file};
 use crate::testing::pod;
 
 const GRACE: u64 = 180;
+const DEADLINE: Duration = Duration::from_secs(120);
 const DELETING: &str = "rules.restart-on-reboot.action = 'delete'";
 const KIND: &str = "/metadata/ownerReferences/0/kind";
 
@@ -43,7 +42,7 @@ fn clock(seconds: u64) -> Clock {
 impl Node {
     /// Just after a boot, when the containers that `pods` show as running are dead.
     fn new(toml: &str, pods: Vec<Pod>) -> Self {
-        let rules = file::parse(&[("a".into(), toml.into())], &[], Duration::from_secs(GRACE));
+        let rules = file::parse(&[("a.toml", toml)], Duration::from_secs(GRACE));
         let mut ledger = Ledger { wants_boot_pass: true, ..Ledger::default() };
         let dead = pods.iter().flat_map(|pod| pod.containers.clone()).collect();
         ledger.pass = Some(boot_pass::begin(&ledger, &Vec::from_iter(&pods), dead, Duration::ZERO));
@@ -59,8 +58,8 @@ impl Node {
 
     fn step<T>(&mut self, clock: Clock, inspect: impl Fn(&Ledger, &[Decision<'_>]) -> T) -> T {
         let Self { rules, ledger, pods, cluster } = self;
-        let (pods, deadline) = (Vec::from_iter(&*pods), Duration::from_secs(120));
-        let (decisions, _) = reconcile::evaluate(ledger, rules, &pods, cluster, deadline, clock);
+        let inputs = Inputs { rules, pods: &Vec::from_iter(&*pods), deadline: DEADLINE, clock };
+        let (decisions, _) = reconcile::evaluate(ledger, inputs, cluster);
         inspect(ledger, &decisions)
     }
 
@@ -72,9 +71,13 @@ impl Node {
         self.decide(clock, |it| (it.pod.uid.clone(), it.verdict))
     }
 
+    fn overview(&mut self, seconds: u64) -> Overview {
+        self.step(clock(seconds), |ledger, decisions| Overview::new("n", ledger, decisions))
+    }
+
     /// The states that `status` would show.
     fn states(&mut self, seconds: u64) -> Vec<PodState> {
-        self.step(clock(seconds), Overview::new).rows.iter().map(|it| it.state).collect()
+        self.overview(seconds).rows.iter().map(|it| it.state).collect()
     }
 
     fn verdict(&mut self, seconds: u64) -> Option<Verdict> {
@@ -83,13 +86,9 @@ impl Node {
 
     /// Deletes the first pod, and has its owner make `next`.
     fn replace(&mut self, next: Option<Pod>) {
-        let pods = Vec::from_iter(&self.pods);
-        self.ledger.owners.extend(owners::after_deletion(
-            &self.ledger,
-            pods[0],
-            &pods,
-            Duration::ZERO,
-        ));
+        let pods = &Vec::from_iter(&self.pods);
+        let inputs = Inputs { rules: &self.rules, pods, deadline: DEADLINE, clock: clock(0) };
+        self.ledger.owners.extend(owners::after_deletion(&self.ledger, inputs, pods[0]));
         let old = self.pods.remove(0);
         let deletion = Deletion { confirmed: true, ..Deletion::new(&old, "", "", Duration::ZERO) };
         self.ledger.deletions.insert(old.uid, deletion);

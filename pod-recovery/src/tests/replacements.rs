@@ -18,7 +18,7 @@ fn dated(mut pod: Pod, created: &str, rejected_at: Option<&str>) -> Pod {
 impl Node {
     /// The codes of the problems that need attention.
     fn errors(&mut self, seconds: u64) -> Vec<String> {
-        let overview = self.step(clock(seconds), Overview::new);
+        let overview = self.overview(seconds);
         overview.problems().filter(|it| it.needs_attention()).map(|it| it.code).collect()
     }
 
@@ -85,7 +85,7 @@ fn the_problem_ends_when_the_owner_is_known_to_have_gone_or_has_a_newer_version(
 #[test]
 fn the_problem_says_what_to_do_and_ends_when_a_late_replacement_comes() {
     let mut node = never_replaced(pod("a", &[]), Cluster::default());
-    let problem = Overview::new(&node.ledger, &[]).problems().next().unwrap().to_string();
+    let problem = Overview::new("n", &node.ledger, &[]).problems().next().unwrap().to_string();
     for words in ["ReplicaSet web", "kubectl get events -n openstack", "dismiss openstack/a"] {
         assert!(problem.contains(words), "{problem}");
     }

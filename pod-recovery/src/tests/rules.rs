@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::*;
-use crate::decide::clock::CATCH_UP;
+use crate::decide::inputs::CATCH_UP;
 use crate::ledger::GateState;
 
 /// The pods were captured on the lab node, and are named by what kubectl showed and by their owner.

@@ -1,10 +1,23 @@
-//! The time, as the decisions see it.
+//! What the decisions are made from, besides the ledger.
 
 use std::time::Duration;
+
+use crate::look::Pod;
+use crate::rules::Rules;
 
 /// How long the kubelet may take to bring the API server up to date, after a boot or an outage.
 pub const CATCH_UP: Duration = Duration::from_secs(30);
 
+#[derive(Clone, Copy, Debug)]
+pub struct Inputs<'a> {
+    pub rules: &'a Rules,
+    pub pods: &'a [&'a Pod],
+    /// How long a restarted pod, or a deleted pod's replacement, may take to be Ready.
+    pub deadline: Duration,
+    pub clock: Clock,
+}
+
+/// The time, as the decisions see it.
 #[derive(Clone, Copy, Debug)]
 pub struct Clock {
     /// The uptime.
