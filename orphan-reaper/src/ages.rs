@@ -9,16 +9,10 @@ use crate::disk::FileStamp;
 #[derive(Debug, Default)]
 pub struct Ages {
     /// The paths that the last complete pass saw, and this one has not seen yet.
-    earlier: HashMap<PathBuf, Entry>,
-    current: HashMap<PathBuf, Entry>,
+    earlier: HashMap<PathBuf, (Option<FileStamp>, Instant)>,
+    current: HashMap<PathBuf, (Option<FileStamp>, Instant)>,
     /// Whether new paths are ignored.
     closed: bool,
-}
-
-#[derive(Debug)]
-struct Entry {
-    stamp: Option<FileStamp>,
-    since: Instant,
 }
 
 impl Ages {
@@ -27,12 +21,12 @@ impl Ages {
     /// It returns `None` for a path that is first seen after [`Self::close`].
     pub fn see(&mut self, path: &Path, stamp: Option<FileStamp>, now: Instant) -> Option<Duration> {
         let known = self.earlier.remove(path).or_else(|| self.current.remove(path));
-        let since = match known.filter(|known| known.stamp == stamp) {
-            Some(known) => known.since,
-            None if self.closed => return None,
-            None => now,
+        let since = match known {
+            Some((known, since)) if known == stamp => since,
+            _ if self.closed => return None,
+            _ => now,
         };
-        self.current.insert(path.into(), Entry { stamp, since });
+        self.current.insert(path.into(), (stamp, since));
         Some(now.saturating_duration_since(since))
     }
 

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use common::disk::durable::missing_is_fine;
@@ -32,18 +32,14 @@ impl FileStamp {
     }
 }
 
-/// A regular file, as it was read.
+/// A regular file, as it was when it was read.
 #[derive(Debug)]
-pub struct FileContent {
+pub struct FileInfo {
+    /// Relative to the folder below which it was read.
+    pub path: PathBuf,
     pub stamp: FileStamp,
-    pub content: Vec<u8>,
-}
-
-impl FileContent {
-    /// Whether it is empty or all zeros. Some filesystems show zeros for data that never reached the disk.
-    pub fn is_blank(&self) -> bool {
-        self.content.iter().all(|&byte| byte == 0)
-    }
+    /// It is empty or all zeros. Some filesystems show zeros for data that never reached the disk.
+    pub blank: bool,
 }
 
 /// Opens a folder that the settings name, and that may therefore be a link or a mount.
@@ -67,8 +63,8 @@ pub fn examine(folder: BorrowedFd<'_>, path: &Path) -> Result<(FileType, FileSta
     Ok((FileType::from_raw_mode(stat.st_mode), stamp))
 }
 
-/// The file at `path`, or `None` if no regular file is there.
-pub fn read(folder: BorrowedFd<'_>, path: &Path) -> io::Result<Option<FileContent>> {
+/// The file at `path` and its content, or `None` if no regular file is there.
+pub fn read(folder: BorrowedFd<'_>, path: &Path) -> io::Result<Option<(FileInfo, Vec<u8>)>> {
     let Some((FileType::RegularFile, stamp)) = none_if_unreachable(examine(folder, path))? else {
         return Ok(None);
     };
@@ -80,19 +76,27 @@ pub fn read(folder: BorrowedFd<'_>, path: &Path) -> io::Result<Option<FileConten
     let Some(file) = opened else { return Ok(None) };
     let mut content = Vec::with_capacity(stamp.size.try_into().unwrap_or(0));
     File::from(file).take(SIZE_LIMIT).read_to_end(&mut content)?;
-    Ok(Some(FileContent { stamp, content }))
+    let blank = content.iter().all(|&byte| byte == 0);
+    Ok(Some((FileInfo { path: path.into(), stamp, blank }, content)))
+}
+
+/// [`read`], below a folder that is not open yet and may be missing.
+pub fn read_below(root: &Path, path: &Path) -> io::Result<Option<(FileInfo, Vec<u8>)>> {
+    open_root(root)?.map_or(Ok(None), |root| read(root.as_fd(), path))
 }
 
 /// The names in the folder at `path`, sorted. There are none if no real folder is there.
 pub fn names(folder: BorrowedFd<'_>, path: &Path) -> io::Result<Vec<OsString>> {
-    let Some(opened) = none_if_unreachable(tree::open_folder(folder, path))? else {
-        return Ok(vec![]);
-    };
-    let entries = tree::entries(opened.as_fd())?.into_iter();
-    let mut names: Vec<_> =
-        entries.map(|(name, _)| OsString::from_vec(name.into_bytes())).collect();
-    names.sort();
-    Ok(names)
+    let opened = none_if_unreachable(tree::open_folder(folder, path))?;
+    let entries = opened.map_or(Ok(Vec::new()), |opened| entries(opened.as_fd()))?;
+    Ok(entries.into_iter().map(|(name, _)| name).collect())
+}
+
+/// The names in `folder`, sorted, each with its type if the filesystem tells.
+pub fn entries(folder: BorrowedFd<'_>) -> io::Result<Vec<(OsString, FileType)>> {
+    let mut all = tree::entries(folder)?;
+    all.sort_by(|one, other| one.0.cmp(&other.0));
+    Ok(all.into_iter().map(|(name, kind)| (OsString::from_vec(name.into_bytes()), kind)).collect())
 }
 
 /// A path that is missing, or behind a link or a mount, is skipped and is no error.

@@ -49,14 +49,13 @@ impl KnownPods {
             Runtime::Absent => Err(format!("nothing listens at {sockets}")),
         };
 
-        let needs_answers = folders.unwrap_or_default().iter().any(|uid| match scope {
-            Scope::Routine => {
-                pods::folder_state(uid, sandboxes.as_ref().ok().copied(), None)
-                    == FolderState::Unknown
-            }
+        let uids = folders.unwrap_or_default();
+        let listed = sandboxes.as_ref().ok().copied();
+        let needs_answers = uids.iter().any(|uid| match scope {
+            Scope::Routine => pods::folder_state(uid, listed, None) == FolderState::Unknown,
             _ => !pods::may_be_static(&uid.to_string_lossy()),
         });
-        let wants_names = scope == Scope::Status && !folders.unwrap_or_default().is_empty();
+        let wants_names = scope == Scope::Status && !uids.is_empty();
         if (needs_answers && sandboxes.is_ok()) || wants_names {
             match cluster::ask(credential, node).await {
                 Ok(cluster) => known.cluster = Some(cluster),

@@ -1,6 +1,6 @@
 //! Clears what dead pods and torn writes left on disk, without losing anybody's data.
 //!
-//! The `inspector` gathers facts with `look` and `known_pods`. A `pass` has `decide` turn them into a
+//! A `pass` gathers facts with `look` and `known_pods`, and has `decide` turn them into a
 //! `verdict` on each file and folder. `status` prints the verdicts, and `run` gives their plans to `act`.
 
 mod act;
@@ -9,7 +9,6 @@ mod cli;
 mod code;
 mod decide;
 mod disk;
-mod inspector;
 mod known_pods;
 mod look;
 mod pass;

@@ -1,11 +1,19 @@
-//! One pass over the facts. It gives each file and folder its age, and has `decide` judge it.
+//! One pass over the node. It gathers the facts, gives each file and folder its age, and has `decide`
+//! judge it.
+//!
+//! The disk is read before the runtime and the API server are asked. So a pod that starts in between
+//! is in their answers, and its new files cannot be taken for leftovers.
 
 use std::collections::{HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::io;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
+
+use common::api::Credential;
+use common::problem::Problem;
+use common::program::Context;
 
 use crate::ages::Ages;
 use crate::cli::Settings;
@@ -13,15 +21,13 @@ use crate::decide::cni::{Fault, Owners};
 use crate::decide::orphan::{self, ORPHAN_REASON, Orphan};
 use crate::decide::pods::{self, FolderState};
 use crate::decide::{self, remaining, safe_mode};
-use crate::disk::FileStamp;
+use crate::disk::{self, FileStamp};
 use crate::known_pods::KnownPods;
 use crate::look::cni::{self, CniFile};
-use crate::look::credential::TornCredential;
 use crate::look::folder::{self, Volume};
 use crate::look::mounts::Mounts;
-use crate::look::runtime::{self, Activity};
-use crate::look::state::{self, TornFile};
-use crate::look::{Kind, Unreadable};
+use crate::look::runtime::{self, Activity, Runtime};
+use crate::look::{Kind, Leftover, Unreadable, credential, state};
 use crate::scope::Scope;
 use crate::verdict::Verdict;
 
@@ -42,216 +48,226 @@ pub struct PodFolder {
     pub volumes: Vec<Volume>,
 }
 
-pub struct Pass<'a, H> {
-    pub settings: &'a Settings,
-    pub node: &'a str,
-    pub scope: Scope,
-    pub safe_mode: bool,
-    pub known: &'a KnownPods,
-    pub ages: &'a mut Ages,
-    /// When `known` was asked. Later time does not count towards a grace period.
-    pub now: Instant,
-    pub activity: Activity,
-    pub unreadable: &'a mut Unreadable,
-    /// This is read when it is first needed.
-    pub names_in_logs: Option<HashMap<String, String>>,
-    pub handle: H,
+/// What kept a pass from judging everything.
+#[derive(Debug, Default)]
+pub struct Gaps {
+    pub unreadable: Vec<Problem>,
+    /// Why orphaned pod folders could not be told from those in use.
+    pub pods_unknown: Option<Problem>,
+    /// Whether there are CNI files that cannot be judged until the runtime answers.
+    pub awaits_runtime: bool,
 }
 
-impl<H: AsyncFnMut(Entry)> Pass<'_, H> {
-    pub async fn credentials(&mut self, credentials: Vec<TornCredential>) {
-        for torn in credentials {
-            let stamp = torn.file.as_ref().map(|file| file.stamp);
-            let Some(age) = self.age(&torn.path(), stamp) else { continue };
-            let verdict = decide::credential::judge(&torn, &self.activity, age);
-            self.handle_file(torn.kind, torn.path(), verdict).await;
-        }
+/// Makes passes, and keeps what must be remembered between them.
+pub struct Inspector<'a> {
+    pub context: &'a Context,
+    pub settings: &'a Settings,
+    pub node: String,
+    pub credential: Credential,
+    pub ages: Ages,
+    /// The CNI files that were seen while no runtime ran. Unlike their dates, this needs no correct clock.
+    older_than_runtime: HashSet<FileStamp>,
+}
+
+impl<'a> Inspector<'a> {
+    pub fn new(context: &'a Context, settings: &'a Settings) -> anyhow::Result<Self> {
+        Ok(Self {
+            context,
+            settings,
+            node: settings.node.resolve()?,
+            credential: Credential::new(&context.reporter, &settings.api.kubeconfig),
+            ages: Ages::default(),
+            older_than_runtime: HashSet::new(),
+        })
     }
 
-    pub async fn temporary_files(&mut self, files: Vec<(PathBuf, FileStamp)>) {
-        let root = self.settings.kubelet.root();
-        for (file, stamp) in files {
-            self.refresh_activity();
-            let (path, judge) = (root.join(&file), decide::torn::judge_temporary);
-            if let Some(age) = self.age(&path, Some(stamp))
-                && let Some(verdict) = judge(root, &file, stamp, &self.activity, age)
+    /// Gives each entry to `handle` as soon as it is judged, so that no action rests on old facts.
+    pub async fn pass(&mut self, scope: Scope, handle: impl AsyncFnMut(Entry)) -> Gaps {
+        let (settings, pods) = (self.settings, self.settings.kubelet.pods());
+        let mut unreadable = Unreadable::default();
+        let mut leftovers = credential::torn(&settings.kubelet, &mut unreadable);
+        leftovers.extend(state::of_node(&settings.kubelet, &mut unreadable));
+        let cni_files = cni::files(&settings.cni_root, &mut unreadable);
+        let opened = unreadable.check(disk::open_root(&pods), &pods);
+        let folders = opened.as_ref().map(|opened| folder::list(opened.as_fd())).transpose();
+        let folders = unreadable.check(folders, &pods);
+
+        let known =
+            KnownPods::ask(settings, &self.credential, &self.node, scope, folders.as_deref()).await;
+        if matches!(known.runtime, Runtime::Absent) {
+            self.older_than_runtime = cni_files.iter().map(|file| file.stamp).collect();
+        }
+        let mut pass = Pass {
+            safe_mode: self.context.safe_mode.reason().is_some(),
+            inspector: self,
+            scope,
+            known: &known,
+            now: Instant::now(),
+            activity: runtime::activity(settings, &known.runtime),
+            unreadable: &mut unreadable,
+            names_in_logs: None,
+            handle,
+        };
+        pass.leftovers(leftovers).await;
+        pass.cni_files(&cni_files).await;
+        if let Some((opened, folders)) = opened.zip(folders) {
+            let result = pass.pod_folders(opened.as_fd(), &folders).await;
+            unreadable.check(result, &pods);
+        }
+        self.ages.end_pass();
+        let awaits_runtime = known.sandboxes().is_none() && !cni_files.is_empty();
+        Gaps { unreadable: unreadable.0, pods_unknown: known.failure, awaits_runtime }
+    }
+}
+
+struct Pass<'a, 'b, H> {
+    inspector: &'a mut Inspector<'b>,
+    scope: Scope,
+    safe_mode: bool,
+    known: &'a KnownPods,
+    /// When `known` was asked. Later time does not count towards a grace period.
+    now: Instant,
+    activity: Activity,
+    unreadable: &'a mut Unreadable,
+    /// This is read when it is first needed.
+    names_in_logs: Option<HashMap<String, String>>,
+    handle: H,
+}
+
+impl<H: AsyncFnMut(Entry)> Pass<'_, '_, H> {
+    async fn leftovers(&mut self, leftovers: Vec<Leftover>) {
+        for leftover in leftovers {
+            // A kubelet may have started since the pass began.
+            if !self.activity.is_busy() {
+                self.activity = runtime::activity(self.inspector.settings, &self.known.runtime);
+            }
+            let path = leftover.base.join(&leftover.path);
+            if let Some(age) = self.age(&path, leftover.file.as_ref().map(|file| file.stamp))
+                && let Some(verdict) = decide::torn::judge(&leftover, &self.activity)
             {
-                let verdict = self.hold_in_safe_mode(&path, verdict);
-                self.handle_file(Kind::KubeletTemporaryFile, path, verdict).await;
+                let verdict = decide::settle(verdict, &self.activity, age);
+                self.hand_over(Entry { kind: leftover.kind, path, verdict, pod: None }).await;
             }
         }
     }
 
-    pub async fn torn_files(&mut self, files: Vec<TornFile>) {
-        for torn in files {
-            self.refresh_activity();
-            let Some(age) = self.age(&torn.path(), Some(torn.file.stamp)) else { continue };
-            let verdict = decide::torn::judge(&torn, &self.activity, age);
-            self.handle_file(torn.kind, torn.path(), verdict).await;
-        }
-    }
-
-    pub async fn cni_files(&mut self, files: &[CniFile], older_than_runtime: &HashSet<FileStamp>) {
-        let (root, listed) = (&self.settings.cni_root, self.known.sandboxes());
-        let default = cni::default_network(&self.settings.cni_config);
+    async fn cni_files(&mut self, files: &[CniFile]) {
+        let (settings, listed) = (self.inspector.settings, self.known.sandboxes());
+        let (root, default) = (&settings.cni_root, cni::default_network(&settings.cni_config));
         let owners = Owners::of(files, self.unreadable, listed, default.as_deref());
         for file in files {
-            let Some(fault) = owners.fault(file, listed) else { continue };
-            let path = root.join(&file.path);
-            let verdict = match (fault, listed) {
-                (Fault::Torn, _) => {
-                    let Some(age) = self.age(&path, Some(file.stamp)) else { continue };
-                    owners.judge_torn(root, file, &self.activity, age)
+            let (path, stamp) = (root.join(&file.path), Some(file.stamp));
+            let verdict = match (owners.fault(file, listed), listed) {
+                (Some(Fault::Torn), _) => {
+                    let Some(age) = self.age(&path, stamp) else { continue };
+                    decide::settle(
+                        owners.judge_torn(root, file, &self.activity),
+                        &self.activity,
+                        age,
+                    )
                 }
-                (Fault::TornUnknownOwner, _) => decide::cni::torn_of_unknown_owner(&path),
-                (Fault::Stale, Some(runtime)) => {
+                (Some(Fault::TornUnknownOwner), _) => decide::cni::torn_of_unknown_owner(&path),
+                (Some(Fault::Stale), Some(runtime)) => {
                     // This is the real age for `status` too: a new lease is most often a starting pod's.
-                    let Some(age) = self.ages.see(&path, Some(file.stamp), self.now) else {
+                    let Some(age) = self.inspector.ages.see(&path, stamp, self.now) else {
                         continue;
                     };
-                    let is_older = older_than_runtime.contains(&file.stamp)
+                    let is_older = self.inspector.older_than_runtime.contains(&file.stamp)
                         || runtime.started.is_some_and(|started| file.stamp.changed < started);
-                    let grace = self.settings.cni_grace;
-                    let stale = decide::cni::judge_stale(root, file, runtime, is_older, age, grace);
-                    self.hold_in_safe_mode(&path, stale)
+                    decide::cni::judge_stale(root, file, runtime, is_older, age, settings.cni_grace)
                 }
-                (Fault::Stale, None) => continue,
+                _ => continue,
             };
-            self.handle_file(file.kind, path, verdict).await;
+            self.hand_over(Entry { kind: file.kind, path, verdict, pod: None }).await;
         }
     }
 
-    /// `opened` is the kubelet's `pods/`, and `folders` are the names in it.
-    pub async fn pod_folders(
-        &mut self,
-        opened: BorrowedFd<'_>,
-        folders: &[OsString],
-    ) -> io::Result<()> {
-        let (kubelet, pods) = (&self.settings.kubelet, self.settings.kubelet.pods());
+    /// `opened` is the kubelet's `pods/`, and `uids` are the folders in it.
+    async fn pod_folders(&mut self, opened: BorrowedFd<'_>, uids: &[OsString]) -> io::Result<()> {
+        let Settings { kubelet, grace, unmount, .. } = self.inspector.settings;
+        let pods = kubelet.pods();
         let mut mounts = Mounts::under(&pods)?;
-        let in_use = self.unaccounted_volumes(opened, folders);
-        for uid in folders {
+        let in_use = self.unaccounted_volumes(opened, uids);
+        for uid in uids {
             tokio::task::consume_budget().await;
             let (path, state) = (pods.join(uid), self.folder_state(uid));
-            let orphaned_for =
-                if state == FolderState::Orphan { self.age(&path, None) } else { None };
-            let is_due = orphaned_for.is_some_and(|age| age >= self.settings.grace);
-            if !self.leaves_torn_files_to_the_folder(state, is_due) {
-                self.torn_files_of_pod(opened, uid).await;
+            let is_orphan = state == FolderState::Orphan;
+            let orphaned_for = if is_orphan { self.age(&path, None) } else { None };
+            let is_due = orphaned_for.is_some_and(|age| age >= *grace);
+            // An orphan's torn files need no verdict of their own if the whole folder is about to go. Nor do
+            // they while pods run: they could only be reported, and the folder goes after its grace period.
+            let goes_whole = is_orphan && (self.activity.is_busy() || (is_due && !self.safe_mode));
+            if !goes_whole {
+                let leftovers = state::of_pod(&pods, opened, uid, self.unreadable);
+                self.leftovers(leftovers).await;
             }
 
-            if let Some(left) = orphaned_for.and_then(|age| remaining(self.settings.grace, age)) {
-                let verdict = Verdict::Wait(left, ORPHAN_REASON.into());
-                self.handle_folder(uid, state, Vec::new(), verdict).await;
-                continue;
-            }
-            // Scanning a folder is costly, so the daemon skips those of ordinary pods.
             let is_overdue = self.known.is_deletion_overdue(uid);
-            if !is_due && !is_overdue && self.scope != Scope::Status {
-                continue;
-            }
-            let contents = folder::scan(kubelet, opened, uid);
-            let verdict = match state {
-                _ if is_overdue && pods::has_lost_volume_records(&contents.volumes) => {
-                    let name = self.name(uid).unwrap_or_default();
-                    Verdict::Report(pods::stuck_without_record(&path, &name))
-                }
-                FolderState::Kept(why) => Verdict::Keep(why.into()),
-                FolderState::Unknown => {
-                    Verdict::Keep("the runtime or the API server has not answered".into())
-                }
-                FolderState::Orphan => {
-                    let mounts = mounts.of(uid)?;
-                    Orphan { pods: &pods, uid, contents: &contents, mounts, in_use: &in_use }
-                        .judge(self.settings.unmount)
+            let (verdict, volumes) = match orphaned_for.and_then(|age| remaining(*grace, age)) {
+                Some(left) => (Verdict::Wait(left, ORPHAN_REASON.into()), Vec::new()),
+                // Scanning a folder is costly, so the daemon skips those of ordinary pods.
+                None if !is_due && !is_overdue && self.scope != Scope::Status => continue,
+                None => {
+                    let contents = folder::scan(kubelet, opened, uid);
+                    let verdict = match state {
+                        _ if is_overdue && pods::has_lost_volume_records(&contents.volumes) => {
+                            let name = self.name(uid).unwrap_or_default();
+                            Verdict::Report(pods::stuck_without_record(&path, &name))
+                        }
+                        FolderState::Kept(why) => Verdict::Keep(why.into()),
+                        FolderState::Unknown => {
+                            Verdict::Keep("the runtime or the API server has not answered".into())
+                        }
+                        FolderState::Orphan => {
+                            let (mounts, in_use) = (&mounts.of(uid)?, &in_use);
+                            Orphan { pods: &pods, uid, contents: &contents, mounts, in_use }
+                                .judge(*unmount)
+                        }
+                    };
+                    (verdict, contents.volumes)
                 }
             };
-            self.handle_folder(uid, state, contents.volumes, verdict).await;
+            let pod = Some(PodFolder { name: self.name(uid), state, volumes });
+            self.hand_over(Entry { kind: Kind::PodFolder, path, verdict, pod }).await;
         }
         Ok(())
     }
 
-    /// An orphan's torn files need no verdict of their own if the whole folder is about to go. Nor do they
-    /// while pods run: they could only be reported, and the folder goes after its grace period anyway.
-    fn leaves_torn_files_to_the_folder(&self, state: FolderState, is_due: bool) -> bool {
-        let pods_may_run = matches!(self.activity, Activity::Busy(_));
-        state == FolderState::Orphan && (pods_may_run || (is_due && !self.safe_mode))
-    }
-
-    async fn torn_files_of_pod(&mut self, opened: BorrowedFd<'_>, uid: &OsStr) {
-        let pods = self.settings.kubelet.pods();
-        let damage = state::of_pod(&pods, opened, uid, self.unreadable);
-        self.torn_files(damage.torn).await;
-        for volume in damage.unrecorded {
-            self.refresh_activity();
-            let (path, judge) = (pods.join(&volume), decide::torn::judge_unrecorded);
-            if let Some(age) = self.age(&path, None)
-                && let Some(verdict) = judge(&pods, &volume, &self.activity, age)
-            {
-                self.handle_file(Kind::VolumeRecord, path, verdict).await;
-            }
-        }
-    }
-
-    async fn handle_file(&mut self, kind: Kind, path: PathBuf, mut verdict: Verdict) {
+    async fn hand_over(&mut self, mut entry: Entry) {
         if self.safe_mode {
-            verdict = safe_mode::keep_originals(&path, verdict);
+            entry.verdict = safe_mode::restrict(&entry.path, entry.verdict);
         }
-        (self.handle)(Entry { kind, path, verdict, pod: None }).await;
+        (self.handle)(entry).await;
         // The action may have blocked the thread. This lets a signal or the boot pass's time limit act.
         tokio::task::yield_now().await;
-    }
-
-    async fn handle_folder(
-        &mut self,
-        uid: &OsStr,
-        state: FolderState,
-        volumes: Vec<Volume>,
-        verdict: Verdict,
-    ) {
-        let path = self.settings.kubelet.pods().join(uid);
-        let verdict = self.hold_in_safe_mode(&path, verdict);
-        let pod = Some(PodFolder { name: self.name(uid), state, volumes });
-        (self.handle)(Entry { kind: Kind::PodFolder, path, verdict, pod }).await;
-    }
-
-    fn hold_in_safe_mode(&self, path: &Path, verdict: Verdict) -> Verdict {
-        if self.safe_mode { safe_mode::hold(path, verdict) } else { verdict }
     }
 
     /// How long `path` has been a leftover. `None` means that this run ignores it: see [`Ages::close`].
     fn age(&mut self, path: &Path, stamp: Option<FileStamp>) -> Option<Duration> {
         match self.scope {
             Scope::Status => Some(Duration::MAX),
-            Scope::Boot | Scope::Routine | Scope::Once => self.ages.see(path, stamp, self.now),
-        }
-    }
-
-    /// A kubelet may have started since the pass began.
-    fn refresh_activity(&mut self) {
-        if !matches!(self.activity, Activity::Busy(_)) {
-            self.activity = runtime::activity(self.settings, &self.known.runtime);
+            _ => self.inspector.ages.see(path, stamp, self.now),
         }
     }
 
     /// The entries of the Node's `volumesInUse` that no existing pod's CSI record explains.
-    fn unaccounted_volumes(&self, pods: BorrowedFd<'_>, folders: &[OsString]) -> Vec<String> {
-        let in_use = self.known.volumes_in_use();
-        let mut left: HashSet<_> = in_use.iter().collect();
-        for uid in folders {
+    fn unaccounted_volumes(&self, pods: BorrowedFd<'_>, uids: &[OsString]) -> Vec<String> {
+        let mut left = self.known.volumes_in_use().to_vec();
+        for uid in uids {
             if !left.is_empty() && self.known.folder_state(uid) != FolderState::Orphan {
-                let volumes = folder::scan(&self.settings.kubelet, pods, uid).volumes;
-                for name in volumes.iter().filter_map(orphan::name_in_use) {
-                    left.remove(&name);
-                }
+                let volumes = folder::scan(&self.inspector.settings.kubelet, pods, uid).volumes;
+                let names: Vec<_> = volumes.iter().filter_map(orphan::name_in_use).collect();
+                left.retain(|name| !names.contains(name));
             }
         }
-        in_use.iter().filter(|name| left.contains(name)).cloned().collect()
+        left
     }
 
     fn folder_state(&mut self, uid: &OsStr) -> FolderState {
         match self.known.folder_state(uid) {
-            FolderState::Orphan => pods::orphan_unless_static(self.name(uid).as_deref(), self.node),
+            FolderState::Orphan => {
+                pods::orphan_unless_static(self.name(uid).as_deref(), &self.inspector.node)
+            }
             other => other,
         }
     }

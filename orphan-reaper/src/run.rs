@@ -1,6 +1,6 @@
 //! `run`: the service's loop, and the single run of `--once`.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -12,15 +12,14 @@ use common::program::Context;
 use common::report::{OpenProblems, Outcome, Reporter};
 use common::settings::flags::RunFlags;
 use common::systemd::{self, Stop};
-use common::text;
 use common::time::Backoff;
+use common::{api, text};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::act::Executor;
 use crate::cli::Settings;
 use crate::code::Code;
-use crate::inspector::Inspector;
-use crate::pass::Entry;
+use crate::pass::{Entry, Gaps, Inspector};
 use crate::problem_groups::ProblemGroups;
 use crate::scope::Scope;
 use crate::verdict::Verdict;
@@ -49,7 +48,7 @@ pub async fn run(
         let stopped = || anyhow::bail!("stopped before the pass was complete");
         stop.or(reaper.once()).await.unwrap_or_else(stopped)
     } else {
-        stop.or(reaper.serve(settings)).await;
+        stop.or(reaper.serve()).await;
         Ok(Outcome::Fine)
     }
 }
@@ -70,20 +69,14 @@ struct PassResult {
     reported: ProblemGroups,
     /// The actions that failed. They are soon tried again, and they make `--once` exit 1.
     failed: ProblemGroups,
-    pods_unknown: Option<Problem>,
-    awaits_runtime: bool,
+    gaps: Gaps,
     /// The locks that another process holds.
     busy_locks: HashSet<PathBuf>,
-    /// The shortest and the longest of the grace periods that are still running.
-    waits: Option<(Duration, Duration)>,
+    /// What is left of each grace period that is still running.
+    waits: BTreeSet<Duration>,
 }
 
 impl PassResult {
-    fn add_wait(&mut self, left: Duration) {
-        let (shortest, longest) = self.waits.unwrap_or((left, left));
-        self.waits = Some((shortest.min(left), longest.max(left)));
-    }
-
     fn add_failure(&mut self, path: &Path, error: &io::Error) {
         let path = path.display();
         let message = format!("{path} cannot be cleared ({error}).");
@@ -96,7 +89,7 @@ impl PassResult {
     }
 
     fn errors(&self) -> impl Iterator<Item = Problem> {
-        self.pods_unknown.clone().into_iter().chain(self.failed.problems())
+        self.gaps.pods_unknown.clone().into_iter().chain(self.failed.problems())
     }
 }
 
@@ -105,11 +98,11 @@ impl Reaper<'_> {
         let mut backoff = Backoff::up_to(RESCAN_INTERVAL);
         let mut result = self.pass(Scope::Once).await;
         self.inspector.ages.close();
-        if let Some((_, longest)) = result.waits.filter(|(_, longest)| !longest.is_zero()) {
+        if let Some(&longest) = result.waits.last().filter(|longest| !longest.is_zero()) {
             let longest = humantime::format_duration(longest);
             tracing::info!("waiting up to {longest} for grace periods");
         }
-        while let Some((shortest, _)) = result.waits {
+        while let Some(&shortest) = result.waits.first() {
             // Look again before the period ends, because the folder or file may turn out to be in use.
             sleep(shortest.min(backoff.pause().max(Duration::from_secs(1)))).await;
             result = self.pass(Scope::Once).await;
@@ -120,16 +113,20 @@ impl Reaper<'_> {
         Ok(Outcome::attention_if(result.reported.error_count() > 0))
     }
 
-    async fn serve(&mut self, settings: &Settings) {
+    async fn serve(&mut self) {
         let (mut watch, mut backoff) = (FolderWatch::default(), Backoff::up_to(RESCAN_INTERVAL));
         if let Ok(result) = timeout(BOOT_PASS_LIMIT, self.pass(Scope::Boot)).await {
             self.report(&result, &watch);
         }
         systemd::ready();
-        self.inspector.report_on_node();
+        api::report_on_node(
+            self.inspector.context,
+            &self.inspector.credential,
+            &self.inspector.node,
+        );
 
         loop {
-            watch.add(&settings.kubelet.pods());
+            watch.add(&self.inspector.settings.kubelet.pods());
             let result = self.pass(Scope::Routine).await;
             self.report(&result, &watch);
             let has_failed = result.errors().next().is_some();
@@ -138,9 +135,8 @@ impl Reaper<'_> {
             }
             self.executor.quarantine.update_metrics(self.reporter).await;
 
-            let next_due = result.waits.map_or(Duration::MAX, |(shortest, _)| shortest);
-            let mut pause = next_due.min(RESCAN_INTERVAL);
-            if has_failed || result.awaits_runtime {
+            let mut pause = result.waits.iter().copied().fold(RESCAN_INTERVAL, Duration::min);
+            if has_failed || result.gaps.awaits_runtime {
                 pause = pause.min(backoff.pause());
             } else {
                 backoff.reset();
@@ -154,12 +150,9 @@ impl Reaper<'_> {
     fn report(&mut self, result: &PassResult, watch: &FolderWatch) {
         self.open.set(result.errors().chain(result.reported.problems()).chain(watch.failure()));
         let left = result.reported.error_count() + result.failed.error_count();
-        let mut line = format!(
-            "{} cleared; {} left",
-            text::count(self.cleared, "leftover"),
-            text::count(left, "problem")
-        );
-        if let Some(problem) = &result.pods_unknown {
+        let (cleared, left) = (text::count(self.cleared, "leftover"), text::count(left, "problem"));
+        let mut line = format!("{cleared} cleared; {left} left");
+        if let Some(problem) = &result.gaps.pods_unknown {
             line += &format!(". {}", problem.message);
         }
         self.reporter.set_status(&line);
@@ -170,13 +163,9 @@ impl Reaper<'_> {
         let handle = async |entry| {
             self.cleared += usize::from(handle(&mut self.executor, entry, &mut result).await);
         };
-        let gaps = self.inspector.pass(scope, handle).await;
-        gaps.unreadable.problems().for_each(|problem| result.reported.add(problem));
-        PassResult {
-            pods_unknown: gaps.pods_unknown,
-            awaits_runtime: gaps.awaits_runtime,
-            ..result
-        }
+        result.gaps = self.inspector.pass(scope, handle).await;
+        result.gaps.unreadable.drain(..).for_each(|problem| result.reported.add(problem));
+        result
     }
 }
 
@@ -185,7 +174,7 @@ async fn handle(executor: &mut Executor, entry: Entry, result: &mut PassResult) 
     systemd::alive();
     match entry.verdict {
         Verdict::Keep(_) => {}
-        Verdict::Wait(left, _) => result.add_wait(left),
+        Verdict::Wait(left, _) => result.waits.extend([left]),
         Verdict::Report(problem) => result.reported.add(problem),
         // Without this, every file under a busy lock would wait for it in turn.
         Verdict::Clear(plan) if plan.lock.iter().any(|lock| result.busy_locks.contains(lock)) => {
@@ -198,7 +187,7 @@ async fn handle(executor: &mut Executor, entry: Entry, result: &mut PassResult) 
             }
             match executor.execute(&plan, entry.kind.into()).await {
                 // The next pass has to judge what the mounts were hiding.
-                Ok(true) if plan.detaches() => result.add_wait(Duration::ZERO),
+                Ok(true) if plan.detaches() => result.waits.extend([Duration::ZERO]),
                 Ok(is_done) => return is_done,
                 Err(error) => {
                     let is_locked = error.kind() == ErrorKind::WouldBlock;

@@ -7,10 +7,8 @@ use serde::Serialize;
 
 use crate::cli::Settings;
 use crate::decide::pods::FolderState;
-use crate::inspector::Inspector;
-use crate::look::Kind;
 use crate::look::folder::Volume;
-use crate::pass::Entry;
+use crate::pass::{Entry, Inspector};
 use crate::problem_groups::ProblemGroups;
 use crate::quarantine::{Quarantine, verbs};
 use crate::scope::Scope;
@@ -19,7 +17,7 @@ use crate::verdict::Verdict;
 #[derive(Debug, Serialize)]
 struct Item {
     path: String,
-    kind: Kind,
+    kind: &'static str,
     /// `NAMESPACE/NAME`.
     pod: Option<String>,
     volumes: Vec<Volume>,
@@ -37,14 +35,8 @@ impl Row for Item {
             format!("{}{}", volume.name, if volume.block { "(block)" } else { "" })
         };
         let volumes = self.volumes.iter().map(name).collect::<Vec<_>>().join(",");
-        let cells = [
-            &self.path,
-            self.pod.as_deref().unwrap_or_default(),
-            &volumes,
-            self.verdict,
-            self.action,
-            &self.reason,
-        ];
+        let pod = self.pod.as_deref().unwrap_or_default();
+        let cells = [&self.path, pod, &volumes, self.verdict, self.action, &self.reason];
         cells.map(|cell| if cell.is_empty() { "-" } else { cell }.into()).into()
     }
 }
@@ -62,12 +54,12 @@ pub async fn print(
         items.push(item(entry));
     };
     let gaps = Inspector::new(context, settings)?.pass(Scope::Status, handle).await;
-    gaps.unreadable.problems().for_each(|problem| groups.add(problem));
+    gaps.unreadable.into_iter().for_each(|problem| groups.add(problem));
 
     let held = verbs::list(&Quarantine::new(settings))?;
     let bytes: u64 = held.items.iter().filter_map(|item| item.size_bytes).sum();
     let more = serde_json::json!({"quarantine": {"items": held.items.len(), "sizeBytes": bytes}});
-    let folders = items.iter().filter(|item| item.kind == Kind::PodFolder).count();
+    let folders = items.iter().filter(|item| item.verdict != "leftover").count();
     let orphans = items.iter().filter(|item| matches!(item.verdict, "orphan" | "blocked")).count();
     let summary = format!(
         "{}, of which {orphans} orphaned; {}. {}",
@@ -92,16 +84,13 @@ fn item(Entry { kind, path, verdict, pod }: Entry) -> Item {
         Verdict::Keep(why) => ("none", why),
         Verdict::Wait(_, why) => ("wait", why),
         Verdict::Report(problem) => ("none", problem.message),
-        Verdict::Clear(plan) => {
-            let quarantines = plan.steps.iter().any(|step| step.change.quarantines());
-            let action = match (plan.detaches(), quarantines) {
-                (true, _) => "unmount",
-                (_, true) => "quarantine",
-                _ => "remove",
-            };
-            (action, plan.why)
+        Verdict::Clear(plan) if plan.detaches() => ("unmount", plan.why),
+        Verdict::Clear(plan) if plan.steps.iter().any(|step| step.change.quarantines()) => {
+            ("quarantine", plan.why)
         }
+        Verdict::Clear(plan) => ("remove", plan.why),
     };
     let (pod, volumes) = pod.map(|pod| (pod.name, pod.volumes)).unwrap_or_default();
-    Item { path: path.display().to_string(), kind, pod, volumes, verdict: label, action, reason }
+    let (path, kind) = (path.display().to_string(), kind.into());
+    Item { path, kind, pod, volumes, verdict: label, action, reason }
 }

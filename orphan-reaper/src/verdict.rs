@@ -50,6 +50,12 @@ pub struct Step {
     pub change: Change,
 }
 
+impl Step {
+    pub fn new(path: &Path, change: Change) -> Self {
+        Self { path: path.into(), change }
+    }
+}
+
 #[derive(Debug, PartialEq, Eq)]
 pub enum Change {
     /// Unmounts lazily.
@@ -79,5 +85,9 @@ pub enum Change {
 impl Change {
     pub fn quarantines(&self) -> bool {
         matches!(self, Self::QuarantineData | Self::QuarantineFile { .. })
+    }
+
+    pub fn is_blank_file(&self) -> bool {
+        matches!(self, Self::QuarantineFile { blank: true, .. })
     }
 }

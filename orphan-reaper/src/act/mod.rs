@@ -104,6 +104,7 @@ impl Executor {
         {
             return Ok(false);
         }
+        let unlink = |flags| unlinkat(folder, &name, flags);
         let (mut action, mut verb, mut place) = ("remove", "Removed", String::new());
         match &step.change {
             Change::Relink { target, .. } => {
@@ -121,9 +122,7 @@ impl Executor {
                         place = format!(" to quarantine as {id}");
                     }
                     // A full disk must not keep the kubelet down for the sake of an empty file.
-                    Err(_) if matches!(step.change, Change::QuarantineFile { blank: true, .. }) => {
-                        unlinkat(folder, &name, AtFlags::empty())?;
-                    }
+                    Err(_) if step.change.is_blank_file() => unlink(AtFlags::empty())?,
                     // The caller takes "not found" to mean that the files have gone, and they have not.
                     Err(error) if disk::examine(folder, entry).is_ok() => {
                         let message = format!("the quarantine cannot take it: {error}");
@@ -132,10 +131,10 @@ impl Executor {
                     Err(error) => return Err(error),
                 }
             }
-            Change::Unlink(_) => unlinkat(folder, &name, AtFlags::empty())?,
+            Change::Unlink(_) => unlink(AtFlags::empty())?,
             Change::RemoveEmptyTree => tree::remove_folders_at(folder, &name)?,
             Change::DeleteTree => tree::remove_at(folder, &name)?,
-            Change::Rmdir => unlinkat(folder, &name, AtFlags::REMOVEDIR)?,
+            Change::Rmdir => unlink(AtFlags::REMOVEDIR)?,
         }
         if is_reported(plan, step) {
             let message = describe(plan, step, verb, &place);
@@ -148,22 +147,21 @@ impl Executor {
 
 /// What a real run would log, or the error that it would get from the quarantine.
 fn dry_run_lines(plan: &Plan, quarantine: &Quarantine) -> io::Result<Vec<String>> {
-    let lines = plan.steps.iter().filter(|step| is_reported(plan, step)).map(|step| {
+    let line = |step: &Step| {
         let check_room = || quarantine.check_room_for(&plan.base.join(&step.path));
         let (verb, place) = match &step.change {
             Change::Relink { target, .. } => ("would point", format!(" at {}", target.display())),
             Change::Detach => ("would detach", String::new()),
-            Change::QuarantineFile { blank: true, .. } if check_room().is_err() => {
-                ("would remove", String::new())
-            }
-            change if change.quarantines() => {
-                check_room().map(|()| ("would move", " to quarantine".into()))?
-            }
+            change if change.quarantines() => match check_room() {
+                Ok(()) => ("would move", " to quarantine".into()),
+                Err(_) if change.is_blank_file() => ("would remove", String::new()),
+                Err(error) => return Err(error),
+            },
             _ => ("would remove", String::new()),
         };
         Ok(describe(plan, step, verb, &place))
-    });
-    lines.collect()
+    };
+    plan.steps.iter().filter(|step| is_reported(plan, step)).map(line).collect()
 }
 
 /// Replaces the link in one step, so that a power cut leaves either the old one or the new.

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use common::problem::Problem;
 
-use super::{SETTLE_TIME, remaining};
+use super::remaining;
 use crate::code::Code;
 use crate::look::cni::{CniFile, ID_LENGTH, container_in, is_hex};
 use crate::look::runtime::{Activity, Sandboxes};
@@ -47,7 +47,7 @@ impl<'a> Owners<'a> {
         default: Option<&'a str>,
     ) -> Self {
         let mut owners = Self::default();
-        let unread = unreadable.0.iter().filter_map(|(path, _)| container_in(path));
+        let unread = unreadable.0.iter().filter_map(|it| container_in(Path::new(&it.object)));
         owners.uncertain_containers.extend(unread.map(String::from));
         owners.pod_networks.extend(default.filter(|name| !is_other_tools_network(name)));
         for file in files {
@@ -111,32 +111,19 @@ impl<'a> Owners<'a> {
         (!is_listed(&listed.ids) && !self.uncertain_containers.contains(id)).then_some(Fault::Stale)
     }
 
-    pub fn judge_torn(
-        &self,
-        root: &Path,
-        file: &CniFile,
-        activity: &Activity,
-        age: Duration,
-    ) -> Verdict {
+    pub fn judge_torn(&self, root: &Path, file: &CniFile, activity: &Activity) -> Verdict {
         let harm = match file.kind {
             Kind::CniLease => "wastes its address",
             _ => "keeps its pod from restarting",
         };
-        let why = format!("a torn {} {harm}", file.kind.name());
-        let is_held =
-            file.addresses.iter().any(|address| self.assigned_addresses.contains(address));
-        match remaining(SETTLE_TIME, age) {
-            _ if *activity == Activity::Off => clear(Code::TornCniFile, root, file, why),
-            Some(left) => Verdict::Wait(left, why),
-            None if is_held => {
-                let path = root.join(&file.path);
-                let path = path.display();
-                let message = format!("The lease {path} is torn, and its address may be in use.");
-                let remedy = "Do nothing. It is removed when its container has gone.";
-                Verdict::Report(Problem::warning(Code::TornCniFile, path, message, remedy))
-            }
-            None => clear(Code::TornCniFile, root, file, why),
+        let is_held = file.addresses.iter().any(|it| self.assigned_addresses.contains(it));
+        if is_held && *activity != Activity::Off {
+            let path = root.join(&file.path).display().to_string();
+            let message = format!("The lease {path} is torn, and its address may be in use.");
+            let remedy = "Do nothing. It is removed when its container has gone.";
+            return Verdict::Report(Problem::warning(Code::TornCniFile, path, message, remedy));
         }
+        clear(Code::TornCniFile, root, file, format!("a torn {} {harm}", file.kind.name()))
     }
 }
 
@@ -174,7 +161,7 @@ pub fn judge_stale(
 fn clear(code: Code, root: &Path, file: &CniFile, why: String) -> Verdict {
     // host-local creates, fills and releases leases under this lock.
     let lock = (file.kind == Kind::CniLease).then(|| root.join(&file.path).with_file_name("lock"));
-    let steps = vec![Step { path: file.path.clone(), change: Change::Unlink(file.stamp) }];
+    let steps = vec![Step::new(&file.path, Change::Unlink(file.stamp))];
     Verdict::Clear(Plan { lock, ..Plan::new(code, root, steps, why) })
 }
 
@@ -190,6 +177,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+    use crate::decide::settle;
     use crate::look::cni;
 
     #[test]
@@ -285,7 +273,7 @@ mod tests {
     #[test]
     fn a_torn_lease_stays_while_it_may_be_written_or_its_address_is_in_use() {
         let judge = |owners: &Owners<'_>, activity, age| {
-            owners.judge_torn(Path::new("cni"), &lease(), &activity, age)
+            settle(owners.judge_torn(Path::new("cni"), &lease(), &activity), &activity, age)
         };
         let free = Owners::default();
         let held = Owners {

@@ -41,7 +41,7 @@ impl Orphan<'_> {
         };
         let detachable =
             self.mounts.inside.iter().filter(|it| !is_nested(it) && self.may_detach(it));
-        let detach = |mount: &InnerMount| Step { path: mount.path.clone(), change: Change::Detach };
+        let detach = |mount: &InnerMount| Step::new(&mount.path, Change::Detach);
         let mut steps: Vec<_> = detachable.filter(|_| unmount).map(detach).collect();
         if steps.is_empty() {
             let in_use = self.contents.volumes.iter().find_map(|volume| self.volume_in_use(volume));
@@ -64,7 +64,7 @@ impl Orphan<'_> {
                 Part::Layout => Change::Rmdir,
                 Part::Record | Part::Mounted | Part::Unreadable(_) => return None,
             };
-            Some(Step { path: path.clone(), change })
+            Some(Step::new(path, change))
         });
         let mut steps: Vec<_> = steps.collect();
         steps.sort_by_key(|step| (step.change == Change::Rmdir, step.change == Change::DeleteTree));

@@ -8,46 +8,38 @@ use std::path::Path;
 use common::problem::Problem;
 
 use crate::code::Code;
-use crate::verdict::{Change, Plan, Step, Verdict};
+use crate::verdict::{Change, Verdict};
 
-/// Postpones the clearing of an orphaned folder or a stale file.
-pub fn hold(path: &Path, verdict: Verdict) -> Verdict {
-    match verdict {
-        Verdict::Clear(plan) => on_hold(path, &plan),
-        other => other,
-    }
-}
-
-/// Has a torn file moved to quarantine instead of unlinked, and keeps the folder around it.
-pub fn keep_originals(path: &Path, verdict: Verdict) -> Verdict {
+pub fn restrict(path: &Path, verdict: Verdict) -> Verdict {
     let Verdict::Clear(mut plan) = verdict else { return verdict };
-    let harmless = |Step { path, change }| {
-        let change = match change {
-            Change::Unlink(stamp) => Change::QuarantineFile { stamp, blank: stamp.size == 0 },
-            Change::QuarantineFile { .. } | Change::QuarantineData | Change::Relink { .. } => {
-                change
-            }
-            Change::Detach | Change::RemoveEmptyTree | Change::DeleteTree | Change::Rmdir => {
-                return None;
-            }
-        };
-        Some(Step { path, change })
-    };
-    plan.steps = std::mem::take(&mut plan.steps).into_iter().filter_map(harmless).collect();
-    if plan.steps.is_empty() { on_hold(path, &plan) } else { Verdict::Clear(plan) }
-}
-
-fn on_hold(path: &Path, plan: &Plan) -> Verdict {
-    let path = path.display();
-    let message = format!("{path} stays for now, although {}.", plan.why);
+    if matches!(
+        plan.code,
+        Code::OrphanedPodFolder | Code::StaleCniFile | Code::UnfinishedCheckpoint
+    ) {
+        plan.steps.clear();
+    }
+    // A torn file is moved to quarantine instead of unlinked, and the folder around it stays.
+    plan.steps.retain_mut(|step| match step.change {
+        Change::Unlink(stamp) => {
+            step.change = Change::QuarantineFile { stamp, blank: stamp.size == 0 };
+            true
+        }
+        Change::QuarantineFile { .. } | Change::QuarantineData | Change::Relink { .. } => true,
+        Change::Detach | Change::RemoveEmptyTree | Change::DeleteTree | Change::Rmdir => false,
+    });
+    if !plan.steps.is_empty() {
+        return Verdict::Clear(plan);
+    }
+    let message = format!("{} stays for now, although {}.", path.display(), plan.why);
     let remedy = "Correct the mistake in the settings, and it is cleared.";
-    Verdict::Report(Problem::warning(Code::CleanupOnHold, path, message, remedy))
+    Verdict::Report(Problem::warning(Code::CleanupOnHold, path.display(), message, remedy))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::disk::FileStamp;
+    use crate::verdict::{Plan, Step};
 
     fn clear(changes: impl IntoIterator<Item = Change>) -> Verdict {
         let steps = changes.into_iter().map(|change| Step { path: "a".into(), change }).collect();
@@ -59,15 +51,17 @@ mod tests {
         let (path, stamp) = (Path::new("root/a"), FileStamp::example());
         let set_aside = clear([Change::QuarantineFile { stamp, blank: false }]);
         assert_eq!(
-            keep_originals(path, clear([Change::Unlink(stamp), Change::RemoveEmptyTree])),
+            restrict(path, clear([Change::Unlink(stamp), Change::RemoveEmptyTree])),
             set_aside
         );
         for change in [Change::RemoveEmptyTree, Change::DeleteTree, Change::Rmdir, Change::Detach] {
-            assert!(matches!(keep_originals(path, clear([change])), Verdict::Report(_)));
+            assert!(matches!(restrict(path, clear([change])), Verdict::Report(_)));
         }
-        assert!(matches!(
-            hold(path, clear([Change::QuarantineData, Change::Rmdir])),
-            Verdict::Report(_)
-        ));
+        for code in [Code::OrphanedPodFolder, Code::StaleCniFile, Code::UnfinishedCheckpoint] {
+            let steps =
+                [Change::QuarantineData, Change::Unlink(stamp)].map(|it| Step::new(path, it));
+            let verdict = Verdict::Clear(Plan::new(code, Path::new("root"), steps.into(), ""));
+            assert!(matches!(restrict(path, verdict), Verdict::Report(_)));
+        }
     }
 }

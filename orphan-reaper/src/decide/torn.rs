@@ -1,112 +1,132 @@
 //! Decides what to do with the kubelet's torn and unfinished files.
 
-use std::path::Path;
-use std::time::Duration;
+use std::ffi::OsString;
 
+use common::disk::durable::parent;
 use common::problem::Problem;
 
-use super::settle_time_left;
 use crate::code::Code;
-use crate::disk::FileStamp;
-use crate::look::Kind;
+use crate::disk::{FileInfo, FileStamp};
 use crate::look::runtime::Activity;
-use crate::look::state::{FileInfo, TornFile};
+use crate::look::{Damage, Kind, Leftover};
 use crate::verdict::{Change, Plan, Step, Verdict};
 
-pub fn judge(torn: &TornFile, activity: &Activity, age: Duration) -> Verdict {
-    let harm = match torn.kind {
-        Kind::VolumeRecord => "keeps its volume from being cleaned up",
-        Kind::DeviceCheckpoint => "makes the kubelet forget which pods hold which devices",
-        _ => "keeps the kubelet from starting",
-    };
-    let (code, name, path) = (torn.kind.torn_code(), torn.kind.name(), torn.path());
-    let why = format!("a torn {name} {harm}");
-    if let Some(left) = settle_time_left(activity, age) {
-        return Verdict::Wait(left, why);
-    }
+/// Returns `None` for what may be the unfinished work of a running kubelet.
+pub fn judge(leftover: &Leftover, activity: &Activity) -> Option<Verdict> {
+    let clear = |code, why| Verdict::Clear(Plan::new(code, &leftover.base, removal(leftover), why));
+    Some(match &leftover.damage {
+        Damage::Unfinished | Damage::NoRecord if activity.is_busy() => return None,
+        Damage::Unfinished => clear(
+            Code::UnfinishedCheckpoint,
+            "the kubelet never finished this temporary file, and never removes it",
+        ),
+        Damage::NoRecord => clear(
+            Code::TornVolumeRecord,
+            "a CSI volume's empty folder without a record can keep its pod from ending",
+        ),
+        Damage::TornRotated(earlier) => judge_rotated(leftover, earlier.clone()),
+        _ => judge_torn(leftover, activity),
+    })
+}
+
+fn judge_torn(torn: &Leftover, activity: &Activity) -> Verdict {
+    let (code, harm) = code_and_harm(torn.kind);
+    let (name, path) = (torn.kind.name(), torn.base.join(&torn.path));
     let message = format!("The {name} {} is torn, which {harm}.", path.display());
-    match activity {
-        _ if torn.kind == Kind::DeviceCheckpoint => Verdict::Report(Problem::error(
-            code,
-            path.display(),
-            message,
-            "The kubelet writes a new one when a device plugin registers. Then restart the pods \
-             that use devices.",
-        )),
+    if torn.kind == Kind::DeviceCheckpoint {
+        let remedy = "The kubelet writes a new one when a device plugin registers. Then restart \
+                      the pods that use devices.";
+        Verdict::Report(Problem::error(code, path.display(), message, remedy))
+    } else if let Activity::Busy(what) = activity {
         // A kubelet that starts without its state forgets which CPUs the running containers hold.
-        Activity::Busy(what) => {
-            let message = format!("{message} It stays because {what}.");
-            let remedy = "Reboot the node, and it is cleared before the kubelet starts.";
-            let problem = Problem::error(code, path.display(), message, remedy);
-            Verdict::Report(problem.with_command("systemctl reboot"))
-        }
-        Activity::Off | Activity::Idle => {
-            let step = |file: &FileInfo| Step {
-                path: file.path.clone(),
-                change: match torn.kind {
-                    Kind::VolumeRecord if file.blank => Change::Unlink(file.stamp),
-                    _ => Change::QuarantineFile { stamp: file.stamp, blank: file.blank },
-                },
-            };
-            // The torn file goes last, so that after a crash in between the next pass still finds it.
-            let files = torn.partner.iter().chain([&torn.file]).map(step);
-            let steps =
-                files.chain(torn.empty_volume.as_deref().map(remove_volume_folder)).collect();
-            Verdict::Clear(Plan::new(code, &torn.base, steps, why))
-        }
+        let message = format!("{message} It stays because {what}.");
+        let remedy = "Reboot the node, and it is cleared before the kubelet starts.";
+        let problem = Problem::error(code, path.display(), message, remedy);
+        Verdict::Report(problem.with_command("systemctl reboot"))
+    } else {
+        Verdict::Clear(Plan::new(code, &torn.base, removal(torn), format!("a torn {name} {harm}")))
     }
 }
 
-/// Judges a CSI volume's empty folder that has no record. Under a running kubelet it is left alone,
-/// because it may be a volume that is being set up or torn down.
-pub fn judge_unrecorded(
-    pods: &Path,
-    volume: &Path,
-    activity: &Activity,
-    age: Duration,
-) -> Option<Verdict> {
-    let why = "a CSI volume's empty folder without a record can keep its pod from ending";
-    let plan = Plan::new(Code::TornVolumeRecord, pods, vec![remove_volume_folder(volume)], why);
-    clear_unless_busy(plan, activity, age)
-}
-
-/// A kubelet that finds a volume's folder without a record at its start cleans it up later, without
-/// updating its own state. If it has mounted the volume again by then, a deleted pod never terminates.
-fn remove_volume_folder(volume: &Path) -> Step {
-    Step { path: volume.into(), change: Change::RemoveEmptyTree }
-}
-
-/// Judges a temporary file. Under a running kubelet it is left alone, as it may still be being written.
-pub fn judge_temporary(
-    root: &Path,
-    path: &Path,
-    stamp: FileStamp,
-    activity: &Activity,
-    age: Duration,
-) -> Option<Verdict> {
-    let why = "the kubelet never finished this temporary file, and never removes it";
-    let step = Step { path: path.into(), change: Change::Unlink(stamp) };
-    clear_unless_busy(Plan::new(Code::UnfinishedCheckpoint, root, vec![step], why), activity, age)
-}
-
-fn clear_unless_busy(plan: Plan, activity: &Activity, age: Duration) -> Option<Verdict> {
-    match (activity, settle_time_left(activity, age)) {
-        (Activity::Busy(_), _) => None,
-        (_, Some(left)) => Some(Verdict::Wait(left, plan.why)),
-        (Activity::Off | Activity::Idle, None) => Some(Verdict::Clear(plan)),
+fn code_and_harm(kind: Kind) -> (Code, &'static str) {
+    let no_start = "keeps the kubelet from starting";
+    let no_devices = "makes the kubelet forget which pods hold which devices";
+    match kind {
+        Kind::VolumeRecord => (Code::TornVolumeRecord, "keeps its volume from being cleaned up"),
+        Kind::DeviceCheckpoint => (Code::TornDeviceCheckpoint, no_devices),
+        Kind::ServingCertificate => (Code::TornServingCertificate, no_start),
+        Kind::ClientCredential => (Code::TornClientCredential, no_start),
+        _ => (Code::TornKubeletState, no_start),
     }
+}
+
+fn removal(leftover: &Leftover) -> Vec<Step> {
+    let file = leftover.file.iter().map(|file| match leftover.kind {
+        Kind::KubeletTemporaryFile => Step::new(&file.path, Change::Unlink(file.stamp)),
+        Kind::VolumeRecord if file.blank => Step::new(&file.path, Change::Unlink(file.stamp)),
+        _ => quarantine(file),
+    });
+    // A kubelet that finds a volume's folder without a record at its start cleans it up later, without
+    // updating its own state. If it has mounted the volume again by then, a deleted pod never terminates.
+    let remove_volume = |folder| Step::new(folder, Change::RemoveEmptyTree);
+    match &leftover.damage {
+        // The torn file goes last, so that after a crash in between the next pass still finds it.
+        Damage::TornHalf(other) => other.iter().map(quarantine).chain(file).collect(),
+        Damage::TornInEmptyVolume => file.chain([remove_volume(parent(&leftover.path))]).collect(),
+        Damage::NoRecord => vec![remove_volume(&leftover.path)],
+        _ => file.collect(),
+    }
+}
+
+/// This is safe beside running pods and a running kubelet, which has its certificate in memory.
+fn judge_rotated(torn: &Leftover, earlier: Option<(FileStamp, OsString)>) -> Verdict {
+    let (code, harm) = code_and_harm(torn.kind);
+    let name = torn.kind.name();
+    let clear = |steps| Plan::new(code, &torn.base, steps, format!("a torn {name} {harm}"));
+    let report = |obstacle: &str, remedy| {
+        let path = torn.base.join(&torn.path).display().to_string();
+        let message = format!("The {name} {path} is torn, so the kubelet cannot start. {obstacle}");
+        Verdict::Report(Problem::error(code, path, message, remedy))
+    };
+    match (&torn.file, earlier) {
+        (None, _) => report(
+            "It is left alone, as it is not a regular file in the kubelet's pki folder.",
+            "Put a whole certificate and key there, and restart the kubelet.",
+        ),
+        (Some(file), Some((stamp, target))) => {
+            let relink = Step::new(&torn.path, Change::Relink { stamp, target });
+            Verdict::Clear(clear(vec![relink, quarantine(file)]))
+        }
+        // The kubelet asks for a new one, even if the link now dangles.
+        _ if torn.kind == Kind::ServingCertificate => Verdict::Clear(clear(removal(torn))),
+        // Removing it would cut the node off for good if its bootstrap token has expired.
+        _ => report(
+            "It cannot be linked to an earlier one that is still valid.",
+            "Put a valid client certificate and key there, or join the node again.",
+        ),
+    }
+}
+
+fn quarantine(file: &FileInfo) -> Step {
+    Step::new(&file.path, Change::QuarantineFile { stamp: file.stamp, blank: file.blank })
 }
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use super::*;
+    use crate::decide::settle;
+
+    fn settled(leftover: &Leftover, activity: Activity, seconds: u64) -> Option<Verdict> {
+        Some(settle(judge(leftover, &activity)?, &activity, Duration::from_secs(seconds)))
+    }
 
     #[test]
     fn a_folder_without_a_record_goes_at_once_at_boot_and_later_beside_an_idle_runtime() {
-        let judge = |activity, seconds| {
-            let (pods, volume) = (Path::new("pods"), Path::new("pods/volume"));
-            judge_unrecorded(pods, volume, &activity, Duration::from_secs(seconds))
-        };
+        let (kind, damage) = (Kind::VolumeRecord, Damage::NoRecord);
+        let folder = Leftover { kind, damage, base: "pods".into(), path: "v".into(), file: None };
+        let judge = |activity, seconds| settled(&folder, activity, seconds);
         assert!(matches!(judge(Activity::Off, 0), Some(Verdict::Clear(_))));
         let young = judge(Activity::Idle, 1);
         assert!(matches!(young, Some(Verdict::Wait(left, _)) if left == Duration::from_secs(1)));
@@ -117,9 +137,8 @@ mod tests {
     #[test]
     fn a_torn_file_stays_while_it_may_be_written_or_pods_run() {
         let file = FileInfo { path: "state".into(), stamp: FileStamp::example(), blank: false };
-        let (kind, base) = (Kind::KubeletState, "root".into());
-        let torn = TornFile { kind, base, file, partner: None, empty_volume: None };
-        let judge = |activity, seconds| judge(&torn, &activity, Duration::from_secs(seconds));
+        let torn = Leftover::new(Kind::KubeletState, Damage::Torn, "root".as_ref(), file);
+        let judge = |activity, seconds| settled(&torn, activity, seconds).unwrap();
         assert!(matches!(judge(Activity::Idle, 1), Verdict::Wait(..)));
         assert!(matches!(judge(Activity::Idle, 2), Verdict::Clear(_)));
         assert!(matches!(judge(Activity::Busy("pods run".into()), 3600), Verdict::Report(_)));

@@ -8,7 +8,6 @@ use common::api::pods::{self, Among};
 use common::api::{self, Credential};
 use common::problem::{CommonCode, Problem};
 use common::time::Boot;
-use kube::Client;
 use kube::core::Request;
 use kube::core::params::GetParams;
 use serde::Deserialize;
@@ -57,7 +56,11 @@ struct NodeInfo {
 /// Lists the pods of the Node `name`, after checking that it is this machine.
 pub async fn ask(credential: &Credential, name: &str) -> Result<Cluster, Problem> {
     let client = credential.client().await.map_err(|error| error.problem(EFFECT))?;
-    let status = node_status(&client, name).await.map_err(|error| match error.code() {
+    let get_node = async {
+        let request = Request::new("/api/v1/nodes").get(name, &GetParams::default());
+        client.request(request.map_err(kube::Error::BuildRequest)?).await
+    };
+    let Node { status } = api::request(get_node).await.map_err(|error| match error.code() {
         Some(404) => api::node_not_found(name),
         _ => error.problem(EFFECT),
     })?;
@@ -74,12 +77,6 @@ pub async fn ask(credential: &Credential, name: &str) -> Result<Cluster, Problem
     let listed = listed.map_err(|error| error.problem(EFFECT))?;
     let pods = listed.into_iter().flat_map(|Listed(folders)| folders).collect();
     Ok(Cluster { pods, volumes_in_use: status.volumes_in_use })
-}
-
-async fn node_status(client: &Client, name: &str) -> Result<NodeStatus, api::Error> {
-    let request = Request::new("/api/v1/nodes").get(name, &GetParams::default());
-    let request = request.map_err(kube::Error::BuildRequest)?;
-    Ok(api::request(client.request::<Node>(request)).await?.status)
 }
 
 /// A pod under each name that its folder may have. Only this much is kept of each page of the list.

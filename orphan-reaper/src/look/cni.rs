@@ -10,7 +10,7 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use super::{Kind, Unreadable, formats};
-use crate::disk::{self, FileContent, FileStamp};
+use crate::disk::{self, FileStamp};
 
 /// The length of a sandbox's ID, in containerd and CRI-O.
 pub const ID_LENGTH: usize = 64;
@@ -65,14 +65,12 @@ struct PluginConfiguration {
 
 /// Leases come first, so that they are removed before the results that show whose they are.
 pub fn files(root: &Path, unreadable: &mut Unreadable) -> Vec<CniFile> {
-    let Some(opened) = unreadable.check(disk::open_root(root), || root.into()) else {
+    let Some(opened) = unreadable.check(disk::open_root(root), root) else {
         return Vec::new();
     };
-    let networks = Path::new("networks");
-    let networks = unreadable
-        .check(disk::names(opened.as_fd(), networks), || root.join(networks))
-        .into_iter()
-        .map(|network| (Kind::CniLease, networks.join(network)));
+    let (opened, leases) = (opened.as_fd(), Path::new("networks"));
+    let networks = unreadable.check(disk::names(opened, leases), &root.join(leases));
+    let networks = networks.into_iter().map(|network| (Kind::CniLease, leases.join(network)));
     let others = [
         (Kind::FlannelFile, "flannel"),
         (Kind::MultusFile, "multus"),
@@ -81,9 +79,9 @@ pub fn files(root: &Path, unreadable: &mut Unreadable) -> Vec<CniFile> {
     ];
     let mut files = Vec::new();
     for (kind, folder) in networks.chain(others.map(|(kind, folder)| (kind, folder.into()))) {
-        for name in unreadable.check(disk::names(opened.as_fd(), &folder), || root.join(&folder)) {
+        for name in unreadable.check(disk::names(opened, &folder), &root.join(&folder)) {
             let path = folder.join(name);
-            files.extend(unreadable.check(read(opened.as_fd(), kind, &path), || root.join(&path)));
+            files.extend(unreadable.check(read(opened, kind, &path), &root.join(&path)));
         }
     }
     files
@@ -102,11 +100,11 @@ fn read(root: BorrowedFd<'_>, kind: Kind, path: &Path) -> std::io::Result<Option
     if !is_of_a_container {
         return Ok(None);
     }
-    let Some(FileContent { stamp, content }) = disk::read(root, path)? else { return Ok(None) };
+    let Some((info, content)) = disk::read(root, path)? else { return Ok(None) };
     let mut file = CniFile {
         kind,
-        path: path.into(),
-        stamp,
+        path: info.path,
+        stamp: info.stamp,
         torn: false,
         network: None,
         container: id.map(String::from),

@@ -14,38 +14,17 @@ use common::disk::small_file;
 use common::kubelet::Kubelet;
 use rustix::fs::FileType;
 
-use super::state::FileInfo;
-use super::{Kind, Unreadable, formats};
-use crate::disk::{self, FileStamp};
+use super::{Damage, Kind, Leftover, Unreadable, formats};
+use crate::disk;
 
 const SIZE_LIMIT: u64 = 1 << 20;
 
-#[derive(Debug)]
-pub struct TornCredential {
-    pub kind: Kind,
-    pub pki: PathBuf,
-    /// The name of the `-current.pem` in `pki`.
-    pub current: PathBuf,
-    /// The stamp of `current`, or `None` if it is not a link.
-    pub link: Option<FileStamp>,
-    /// The file with the torn content. `None` if that lies outside `pki`, and so is not the kubelet's own.
-    pub file: Option<FileInfo>,
-    /// The valid certificate in the same folder that expires last.
-    pub previous: Option<OsString>,
-}
-
-impl TornCredential {
-    pub fn path(&self) -> PathBuf {
-        self.pki.join(&self.current)
-    }
-}
-
-pub fn torn(kubelet: &Kubelet, unreadable: &mut Unreadable) -> Vec<TornCredential> {
+pub fn torn(kubelet: &Kubelet, unreadable: &mut Unreadable) -> Vec<Leftover> {
     let pki = kubelet.root().join("pki");
     [(Kind::ClientCredential, "kubelet-client-"), (Kind::ServingCertificate, "kubelet-server-")]
         .into_iter()
         .filter_map(|(kind, prefix)| {
-            unreadable.check(examine(&pki, kind, prefix), || pki.join(current(prefix)))
+            unreadable.check(examine(&pki, kind, prefix), &pki.join(current(prefix)))
         })
         .collect()
 }
@@ -58,7 +37,7 @@ fn is_whole(content: &[u8]) -> bool {
     formats::has_certificate(content) && formats::has_private_key(content)
 }
 
-fn examine(pki: &Path, kind: Kind, prefix: &str) -> io::Result<Option<TornCredential>> {
+fn examine(pki: &Path, kind: Kind, prefix: &str) -> io::Result<Option<Leftover>> {
     let Some(folder) = disk::open_root(pki)? else { return Ok(None) };
     let (folder, current) = (folder.as_fd(), current(prefix));
     // This is taken before the content is read, so that a rotation in between shows as a changed link.
@@ -69,28 +48,21 @@ fn examine(pki: &Path, kind: Kind, prefix: &str) -> io::Result<Option<TornCreden
     }
     let target = fs_err::canonicalize(pki.join(&current))?;
     let is_in_pki = durable::parent(&target) == fs_err::canonicalize(pki)?;
-    let file = match target.file_name().filter(|_| is_in_pki) {
-        Some(name) => match disk::read(folder, Path::new(name))? {
-            Some(found) if is_whole(&found.content) => return Ok(None),
-            found => found.map(|found| FileInfo::new(name, &found)),
-        },
-        None => None,
+    let name = target.file_name().filter(|_| is_in_pki);
+    let file = match name.map_or(Ok(None), |name| disk::read(folder, Path::new(name)))? {
+        Some((_, content)) if is_whole(&content) => return Ok(None),
+        found => found.map(|(file, _)| file),
     };
-    Ok(Some(TornCredential {
-        kind,
-        pki: pki.into(),
-        current,
-        link: entry.filter(|(kind, _)| *kind == FileType::Symlink).map(|(_, stamp)| stamp),
-        file,
-        previous: previous(folder, prefix)?,
-    }))
+    let link = entry.filter(|(kind, _)| *kind == FileType::Symlink).map(|(_, stamp)| stamp);
+    let damage = Damage::TornRotated(link.zip(previous(folder, prefix)?));
+    Ok(Some(Leftover { kind, damage, base: pki.into(), path: current, file }))
 }
 
 /// The start of a certificate's validity is not checked, as the clock may be behind after a cut.
 fn previous(pki: BorrowedFd<'_>, prefix: &str) -> io::Result<Option<OsString>> {
     let candidates = disk::names(pki, Path::new("."))?.into_iter().filter_map(|name| {
         name.to_str()?.strip_prefix(prefix)?.strip_suffix(".pem")?;
-        let content = disk::read(pki, Path::new(&name)).ok()??.content;
+        let (_, content) = disk::read(pki, Path::new(&name)).ok()??;
         let expiry = formats::expiry(&content).filter(|_| is_whole(&content))?;
         (expiry > SystemTime::now()).then_some((expiry, name))
     });

@@ -1,16 +1,16 @@
 //! Scans one pod's folder, and classifies what is in it by the kubelet's layout.
 
 use std::collections::HashMap;
-use std::ffi::{CStr, CString, OsStr, OsString};
+use std::ffi::{OsStr, OsString};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
 use common::disk::tree;
 use common::kubelet::Kubelet;
 use rustix::fs::FileType;
 use rustix::io::Errno;
+use rustix::path::Arg;
 use serde::Serialize;
 
 use super::formats::{self, VolumeRecord};
@@ -100,17 +100,13 @@ pub fn role(names: &[&str]) -> Role {
 
 /// The folders in `pods`, sorted. Like the kubelet, this skips files and links.
 pub fn list(pods: BorrowedFd<'_>) -> io::Result<Vec<OsString>> {
-    let is_folder = |(name, kind): &(CString, FileType)| match kind {
+    let is_folder = |(name, kind): &(OsString, FileType)| match kind {
         FileType::Unknown => {
             !matches!(tree::open_folder(pods, name), Err(Errno::NOTDIR | Errno::LOOP))
         }
         kind => *kind == FileType::Directory,
     };
-    let folders = tree::entries(pods)?.into_iter().filter(is_folder);
-    let mut names: Vec<_> =
-        folders.map(|(name, _)| OsString::from_vec(name.into_bytes())).collect();
-    names.sort();
-    Ok(names)
+    Ok(disk::entries(pods)?.into_iter().filter(is_folder).map(|(name, _)| name).collect())
 }
 
 /// `NAMESPACE/NAME` by UID, from the pods' log folders, which often outlive all else.
@@ -128,9 +124,7 @@ pub fn names_in_logs() -> HashMap<String, String> {
 /// Scans the folder `uid` in `pods`. It enters no mount and no ephemeral volume.
 pub fn scan(kubelet: &Kubelet, pods: BorrowedFd<'_>, uid: &OsStr) -> Contents {
     let mut scanner = Scanner { kubelet, contents: Contents::default() };
-    if let Ok(name) = CString::new(uid.as_bytes()) {
-        scanner.visit(pods, &name, uid.into());
-    }
+    scanner.visit(pods, Path::new(uid), uid.into());
     scanner.contents
 }
 
@@ -141,7 +135,7 @@ struct Scanner<'a> {
 
 impl Scanner<'_> {
     /// It recurses only into layout folders, which are at most four deep.
-    fn visit(&mut self, folder: BorrowedFd<'_>, name: &CStr, path: PathBuf) {
+    fn visit(&mut self, folder: BorrowedFd<'_>, name: &Path, path: PathBuf) {
         let part = match self.classify(folder, name, &path) {
             Ok(part) => part,
             Err(error) => match error.kind() {
@@ -153,7 +147,7 @@ impl Scanner<'_> {
         self.contents.parts.push((path, part));
     }
 
-    fn classify(&mut self, folder: BorrowedFd<'_>, name: &CStr, path: &Path) -> io::Result<Part> {
+    fn classify(&mut self, folder: BorrowedFd<'_>, name: &Path, path: &Path) -> io::Result<Part> {
         let names = within_pod(path);
         if let [top @ ("volumes" | "volumeDevices"), plugin, volume] = names.as_slice() {
             self.add_volume(plugin, volume, *top == "volumeDevices")?;
@@ -163,11 +157,8 @@ impl Scanner<'_> {
             Role::Ephemeral => return Ok(Part::Ephemeral),
             Role::Layout => match tree::open_folder(folder, name) {
                 Ok(opened) => {
-                    let mut entries = tree::entries(opened.as_fd())?;
-                    entries.sort_by(|one, other| one.0.cmp(&other.0));
-                    for (entry, _) in entries {
-                        let path = path.join(OsStr::from_bytes(entry.as_bytes()));
-                        self.visit(opened.as_fd(), &entry, path);
+                    for (entry, _) in disk::entries(opened.as_fd())? {
+                        self.visit(opened.as_fd(), Path::new(&entry), path.join(&entry));
                     }
                     return Ok(Part::Layout);
                 }
@@ -176,44 +167,39 @@ impl Scanner<'_> {
             },
             _ => {}
         }
-        let entry = Path::new(OsStr::from_bytes(name.to_bytes()));
-        Ok(match (role, disk::examine(folder, entry)?) {
-            (_, (FileType::Directory, _)) if tree::has_only_folders_at(folder, name)? => {
-                Part::EmptyTree
-            }
-            (Role::DeviceLink, (FileType::Symlink, stamp)) => Part::Blank(stamp),
-            (Role::MountPoint | Role::DeviceLink, (FileType::RegularFile, stamp))
-                if stamp.size == 0 =>
-            {
+        let has_only_folders = || tree::has_only_folders_at(folder, &name.into_c_str()?);
+        let (kind, stamp) = disk::examine(folder, name)?;
+        Ok(match (role, kind) {
+            (_, FileType::Directory) if has_only_folders()? => Part::EmptyTree,
+            (Role::DeviceLink, FileType::Symlink) => Part::Blank(stamp),
+            (Role::MountPoint | Role::DeviceLink, FileType::RegularFile) if stamp.size == 0 => {
                 Part::Blank(stamp)
             }
-            (Role::Record, (FileType::RegularFile, _)) => self.read_record(folder)?,
+            (Role::Record, FileType::RegularFile) => self.read_record(folder)?,
             _ => Part::Data,
         })
     }
 
     fn read_record(&mut self, folder: BorrowedFd<'_>) -> io::Result<Part> {
-        let file = disk::read(folder, Path::new(RECORD))?.ok_or(io::ErrorKind::NotFound)?;
-        Ok(match (formats::volume_record(&file.content), self.contents.volumes.last_mut()) {
+        let (file, content) =
+            disk::read(folder, Path::new(RECORD))?.ok_or(io::ErrorKind::NotFound)?;
+        Ok(match (formats::volume_record(&content), self.contents.volumes.last_mut()) {
             (Some(record), Some(volume)) if !record.driver.is_empty() => {
                 volume.record = Some(record);
                 Part::Record
             }
-            _ if file.is_blank() => Part::Blank(file.stamp),
+            _ if file.blank => Part::Blank(file.stamp),
             _ => Part::Data,
         })
     }
 
     fn add_volume(&mut self, plugin: &str, name: &str, block: bool) -> io::Result<()> {
         let mut record = None;
-        // A block volume's record lies outside the pod's folder.
-        let devices = || self.kubelet.plugin_folder("kubernetes.io").join("csi/volumeDevices");
-        if block
-            && plugin == CSI
-            && let Some(devices) = disk::open_root(&devices())?
-        {
-            let file = disk::read(devices.as_fd(), &Path::new(name).join("data").join(RECORD))?;
-            record = file.and_then(|file| formats::volume_record(&file.content));
+        if block && plugin == CSI {
+            // A block volume's record lies outside the pod's folder.
+            let devices = self.kubelet.plugin_folder("kubernetes.io").join("csi/volumeDevices");
+            let file = disk::read_below(&devices, &Path::new(name).join("data").join(RECORD))?;
+            record = file.and_then(|(_, content)| formats::volume_record(&content));
         }
         let plugin = plugin.replace('~', "/");
         self.contents.volumes.push(Volume { name: name.into(), plugin, block, record });

@@ -9,7 +9,7 @@ use base64::Engine;
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use x509_cert::Certificate;
-use x509_cert::der::Decode;
+use x509_cert::der::{AnyRef, Decode, Tag, Tagged};
 
 /// Go reads `null` into any structure, and bytes that are not UTF-8 into any string.
 pub fn is_json_object(content: &[u8]) -> bool {
@@ -115,16 +115,7 @@ fn pem_block(content: &[u8], label: &str) -> Option<Vec<u8>> {
 
 /// Whether `der` is a sequence that is as long as it says.
 fn is_whole_der(der: &[u8]) -> bool {
-    match der {
-        [0x30, length @ ..=0x7f, rest @ ..] | [0x30, 0x81, length, rest @ ..] => {
-            rest.len() >= usize::from(*length)
-        }
-        [0x30, 0x82, high, low, rest @ ..] => {
-            rest.len() >= u16::from_be_bytes([*high, *low]).into()
-        }
-        [0x30, 0x83, ..] => true,
-        _ => false,
-    }
+    AnyRef::from_der_partial(der).is_ok_and(|(value, _)| value.tag() == Tag::Sequence)
 }
 
 #[cfg(test)]

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use common::disk::mountinfo::{self, Mount};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct PodMounts {
     /// The mounts in the folder, as this process sees it through `pods/`.
     pub inside: Vec<InnerMount>,
@@ -19,7 +19,7 @@ pub struct PodMounts {
     pub elsewhere: Vec<String>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct InnerMount {
     /// Relative to `pods/`.
     pub path: PathBuf,
@@ -35,25 +35,20 @@ pub struct Mounts {
     pods: PathBuf,
     table: fs_err::File,
     by_pod: Option<HashMap<OsString, PodMounts>>,
-    none: PodMounts,
 }
 
 impl Mounts {
     pub fn under(pods: &Path) -> io::Result<Self> {
-        Ok(Self {
-            pods: fs_err::canonicalize(pods)?,
-            table: fs_err::File::open("/proc/self/mountinfo")?,
-            by_pod: None,
-            none: PodMounts::default(),
-        })
+        let pods = fs_err::canonicalize(pods)?;
+        Ok(Self { pods, table: fs_err::File::open("/proc/self/mountinfo")?, by_pod: None })
     }
 
-    pub fn of(&mut self, uid: &OsStr) -> io::Result<&PodMounts> {
+    pub fn of(&mut self, uid: &OsStr) -> io::Result<PodMounts> {
         let changed =
             poll(&mut [PollFd::new(&self.table, PollFlags::PRI)], Some(&Timespec::default()));
         let known = self.by_pod.take().filter(|_| changed == Ok(0));
         let by_pod = known.map_or_else(|| index(&self.pods), Ok)?;
-        Ok(self.by_pod.insert(by_pod).get(uid).unwrap_or(&self.none))
+        Ok(self.by_pod.insert(by_pod).get(uid).cloned().unwrap_or_default())
     }
 }
 
@@ -125,11 +120,8 @@ fn index(pods: &Path) -> io::Result<HashMap<OsString, PodMounts>> {
                 .is_some_and(|it| originals.contains(&(&it.path, mount.device, &mount.root)));
             let source = source.filter(|source| Some(source) != host.as_ref());
             for pod in source.into_iter().chain(host.filter(|_| !is_ours)) {
-                by_pod
-                    .entry(pod)
-                    .or_default()
-                    .elsewhere
-                    .push(format!("{}{suffix}", mount.point.display()));
+                let point = format!("{}{suffix}", mount.point.display());
+                by_pod.entry(pod).or_default().elsewhere.push(point);
             }
         }
     };
@@ -137,10 +129,8 @@ fn index(pods: &Path) -> io::Result<HashMap<OsString, PodMounts>> {
     for process in other_namespaces()? {
         // It may have ended meanwhile.
         if let Ok(table) = mountinfo::read_of(&process) {
-            find_elsewhere(
-                &pods_folder.places(&table),
-                &format!(" (as process {process} sees it)"),
-            );
+            let suffix = format!(" (as process {process} sees it)");
+            find_elsewhere(&pods_folder.places(&table), &suffix);
         }
     }
 
@@ -164,11 +154,8 @@ fn index(pods: &Path) -> io::Result<HashMap<OsString, PodMounts>> {
         let below = by_id.get(&mount.parent).filter(|below| below.id != own.id);
         let has_shared_peer =
             below.and_then(|it| it.peer_group).is_some_and(|it| shared_outside.contains(&it));
-        by_pod.entry(uid(path)).or_default().inside.push(InnerMount {
-            path: path.clone(),
-            volatile,
-            has_shared_peer,
-        });
+        let inner = InnerMount { path: path.clone(), volatile, has_shared_peer };
+        by_pod.entry(uid(path)).or_default().inside.push(inner);
     }
     Ok(by_pod)
 }

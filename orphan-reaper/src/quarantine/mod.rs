@@ -7,7 +7,7 @@
 mod record;
 pub mod verbs;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
@@ -49,15 +49,9 @@ impl Quarantine {
     pub fn new(settings: &Settings) -> Self {
         let root = settings.kubelet.root();
         let real_root = root.canonicalize().unwrap_or_else(|_| root.into());
-        Self {
-            places: [
-                settings.quarantine.clone(),
-                real_root.with_file_name(FALLBACK_NAME),
-                root.join(FALLBACK_NAME),
-            ],
-            pods: settings.kubelet.pods(),
-            sizes: HashMap::new(),
-        }
+        let (beside, inside) = (real_root.with_file_name(FALLBACK_NAME), root.join(FALLBACK_NAME));
+        let places = [settings.quarantine.clone(), beside, inside];
+        Self { places, pods: settings.kubelet.pods(), sizes: HashMap::new() }
     }
 
     /// Moves `origin`, whose folder is open as `folder`, into a new item. Returns its ID.
@@ -82,13 +76,12 @@ impl Quarantine {
     /// The items, oldest first if the clock was right.
     pub fn items(&self) -> io::Result<Vec<Item>> {
         let mut items = Vec::new();
-        let mut seen = Vec::new();
+        let mut seen = HashSet::new();
         for place in &self.places {
             let Some(real) = missing_is_fine(fs_err::canonicalize(place))? else { continue };
-            if seen.contains(&real) || !real.is_dir() {
+            if !real.is_dir() || !seen.insert(real) {
                 continue;
             }
-            seen.push(real);
             for entry in fs_err::read_dir(place)? {
                 let entry = entry?;
                 let item =
@@ -113,12 +106,9 @@ impl Quarantine {
         };
         let sizes = tokio::task::spawn_blocking(|| items.into_iter().map(size).collect());
         self.sizes = sizes.await.unwrap_or_default();
-        reporter.set_gauge("quarantine_items", "Items in quarantine.", self.sizes.len() as u64);
-        reporter.set_gauge(
-            "quarantine_size_bytes",
-            "The space that they take.",
-            self.sizes.values().sum(),
-        );
+        let (count, bytes) = (self.sizes.len() as u64, self.sizes.values().sum());
+        reporter.set_gauge("quarantine_items", "Items in quarantine.", count);
+        reporter.set_gauge("quarantine_size_bytes", "The space that they take.", bytes);
     }
 
     /// Fails if there is no place to which `origin` could be moved. It changes nothing.

@@ -16,7 +16,7 @@ const FORMAT: Format = Format { version: 1, size_limit: 1 << 20 };
 pub struct Record {
     origin: String,
     /// The exact path, if it is not UTF-8.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     origin_bytes: Option<Vec<u8>>,
     /// RFC 3339, in UTC.
     pub time: String,

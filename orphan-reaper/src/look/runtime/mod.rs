@@ -48,6 +48,12 @@ pub enum Activity {
     Busy(String),
 }
 
+impl Activity {
+    pub fn is_busy(&self) -> bool {
+        matches!(self, Self::Busy(_))
+    }
+}
+
 impl Sandboxes {
     /// Joins two runtimes' answers. For each field it takes the value that clears the least.
     fn merge(mut self, other: Self) -> Self {
