@@ -41,6 +41,7 @@ impl Daemon for Cli {
     type Code = Code;
 
     const FOUND_BY_STATUS: &[Code] = Code::FOUND_BY_STATUS;
+    const HISTORY_VERBS: &[&str] = &["boots"];
 
     async fn execute(self, context: &Context) -> anyhow::Result<Outcome> {
         let Self { settings, verb } = self;

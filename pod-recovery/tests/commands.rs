@@ -57,3 +57,12 @@ fn boots_prints_the_history_or_no_items() {
         (Some(0), serde_json::from_str::<Value>(history).unwrap()["boots"].clone())
     );
 }
+
+#[test]
+fn the_histories_can_be_read_while_the_settings_have_a_mistake() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("pod-recovery.env"), "RELIGHT_GRASE=1m\n").unwrap();
+    for verb in ["boots", "repairs"] {
+        assert_eq!(run(folder.path(), verb, "absent").0, Some(0), "{verb}");
+    }
+}

@@ -47,6 +47,9 @@ pub trait Daemon: CommandFactory + FromArgMatches {
     /// The variables that this daemon never takes from the shared settings file.
     const PRIVATE_VARIABLES: &[&str] = &[];
 
+    /// The verbs that only print a stored history. Like `repairs`, they work whatever the settings say.
+    const HISTORY_VERBS: &[&str] = &[];
+
     fn execute(self, context: &Context) -> impl Future<Output = anyhow::Result<Outcome>>;
 }
 
@@ -86,7 +89,8 @@ fn run<D: Daemon>(name: &str, command: Command) -> anyhow::Result<Outcome> {
     let run = matches.subcommand_matches("run");
     // The daemon under its unit must come up whatever the files say. A command by hand must not.
     let is_unit = run.is_some() && systemd::under_unit();
-    let mistakes = values.summarize_mistakes();
+    let is_history = matches.subcommand_name().is_some_and(|it| D::HISTORY_VERBS.contains(&it));
+    let mistakes = values.summarize_mistakes().filter(|_| !is_history);
     if let Some(mistakes) = mistakes.clone().filter(|_| !is_unit) {
         return Err(UsageError(mistakes).into());
     }
