@@ -35,13 +35,14 @@ reference: build
 	"$(BUILT)/relight-generate" reference >docs/reference.md
 	"$(BUILT)/relight-generate" troubleshooting >docs/troubleshooting.md
 
-# On a fresh host the lab's machine and Relight take minutes each to build, so this makes the given targets beside it.
-# That build (`$$!`) is only a head start. If it fails, whatever needs the machine tries again and fails.
-beside_machine = LAB_IN_MEMORY=1 LAB_NODE=machine LAB_CONTAINERD=2 lab/lab session lab/lab tools & \
-  trap 'kill $$! 2>/dev/null' EXIT; trap 'exit 130' INT TERM; $(MAKE) --no-print-directory $(1) && { wait $$! || true; }
+# On a fresh host the lab and Relight take minutes each to build, so this runs the second argument beside the first.
+# The first (`$$!`) is only a head start. If it fails, whatever needs its work tries again and fails.
+with_head_start = $(1) & trap 'kill $$! 2>/dev/null' EXIT; trap 'exit 130' INT TERM; \
+  $(MAKE) --no-print-directory $(2) && { wait $$! || true; }
+build_machine = LAB_IN_MEMORY=1 LAB_NODE=machine LAB_CONTAINERD=2 lab/lab session lab/lab
 
 demo:
-	+@$(call beside_machine,stage)
+	+@$(call with_head_start,$(build_machine) tools,stage)
 	$(CARGO) build --locked --workspace
 	lab/lab session "$(CARGO_TARGET_DIR)/debug/demo"
 
@@ -58,8 +59,9 @@ crash-test crash-controls: tools stage
 	lab/lab session "$(CARGO_TARGET_DIR)/debug/crash-test" $(if $(filter crash-test,$@),run,controls $(ONLY))
 
 # The first end-to-end tests run on the machine, which uses one processor. The linters and the unit tests get the other.
-test: tools
-	+@$(call beside_machine,stage test-build)
+test:
+	+@$(call with_head_start,$(build_machine) all-tools,stage test-build)
+	@$(MAKE) --no-print-directory tools
 	+@lab/lab aside $(MAKE) --no-print-directory lint unit >"$(CARGO_TARGET_DIR)/lint-and-unit.log" 2>&1 & \
 	  trap 'kill $$! 2>/dev/null' EXIT; trap 'exit 130' INT TERM; $(run_e2e); e2e=$$?; \
 	  wait $$!; others=$$?; cat "$(CARGO_TARGET_DIR)/lint-and-unit.log"; \

@@ -22,8 +22,7 @@ add_libraries() { # DIR ROOT PROGRAM...
 
 add_postgres() { # DIR
   local root=$TOOLS/postgres programs=/usr/lib/postgresql/15/bin
-  apt_install libicu72 libldap-2.5-0 libpq5 libreadline8 libxml2
-  apt_unpack postgres postgresql-15 postgresql-client-15
+  unpack_postgres
   mkdir -p "$1"/{etc,usr/local}
   tar -C "$root" -c --exclude=bitcode --exclude=man usr/lib/postgresql usr/share/postgresql | tar -C "$1" -x
   ln -s "$programs" "$1/usr/local/bin"

@@ -108,6 +108,19 @@ test_tools() {
   conda_unpack el9 "sysroot_linux-$(uname -m | sed s/x86_64/64/)=2.34" libgcc
 }
 
+all_tools() {
+  local version
+  tools
+  test_tools
+  for version in 2 1; do LAB_NODE=namespace LAB_CONTAINERD=$version "$SELF" tools; done
+  unpack_postgres
+}
+
+unpack_postgres() {
+  apt_install libicu72 libldap-2.5-0 libpq5 libreadline8 libxml2
+  apt_unpack postgres postgresql-15 postgresql-client-15
+}
+
 with_el9_libc() { # PROGRAM ARGUMENT...
   local loader
   loader=$(find "$TOOLS/el9" -path '*/sysroot/lib64/ld-linux*' -print -quit)

@@ -267,6 +267,25 @@ impl Lab {
         })
     }
 
+    /// Waits until the condition of `daemon` on the Node has this status and reason, and `words` in its message.
+    pub fn await_condition(
+        &self,
+        daemon: &str,
+        status: &str,
+        reason: &str,
+        words: &str,
+    ) -> Result<()> {
+        let kind = common::api::node_report::condition_type(daemon);
+        wait::until(&format!("{kind} is {status} ({reason})"), || {
+            let node = self.get(&format!("node/{NODE}"))?;
+            let mut conditions = node["status"]["conditions"].as_array().into_iter().flatten();
+            let ours = conditions.find(|it| it["type"] == kind).context("the Node lacks it")?;
+            let has_words = ours["message"].to_string().contains(words);
+            ensure!(ours["status"] == status && ours["reason"] == reason && has_words, "{ours}");
+            Ok(())
+        })
+    }
+
     /// Syncs the node's root filesystem, cuts the power, and boots.
     pub fn power_cycle(&self) -> Result<()> {
         self.sh("sync -f /")?;

@@ -136,8 +136,13 @@ impl<'a> Namespace<'a> {
             "delete daemonsets,deployments,statefulsets,jobs,poddisruptionbudgets,pods,pvc --all --wait=false",
         )?;
         wait::until("the pods, claims and PVs have gone", || {
-            let left = self.kubectl("get pods,pvc,pv -o name")?;
-            ensure!(left.is_empty(), "left: {left}");
+            let mut left = self.list("pods,pvc,pv")?;
+            // A test that runs beside this one may have volumes too.
+            left.retain(|it| {
+                it["spec"]["claimRef"]["namespace"].as_str().is_none_or(|name| name == self.name)
+            });
+            let names: Vec<_> = left.iter().map(|it| &it["metadata"]["name"]).collect();
+            ensure!(names.is_empty(), "left: {names:?}");
             Ok(())
         })
     }

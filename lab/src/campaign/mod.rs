@@ -160,7 +160,8 @@ fn under_load<T>(
     act(&mut node)
 }
 
-fn checksum_of_build() -> Result<String> {
+/// Tells one build of Relight from another, so that a campaign does not mix their rounds.
+pub fn checksum_of_build() -> Result<String> {
     let script = r#"cat "$0"/usr/bin/* | sha256sum | cut -c-12"#;
     command::run(Command::new("sh").args(["-ec", script]).arg(Lab::stage()?), b"")
 }

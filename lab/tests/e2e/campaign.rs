@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use relight_lab::campaign::record::Record;
-use relight_lab::campaign::{Campaign, Fault, report};
+use relight_lab::campaign::record::{self, Record};
+use relight_lab::campaign::{Campaign, Fault, checksum_of_build, report};
 use relight_lab::{Lab, NodeKind};
 
 crate::runner::tests! {
@@ -27,12 +27,19 @@ fn check_passed(records: &[Record]) -> Result<()> {
 }
 
 fn the_node_comes_back_from_each_kind_of_fault_and_a_campaign_resumes() -> Result<()> {
-    let mut campaign = new_campaign(NodeKind::Namespace, 2, None)?;
-    campaign.run()?;
-    campaign.rounds = 9;
+    // An earlier run has played the tenth round, so this one plays the other nine.
+    let campaign = new_campaign(NodeKind::Namespace, 10, None)?;
+    let build = Some(checksum_of_build()?);
+    let earlier = Record { round: 10, fault: Fault::TwoCuts, build, outcome: Default::default() };
+    fs_err::create_dir_all(&campaign.folder)?;
+    record::write(&campaign.folder.join(record::FILE), &[earlier])?;
     let records = campaign.run()?;
-    ensure!(records.iter().map(|record| record.round).eq(1..=9), "{records:?}");
-    check_passed(&records)
+    ensure!(records.iter().map(|it| it.round).eq([10].into_iter().chain(1..=9)), "{records:?}");
+    check_passed(&records[1..])?;
+
+    let again = campaign.run()?;
+    ensure!(format!("{again:?}") == format!("{records:?}"), "it did not resume: {again:?}");
+    Ok(())
 }
 
 fn the_machine_keeps_what_etcd_acknowledged_under_load(lab: &Lab) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use relight_lab::manifests::{claim, mounting, pod, with};
-use relight_lab::{Lab, NODE, Namespace, wait};
+use relight_lab::{NODE, Namespace, wait};
 use serde_json::{Value, json};
 
 use crate::claims::{POOL, volume_of};
@@ -194,21 +194,10 @@ fn a_node_can_set_only_its_own_condition_and_write_only_its_own_events(
     // The daemon itself gets by with these rights.
     let volume = format!("{POOL}/live/damaged");
     lab.sh(&format!("mkdir {POOL}/creating/unfinished {volume}; systemctl restart csi-plugin"))?;
-    await_condition(lab, "True", "VolumeRecordDamaged")?;
+    lab.await_condition("csi-plugin", "True", "VolumeRecordDamaged", "")?;
     Namespace { lab, name: "default".into() }.await_event(NODE, "volume unfinished had left")?;
     lab.sh(&format!("rmdir {volume}; systemctl restart csi-plugin"))?;
-    await_condition(lab, "False", "NoProblem")
-}
-
-fn await_condition(lab: &Lab, status: &str, reason: &str) -> Result<()> {
-    wait::until(&format!("the condition is {status}"), || {
-        let conditions = &lab.get(&format!("node/{NODE}"))?["status"]["conditions"];
-        let is_wanted = |it: &Value| {
-            it["type"] == CONDITION && it["status"] == status && it["reason"] == reason
-        };
-        ensure!(conditions.as_array().is_some_and(|all| all.iter().any(is_wanted)), "{conditions}");
-        Ok(())
-    })
+    lab.await_condition("csi-plugin", "False", "NoProblem", "")
 }
 
 fn a_credential_from_before_the_condition_still_serves_volumes(

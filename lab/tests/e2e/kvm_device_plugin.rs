@@ -20,7 +20,7 @@ crate::runner::tests! {
         no_pod_that_arrives_during_a_restart_fails,
         it_is_back_after_a_refused_registration,
         it_is_back_after_its_stream_or_its_sockets_are_lost;
-    OnStockNode: both_plugins_wait_out_a_full_disk_and_are_back_before_the_kubelet;
+    LastOnNode: both_plugins_wait_out_a_full_disk_and_are_back_before_the_kubelet;
 }
 
 const PROBE: &str = env!("CARGO_BIN_EXE_lab-probe");
@@ -353,7 +353,6 @@ fn both_plugins_wait_out_a_full_disk_and_are_back_before_the_kubelet(
     namespace: &Namespace<'_>,
 ) -> Result<()> {
     let lab = namespace.lab;
-    lab.install()?;
     let device = Device::offer(lab)?;
     namespace.apply(&[
         claim("data", "16Mi"),
@@ -379,5 +378,6 @@ fn both_plugins_wait_out_a_full_disk_and_are_back_before_the_kubelet(
     lab.unmask_and_start("containerd kubelet")?;
     namespace.await_ready(1)?;
     ensure!(processes()? == before, "a plugin has been restarted");
+    namespace.clear()?;
     device.withdraw(lab)
 }

@@ -31,24 +31,51 @@ use std::process::ExitCode;
 
 use crate::runner::Overlap;
 
-/// The long tests keep a processor busy in folders of their own, while the others mostly wait.
-/// None of the others may cut the power or stop the kubelet, the runtime or the API server.
+/// No test here may cut the power.
 const OVERLAPS: [Overlap; 2] = [
-    Overlap { long: "orphan_reaper::random_trees", meanwhile: &["units::a_hung_pool"] },
-    // These leave csi-plugin and the loop devices alone.
+    // The background has csi-plugin and the pool to itself. All leave the kubelet and the API server running.
     Overlap {
-        long: "csi_contract::holds_on_the_node",
-        meanwhile: &[
+        background: &[
+            "units::a_hung_pool",
+            "claims::a_claim_",
+            "claims::read_write_once_pod",
+            "csi_faults::only_a_released_pv",
+            "csi_faults::a_pv_from_a_saved_manifest",
+            "csi_faults::a_claim_that_was_bound_by_hand",
+            "csi_credential::",
+        ],
+        foreground: &[
+            "orphan_reaper::random_trees",
+            "orphan_reaper::a_dead_mount",
+            "orphan_reaper::a_mount_in_another_namespace",
+            "plugin_watcher::repairs_of_a_device",
+            "plugin_watcher::status_has_a_state",
+            "stand_in::",
             "kvm_device_plugin::a_container_starts",
+            "kvm_device_plugin::it_is_back_after_its_stream",
+            "kvm_device_plugin::no_pod_that_arrives",
             "kvm_device_plugin::with_kvm_other_devices",
             "kvm_device_plugin::with_kvm_health_follows",
-            "kvm_device_plugin::it_is_back_after_its_stream",
-            "orphan_reaper::orphans_that_the_kubelet_cannot_clear",
+            "pod_recovery::a_typo_holds_deletions",
+            "pod_recovery::a_deleted_pod",
+            "pod_recovery::a_credential_that_is_missing",
+            "pod_recovery::a_forced_pass",
+            "pod_recovery::the_old_verbs",
+        ],
+    },
+    // The contract needs no Kubernetes. The foreground leaves the loop devices alone.
+    Overlap {
+        background: &["csi_contract::holds_on_the_node"],
+        foreground: &[
             "plugin_watcher::beside_a_kubelet",
             "plugin_watcher::removing_a_dead_socket",
-            "plugin_watcher::repairs_of_a_device",
-            "pod_recovery::a_typo_holds_deletions",
-            "pod_recovery::a_forced_pass",
+            "orphan_reaper::orphans_that_the_kubelet_cannot_clear",
+            "orphan_reaper::each_torn_file",
+            "orphan_reaper::a_valid_record",
+            "orphan_reaper::no_folder_goes",
+            "kvm_device_plugin::it_is_back_after_a_kubelet_restart",
+            "kvm_device_plugin::it_is_back_after_its_own_restart",
+            "orphan_reaper::the_kubelets_state",
         ],
     },
 ];

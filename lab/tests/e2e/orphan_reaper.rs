@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use relight_lab::damage::{self, CNI_LEASES, CNI_RESULTS};
-use relight_lab::{Lab, NODE, Namespace, manifests, wait};
+use relight_lab::{NODE, Namespace, manifests, wait};
 use serde_json::{Value, json};
 
 crate::runner::tests! {
@@ -127,30 +127,18 @@ fn emptied_kubelet_files_do_not_keep_it_down_and_repairs_and_problems_show_on_th
         ensure!(object["kind"] == "Node" && object["name"] == NODE, "{object}");
         Ok(())
     })?;
-    await_condition(lab, "False", "NoProblem", "TornKubeletState")?;
+    lab.await_condition("orphan-reaper", "False", "NoProblem", "TornKubeletState")?;
 
     // A torn lease cannot be removed while another process holds the allocator's lock.
     lab.sh("mkdir -p /var/lib/cni/networks/lab; cd /var/lib/cni/networks/lab
          systemd-run --collect -u holder flock $PWD/lock sh -c \": >$PWD/10.88.9.9; echo locked; sleep 600\"")?;
     lab.await_log("holder", "locked")?;
     lab.sh("systemctl restart orphan-reaper")?;
-    await_condition(lab, "True", "CleanupFailed", "10.88.9.9")?;
+    lab.await_condition("orphan-reaper", "True", "CleanupFailed", "10.88.9.9")?;
     lab.try_sh("orphan-reaper status")?.expect(3, "Needs attention: CleanupFailed")?;
     lab.sh("systemctl stop holder")?;
-    await_condition(lab, "False", "NoProblem", "TornCniFile")?;
+    lab.await_condition("orphan-reaper", "False", "NoProblem", "TornCniFile")?;
     lab.sh("orphan-reaper quarantine purge --all").map(drop)
-}
-
-fn await_condition(lab: &Lab, status: &str, reason: &str, words: &str) -> Result<()> {
-    wait::until(&format!("the daemon's condition is {status}, for {reason}"), || {
-        let node = lab.get(&format!("node/{NODE}"))?;
-        let mut conditions = node["status"]["conditions"].as_array().into_iter().flatten();
-        let ours = conditions.find(|it| it["type"] == "RelightOrphanReaperProblem");
-        let ours = ours.context("the Node does not have it")?;
-        let has_words = ours["message"].to_string().contains(words);
-        ensure!(ours["status"] == status && ours["reason"] == reason && has_words, "{ours}");
-        Ok(())
-    })
 }
 
 /// The pod that never ends needs a race inside the kubelet, so this looks for the step before it.

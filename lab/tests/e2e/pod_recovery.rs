@@ -103,19 +103,6 @@ fn await_last_boot(lab: &Lab) -> Result<Value> {
     })
 }
 
-/// Waits until pod-recovery's condition on the Node has this status and reason, and `words` in its message.
-fn await_condition(lab: &Lab, status: &str, reason: &str, words: &str) -> Result<()> {
-    wait::until(&format!("the Node's condition is {status} ({reason})"), || {
-        let node = lab.get(&format!("node/{NODE}"))?;
-        let mut conditions = node["status"]["conditions"].as_array().into_iter().flatten();
-        let ours = conditions.find(|it| it["type"] == "RelightPodRecoveryProblem");
-        let ours = ours.context("it has none")?;
-        let has_words = ours["message"].to_string().contains(words);
-        ensure!(ours["status"] == status && ours["reason"] == reason && has_words, "{ours}");
-        Ok(())
-    })
-}
-
 /// Begins a real shutdown, and ends the node once systemd has stopped pod-recovery.
 ///
 /// A unit that never stops keeps systemd from the last steps, which a node in namespaces must not take.
@@ -221,7 +208,7 @@ fn labelled_pods_are_restarted_once_in_each_boot_unless_a_guard_spares_them(
     let history: Value = serde_json::from_str(&lab.sh("pod-recovery boots -o json")?)?;
     let last = history["items"].as_array().and_then(|items| items.last());
     ensure!(boot["previous_shutdown"] == "unclean" && last == Some(&boot), "{boot} {history}");
-    await_condition(lab, "False", "NoProblem", "3 PodRestarted")?;
+    lab.await_condition("pod-recovery", "False", "NoProblem", "3 PodRestarted")?;
     let repair = format!("Restarted {}/db-0 in place", namespace.name);
     Namespace { lab, name: "default".into() }.await_event(NODE, &repair)?;
 
@@ -315,8 +302,10 @@ fn rejected_pods_go_and_a_bare_one_only_if_a_rule_says_so(namespace: &Namespace<
     lab.cut()?;
     lab.kubectl(&format!("label node {NODE} lab/fit-"))?;
     lab.boot_without(&["pod-recovery"])?;
-    wait::until("the kubelet has rejected all three", || {
-        ensure!(namespace.list("pods --field-selector status.phase=Failed")?.len() == 3);
+    // The kubelet writes the status of this one only once, as it never had containers.
+    namespace.apply(&[with(choosy(pod("late")), "spec.nodeName", json!(NODE))])?;
+    wait::until("the kubelet has rejected all four", || {
+        ensure!(namespace.list("pods --field-selector status.phase=Failed")?.len() == 4);
         Ok(())
     })?;
     lab.kubectl(&format!("label node {NODE} lab/fit=yes"))?;
@@ -326,12 +315,14 @@ fn rejected_pods_go_and_a_bare_one_only_if_a_rule_says_so(namespace: &Namespace<
     namespace.await_app("batch")?;
     await_state(lab, "web", "recovered", "NodeAffinity")?;
     ensure!(namespace.app("bare")?.len() == 1);
-    // Pairing a rejected pod with its replacement relies on this time, which comes from the API server.
-    lab.sh(r#"grep '"rejectedAt": "' /run/relight/pod-recovery/boot.json"#)?;
 
     add_rules(lab, "[rules.rejected]\nbare = true")?;
     lab.unmask_and_start("pod-recovery")?;
-    await_state(lab, "bare", "deleted", "nothing recreates it")?;
+    for app in ["bare", "late"] {
+        await_state(lab, app, "deleted", "nothing recreates it")?;
+    }
+    // Pairing a rejected pod with its replacement relies on this time, which comes from the API server.
+    lab.sh(r#"grep '"rejectedAt": "' /run/relight/pod-recovery/boot.json"#)?;
     namespace.await_ready(2)?;
     lab.kubectl(&format!("label node {NODE} lab/fit-"))?;
     lab.sh(RESET).map(drop)
@@ -370,7 +361,7 @@ fn a_typo_holds_deletions_and_an_owner_whose_pods_keep_failing_is_given_up(
     let missing = await_state(lab, "hopeless", "failed", "no replacement has come")?;
     let name = missing["name"].as_str().context("no name")?;
     lab.sh(&format!("pod-recovery dismiss {}/{name}; {RESET}", namespace.name))?;
-    await_condition(lab, "False", "NoProblem", "")
+    lab.await_condition("pod-recovery", "False", "NoProblem", "")
 }
 
 fn a_deleted_pod_that_is_never_replaced_needs_attention(namespace: &Namespace<'_>) -> Result<()> {
@@ -393,9 +384,9 @@ fn a_deleted_pod_that_is_never_replaced_needs_attention(namespace: &Namespace<'_
     let dismiss = format!("pod-recovery dismiss {}/{name}", namespace.name);
     lab.await_log("pod-recovery", &dismiss)?;
     lab.try_sh("pod-recovery status")?.expect(3, "no replacement has come")?;
-    await_condition(lab, "True", "ReplacementMissing", &dismiss)?;
+    lab.await_condition("pod-recovery", "True", "ReplacementMissing", &dismiss)?;
     lab.sh(&format!("{dismiss}; pod-recovery status; {RESET}"))?;
-    await_condition(lab, "False", "NoProblem", "PodDeleted")
+    lab.await_condition("pod-recovery", "False", "NoProblem", "PodDeleted")
 }
 
 fn the_gate_holds_through_a_kill_and_an_outage_and_can_time_out(
@@ -481,7 +472,7 @@ fn a_credential_that_is_missing_and_then_rotated_is_picked_up(
     let run =
         "pod-recovery run --kubeconfig /run/joining/kubelet.conf --run-dir /run/joining/state";
     lab.try_sh(&format!("{run} --once"))?.expect(0, "nothing to recover")?;
-    lab.sh(&format!("systemd-run --collect -p Type=notify -u joining -E RELIGHT_STATE_DIR=/run/joining/state {run}"))?;
+    lab.sh(&format!("systemd-run --collect -p Type=notify -u joining -E RELIGHT_STATE_DIR=/run/joining/state -E RELIGHT_STATUS_DIR=/run/joining {run}"))?;
     lab.await_log("joining", "kubelet.conf does not exist")?;
 
     // As on a kubeadm node, the kubeconfig never changes: it names a link to the current certificate.
@@ -507,7 +498,7 @@ fn a_forced_pass_keeps_to_a_disruption_budget(namespace: &Namespace<'_>) -> Resu
     let before = namespace.await_ready(1)?;
 
     // A day of uptime, as when Relight is installed on a node that is at work.
-    let run = "env RELIGHT_STATE_DIR=/run/forced/state unshare --time --boottime 86400 pod-recovery run --run-dir /run/forced";
+    let run = "env RELIGHT_STATE_DIR=/run/forced/state RELIGHT_STATUS_DIR=/run/forced unshare --time --boottime 86400 pod-recovery run --run-dir /run/forced";
     lab.try_sh(&format!("{run} --once"))?.expect(0, "first started long after this boot")?;
     lab.try_sh(&format!("{run} --once --boot-pass --dry-run"))?.expect(0, "would restart")?;
     lab.sh(&format!("systemd-run --collect -u forced {run} --boot-pass"))?;

@@ -6,8 +6,8 @@ use relight_lab::{DAEMONS, NODE, Namespace, wait};
 use serde_json::Value;
 
 crate::runner::tests! {
-    OnStockNode: a_node_joins_later_and_its_name_and_kubelet_root_may_be_anything,
-        a_full_pool_stays_clear_of_the_default_eviction_thresholds;
+    OnStockNode: a_node_joins_later_and_its_name_and_kubelet_root_may_be_anything;
+    LastOnNode: a_full_pool_stays_clear_of_the_default_eviction_thresholds;
 }
 
 /// Gives each daemon work, cuts the power, and checks that each has done that work.
@@ -98,12 +98,14 @@ fn a_full_pool_stays_clear_of_the_default_eviction_thresholds(
     namespace: &Namespace<'_>,
 ) -> Result<()> {
     let lab = namespace.lab;
-    lab.sh("sed -i /evictionHard/d /etc/kubernetes/kubelet.yaml; systemctl restart kubelet")?;
-    lab.install()?;
-    let room = lab.list("csistoragecapacities -A")?[0]["capacity"]
-        .as_str()
-        .context("no capacity")?
-        .to_owned();
+    // The restart has csi-plugin report its capacity anew.
+    lab.sh(
+        "sed -i /evictionHard/d /etc/kubernetes/kubelet.yaml; systemctl restart kubelet csi-plugin",
+    )?;
+    let room = wait::until("there is a capacity", || {
+        let capacities = lab.get("csistoragecapacities -A")?;
+        capacities["items"][0]["capacity"].as_str().map(String::from).context("there is none")
+    })?;
     // Logs have used a little space since the capacity was reported.
     let mebibytes =
         lab.sh(&format!("numfmt --from auto --to-unit {} {room}", 1 << 20))?.parse::<u64>()? - 64;

@@ -85,7 +85,8 @@ fn check_boots_and_report(lab: &Lab) -> Result<()> {
 
 fn undo(namespace: &Namespace<'_>) -> Result<()> {
     let lab = namespace.lab;
-    lab.try_sh("relight setup --undo")?.expect(3, "VolumesInUse  test/data")?;
+    lab.try_sh("relight setup --undo")?
+        .expect(3, &format!("VolumesInUse  {}/data", namespace.name))?;
     wait::until("csi-plugin still runs", || lab.sh("systemctl is-active csi-plugin"))?;
     namespace.kubectl("delete pod db")?;
 

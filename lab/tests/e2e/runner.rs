@@ -1,8 +1,9 @@
 //! The runner of the end-to-end tests.
 //!
-//! Creating a node is slow, so tests run one after another on a shared node. After a failure the
-//! next test gets a new one.
+//! Creating a node is slow, so tests share one, and some run two at a time. After a failure the next
+//! test gets a new node.
 
+use std::collections::HashMap;
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -30,6 +31,8 @@ pub enum Body {
     OnMachine(WithNode),
     /// Runs after all other tests on the machine, in the order of the list, and need not clean up.
     LastOnMachine(fn(&Lab) -> Result<()>),
+    /// Runs after all other tests on the namespace node, in the order of the list, and need not clean up.
+    LastOnNode(WithNode),
     /// Gets a namespace node of its own, without Relight, and may change anything on it.
     OnStockNode(WithNode),
     /// Like `OnStockNode`, with containerd 1.x.
@@ -53,24 +56,28 @@ macro_rules! tests {
 }
 pub(crate) use tests;
 
-/// A long test that runs in the background on the shared node, while the `meanwhile` tests run on
-/// it one by one. Each is given by a prefix of its name.
+/// Two lists of `OnNode` tests, which run side by side on the shared node. Each test is given by a
+/// prefix of its name.
 pub struct Overlap {
-    pub long: &'static str,
-    pub meanwhile: &'static [&'static str],
+    pub background: &'static [&'static str],
+    pub foreground: &'static [&'static str],
+}
+
+fn is_among(prefixes: &[&str], test: &Test) -> bool {
+    prefixes.iter().any(|prefix| test.name.starts_with(prefix))
 }
 
 pub fn run(groups: impl IntoIterator<Item = Vec<Test>>, overlaps: &[Overlap]) -> ExitCode {
     let mut arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
     let mut tests: Vec<_> = groups.into_iter().flatten().collect();
     tests.iter_mut().for_each(|test| test.name = test.name.trim_start_matches("e2e::"));
-    // Put each long test right after the tests that it overlaps. Its result is collected there.
-    for start in overlaps.iter().flat_map(|it| it.meanwhile.iter().chain([&it.long])) {
-        let Some(at) = tests.iter().position(|test| test.name.starts_with(start)) else {
-            println!("an overlap names {start}, and there is no such test");
+    // Put the background tests right after those that they overlap. Their results are collected there.
+    for prefix in overlaps.iter().flat_map(|it| it.foreground.iter().chain(it.background)) {
+        if !tests.iter().any(|test| test.name.starts_with(prefix)) {
+            println!("an overlap names {prefix}, and there is no such test");
             return ExitCode::FAILURE;
-        };
-        tests[at..].rotate_left(1);
+        }
+        tests.sort_by_key(|test| test.name.starts_with(prefix));
     }
     // The filter is a list of words, any of which picks a test.
     if let Some(words) = arguments.filter.take().filter(|words| !words.trim().is_empty()) {
@@ -87,7 +94,8 @@ pub fn run(groups: impl IntoIterator<Item = Vec<Test>>, overlaps: &[Overlap]) ->
         Body::OnNode(_) if NodeKind::chosen() == NodeKind::Machine => 0,
         Body::LastOnMachine(_) => 1,
         Body::OnNode(_) => 2,
-        _ => 3,
+        Body::LastOnNode(_) => 3,
+        _ => 4,
     });
 
     let is_selected = |test: &Test| {
@@ -95,12 +103,10 @@ pub fn run(groups: impl IntoIterator<Item = Vec<Test>>, overlaps: &[Overlap]) ->
     };
     let shared = Arc::new(Mutex::new(SharedNode::default()));
     let trials = tests.iter().map(|&test| {
-        let is_named = |start: &&str| test.name.starts_with(start);
-        let long = overlaps
-            .iter()
-            .find(|overlap| overlap.meanwhile.iter().any(is_named))
-            .and_then(|overlap| tests.iter().copied().find(|it| it.name.starts_with(overlap.long)))
-            .filter(is_selected);
+        let overlap = overlaps.iter().find(|overlap| is_among(overlap.foreground, &test));
+        let background: Vec<_> = (tests.iter().copied().filter(is_selected))
+            .filter(|it| overlap.is_some_and(|overlap| is_among(overlap.background, it)))
+            .collect();
         let beside = match test.body {
             Body::Beside(body) if is_selected(&test) => Some(std::thread::spawn(body)),
             _ => None,
@@ -108,40 +114,72 @@ pub fn run(groups: impl IntoIterator<Item = Vec<Test>>, overlaps: &[Overlap]) ->
         let shared = Arc::clone(&shared);
         Trial::test(test.name, move || {
             let shared = &mut shared.lock().unwrap_or_else(PoisonError::into_inner);
-            verdict::of(|| beside.map_or_else(|| shared.attempt(test, long), join))
+            verdict::of(|| beside.map_or_else(|| shared.attempt(test, background), join))
         })
     });
     libtest_mimic::run(&arguments, trials.collect()).exit_code()
 }
 
+type Results = HashMap<&'static str, Result<()>>;
+
 #[derive(Default)]
 struct SharedNode {
     lab: Option<Arc<Lab>>,
-    /// The long test of an overlap, while it runs in the background.
-    long: Option<JoinHandle<Result<()>>>,
+    background: Option<JoinHandle<Results>>,
+    /// The results of the background tests that have not been reported yet.
+    finished: Results,
 }
 
 impl SharedNode {
-    /// Runs `test`, and first starts `long` if that does not run yet. The node is kept only after a success.
-    fn attempt(&mut self, test: Test, long: Option<Test>) -> Result<()> {
-        let (previous, Test { name, body }) = (self.lab.take(), test);
-        self.lab = match body {
-            // This is the long test, which is already running. Wait for its result.
-            Body::OnNode(_) if long.is_none() && self.long.is_some() => {
-                self.long.take().map_or(Ok(()), join)?;
-                previous
+    /// Runs `test` with the `background` tests beside it. The node is kept only after a success.
+    fn attempt(&mut self, test: Test, background: Vec<Test>) -> Result<()> {
+        if background.is_empty() {
+            self.await_background();
+        }
+        let result = match self.finished.remove(test.name) {
+            Some(result) => return result,
+            None => self.run(test, background),
+        };
+        result.inspect_err(|_| self.await_background())
+    }
+
+    /// Starts those of `tests` that have not run yet. It stops at the first that fails.
+    fn start_background(&mut self, lab: &Arc<Lab>, mut tests: Vec<Test>) {
+        tests.retain(|test| !self.finished.contains_key(test.name));
+        let lab = Arc::clone(lab);
+        let run_all = move || {
+            let mut results = Results::new();
+            for Test { name, body } in tests {
+                if let (Body::OnNode(body), true) = (body, results.values().all(Result::is_ok)) {
+                    results.insert(name, in_namespace(&lab, name, body));
+                }
             }
+            results
+        };
+        self.background.get_or_insert_with(|| std::thread::spawn(run_all));
+    }
+
+    fn await_background(&mut self) {
+        // After a panic there are no results, so those tests run again, in the foreground.
+        let Some(results) = self.background.take().map(JoinHandle::join) else { return };
+        if !results.as_ref().is_ok_and(|results| results.values().all(Result::is_ok)) {
+            self.lab = None;
+        }
+        self.finished.extend(results.unwrap_or_default());
+    }
+
+    fn run(&mut self, Test { name, body }: Test, background: Vec<Test>) -> Result<()> {
+        let previous = self.lab.take();
+        self.lab = match body {
             Body::OnNode(body) => {
                 let lab = shared_node(previous, NodeKind::chosen(), name)?;
-                if let Some(Test { name, body: Body::OnNode(body) }) = long {
-                    let lab = Arc::clone(&lab);
-                    self.long.get_or_insert_with(|| {
-                        std::thread::spawn(move || in_namespace(&lab, name, body))
-                    });
-                }
-                // After a failure, wait for the long test before the node is removed. It starts
-                // again on the next node.
-                in_namespace(&lab, name, body).inspect_err(|_| drop(self.long.take().map(join)))?;
+                self.start_background(&lab, background);
+                in_namespace(&lab, name, body)?;
+                Some(lab)
+            }
+            Body::LastOnNode(body) => {
+                let lab = shared_node(previous, NodeKind::Namespace, name)?;
+                without_cleanup(&lab, name, body)?;
                 Some(lab)
             }
             Body::OnMachine(body) => {
@@ -156,11 +194,11 @@ impl SharedNode {
             }
             Body::OnStockNode(body) => {
                 drop(previous);
-                return on_own_node(&Lab::up(NodeKind::Namespace)?, name, body);
+                return without_cleanup(&Lab::up(NodeKind::Namespace)?, name, body);
             }
             Body::OnStockNodeWithContainerd1(body) => {
                 drop(previous);
-                return on_own_node(&Lab::up_with_containerd_1()?, name, body);
+                return without_cleanup(&Lab::up_with_containerd_1()?, name, body);
             }
             Body::Alone(body) | Body::Beside(body) => {
                 drop(previous);
@@ -175,9 +213,13 @@ fn join(thread: JoinHandle<Result<()>>) -> Result<()> {
     thread.join().unwrap_or_else(|_| bail!("it panicked"))
 }
 
-fn in_namespace(lab: &Lab, name: &str, test: WithNode) -> Result<()> {
+fn new_namespace(lab: &Lab) -> Result<Namespace<'_>> {
     static NEXT: AtomicUsize = AtomicUsize::new(0);
     Namespace::create(lab, &format!("test-{}", NEXT.fetch_add(1, Ordering::Relaxed)))
+}
+
+fn in_namespace(lab: &Lab, name: &str, test: WithNode) -> Result<()> {
+    new_namespace(lab)
         .and_then(|namespace| test(&namespace).and_then(|()| namespace.clear()))
         .or_else(|error| with_evidence(lab, name, error))
 }
@@ -197,8 +239,8 @@ fn shared_node(previous: Option<Arc<Lab>>, kind: NodeKind, name: &str) -> Result
     Ok(Arc::new(lab))
 }
 
-fn on_own_node(lab: &Lab, name: &str, test: WithNode) -> Result<()> {
-    test(&Namespace::create(lab, "test")?).or_else(|error| with_evidence(lab, name, error))
+fn without_cleanup(lab: &Lab, name: &str, test: WithNode) -> Result<()> {
+    test(&new_namespace(lab)?).or_else(|error| with_evidence(lab, name, error))
 }
 
 /// Saves the node's journal and objects, and returns `error` with their location.

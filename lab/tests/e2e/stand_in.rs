@@ -115,8 +115,8 @@ fn our_own_plugins_pass_and_a_live_kubelets_folder_is_refused(
     lab.try_sh("timeout 30 plugin-watcher stand-in")?.expect(1, "a kubelet runs in")?;
     lab.sh(&format!(
         "rm -rf {ROOT}
-        systemd-run --collect -p Type=notify -u own-csi csi-plugin run --kubelet-root {ROOT} --pool {ROOT}/pool --kubeconfig {ROOT}/none
-        systemd-run --collect -p Type=notify -u own-kvm kvm-device-plugin run --kubelet-root {ROOT}"
+        systemd-run --collect -p Type=notify -E RELIGHT_STATUS_DIR={ROOT} -u own-csi csi-plugin run --kubelet-root {ROOT} --pool {ROOT}/pool --kubeconfig {ROOT}/none
+        systemd-run --collect -p Type=notify -E RELIGHT_STATUS_DIR={ROOT} -u own-kvm kvm-device-plugin run --kubelet-root {ROOT}"
     ))?;
     let said = lab.sh(&format!("plugin-watcher stand-in --once --kubelet-root {ROOT}"))?;
     let mut expected = vec!["local.csi.relight.dev registered", "has the node ID node1"];
