@@ -275,7 +275,7 @@ impl Lab {
         reason: &str,
         words: &str,
     ) -> Result<()> {
-        let kind = common::api::node_report::condition_type(daemon);
+        let kind = common::api::condition_type(daemon);
         wait::until(&format!("{kind} is {status} ({reason})"), || {
             let node = self.get(&format!("node/{NODE}"))?;
             let mut conditions = node["status"]["conditions"].as_array().into_iter().flatten();
