@@ -219,7 +219,7 @@ impl Watcher<'_> {
             (_, Some(at)) if state == State::Waiting && at.elapsed() < SETTLE_TIME => {
                 result.pending.push(RECHECK_INTERVAL / 4);
             }
-            _ if !flags.once && silence_allowed.is_some() => result.add_poll(silence_allowed),
+            _ if !flags.once && silence_allowed.is_some() => result.polls.extend(silence_allowed),
             (Action::Nothing, _) | (_, Some(_)) => result.problems.extend(problem),
             // A plugin that crashes in a loop would otherwise keep `--once` waiting for ever.
             (Action::Wait(_), _) if flags.once && history.is_new => result.problems.extend(problem),
