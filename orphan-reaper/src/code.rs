@@ -10,6 +10,9 @@ pub enum Code {
     /// A state file of the kubelet cannot be parsed, which keeps the kubelet from starting. It is moved to
     /// quarantine at boot. While pods run it is only reported: reboot the node.
     TornKubeletState,
+    /// The kubelet exits because its CPU or memory manager's state no longer fits the machine or the policy.
+    /// The file is moved to quarantine if no pod runs. Otherwise it is only reported: reboot the node.
+    RefusedKubeletState,
     /// The kubelet's client certificate cannot be parsed, which keeps the kubelet from starting. An earlier
     /// valid one is put in its place. If there is none, supply one, or join the node again.
     TornClientCredential,
@@ -25,6 +28,12 @@ pub enum Code {
     /// A CNI result or address lease cannot be parsed, which strands a pod or leaks an address. It is removed,
     /// unless its address is still in use or it may be Podman's or nerdctl's.
     TornCniFile,
+    /// The runtime's network configuration is empty or cut short, so no pod gets a network. It is restored from
+    /// its last good copy, or moved to quarantine if it hides a good file. If it is only reported, follow the message.
+    TornCniConfig,
+    /// The daemon cannot keep its copy of the network configuration up to date, so it may be unable to restore
+    /// that after a power cut. Check that `RELIGHT_STATE_DIR` can be written.
+    CniConfigNotSaved,
     /// Repaired: a CNI result or address lease outlived its sandbox, and was removed.
     StaleCniFile,
     /// Repaired: a checkpoint that the kubelet never finished writing was removed.

@@ -15,6 +15,7 @@ mod pass;
 mod problem_groups;
 mod quarantine;
 mod run;
+mod saved_config;
 mod scope;
 mod status;
 mod verdict;
@@ -32,10 +33,12 @@ impl Daemon for Cli {
     const FOUND_BY_STATUS: &[Code] = &[
         Code::WrongRuntime,
         Code::TornKubeletState,
+        Code::RefusedKubeletState,
         Code::TornClientCredential,
         Code::TornServingCertificate,
         Code::TornDeviceCheckpoint,
         Code::TornCniFile,
+        Code::TornCniConfig,
         Code::PodStuckWithoutVolumeRecord,
         Code::OrphanStillMounted,
         Code::OrphanVolumeInUse,

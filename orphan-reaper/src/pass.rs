@@ -17,7 +17,9 @@ use common::program::Context;
 
 use crate::ages::Ages;
 use crate::cli::Settings;
+use crate::code::Code;
 use crate::decide::cni::{Fault, Owners};
+use crate::decide::cni_config::Outage;
 use crate::decide::orphan::{self, ORPHAN_REASON, Orphan};
 use crate::decide::pods::{self, FolderState};
 use crate::decide::{self, remaining, safe_mode};
@@ -26,8 +28,9 @@ use crate::known_pods::KnownPods;
 use crate::look::cni::{self, CniFile};
 use crate::look::folder::{self, Volume};
 use crate::look::mounts::Mounts;
-use crate::look::runtime::{self, Activity, Runtime};
-use crate::look::{Kind, Leftover, Unreadable, credential, state};
+use crate::look::runtime::{self, Activity, Runtime, network};
+use crate::look::{self, Kind, Leftover, Unreadable, cni_config, credential, refusal, state};
+use crate::saved_config;
 use crate::scope::Scope;
 use crate::verdict::Verdict;
 
@@ -54,8 +57,8 @@ pub struct Gaps {
     pub unreadable: Vec<Problem>,
     /// Why orphaned pod folders could not be told from those in use.
     pub pods_unknown: Option<Problem>,
-    /// Whether there are CNI files that cannot be judged until the runtime answers.
-    pub awaits_runtime: bool,
+    /// Whether something cannot be judged until the runtime answers, or the kubelet has tried to start.
+    pub retry_soon: bool,
 }
 
 /// Makes passes, and keeps what must be remembered between them.
@@ -110,13 +113,18 @@ impl<'a> Inspector<'a> {
         };
         pass.leftovers(leftovers).await;
         pass.cni_files(&cni_files).await;
+        // These two rest on the word of the runtime and the kubelet, which the boot pass comes before.
+        let mut retry_soon = known.sandboxes().is_none() && !cni_files.is_empty();
+        if scope != Scope::Boot {
+            retry_soon |= pass.network_config().await;
+            retry_soon |= pass.refused_state().await;
+        }
         if let Some((opened, folders)) = opened.zip(folders) {
             let result = pass.pod_folders(opened.as_fd(), &folders).await;
             unreadable.check(result, &pods);
         }
         self.ages.end_pass();
-        let awaits_runtime = known.sandboxes().is_none() && !cni_files.is_empty();
-        Gaps { unreadable: unreadable.0, pods_unknown: known.failure, awaits_runtime }
+        Gaps { unreadable: unreadable.0, pods_unknown: known.failure, retry_soon }
     }
 }
 
@@ -143,7 +151,7 @@ impl<H: AsyncFnMut(Entry)> Pass<'_, '_, H> {
             }
             let path = leftover.base.join(&leftover.path);
             if let Some(age) = self.age(&path, leftover.file.as_ref().map(|file| file.stamp))
-                && let Some(verdict) = decide::torn::judge(&leftover, &self.activity)
+                && let Some(verdict) = decide::torn::judge(&leftover, &self.activity, age)
             {
                 let verdict = decide::settle(verdict, &self.activity, age);
                 self.hand_over(Entry { kind: leftover.kind, path, verdict, pod: None }).await;
@@ -153,7 +161,8 @@ impl<H: AsyncFnMut(Entry)> Pass<'_, '_, H> {
 
     async fn cni_files(&mut self, files: &[CniFile]) {
         let (settings, listed) = (self.inspector.settings, self.known.sandboxes());
-        let (root, default) = (&settings.cni_root, cni::default_network(&settings.cni_config));
+        let (root, default) =
+            (&settings.cni_root, cni_config::default_network(&settings.cni_config));
         let owners = Owners::of(files, self.unreadable, listed, default.as_deref());
         for file in files {
             let (path, stamp) = (root.join(&file.path), Some(file.stamp));
@@ -180,6 +189,59 @@ impl<H: AsyncFnMut(Entry)> Pass<'_, '_, H> {
             };
             self.hand_over(Entry { kind: file.kind, path, verdict, pod: None }).await;
         }
+    }
+
+    /// Returns whether a torn file may be keeping the network down.
+    async fn network_config(&mut self) -> bool {
+        let Settings { cni_config: folder, runtime, .. } = self.inspector.settings;
+        let found = cni_config::read(folder);
+        if found.torn.is_empty() {
+            return false;
+        }
+        // A torn file does no harm if the runtime skips it, or reads another folder.
+        let is_ready = match self.known.runtime {
+            Runtime::Answered(_) => network::is_ready(&runtime.candidates()).await,
+            Runtime::Absent | Runtime::Unreachable(_) => None,
+        };
+        let saved = saved_config::read();
+        let outage = Outage { folder, found: &found, saved: saved.as_ref() };
+        for file in &found.torn {
+            let path = folder.join(&file.path);
+            let Some(age) = self.age(&path, Some(file.stamp)) else { continue };
+            let verdict = match is_ready {
+                Some(true) => Verdict::Keep("it is torn, but the runtime has a network".into()),
+                None => Verdict::Keep("it is torn, and the runtime has not answered".into()),
+                Some(false) => {
+                    let verdict = outage.judge(file, cni_config::opened_by(&path));
+                    let verdict = self.limit_repeats(Code::TornCniConfig, &path, verdict);
+                    decide::settle(verdict, &self.activity, age)
+                }
+            };
+            self.hand_over(Entry { kind: Kind::CniConfig, path, verdict, pod: None }).await;
+        }
+        is_ready != Some(true)
+    }
+
+    /// Returns whether the kubelet is not up yet, and so may be about to refuse its state.
+    async fn refused_state(&mut self) -> bool {
+        let settings = self.inspector.settings;
+        if !refusal::is_possible(&settings.kubelet) {
+            return false;
+        }
+        if let Some(refused) = refusal::find(&settings.kubelet).await {
+            let root = settings.kubelet.root();
+            let path = root.join(&refused.file.path);
+            let activity = runtime::activity_of_pods(settings, &self.known.runtime);
+            let verdict = decide::refusal::judge(root, &refused, &activity);
+            let verdict = self.limit_repeats(Code::RefusedKubeletState, &path, verdict);
+            self.hand_over(Entry { kind: Kind::KubeletState, path, verdict, pod: None }).await;
+        }
+        true
+    }
+
+    fn limit_repeats(&self, code: Code, path: &Path, verdict: Verdict) -> Verdict {
+        let program = self.inspector.context.reporter.program();
+        decide::limit_repeats(path, verdict, look::repairs_in_this_boot(program, code))
     }
 
     /// `opened` is the kubelet's `pods/`, and `uids` are the folders in it.

@@ -21,6 +21,7 @@ use crate::cli::Settings;
 use crate::code::Code;
 use crate::pass::{Entry, Gaps, Inspector};
 use crate::problem_groups::ProblemGroups;
+use crate::saved_config;
 use crate::scope::Scope;
 use crate::verdict::Verdict;
 
@@ -42,6 +43,7 @@ pub async fn run(
         inspector: Inspector::new(context, settings)?,
         executor: Executor::new(reporter, settings, flags.dry_run),
         open: reporter.open_problems(),
+        dry_run: flags.dry_run,
         cleared: 0,
     };
     if flags.once {
@@ -58,6 +60,7 @@ struct Reaper<'a> {
     inspector: Inspector<'a>,
     executor: Executor,
     open: OpenProblems,
+    dry_run: bool,
     /// How many files and folders this process has cleared.
     cleared: usize,
 }
@@ -127,6 +130,11 @@ impl Reaper<'_> {
 
         loop {
             watch.add(&self.inspector.settings.kubelet.pods());
+            // A missing folder would have the one above it watched, which may be as busy as /etc.
+            if self.inspector.settings.cni_config.is_dir() {
+                watch.add(&self.inspector.settings.cni_config);
+            }
+            let cleared = self.cleared;
             let result = self.pass(Scope::Routine).await;
             self.report(&result, &watch);
             let has_failed = result.errors().next().is_some();
@@ -136,7 +144,11 @@ impl Reaper<'_> {
             self.executor.quarantine.update_metrics(self.reporter).await;
 
             let mut pause = result.waits.iter().copied().fold(RESCAN_INTERVAL, Duration::min);
-            if has_failed || result.gaps.awaits_runtime {
+            // One repair can uncover the next: the kubelet refuses its files one at a time.
+            if self.cleared > cleared {
+                backoff.reset();
+            }
+            if has_failed || result.gaps.retry_soon {
                 pause = pause.min(backoff.pause());
             } else {
                 backoff.reset();
@@ -160,6 +172,12 @@ impl Reaper<'_> {
 
     async fn pass(&mut self, scope: Scope) -> PassResult {
         let mut result = PassResult::default();
+        if scope != Scope::Boot
+            && !self.dry_run
+            && let Some(problem) = saved_config::update(&self.inspector.settings.cni_config)
+        {
+            result.reported.add(problem);
+        }
         let handle = async |entry| {
             self.cleared += usize::from(handle(&mut self.executor, entry, &mut result).await);
         };

@@ -84,6 +84,7 @@ fn item(Entry { kind, path, verdict, pod }: Entry) -> Item {
         Verdict::Keep(why) => ("none", why),
         Verdict::Wait(_, why) => ("wait", why),
         Verdict::Report(problem) => ("none", problem.message),
+        Verdict::Clear(plan) if plan.restores() => ("restore", plan.why),
         Verdict::Clear(plan) if plan.detaches() => ("unmount", plan.why),
         Verdict::Clear(plan) if plan.steps.iter().any(|step| step.change.quarantines()) => {
             ("quarantine", plan.why)

@@ -39,6 +39,12 @@ impl Plan {
         Self { code, base: base.into(), lock: None, steps, why: why.into() }
     }
 
+    pub fn restores(&self) -> bool {
+        self.steps
+            .iter()
+            .any(|step| matches!(step.change, Change::Replace { content: Some(_), .. }))
+    }
+
     pub fn detaches(&self) -> bool {
         self.steps.iter().any(|step| step.change == Change::Detach)
     }
@@ -68,6 +74,14 @@ pub enum Change {
         /// The file holds no data, so it is unlinked if the quarantine cannot take it.
         blank: bool,
     },
+    /// Copies a file to quarantine, which may be on another mount. Then it gives the file this
+    /// content, or removes it, if it is still the one that was judged.
+    Replace {
+        stamp: FileStamp,
+        /// The file holds no data, so the repair goes ahead if the quarantine cannot take it.
+        blank: bool,
+        content: Option<String>,
+    },
     /// Points a link at another file beside it, if it is still the link that was judged.
     Relink {
         stamp: FileStamp,
@@ -84,7 +98,7 @@ pub enum Change {
 
 impl Change {
     pub fn quarantines(&self) -> bool {
-        matches!(self, Self::QuarantineData | Self::QuarantineFile { .. })
+        matches!(self, Self::QuarantineData | Self::QuarantineFile { .. } | Self::Replace { .. })
     }
 
     pub fn is_blank_file(&self) -> bool {

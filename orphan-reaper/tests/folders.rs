@@ -128,6 +128,7 @@ fn run(mut command: Command, root: &Path, line: &str) -> (i32, String) {
     ]);
     command.current_dir(root).env_clear().env("RELIGHT_CONFIG_DIR", root);
     command.env("RELIGHT_STATE_DIR", root.join("state"));
+    command.env("PATH", concat!(env!("CARGO_MANIFEST_DIR"), "/tests/bin:/usr/bin:/bin"));
     let output = command.env("RELIGHT_ALL", "true").output().unwrap();
     let said = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
     (output.status.code().unwrap(), said)

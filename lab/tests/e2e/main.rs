@@ -17,6 +17,7 @@ mod kvm_device_plugin;
 mod lab_itself;
 mod machine;
 mod orphan_reaper;
+mod orphan_reaper_config;
 mod packages;
 mod plugin_watcher;
 mod pod_recovery;
@@ -67,6 +68,7 @@ fn main() -> ExitCode {
         kvm_device_plugin::tests(),
         plugin_watcher::tests(),
         stand_in::tests(),
+        orphan_reaper_config::tests(),
         orphan_reaper::tests(),
         pod_recovery::tests(),
         packages::tests(),

@@ -3,6 +3,7 @@
 //! Removals are not synced. Whatever comes back after another power cut is removed again.
 
 mod detach;
+mod replace;
 
 use std::collections::HashSet;
 use std::ffi::{CStr, CString, OsStr};
@@ -28,6 +29,7 @@ use crate::verdict::{Change, Plan, Step};
 
 /// The address allocator holds its lock for milliseconds, and at boot nobody holds it.
 const LOCK_TIMEOUT: Duration = Duration::from_millis(50);
+const FROM_COPY: &str = " from its last good copy";
 
 pub struct Executor {
     reporter: Reporter,
@@ -99,6 +101,7 @@ impl Executor {
         let name = CString::new(entry.as_os_str().as_bytes())?;
         if let Change::Unlink(stamp)
         | Change::QuarantineFile { stamp, .. }
+        | Change::Replace { stamp, .. }
         | Change::Relink { stamp, .. } = step.change
             && disk::examine(folder, entry)?.1 != stamp
         {
@@ -125,10 +128,32 @@ impl Executor {
                     Err(_) if step.change.is_blank_file() => unlink(AtFlags::empty())?,
                     // The caller takes "not found" to mean that the files have gone, and they have not.
                     Err(error) if disk::examine(folder, entry).is_ok() => {
-                        let message = format!("the quarantine cannot take it: {error}");
-                        return Err(io::Error::other(message));
+                        return Err(quarantine_failure(&error));
                     }
                     Err(error) => return Err(error),
+                }
+            }
+            Change::Replace { stamp, blank, content } => {
+                let (_, original) = disk::read(folder, entry)?.ok_or(io::ErrorKind::NotFound)?;
+                let item = match self.quarantine.add_copy(&path, &original, &plan.why) {
+                    Ok(item) => Some(item),
+                    Err(_) if *blank => None,
+                    Err(error) => return Err(quarantine_failure(&error)),
+                };
+                let result = replace::replace(folder, entry, *stamp, content.as_deref());
+                if !matches!(result, Ok(true)) {
+                    // The original is untouched, and each further attempt would add a copy of it.
+                    let _ = item.map(|item| item.purge());
+                    return result;
+                }
+                rustix::fs::fsync(folder)?;
+                let kept = item.map(|item| format!("quarantine as {}", item.id));
+                if content.is_some() {
+                    let torn = kept.map(|kept| format!(" (the torn file is in {kept})"));
+                    (action, verb) = ("restore", "Restored");
+                    place = format!("{FROM_COPY}{}", torn.unwrap_or_default());
+                } else if let Some(kept) = kept {
+                    (action, verb, place) = ("quarantine", "Moved", format!(" to {kept}"));
                 }
             }
             Change::Unlink(_) => unlink(AtFlags::empty())?,
@@ -145,6 +170,10 @@ impl Executor {
     }
 }
 
+fn quarantine_failure(error: &io::Error) -> io::Error {
+    io::Error::other(format!("the quarantine cannot take it: {error}"))
+}
+
 /// What a real run would log, or the error that it would get from the quarantine.
 fn dry_run_lines(plan: &Plan, quarantine: &Quarantine) -> io::Result<Vec<String>> {
     let line = |step: &Step| {
@@ -152,6 +181,8 @@ fn dry_run_lines(plan: &Plan, quarantine: &Quarantine) -> io::Result<Vec<String>
         let (verb, place) = match &step.change {
             Change::Relink { target, .. } => ("would point", format!(" at {}", target.display())),
             Change::Detach => ("would detach", String::new()),
+            Change::Replace { content: Some(_), .. } => ("would restore", FROM_COPY.into()),
+            Change::Replace { .. } => ("would move", " to quarantine".into()),
             change if change.quarantines() => match check_room() {
                 Ok(()) => ("would move", " to quarantine".into()),
                 Err(_) if change.is_blank_file() => ("would remove", String::new()),
@@ -217,6 +248,7 @@ mod tests {
             Change::Unlink(stamp),
             Change::QuarantineFile { stamp, blank: true },
             Change::Relink { stamp, target: "other".into() },
+            Change::Replace { stamp, blank: true, content: Some("older".into()) },
         ] {
             let steps = vec![Step { path: "file".into(), change }];
             let plan = Plan::new(Code::TornKubeletState, root.path(), steps, "");
@@ -224,5 +256,11 @@ mod tests {
             assert!(!executor.execute(&plan, "test").await.unwrap());
             assert_eq!(fs::read_to_string(&file).unwrap(), "whole");
         }
+        // The file can also change while the copy and the draft are being synced.
+        assert!(
+            !replace::replace(folder.as_fd(), Path::new("file"), stamp, Some("older")).unwrap()
+        );
+        assert_eq!(fs::read_to_string(&file).unwrap(), "whole");
+        assert_eq!(fs::read_dir(&root).unwrap().count(), 1);
     }
 }

@@ -10,6 +10,7 @@ use common::problem::Problem;
 use super::remaining;
 use crate::code::Code;
 use crate::look::cni::{CniFile, ID_LENGTH, container_in, is_hex};
+use crate::look::cni_config::is_other_tools_network;
 use crate::look::runtime::{Activity, Sandboxes};
 use crate::look::{Kind, Unreadable};
 use crate::verdict::{Change, Plan, Step, Verdict};
@@ -163,11 +164,6 @@ fn clear(code: Code, root: &Path, file: &CniFile, why: String) -> Verdict {
     let lock = (file.kind == Kind::CniLease).then(|| root.join(&file.path).with_file_name("lock"));
     let steps = vec![Step::new(&file.path, Change::Unlink(file.stamp))];
     Verdict::Clear(Plan { lock, ..Plan::new(code, root, steps, why) })
-}
-
-/// Podman's and nerdctl's default networks.
-fn is_other_tools_network(name: &str) -> bool {
-    name.starts_with("podman") || name.starts_with("nerdctl") || name == "bridge"
 }
 
 #[cfg(test)]

@@ -24,7 +24,10 @@ pub fn restrict(path: &Path, verdict: Verdict) -> Verdict {
             step.change = Change::QuarantineFile { stamp, blank: stamp.size == 0 };
             true
         }
-        Change::QuarantineFile { .. } | Change::QuarantineData | Change::Relink { .. } => true,
+        Change::QuarantineFile { .. }
+        | Change::QuarantineData
+        | Change::Relink { .. }
+        | Change::Replace { .. } => true,
         Change::Detach | Change::RemoveEmptyTree | Change::DeleteTree | Change::Rmdir => false,
     });
     if !plan.steps.is_empty() {

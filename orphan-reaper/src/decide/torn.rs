@@ -1,6 +1,7 @@
 //! Decides what to do with the kubelet's torn and unfinished files.
 
 use std::ffi::OsString;
+use std::time::Duration;
 
 use common::disk::durable::parent;
 use common::problem::Problem;
@@ -11,11 +12,15 @@ use crate::look::runtime::Activity;
 use crate::look::{Damage, Kind, Leftover};
 use crate::verdict::{Change, Plan, Step, Verdict};
 
+/// The kubelet writes a checkpoint in milliseconds, so one that has not changed for this long is abandoned.
+const CHECKPOINT_TIME: Duration = Duration::from_secs(10 * 60);
+
 /// Returns `None` for what may be the unfinished work of a running kubelet.
-pub fn judge(leftover: &Leftover, activity: &Activity) -> Option<Verdict> {
+pub fn judge(leftover: &Leftover, activity: &Activity, age: Duration) -> Option<Verdict> {
     let clear = |code, why| Verdict::Clear(Plan::new(code, &leftover.base, removal(leftover), why));
     Some(match &leftover.damage {
-        Damage::Unfinished | Damage::NoRecord if activity.is_busy() => return None,
+        Damage::NoRecord if activity.is_busy() => return None,
+        Damage::Unfinished if activity.is_busy() && age < CHECKPOINT_TIME => return None,
         Damage::Unfinished => clear(
             Code::UnfinishedCheckpoint,
             "the kubelet never finished this temporary file, and never removes it",
@@ -113,13 +118,12 @@ fn quarantine(file: &FileInfo) -> Step {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use super::*;
     use crate::decide::settle;
 
     fn settled(leftover: &Leftover, activity: Activity, seconds: u64) -> Option<Verdict> {
-        Some(settle(judge(leftover, &activity)?, &activity, Duration::from_secs(seconds)))
+        let age = Duration::from_secs(seconds);
+        Some(settle(judge(leftover, &activity, age)?, &activity, age))
     }
 
     #[test]
@@ -132,6 +136,16 @@ mod tests {
         assert!(matches!(young, Some(Verdict::Wait(left, _)) if left == Duration::from_secs(1)));
         assert!(matches!(judge(Activity::Idle, 2), Some(Verdict::Clear(_))));
         assert!(judge(Activity::Busy("pods run".into()), 3600).is_none());
+    }
+
+    #[test]
+    fn beside_a_running_kubelet_a_temporary_file_goes_after_ten_minutes() {
+        let file = FileInfo { path: ".42".into(), stamp: FileStamp::example(), blank: false };
+        let kind = Kind::KubeletTemporaryFile;
+        let temporary = Leftover::new(kind, Damage::Unfinished, "root".as_ref(), file);
+        let judge = |seconds| settled(&temporary, Activity::Busy("it runs".into()), seconds);
+        assert!(judge(599).is_none());
+        assert!(matches!(judge(600), Some(Verdict::Clear(_))));
     }
 
     #[test]

@@ -5,16 +5,13 @@ use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 
-use common::disk::small_file;
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 
 use super::{Kind, Unreadable, formats};
 use crate::disk::{self, FileStamp};
 
 /// The length of a sandbox's ID, in containerd and CRI-O.
 pub const ID_LENGTH: usize = 64;
-const CONFIGURATION_LIMIT: u64 = 1 << 20;
 
 #[derive(Debug)]
 pub struct CniFile {
@@ -48,19 +45,6 @@ struct Addresses {
 #[derive(Deserialize)]
 struct Address {
     address: String,
-}
-
-#[derive(Deserialize)]
-struct Configuration {
-    name: String,
-    #[serde(rename = "nerdctlID")]
-    nerdctl_id: Option<IgnoredAny>,
-    plugins: Option<Vec<PluginConfiguration>>,
-}
-
-#[derive(Deserialize)]
-struct PluginConfiguration {
-    bridge: Option<String>,
 }
 
 /// Leases come first, so that they are removed before the results that show whose they are.
@@ -154,24 +138,9 @@ pub fn is_hex(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
-/// The network that the runtime gives its pods: the first in `folder`, by file name.
-/// `None` if Podman or nerdctl made that one, as the runtime may then read another folder.
-pub fn default_network(folder: &Path) -> Option<String> {
-    let is_configuration = |path: &PathBuf| {
-        matches!(path.extension().and_then(OsStr::to_str), Some("conf" | "conflist" | "json"))
-    };
-    let paths = std::fs::read_dir(folder).ok()?.flatten().map(|entry| entry.path());
-    let first = paths.filter(is_configuration).min()?;
-    let content = small_file::read(&first, CONFIGURATION_LIMIT).ok()?;
-    let Configuration { name, nerdctl_id, plugins } = serde_json::from_slice(&content).ok()?;
-    let mut bridges = plugins.into_iter().flatten().filter_map(|plugin| plugin.bridge);
-    let is_podmans = bridges.any(|bridge| bridge.starts_with("cni-podman"));
-    (nerdctl_id.is_none() && !is_podmans).then_some(name)
-}
-
 #[cfg(test)]
 mod tests {
-    use common::testing::{check_size_limit, damaged, seeded};
+    use common::testing::{damaged, seeded};
     use proptest::prelude::*;
 
     use super::*;
@@ -191,16 +160,5 @@ mod tests {
             let parsed = serde_json::from_str::<serde_json::Value>(&String::from_utf8_lossy(&content));
             prop_assert_eq!(read(&content).torn, !parsed.is_ok_and(|it| it.is_object() || it.is_null()));
         });
-    }
-
-    #[test]
-    fn a_configuration_may_have_1_mib_and_another_tools_names_no_network() {
-        let folder = tempfile::tempdir().unwrap();
-        let (path, read) = (folder.path().join("10.conflist"), || default_network(folder.path()));
-        check_size_limit(&path, br#"{"name":"pods"}"#, 1 << 20, || read().ok_or(())).unwrap();
-        std::fs::write(&path, r#"{"name":"web","nerdctlID":"1"}"#).unwrap();
-        assert_eq!(read(), None);
-        std::fs::write(&path, r#"{"name":"web","plugins":[{"bridge":"cni-podman1"}]}"#).unwrap();
-        assert_eq!(read(), None);
     }
 }

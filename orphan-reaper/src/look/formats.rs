@@ -40,6 +40,16 @@ pub fn is_json_array_or_object(content: &[u8]) -> bool {
     is_json_that_starts(content, b"[{n")
 }
 
+/// Whether it is the start of some JSON, with nothing but zeros after it. A typing mistake is not.
+pub fn is_cut_short(content: &[u8]) -> bool {
+    let written = content.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1);
+    let start = content.get(..written).unwrap_or_default();
+    let is_unfinished =
+        |text: &[u8]| serde_json::from_slice::<IgnoredAny>(text).is_err_and(|error| error.is_eof());
+    // serde_json calls a number that ends after its sign or its point a mistake, so it gets a digit.
+    is_unfinished(start) || is_unfinished(&[start, b"0"].concat())
+}
+
 fn is_json_that_starts(content: &[u8], starts: &[u8]) -> bool {
     content.trim_ascii_start().first().is_some_and(|first| starts.contains(first))
         && serde_json::from_slice::<IgnoredAny>(content).is_ok()
@@ -144,6 +154,17 @@ mod tests {
         }
         assert!(!has_certificate(key.as_bytes()));
         assert!(!has_private_key(key.replace("AQE=\n", "").as_bytes()));
+    }
+
+    #[test]
+    fn a_file_is_cut_short_wherever_it_stops_and_never_by_a_typing_mistake() {
+        let whole = r#"{"name": "é\u00e9", "plugins": [{"mtu": -1.5e3, "a": true, "b": null}]}"#;
+        for torn in tears(whole.as_bytes()) {
+            assert!(is_cut_short(&torn), "{}", torn.escape_ascii());
+        }
+        for other in [whole, r#"{"name": "a",}"#, r#"{"name": "a"}}"#, "# off", "name: a"] {
+            assert!(!is_cut_short(other.as_bytes()), "{other}");
+        }
     }
 
     #[test]

@@ -2,10 +2,12 @@
 
 pub mod cluster;
 pub mod cni;
+pub mod cni_config;
 pub mod credential;
 pub mod folder;
 pub mod formats;
 pub mod mounts;
+pub mod refusal;
 pub mod runtime;
 pub mod state;
 
@@ -13,7 +15,10 @@ use std::ffi::OsString;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use common::problem::Problem;
+use common::disk::state_folder;
+use common::problem::{Code as _, Problem};
+use common::report::history::{self, History};
+use common::time::Boot;
 
 use crate::code::Code;
 use crate::disk::{FileInfo, FileStamp};
@@ -29,6 +34,7 @@ pub enum Kind {
     ClientCredential,
     DeviceCheckpoint,
     VolumeRecord,
+    CniConfig,
     CniResult,
     CniLease,
     FlannelFile,
@@ -45,6 +51,7 @@ impl Kind {
             Self::ClientCredential => "client credential",
             Self::DeviceCheckpoint => "device checkpoint",
             Self::VolumeRecord => "CSI volume record",
+            Self::CniConfig => "network configuration",
             Self::CniResult => "CNI result",
             Self::CniLease => "CNI lease",
             Self::FlannelFile => "Flannel file",
@@ -102,4 +109,12 @@ impl Unreadable {
             T::default()
         })
     }
+}
+
+/// How many repairs with this code `program` has on record for this boot.
+pub fn repairs_in_this_boot(program: &str, code: Code) -> u64 {
+    let history = History::read(&history::path(&state_folder(), program)).unwrap_or_default();
+    let id = Boot::now().unwrap_or_default().id;
+    let boot = history.boots.iter().rfind(|boot| boot.boot_id == id);
+    boot.and_then(|boot| boot.counts.get(code.name())).copied().unwrap_or(0)
 }

@@ -22,6 +22,10 @@ const STATE_FILES: [&str; 6] = [
     "pod_status_manager_state",
 ];
 
+/// The names of the kubelet's temporary files are one of these and a random number.
+const TEMPORARY_PREFIXES: [&str; 3] =
+    [".", "dra_health_state.tmp", ".tmp-graceful_node_shutdown_state"];
+
 /// The leftovers outside `pods/`.
 pub fn of_node(kubelet: &Kubelet, unreadable: &mut Unreadable) -> Vec<Leftover> {
     let mut read = |base: &Path, name: &str| {
@@ -57,11 +61,12 @@ pub fn of_node(kubelet: &Kubelet, unreadable: &mut Unreadable) -> Vec<Leftover> 
 }
 
 /// The kubelet writes a checkpoint under a name like `.1501036925` and then renames it. It never
-/// removes one that a power cut has left.
+/// removes one that a power cut or a crash has left.
 fn temporary_files(root: &Path) -> io::Result<Vec<Leftover>> {
     let is_temporary = |name: &OsString| {
-        let digits = name.to_str().and_then(|name| name.strip_prefix('.'));
-        digits.is_some_and(|it| it.parse::<u32>().is_ok_and(|number| number.to_string() == it))
+        let name = name.to_string_lossy();
+        let mut rests = TEMPORARY_PREFIXES.iter().filter_map(|prefix| name.strip_prefix(prefix));
+        rests.any(|rest| rest.parse::<u32>().is_ok_and(|number| number.to_string() == rest))
     };
     let Some(opened) = disk::open_root(root)? else { return Ok(Vec::new()) };
     let mut found = Vec::new();

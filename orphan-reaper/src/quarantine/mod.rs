@@ -58,7 +58,8 @@ impl Quarantine {
     pub fn add(&self, folder: BorrowedFd<'_>, origin: &Path, reason: &str) -> io::Result<String> {
         let name = origin.file_name().ok_or(io::ErrorKind::InvalidInput)?;
         let record = Record::new(origin, reason);
-        let item = self.new_item(self.place_for(folder, origin, make_private)?, &record.stem())?;
+        let place = self.place_for(Some(folder), origin, make_private)?;
+        let item = self.new_item(place, &record.stem())?;
         let _lock = item.lock()?;
         let moved = record.write(&item.folder.join(RECORD)).and_then(|()| {
             Ok(rustix::fs::renameat_with(folder, name, CWD, item.data(), RenameFlags::NOREPLACE)?)
@@ -71,6 +72,19 @@ impl Quarantine {
         durable::sync(&item.folder)?;
         rustix::fs::fsync(folder)?;
         Ok(item.id)
+    }
+
+    /// Makes an item with a copy of the file `origin`, which may be on any mount.
+    pub fn add_copy(&self, origin: &Path, content: &[u8], reason: &str) -> io::Result<Item> {
+        let record = Record::new(origin, reason);
+        let item = self.new_item(self.place_for(None, origin, make_private)?, &record.stem())?;
+        let written = record.write(&item.folder.join(RECORD));
+        if let Err(error) = written.and_then(|()| durable::write(&item.data(), content)) {
+            // The first error is the one to report.
+            let _ = tree::remove(&item.folder);
+            return Err(error);
+        }
+        Ok(item)
     }
 
     /// The items, oldest first if the clock was right.
@@ -114,13 +128,15 @@ impl Quarantine {
     /// Fails if there is no place to which `origin` could be moved. It changes nothing.
     pub fn check_room_for(&self, origin: &Path) -> io::Result<()> {
         let folder = fs_err::File::open(durable::parent(origin))?;
-        self.place_for(folder.as_fd(), origin, |_| Ok(())).map(drop)
+        self.place_for(Some(folder.as_fd()), origin, |_| Ok(())).map(drop)
     }
 
-    /// The first place that is usable, and that `prepare` succeeds on. A rename works only within one mount.
+    /// The first place that is usable, and that `prepare` succeeds on.
+    ///
+    /// A rename works only within one mount, so for a move `folder` is the one that holds `origin`.
     fn place_for(
         &self,
-        folder: BorrowedFd<'_>,
+        folder: Option<BorrowedFd<'_>>,
         origin: &Path,
         prepare: fn(&Path) -> io::Result<()>,
     ) -> io::Result<&Path> {
@@ -128,7 +144,7 @@ impl Quarantine {
             rustix::fs::statx(at, path, AtFlags::EMPTY_PATH, StatxFlags::MNT_ID)
                 .map(|it| it.stx_mnt_id)
         };
-        let wanted = mount(folder, Path::new(""))?;
+        let wanted = folder.map(|folder| mount(folder, Path::new(""))).transpose()?;
         let mut failure = io::Error::other(format!(
             "no quarantine is on the mount of {}; set --quarantine to a folder that is, outside pods/",
             origin.display()
@@ -137,7 +153,7 @@ impl Quarantine {
             let Some(nearest) = place.ancestors().find(|above| above.exists()) else { continue };
             // A disk that is mounted later would hide the items, and the kubelet owns all in pods/.
             let is_usable = nearest.is_dir()
-                && mount(CWD, nearest) == Ok(wanted)
+                && wanted.is_none_or(|wanted| mount(CWD, nearest) == Ok(wanted))
                 && matches!(within(&self.pods, place), Ok(None))
                 && matches!(expected_mounts::missing(place), Ok(None));
             match is_usable.then(|| prepare(place)) {

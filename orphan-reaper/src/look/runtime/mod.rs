@@ -1,5 +1,7 @@
 //! Asks the container runtime for its sandboxes, and finds out whether any pod may be running.
 
+pub mod network;
+
 use std::collections::{HashMap, HashSet};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -140,7 +142,19 @@ async fn uptime(endpoint: &Path) -> Option<Duration> {
 }
 
 pub fn activity(settings: &Settings, runtime: &Runtime) -> Activity {
-    let unknown = |why: String| Activity::Busy(format!("it is unknown whether pods run ({why})"));
+    match settings.kubelet.is_running() {
+        Err(error) => unknown(error.to_string()),
+        Ok(true) => Activity::Busy("the kubelet runs".into()),
+        Ok(false) => activity_of_pods(settings, runtime),
+    }
+}
+
+fn unknown(why: String) -> Activity {
+    Activity::Busy(format!("it is unknown whether pods run ({why})"))
+}
+
+/// Like [`activity`], without regard to the kubelet.
+pub fn activity_of_pods(settings: &Settings, runtime: &Runtime) -> Activity {
     // Containers outlive a stopped runtime, and so do their mounts. A fresh boot has none.
     let unless_mounted = |folders: Vec<PathBuf>, activity| match mount_below(&folders) {
         Ok(None) => activity,
@@ -150,19 +164,17 @@ pub fn activity(settings: &Settings, runtime: &Runtime) -> Activity {
         Err(error) => unknown(error.to_string()),
     };
     let pods = settings.kubelet.pods();
-    match (settings.kubelet.is_running(), runtime) {
-        (Err(error), _) => unknown(error.to_string()),
-        (Ok(true), _) => Activity::Busy("the kubelet runs".into()),
-        (_, Runtime::Unreachable(why)) => unknown(why.clone()),
+    match runtime {
+        Runtime::Unreachable(why) => unknown(why.clone()),
         // This may be another tool's runtime, while the kubelet's is stopped.
-        (_, Runtime::Answered(sandboxes)) if sandboxes.ids.is_empty() => {
+        Runtime::Answered(sandboxes) if sandboxes.ids.is_empty() => {
             unless_mounted(vec![pods], Activity::Idle)
         }
-        (_, Runtime::Answered(Sandboxes { running: 0, .. })) => Activity::Idle,
-        (_, Runtime::Answered(Sandboxes { running, .. })) => {
+        Runtime::Answered(Sandboxes { running: 0, .. }) => Activity::Idle,
+        Runtime::Answered(Sandboxes { running, .. }) => {
             Activity::Busy(format!("the runtime has {}", text::count(*running, "running pod")))
         }
-        (_, Runtime::Absent) => {
+        Runtime::Absent => {
             let endpoints = settings.runtime.candidates();
             let state_folders = endpoints
                 .iter()
