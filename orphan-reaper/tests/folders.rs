@@ -127,8 +127,8 @@ fn run(mut command: Command, root: &Path, line: &str) -> (i32, String) {
         "--node-name=node",
     ]);
     command.current_dir(root).env_clear().env("RELIGHT_CONFIG_DIR", root);
-    command.env("RELIGHT_STATE_DIR", root.join("state"));
     command.env("PATH", concat!(env!("CARGO_MANIFEST_DIR"), "/tests/bin:/usr/bin:/bin"));
+    command.env("RELIGHT_STATE_DIR", root.join("state"));
     let output = command.env("RELIGHT_ALL", "true").output().unwrap();
     let said = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
     (output.status.code().unwrap(), said)

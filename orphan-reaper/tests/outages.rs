@@ -65,7 +65,7 @@ struct Node(TempDir);
 impl Node {
     fn new() -> Self {
         let node = Self(TempDir::new().unwrap());
-        fs::create_dir(node.path("kubelet")).unwrap();
+        fs::create_dir_all(node.path("kubelet/pods")).unwrap();
         node
     }
 
@@ -173,6 +173,9 @@ fn a_copy_of_format_1_restores_its_file() {
 #[test]
 fn a_torn_configuration_without_a_copy_goes_only_if_it_hides_one_that_may_be_the_clusters() {
     let node = Node::with_runtime(false);
+    // As /etc often is, the folder is on another mount than any quarantine.
+    let elsewhere = TempDir::new_in("/dev/shm").unwrap();
+    symlink(&elsewhere, node.path("net.d")).unwrap();
     node.put("net.d/05-new.conf", "{");
     node.put("net.d/87-podman.conflist", &CONFIG.replace("pods", "podman"));
     assert!(node.reaper("run --once", 3).contains("There is no copy of it"));
