@@ -127,6 +127,7 @@ fn run(mut command: Command, root: &Path, line: &str) -> (i32, String) {
         "--node-name=node",
     ]);
     command.current_dir(root).env_clear().env("RELIGHT_CONFIG_DIR", root);
+    command.env("PATH", concat!(env!("CARGO_MANIFEST_DIR"), "/tests/bin:/usr/bin:/bin"));
     command.env("RELIGHT_STATE_DIR", root.join("state"));
     command.env("RELIGHT_STATUS_DIR", root.join("status"));
     let output = command.env("RELIGHT_ALL", "true").output().unwrap();
