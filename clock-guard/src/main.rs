@@ -1,0 +1,5 @@
+//! The `clock-guard` executable. Its code is in the library of the same name.
+
+fn main() -> std::process::ExitCode {
+    common::program::main::<clock_guard::Cli>()
+}
