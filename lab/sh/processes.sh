@@ -14,10 +14,14 @@ wait_for() { # SECONDS COMMAND...
 }
 
 in_net() { nsenter --net="/run/netns/$NS" "$@"; }
+export GOGC=800 # kubectl otherwise spends a third of its short life collecting garbage
 KUBECTL=(nsenter --net="/run/netns/$NS" "$TOOLS/kubernetes/bin/kubectl" --kubeconfig "$LAB/admin.conf" --cache-dir "$LAB/cache")
 kubectl() { "${KUBECTL[@]}" "$@"; }
 
-pid_of() { cat "$LAB/$1.pid" 2>/dev/null; }
+pid_of() {
+  local pid
+  read -r pid 2>/dev/null <"$LAB/$1.pid" && echo "$pid"
+}
 
 # A pid can be reused, so a recorded one counts only while its process is in this cluster's network namespace.
 alive() { [ "/proc/$(pid_of "$1" || echo none)/ns/net" -ef "/run/netns/$NS" ]; }
@@ -45,3 +49,10 @@ network_is_empty() {
   mapfile -t pids < <(ip netns pids "$NS" 2>/dev/null)
   ((${#pids[@]} == 0)) || { kill -9 "${pids[@]}"; return 1; }
 }
+
+# The machine runs on the last processor that this script may use.
+machines_processor() { taskset -cp $$ | grep -o '[0-9]*$'; }
+
+# The machine hands its processor from one host process to another at each system call, and any other work there delays
+# each of those. So this moves the script, and what it starts, to the other processors, if the host has any.
+avoid_machines_processor() { taskset -cp "0-$(($(machines_processor) - 1))" $$ >/dev/null 2>&1 || true; }

@@ -5,9 +5,11 @@ mod host_name;
 mod rejected;
 mod run_record;
 
+use std::env::args_os;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
+use anyhow::Context as _;
 use clap::{ArgMatches, Args, Command, CommandFactory, FromArgMatches};
 
 pub use self::context::Context;
@@ -16,9 +18,10 @@ use self::run_record::RunRecord;
 use crate::kubelet::{Kubelet, root_check};
 use crate::problem::{Code, CommonCode, Problem};
 use crate::report::history::{self, History};
-use crate::report::metrics::{self, Metrics};
-use crate::report::{self, Outcome, Output, Reporter, logging};
-use crate::settings::{self, SafeMode, Source, UsageError, Values, last_good};
+use crate::report::logging::{self, LogLevel};
+use crate::report::metrics::{Metrics, MetricsAddress};
+use crate::report::{self, Outcome, Output, Reporter};
+use crate::settings::{self, Source, UsageError, Values, last_good};
 use crate::{disk, systemd, text};
 
 const FAILED: u8 = 1;
@@ -44,6 +47,9 @@ pub trait Daemon: CommandFactory + FromArgMatches {
     /// The variables that this daemon never takes from the shared settings file.
     const PRIVATE_VARIABLES: &[&str] = &[];
 
+    /// The verbs that only print a stored history. Like `repairs`, they work whatever the settings say.
+    const HISTORY_VERBS: &[&str] = &[];
+
     fn execute(self, context: &Context) -> impl Future<Output = anyhow::Result<Outcome>>;
 }
 
@@ -51,9 +57,10 @@ pub trait Daemon: CommandFactory + FromArgMatches {
 pub fn command<D: Daemon>() -> Command {
     let repairs = Output::augment_args(Command::new("repairs"))
         .about("Show the daemon's recent repairs, in this boot and earlier ones");
-    let command = D::command().arg(logging::flag()).subcommand(repairs).mut_subcommands(|verb| {
-        if verb.get_name() == "run" { verb.arg(metrics::flag()) } else { verb }
-    });
+    let command =
+        LogLevel::augment_args(D::command()).subcommand(repairs).mut_subcommands(|verb| {
+            if verb.get_name() == "run" { MetricsAddress::augment_args(verb) } else { verb }
+        });
     settings::with_variables(command)
 }
 
@@ -72,14 +79,9 @@ fn run<D: Daemon>(name: &str, command: Command) -> anyhow::Result<Outcome> {
         Rejected::mark(name, &mut sources);
     }
     let earlier = last_good::load(name, SETTINGS);
-    let (matches, values) = settings::load(
-        command.clone(),
-        &sources,
-        &earlier,
-        D::PRIVATE_VARIABLES,
-        std::env::args_os(),
-    )
-    .unwrap_or_else(|error| error.exit());
+    let loaded =
+        settings::load(command.clone(), &sources, &earlier, D::PRIVATE_VARIABLES, args_os());
+    let (matches, values) = loaded.unwrap_or_else(|error| error.exit());
     if let Some(repairs) = matches.subcommand_matches("repairs") {
         return print_repairs(name, Output::from_arg_matches(repairs)?);
     }
@@ -87,27 +89,25 @@ fn run<D: Daemon>(name: &str, command: Command) -> anyhow::Result<Outcome> {
     let run = matches.subcommand_matches("run");
     // The daemon under its unit must come up whatever the files say. A command by hand must not.
     let is_unit = run.is_some() && systemd::under_unit();
-    let mistakes = values.summarize_mistakes();
+    let is_history = matches.subcommand_name().is_some_and(|it| D::HISTORY_VERBS.contains(&it));
+    let mistakes = values.summarize_mistakes().filter(|_| !is_history);
     if let Some(mistakes) = mistakes.clone().filter(|_| !is_unit) {
         return Err(UsageError(mistakes).into());
     }
-    logging::init(name, logging::level(&matches));
+    logging::init(name, LogLevel::from_arg_matches(&matches)?.log_level);
 
     // The service is the long-running daemon, with or without systemd. A single pass, or a dry run by
     // hand, runs beside it and must not write its metrics or its condition.
     let is_set = |run: &ArgMatches, flag| matches!(run.try_get_one(flag), Ok(Some(true)));
     let service = run.filter(|run| !is_set(run, "once") && (is_unit || !is_set(run, "dry_run")));
-    let metrics_address = service.and_then(metrics::address);
+    let metrics_address =
+        service.and_then(|run| MetricsAddress::from_arg_matches(run).ok()?.metrics_address);
     let metrics = metrics_address.map(|_| Metrics::new(name)).transpose()?;
     let reporter = Reporter::new(name, &disk::state_folder(), metrics);
     let kubelet = Kubelet::from_arg_matches(&matches).ok();
 
-    let mut context = Context {
-        reporter: reporter.clone(),
-        safe_mode: SafeMode::default(),
-        is_service: service.is_some(),
-        shared_problems: Vec::new(),
-    };
+    let is_service = service.is_some();
+    let mut context = Context { reporter: reporter.clone(), is_service, ..Context::default() };
     if let Some(mistakes) = mistakes {
         let has_changed = move || sources.iter().any(Source::has_changed);
         context.safe_mode.enter(&reporter, mistakes, has_changed);
@@ -159,26 +159,24 @@ fn shared_problems<D: Daemon>(
         CommonCode::NodeBootIdMismatch,
         CommonCode::PluginNotRegistered,
         CommonCode::RuntimeUnreachable,
+        CommonCode::UnitNotEnabled,
         CommonCode::WrongKubeletRoot,
     ];
     let is_found_by_status = |problem: &Problem| {
         probed.iter().any(|code| problem.is(*code))
             || D::FOUND_BY_STATUS.iter().any(|code| problem.is(*code))
     };
-    let unit = systemd::Unit::ask(name);
-    let record = unit.main_pid.and_then(|pid| RunRecord::read(name, pid));
+    let (main_pid, unit_problem) = systemd::check_unit(name);
+    let record = main_pid.and_then(|pid| RunRecord::read(name, pid));
     let reported = record.into_iter().flat_map(|record| record.problems(name, &values.texts()));
     let found =
-        [unit.problem, kubelet.and_then(root_check::problem), dry_run_problem(name, values)];
+        [unit_problem, kubelet.and_then(root_check::problem), dry_run_problem(name, values)];
     found.into_iter().flatten().chain(reported.filter(|it| !is_found_by_status(it))).collect()
 }
 
 fn print_repairs(name: &str, output: Output) -> anyhow::Result<Outcome> {
     let path = history::path(&disk::state_folder(), name);
-    let history = anyhow::Context::with_context(History::read(&path), || {
-        format!("cannot read {}", path.display())
-    });
-    history?.print(output)
+    History::read(&path).with_context(|| format!("cannot read {}", path.display()))?.print(output)
 }
 
 fn dry_run_problem(name: &str, values: &Values) -> Option<Problem> {
@@ -199,10 +197,8 @@ pub fn exit_code(name: &str, result: anyhow::Result<Outcome>) -> ExitCode {
         Ok(Outcome::NeedsAttention) => return ExitCode::from(NEEDS_ATTENTION),
         Err(error) => error,
     };
-    let is_denied = error
-        .chain()
-        .filter_map(|cause| cause.downcast_ref::<io::Error>())
-        .any(|cause| cause.kind() == io::ErrorKind::PermissionDenied);
+    let mut io_errors = error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>());
+    let is_denied = io_errors.any(|cause| cause.kind() == io::ErrorKind::PermissionDenied);
     let hint = if is_denied && !nix::unistd::geteuid().is_root() { "; run it as root" } else { "" };
     // journald reads this prefix as the line's priority.
     let priority = if logging::stderr_is_journal() { "<3>" } else { "" };

@@ -1,6 +1,5 @@
 //! Keeps a volume's record up to date with its PV. [`super::binding`] has the rules.
 
-use common::api;
 use serde_json::json;
 
 use super::binding::{Binding, PvAge, REVISION, RelatedFacts};
@@ -14,23 +13,23 @@ impl Executor<'_> {
     /// Fails if the PV is older than its volume, or is bound and has none.
     pub(super) async fn sync_record(self, seen: &Binding) -> anyhow::Result<()> {
         let binding = seen.clone();
-        if !self.driver.change(&seen.id, move |pool, id| prepare(pool, id, &binding)).await? {
+        if !self.driver.change(&seen.id, move |pool, id| mark_changes(pool, id, &binding)).await? {
             return Ok(());
         }
         // Read the PV and its claim again, because the watches may lag, and the record must only move
         // forward.
-        let Some(pv) = self.reread_pv(&seen.pv).await? else { return Ok(()) };
+        let Some(pv) = self.reread_pv(seen).await? else { return Ok(()) };
         let mut related = RelatedFacts { is_claim_deleted: false, ..seen.related };
         if let Some(owner) = objects::owner(&pv) {
-            let claims = self.claims(&owner.namespace).await?;
-            let claim = api::request(claims.get_opt(&owner.name)).await?;
+            let claim = self.get_claim(&owner.namespace, &owner.name).await?;
             related.is_claim_deleted = claim.is_none_or(|claim| {
                 claim.metadata.uid != Some(owner.uid) || claim.metadata.deletion_timestamp.is_some()
             });
         }
         let Some(binding) = Binding::of(&pv, self.driver.node(), related) else { return Ok(()) };
         // The record comes first: if the annotation is lost, the PV looks too old and the data stays.
-        let annotation = self.driver.change(&seen.id, move |pool, id| record(pool, id, &binding));
+        let annotation =
+            self.driver.change(&seen.id, move |pool, id| save_changes(pool, id, &binding));
         if let Some(annotation) = annotation.await? {
             // The policy may have been Retain so far. Without the finalizer, a PV that is deleted
             // before its claim would leave the data behind.
@@ -47,8 +46,8 @@ impl Executor<'_> {
         Ok(())
     }
 
-    /// Records the volume's first PV. From then on, the volume cannot be discarded as unused.
-    pub(super) async fn record_first_pv(self, binding: Binding) -> Result<()> {
+    /// Saves the volume's first PV in its record. From then on, the volume cannot be discarded as unused.
+    pub(super) async fn save_first_pv(self, binding: Binding) -> Result<()> {
         let id = binding.id.clone();
         let note = move |pool: &Pool, id: &VolumeId| match pool.find(id)? {
             Some(volume) if volume.record.pv_uid.is_none() => {
@@ -62,9 +61,9 @@ impl Executor<'_> {
 
 /// Returns whether there is anything to write or to report.
 ///
-/// A change that protects the data is marked first. The steps that record it need the API server and
+/// A change that protects the data is marked first. The steps that save it need the API server and
 /// free space, and a pod can use the volume while they fail.
-fn prepare(pool: &Pool, id: &VolumeId, binding: &Binding) -> Result<bool> {
+fn mark_changes(pool: &Pool, id: &VolumeId, binding: &Binding) -> Result<bool> {
     let Some(volume) = pool.find(id)? else { return Ok(binding.problem(None).is_some()) };
     let (record, age) = (&volume.record, binding.age(&volume.record));
     if age == PvAge::Newer && binding.protects_more_than(record) {
@@ -78,7 +77,7 @@ fn prepare(pool: &Pool, id: &VolumeId, binding: &Binding) -> Result<bool> {
 }
 
 /// Saves what is new about the PV, and returns the annotation that the PV then needs.
-fn record(pool: &Pool, id: &VolumeId, binding: &Binding) -> Result<Option<String>> {
+fn save_changes(pool: &Pool, id: &VolumeId, binding: &Binding) -> Result<Option<String>> {
     let volume = pool.find(id)?;
     if volume.is_none() {
         pool.check_others_are_available()?;

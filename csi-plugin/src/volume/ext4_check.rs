@@ -5,17 +5,19 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use common::disk::durable::{self, missing_is_fine};
 use common::problem::Problem;
 use common::report::Reporter;
 use common::text;
 
-use super::image;
+use super::program::{self, run};
 use crate::code::Code;
-use crate::error::{Error, IoContext, Result};
+use crate::error::{Error, Result};
 use crate::pool::Volume;
+
+pub const SUPERBLOCK_DAMAGED: &str = "its superblock or its group descriptors are damaged";
 
 /// The bits of e2fsck's exit code which say that it corrected errors.
 const REPAIRED: i32 = 1 | 2;
@@ -31,7 +33,7 @@ pub fn check(
     device: &Path,
     replay_journal: impl FnOnce() -> bool,
 ) -> Result<Option<String>> {
-    let (Some(e2fsck), Some(e2undo)) = (image::program("e2fsck"), image::program("e2undo")) else {
+    let (Some(e2fsck), Some(e2undo)) = (program::find("e2fsck"), program::find("e2undo")) else {
         tracing::warn!("volume {} is mounted without a check; install e2fsprogs", volume.id);
         return Ok(None);
     };
@@ -46,7 +48,7 @@ pub fn check(
     }
     // With this damage, a repair would delete the journal and then give up.
     if output.contains("trying backup blocks") {
-        return Ok(Some("its superblock or its group descriptors are damaged".into()));
+        return Ok(Some(SUPERBLOCK_DAMAGED.into()));
     }
     // The journal has unreplayed writes. The kernel replays them and not e2fsck, because e2fsck drops
     // a damaged transaction and all later ones, while the kernel refuses and keeps the journal.
@@ -91,19 +93,15 @@ impl Checker<'_> {
             && has_undo_file
             && let (1.., why) = self.undo()?
         {
-            tracing::warn!(
-                "cannot undo what e2fsck began on {name}: {}",
-                findings(&why, self.device)
-            );
+            let why = findings(&why, self.device);
+            tracing::warn!("cannot undo what e2fsck began on {name}: {why}");
         }
         self.remove_undo_file()?;
 
         let findings = findings(&output, self.device);
         if is_repaired {
-            self.report(
-                Code::FilesystemRepaired,
-                format!("Repaired the filesystem of {name}: {findings}"),
-            );
+            let message = format!("Repaired the filesystem of {name}: {findings}");
+            self.report(Code::FilesystemRepaired, message);
         } else if is_sound {
             tracing::warn!("{name} is sound, but stays flagged for a check: {findings}");
         } else if output.contains("No space left") || (code == COULD_NOT_RUN && !has_undo_file) {
@@ -141,23 +139,9 @@ impl Checker<'_> {
     }
 
     fn report(&self, code: Code, message: String) {
-        self.reporter.repaired(
-            "repair",
-            "e2fsck",
-            Problem::repaired(code, &self.volume.id, message),
-        );
+        let repair = Problem::repaired(code, &self.volume.id, message);
+        self.reporter.repaired("repair", "e2fsck", repair);
     }
-}
-
-/// Returns the program's exit code and all of its output.
-fn run(command: &mut Command, device: &Path) -> io::Result<(i32, String)> {
-    let program = command.get_program().display().to_string();
-    let output = command.arg(device).env("LC_ALL", "C").stdin(Stdio::null()).output();
-    let output = output.io_context(|| format!("run {program}"))?;
-    let code = output.status.code();
-    let code =
-        code.ok_or_else(|| io::Error::other(format!("{program} ended: {}", output.status)))?;
-    Ok((code, text::decode(&[output.stdout, output.stderr].concat())))
 }
 
 /// e2fsck's output on one line, without the device's name, which differs from one mount to the next.
@@ -176,8 +160,9 @@ mod tests {
     use tempfile::TempDir;
 
     use super::*;
-    use crate::pool::VolumeId;
     use crate::pool::tests::fixture;
+    use crate::pool::{Filesystem, VolumeId};
+    use crate::volume::filesystem::needs_repair;
 
     /// Puts `newer` in the journal, as the content of `file`.
     const UNREPLAYED: &str = r#"printf 'newer%4091s' >block
@@ -218,6 +203,27 @@ mod tests {
         sh(&volume, &format!("printf 5 | dd of=image bs=1 seek={place} conv=notrunc"));
         assert!(check(&volume).unwrap().is_some());
         assert!(sh(&volume, "debugfs -R 'stat file' image").contains("Links: 2"));
+    }
+
+    #[test]
+    fn the_advised_command_repairs_a_lost_superblock_at_every_size() {
+        let (_folder, volume) = ext4("");
+        let advice = || {
+            sh(&volume, "debugfs -w -R 'write block file' image");
+            sh(&volume, "dd if=/dev/zero of=image bs=4k count=1 conv=notrunc");
+            needs_repair(&volume, Filesystem::Ext4, &check(&volume).unwrap().unwrap())
+        };
+        // This image has one block group, as small images had before they were given two.
+        let problem = advice();
+        assert!(problem.command.is_none() && problem.remedy.contains("no backup"), "{problem}");
+
+        for mebibytes in [16, 33, 64, 128, 256] {
+            sh(&volume, &format!("rm image; truncate -s {mebibytes}M image"));
+            image::format(&volume.folder.image(), Filesystem::Ext4).unwrap();
+            sh(&volume, &format!("{} || test $? = 1", advice().command.unwrap()));
+            assert_eq!(check(&volume).unwrap(), None);
+            assert_eq!(sh(&volume, "debugfs -R 'cat file' image"), "older");
+        }
     }
 
     /// If a crash interrupted the undo, old blocks would be left beside an empty journal.

@@ -5,6 +5,7 @@
 pub mod create;
 pub mod delete;
 mod ext4_check;
+mod ext4_superblock;
 mod filesystem;
 pub mod group;
 pub mod grow;
@@ -13,6 +14,7 @@ mod image;
 pub mod kubelet_record;
 pub mod mount_flags;
 pub mod mounts;
+mod program;
 pub mod publish;
 mod quota;
 pub mod request;

@@ -4,16 +4,15 @@ mod handlers;
 mod session;
 mod step;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, HashSet};
-use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{bail, ensure};
 use common::disk::durable;
 use common::disk::folder_watch::FolderWatch;
 use common::kubelet::Kubelet;
-use common::kubelet::plugin_registry::{self, PluginSocket, SocketId};
+use common::kubelet::plugin_registry::{self, PluginSocket};
 use common::report::{OpenProblems, Outcome, Reporter};
 use common::systemd::Stop;
 use futures::StreamExt;
@@ -21,10 +20,8 @@ use futures::future::{AbortHandle, abortable};
 use futures::stream::FuturesUnordered;
 
 use self::session::{Session, Shared};
-use self::step::Printer;
 use crate::cli::StandIn;
 use crate::look;
-use crate::rules::Rules;
 
 const RESCAN_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -34,13 +31,7 @@ pub async fn run(
     options: StandIn,
 ) -> anyhow::Result<Outcome> {
     let stop = Stop::listen()?;
-    let rules = if options.legacy { Rules::Legacy } else { Rules::Current };
-    let shared = Shared {
-        rules,
-        once: options.once,
-        printer: Printer::new(options.output),
-        registered: RefCell::default(),
-    };
+    let shared = Shared { options, is_closed: Cell::new(false), registered: RefCell::default() };
     match stop.or(follow(kubelet, &shared, reporter.open_problems())).await {
         Some(result) => result,
         None if options.once => bail!("stopped before every socket had a verdict"),
@@ -55,40 +46,35 @@ async fn follow(
     mut open: OpenProblems,
 ) -> anyhow::Result<Outcome> {
     let mut watch = FolderWatch::default();
-    let mut known: HashMap<PathBuf, (SocketId, AbortHandle)> = HashMap::new();
+    let mut known: HashMap<_, AbortHandle> = HashMap::new();
     let mut sessions = FuturesUnordered::new();
     let mut outcome = Outcome::Fine;
     loop {
-        watch.add(durable::parent(&kubelet.pod_resources_socket()));
         let scan = plugin_registry::scan_all(kubelet, Some(&mut watch))?;
         check_no_kubelet(kubelet, &scan.sockets)?;
         open.set(look::scan_problems(&scan).into_iter().chain(watch.failure()));
 
         // Removals come first, as in the kubelet, so that a plugin's new socket is not a duplicate.
-        let present: HashMap<_, _> =
-            scan.sockets.iter().map(|found| (&found.path, found.id)).collect();
-        for (path, (_, session)) in known.extract_if(|path, (id, _)| present.get(path) != Some(id))
-        {
+        let present: HashSet<_> = scan.sockets.iter().map(look::key).collect();
+        for ((path, _), session) in known.extract_if(|key, _| !present.contains(key)) {
             session.abort();
             shared.deregister(&path);
         }
         for found in scan.sockets {
-            if !known.contains_key(&found.path) {
-                let (path, id) = (found.path.clone(), found.id);
+            known.entry(look::key(&found)).or_insert_with(|| {
                 let (session, handle) = abortable(Session { shared, found }.run());
-                known.insert(path, (id, handle));
                 sessions.push(session);
-            }
+                handle
+            });
         }
 
-        if shared.once && known.is_empty() {
+        if shared.options.once && known.is_empty() {
             tracing::warn!("there is no socket in {}", kubelet.plugins_registry().display());
             outcome = Outcome::NeedsAttention;
         }
-        let changed = watch.changed(RESCAN_INTERVAL);
-        tokio::pin!(changed);
+        let mut changed = std::pin::pin!(watch.changed(RESCAN_INTERVAL));
         loop {
-            if (shared.once && sessions.is_empty()) || shared.printer.is_closed() {
+            if (shared.options.once && sessions.is_empty()) || shared.is_closed.get() {
                 return Ok(outcome);
             }
             tokio::select! {
@@ -105,10 +91,8 @@ fn check_no_kubelet(kubelet: &Kubelet, sockets: &[PluginSocket]) -> anyhow::Resu
     // The folder, or any socket, may be a link into another kubelet's registry.
     let paths = sockets.iter().map(|found| found.path.clone()).chain([kubelet.plugins_registry()]);
     let real: Vec<_> = paths.filter_map(|path| path.canonicalize().ok()).collect();
-    let registries = real
-        .iter()
-        .flat_map(|path| path.ancestors())
-        .filter(|folder| folder.ends_with("plugins_registry"));
+    let folders = real.iter().flat_map(|path| path.ancestors());
+    let registries = folders.filter(|folder| folder.ends_with("plugins_registry"));
     let roots: HashSet<_> = registries.map(durable::parent).chain([kubelet.root()]).collect();
     for kubelet in roots.into_iter().map(Kubelet::at) {
         let root = kubelet.root().display();
