@@ -1,4 +1,4 @@
-PROGRAMS := relight csi-plugin kvm-device-plugin plugin-watcher orphan-reaper pod-recovery
+PROGRAMS := relight clock-guard csi-plugin kvm-device-plugin plugin-watcher orphan-reaper pod-recovery
 
 CARGO ?= cargo
 CARGO_TARGET_DIR ?= target

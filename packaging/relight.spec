@@ -21,6 +21,13 @@ The command that sets a node up, shows its status and its past boots, and
 makes bug reports. The daemons do the work. Each is in a package of its own,
 and is usable without this one.
 
+%package clock-guard
+Summary:        Keeps a Kubernetes node's clock from starting in the past
+
+%description clock-guard
+It saves the time, and moves a clock that boots behind it forward before the
+container runtime starts. No process stays in memory.
+
 %package csi-plugin
 Summary:        Node-local Kubernetes volumes that outlast a power cut
 # For mkfs.ext4 and mkfs.xfs.
@@ -125,6 +132,9 @@ fi
 %{_datadir}/zsh/site-functions/_%1
 }
 
+%daemon clock-guard
+%{_prefix}/lib/systemd/system/clock-guard-save.service
+%{_prefix}/lib/systemd/system/clock-guard-save.timer
 %daemon csi-plugin
 %{_prefix}/lib/udev/rules.d/59-relight-csi-plugin.rules
 %daemon kvm-device-plugin

@@ -20,7 +20,7 @@ fn run(root: &Path, line: &str) -> (i32, String) {
     }
     command.args(["--inh-caps", "-sys_time", env!("CARGO_BIN_EXE_clock-guard")]);
     command.args(line.split(' ')).env_clear();
-    for folder in ["CONFIG_DIR", "STATE_DIR", "HOST_ROOT", "KUBELET_ROOT"] {
+    for folder in ["CONFIG_DIR", "STATE_DIR", "STATUS_DIR", "HOST_ROOT", "KUBELET_ROOT"] {
         command.env(format!("RELIGHT_{folder}"), root);
     }
     let output = command.output().unwrap();

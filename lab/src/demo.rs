@@ -10,7 +10,7 @@ use serde_json::Value;
 use crate::damage::{self, CNI_LEASES};
 use crate::database::Database;
 use crate::manifests::{pod, workload};
-use crate::{DAEMONS, Lab, Namespace, wait};
+use crate::{CLOCK_GUARD, DAEMONS, Lab, Namespace, wait};
 
 const WEB_PODS: usize = 4;
 /// A cut does no damage if the kernel has just written the files out, so the demo may need several.
@@ -54,7 +54,7 @@ pub fn run(namespace: &Namespace<'_>, narrator: &Narrator) -> Result<()> {
     lab.save_disk(&disk)?;
 
     narrator.step("Booting WITHOUT Relight");
-    boot(namespace, &DAEMONS, narrator)?;
+    boot(namespace, &[DAEMONS.as_slice(), &[CLOCK_GUARD]].concat(), narrator)?;
     narrator.show(
         "PostgreSQL waits here only because its volume's driver is one of Relight's daemons.",
     );

@@ -16,6 +16,8 @@ pub const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/lab");
 pub const NODE: &str = "node1";
 pub const DAEMONS: [&str; 5] =
     ["csi-plugin", "kvm-device-plugin", "plugin-watcher", "orphan-reaper", "pod-recovery"];
+/// It is not one of [`DAEMONS`]: it leaves no process, and only the machine has a clock for it to set.
+pub const CLOCK_GUARD: &str = "clock-guard";
 
 /// The lab's two kinds of node: see docs/lab.md.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
@@ -89,6 +91,9 @@ impl Lab {
 
     pub(crate) fn start_relight(&self) -> Result<()> {
         self.sh("csi-plugin setup --kubeconfig /etc/kubernetes/admin.conf")?;
+        if self.kind == NodeKind::Machine {
+            self.sh(&format!("systemctl enable --now {CLOCK_GUARD}"))?;
+        }
         self.sh(&format!("systemctl enable --now {} && sync -f /", DAEMONS.join(" ")))?;
         wait::until("the scheduler knows the pool's capacity", || {
             ensure!(!self.list("csistoragecapacities -A")?.is_empty(), "there is none");

@@ -12,9 +12,10 @@ pub struct Program {
 
 impl Program {
     /// In the order in which the manual lists them.
-    pub fn all() -> [Self; 6] {
+    pub fn all() -> [Self; 7] {
         [
             Self { command: relight::Cli::command(), codes: relight::Code::catalog() },
+            Self::daemon::<clock_guard::Cli>(),
             Self::daemon::<csi_plugin::Cli>(),
             Self::daemon::<kvm_device_plugin::Cli>(),
             Self::daemon::<plugin_watcher::Cli>(),

@@ -65,7 +65,7 @@ fn a_disabled_daemon_is_no_problem_unless_all_are_disabled() {
 
     node.host.run("systemctl", &["enable", "--now", "orphan-reaper"]).unwrap();
     let (report, _) = report(&node.host);
-    assert_eq!(states(&report)[..2], [State::Ok, State::Disabled]);
+    assert_eq!(states(&report)[1..3], [State::Ok, State::Disabled]);
     assert_eq!(report.problems, []);
 
     let has_volume = serde_json::json!({"summary": "", "items": [{}], "problems": []});
@@ -88,7 +88,7 @@ fn a_daemon_that_hangs_fails_or_prints_nonsense_is_one_problem_each() {
     node.program("csi-plugin", r#"echo '{"summary": "", "items": []}'; exit 3"#);
 
     let (report, _) = report(&node.host);
-    assert_eq!(states(&report)[2..4], [State::Unknown, State::Ok]);
+    assert_eq!(states(&report)[3..5], [State::Unknown, State::Ok]);
     assert_eq!(codes(&report.problems), ["CommandTimedOut", "CommandFailed", "CommandFailed"]);
     assert_eq!(
         report.problems[1].message,
