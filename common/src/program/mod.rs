@@ -104,7 +104,8 @@ fn run<D: Daemon>(name: &str, command: Command) -> anyhow::Result<Outcome> {
         service.and_then(|run| MetricsAddress::from_arg_matches(run).ok()?.metrics_address);
     let metrics = metrics_address.map(|_| Metrics::new(name)).transpose()?;
     let reporter = Reporter::new(name, &disk::state_folder(), metrics);
-    let kubelet = Kubelet::from_arg_matches(&matches).ok();
+    let has_kubelet = matches!(matches.try_contains_id("kubelet_root"), Ok(true));
+    let kubelet = has_kubelet.then(|| Kubelet::from_arg_matches(&matches)).transpose()?;
 
     let is_service = service.is_some();
     let mut context = Context { reporter: reporter.clone(), is_service, ..Context::default() };
