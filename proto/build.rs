@@ -1,7 +1,6 @@
 //! Generates the gRPC code from the `.proto` files. It uses protox, so building needs no `protoc`.
 
-const CONTRACTS: [&str; 6] = [
-    "cri.proto",
+const CONTRACTS: [&str; 5] = [
     "csi.proto",
     "csi_v0.proto",
     "deviceplugin.proto",
@@ -9,9 +8,26 @@ const CONTRACTS: [&str; 6] = [
     "podresources.proto",
 ];
 
+const CONTAINERD: [&str; 9] = [
+    "containerd/containers.proto",
+    "containerd/content.proto",
+    "containerd/diff.proto",
+    "containerd/events.proto",
+    "containerd/images.proto",
+    "containerd/introspection.proto",
+    "containerd/leases.proto",
+    "containerd/namespaces.proto",
+    "containerd/snapshots.proto",
+];
+
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");
-    let descriptors = protox::compile(CONTRACTS, ["proto"])?;
-    tonic_prost_build::configure().build_transport(false).compile_fds(descriptors)?;
+    let generator = || tonic_prost_build::configure().build_transport(false);
+    generator().compile_fds(protox::compile(CONTRACTS, ["proto"])?)?;
+    // Only tests serve CRI, and each needs just a few of its calls.
+    generator()
+        .generate_default_stubs(true)
+        .compile_fds(protox::compile(["cri.proto"], ["proto"])?)?;
+    generator().build_server(false).compile_fds(protox::compile(CONTAINERD, ["proto"])?)?;
     Ok(())
 }
