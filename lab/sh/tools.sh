@@ -61,6 +61,16 @@ bootstrap() { # DIR MMDEBSTRAP-OPTION...
   mv "$dir.new" "$dir"
 }
 
+# Only the three programs are taken from Debian 14. They run with Debian 12's C library.
+unpack_containerd_2() {
+  local dir=$TOOLS/containerd-2
+  [ ! -d "$dir" ] || return 0
+  bootstrap "$dir.all" --variant=extract --include=containerd
+  install -Dt "$dir.new/usr/bin" "$dir.all"/usr/bin/{containerd,containerd-shim-runc-v2,ctr}
+  rm -r "$dir.all"
+  mv "$dir.new" "$dir"
+}
+
 conda_install() { # PREFIX SPEC...
   local prefix=$1
   shift
@@ -100,11 +110,13 @@ tools() {
 
 test_tools() {
   check_host
-  apt_install binutils ca-certificates jq lintian rpm rpmlint shellcheck
+  apt_install binutils ca-certificates jq lintian rpm rpmlint shellcheck zstd
   mkdir -p "$TOOLS"
   conda_unpack ruff "ruff=0.14"
   conda_unpack cargo-deny "cargo-deny=0.19"
   apt_unpack promtool prometheus
+  apt_unpack containerd-1 containerd
+  unpack_containerd_2
   conda_unpack el9 "sysroot_linux-$(uname -m | sed s/x86_64/64/)=2.34" libgcc
 }
 

@@ -18,16 +18,6 @@ node_tools() {
   if [ "$CONTAINERD" = 1 ]; then apt_unpack containerd-1 containerd; else unpack_containerd_2; fi
 }
 
-# Only the three programs are taken from Debian 14. They run with Debian 12's C library.
-unpack_containerd_2() {
-  local dir=$TOOLS/containerd-2
-  [ ! -d "$dir" ] || return 0
-  bootstrap "$dir.all" --variant=extract --include=containerd
-  install -Dt "$dir.new/usr/bin" "$dir.all"/usr/bin/{containerd,containerd-shim-runc-v2,ctr}
-  rm -r "$dir.all"
-  mv "$dir.new" "$dir"
-}
-
 create() {
   begin_control_plane
   LAB=$LAB unshare --mount "$SELF" _make-disk

@@ -15,6 +15,7 @@ mod daemons;
 mod interface;
 mod kvm_device_plugin;
 mod lab_itself;
+mod lone_containerd;
 mod machine;
 mod orphan_reaper;
 mod packages;
@@ -23,6 +24,7 @@ mod pod_recovery;
 mod real_nodes;
 mod relight;
 mod runner;
+mod runtime_recovery;
 mod settings;
 mod stand_in;
 mod units;
@@ -95,6 +97,7 @@ fn main() -> ExitCode {
         stand_in::tests(),
         orphan_reaper::tests(),
         pod_recovery::tests(),
+        runtime_recovery::tests(),
         packages::tests(),
         relight::tests(),
         campaign::tests(),

@@ -1,0 +1,284 @@
+//! runtime-recovery, with containerd 1 and 2 alone, and beside a kubelet.
+
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use relight_lab::manifests::{pod, with};
+use relight_lab::{Namespace, SCRIPT, command, wait};
+use serde_json::{Value, json};
+
+use crate::lone_containerd::{Containerd, with_each};
+
+crate::runner::tests! {
+    Beside: sound_layers_are_left_alone_and_each_kind_of_damage_is_mended,
+        after_a_reboot_only_layers_that_were_not_synced_are_checked,
+        without_a_good_blob_nothing_changes_until_the_image_comes_again,
+        a_killed_repair_is_finished_by_the_next_run,
+        damaged_databases_are_set_aside_and_the_images_come_back,
+        databases_that_are_in_use_or_shared_are_left_alone,
+        another_snapshotter_or_another_tools_container_is_left_alone;
+    OnNode: an_image_that_arrives_just_before_a_cut_is_whole_afterwards,
+        a_failed_start_has_the_layer_mended_and_its_pods_restarted_in_place;
+}
+
+/// On a new containerd, this unpacks the image's layers into the folders 1, 2 and 3.
+const IMPORT: &str = "ctr images import image.tar";
+const ONCE: &str = "runtime-recovery run --once";
+const ALL: &str = "runtime-recovery run --once --all";
+/// What a power cut does to a layer that was not synced.
+const EMPTY_ALL: &str = "find $layers/[123]/fs -type f -exec truncate -s 0 {} +";
+/// The names, kinds, owners, modes, links and content of the image's files.
+const FILES: &str =
+    "for n in 1 2 3; do tar -C $layers/$n/fs --sort=name --mtime=@0 -c . | digest; done";
+const INODES: &str = "find $layers/[123] -printf '%i %p\\n'";
+const REBOOT: &str =
+    r#"sed -i 's/"bootId": "[^"]*"/"bootId": "earlier"/' relight/runtime-recovery/layers.json"#;
+const OPAQUE: &str = "\"$layers/2/fs/opaque\", \"trusted.overlay.opaque\"";
+
+fn python(call: &str) -> String {
+    format!("python3 -c \"import os; {}\"", call.replace('"', "'"))
+}
+
+fn sound_layers_are_left_alone_and_each_kind_of_damage_is_mended() -> Result<()> {
+    with_each(|it| {
+        it.sh(&format!("{IMPORT}; NS=moby {IMPORT}; : >$layers/4/fs/gone"))?;
+        let (files, inodes) = (it.sh(FILES)?, it.sh(INODES)?);
+        it.try_sh(ALL)?.expect(0, "3 layers, of which 0 mended")?;
+        it.prints(INODES, &inodes)?;
+
+        it.sh(EMPTY_ALL)?;
+        it.try_sh(&format!("{ALL} --dry-run"))?.expect(3, "3 damaged")?;
+        it.prints(INODES, &inodes)?;
+        it.try_sh(ALL)?.expect(0, "3 mended")?;
+        it.prints(FILES, &files)?;
+        it.prints("stat -c %s $layers/3/damaged-1/app/code", "0")?;
+        it.try_sh("runtime-recovery status")?.expect(0, "snapshots/3/damaged-1")?;
+
+        let not_opaque = python(&format!("os.removexattr({OPAQUE})"));
+        for damage in [
+            "rm $layers/2/fs/gone; rm -r $layers/1 $layers/3",
+            &format!(
+                "{not_opaque}; printf x | dd of=$layers/1/fs/bin/program bs=1 seek=200000 conv=notrunc"
+            ),
+        ] {
+            it.sh(&format!("{damage}; {ALL}"))?;
+            it.prints(FILES, &files)?;
+            it.prints(&python(&format!("print(os.getxattr({OPAQUE}))")), "b'y'")?;
+        }
+
+        it.try_sh(&format!("rm $layers/2/fs/second; {ALL}"))?.expect(3, "mended 3 times before")?;
+        it.try_sh("runtime-recovery status")?.expect(3, "LayerDamaged")?;
+        it.sh(&format!("rm -r $layers/2/damaged-*; {ONCE}"))?;
+        it.prints(FILES, &files)?;
+        // No scratch snapshot is left, nothing has escaped, and the other namespace's layer is as it was.
+        it.prints("ls $layers | wc -l; ls outside; ctr leases ls -q", "6")?;
+        it.prints("stat -c %s $layers/4/fs/gone", "0")
+    })
+}
+
+fn after_a_reboot_only_layers_that_were_not_synced_are_checked() -> Result<()> {
+    with_each(|it| {
+        it.sh(&format!("{ONCE}; {IMPORT}"))?;
+        let files = it.sh(FILES)?;
+        it.try_sh(&format!("{EMPTY_ALL}; {REBOOT}; runtime-recovery status"))?
+            .expect(0, "3 suspect")?;
+        it.try_sh(ONCE)?.expect(0, "3 mended")?;
+        it.prints(FILES, &files)?;
+
+        // The service syncs layers as they come, also after containerd has restarted. These have the old names.
+        let service = it.spawn("runtime-recovery run", "service.log")?;
+        it.kill()?;
+        it.start()?;
+        it.sh(&format!("ctr images rm --sync $(ctr images ls -q); {IMPORT}"))?;
+        // This is sooner than the next routine pass.
+        wait::within(Duration::from_secs(55), "the new layers are synced", || {
+            it.prints("grep -c synced relight/runtime-recovery/layers.json", "3")
+        })?;
+        drop(service);
+        it.sh(&format!("{REBOOT}; {ONCE}"))?;
+        it.prints("runtime-recovery status | grep -c ' synced '", "3")
+    })
+}
+
+fn without_a_good_blob_nothing_changes_until_the_image_comes_again() -> Result<()> {
+    with_each(|it| {
+        it.sh(&format!("{ONCE}; {IMPORT}; ctr content rm sha256:$(digest <3.blob); {REBOOT}"))?;
+        let (files, inodes) = (it.sh(FILES)?, it.sh(INODES)?);
+        it.try_sh(ONCE)?.expect(0, "LayerNotChecked")?;
+
+        // The first blob still unpacks, to other content.
+        it.sh("printf x | dd of=$blobs/$(digest <1.blob) bs=1 seek=100000 conv=notrunc; : >$blobs/$(digest <2.blob)")?;
+        it.try_sh(ALL)?.expect(0, "Its blob is damaged")?;
+        it.prints(FILES, &files)?;
+        it.try_sh(&format!("{EMPTY_ALL}; {ALL}"))?.expect(3, "3 damaged")?;
+        it.try_sh("runtime-recovery status")?.expect(3, "content fetch example.test/app:1")?;
+        it.prints(INODES, &inodes)?;
+
+        let _service = it.spawn("runtime-recovery run", "service.log")?;
+        it.sh(&format!(
+            "for n in 1 2; do ctr content rm sha256:$(digest <$n.blob); done; {IMPORT}"
+        ))?;
+        wait::until("the layers are mended", || it.sh("runtime-recovery status"))?;
+        it.prints(FILES, &files)
+    })
+}
+
+fn a_killed_repair_is_finished_by_the_next_run() -> Result<()> {
+    with_each(|it| {
+        it.sh(&format!("{ONCE}; {IMPORT}"))?;
+        let files = it.sh(FILES)?;
+        it.sh(&format!("{EMPTY_ALL}; {REBOOT}"))?;
+        // It dies when a scratch snapshot exists, and when a good copy is about to replace a layer.
+        for moment in ["5", "1/damaged-1", "2/damaged-1"] {
+            it.sh(&format!(
+                "{ONCE} 2>>once.log & until [ -e $layers/{moment} ] || [ -e $layers/3/damaged-1 ] || ! kill -0 $!; do :; done
+                 kill -KILL $! || true; wait"
+            ))?;
+        }
+        it.try_sh(ONCE)?.expect(0, "0 damaged and 0 suspect")?;
+        it.prints(FILES, &files)?;
+        it.prints("ls $layers; ctr leases ls -q", "1\n2\n3")
+    })
+}
+
+const MEND: &str = "runtime-recovery run --once --databases";
+const DATA: &str = "find root -type f -printf '%i %s %p\\n' | sort";
+
+/// Zeroes all but the first two pages of a database.
+fn zero(database: &str) -> String {
+    format!(
+        "size=$(stat -c %s {database}); truncate -s $((2 * $(getconf PAGESIZE))) {database}; truncate -s $size {database}"
+    )
+}
+
+fn damaged_databases_are_set_aside_and_the_images_come_back() -> Result<()> {
+    const UNPACK: &str = "ctr snapshots unpack sha256:$(digest <manifest)";
+    with_each(|it| {
+        it.sh(&format!(
+            "{IMPORT}; ctr images label example.test/app:1 io.cri-containerd.pinned=pinned; {ONCE}"
+        ))?;
+        let (files, images) = (it.sh(FILES)?, it.sh("ctr images ls")?);
+        // In the second case, a power cut has interrupted an earlier repair.
+        let interrupted =
+            "aside=${blobs%/*/*}/relight-set-aside/2; mkdir $aside; mv ${blobs%/*} $aside";
+        for damage in [zero("$meta"), format!("{}; {interrupted}", zero("$metadata"))] {
+            it.kill()?;
+            it.try_sh(&format!("{damage}; runtime-recovery status"))?
+                .expect(3, "DatabaseDamaged")?;
+            let data = it.sh(DATA)?;
+            it.try_sh(&format!("{MEND} --dry-run"))?.expect(3, "dry run")?;
+            it.prints(DATA, &data)?;
+            it.sh(MEND)?;
+            ensure!(it.sh(DATA)?.lines().count() == data.lines().count(), "a file is lost");
+            it.start()?;
+            it.try_sh(ONCE)?.expect(0, "Restored 1 image")?;
+            it.prints("ctr images ls", &images)?;
+            it.sh(UNPACK)?;
+            it.prints(FILES, &files)?;
+        }
+        it.kill()?;
+        it.try_sh(&format!(": >$meta; {MEND}"))?.expect(3, "3 times before")?;
+
+        // An image that lacks a blob is named, and left for the kubelet to pull.
+        it.sh(&format!("rm -r root/*/relight-set-aside; : >$blobs/$(digest <3.blob); {MEND}"))?;
+        it.start()?;
+        it.try_sh(ONCE)?.expect(0, "imported again: example.test/app:1")?;
+        it.prints("ctr images ls -q", "")?;
+        it.try_sh("runtime-recovery status")?.expect(0, "DatabasesSetAside").map(drop)
+    })
+}
+
+fn databases_that_are_in_use_or_shared_are_left_alone() -> Result<()> {
+    fn changes_nothing(it: &Containerd, script: &str, code: i32, words: &str) -> Result<()> {
+        let data = it.sh(DATA)?;
+        it.try_sh(script)?.expect(code, words)?;
+        it.prints(DATA, &data)
+    }
+    with_each(|it| {
+        // The daemon has not seen the other namespace. Long labels make pages that overflow.
+        it.sh(&format!("{IMPORT}; {ONCE}; NS=moby {IMPORT}"))?;
+        it.sh("for n in $(seq 12); do ctr images label example.test/app:1 label$n=$(printf %03000d $n); done")?;
+        it.kill()?;
+        changes_nothing(it, MEND, 0, "")?;
+
+        it.sh(&format!("cp $meta sound.db; {}", zero("$meta")))?;
+        changes_nothing(it, &format!("flock $meta {MEND}"), 0, "")?;
+        changes_nothing(it, MEND, 3, "other namespaces (moby)")?;
+
+        it.sh("rm $metadata; mkdir -p state/io.containerd.runtime.v2.task/k8s.io/id/rootfs")?;
+        let running = format!(
+            "unshare --mount sh -ec 'mount -t tmpfs none state/*.task/k8s.io/id/rootfs; {MEND}'"
+        );
+        changes_nothing(it, &running, 3, "containers still run")
+    })
+}
+
+fn another_snapshotter_or_another_tools_container_is_left_alone() -> Result<()> {
+    with_each(|it| {
+        let create =
+            "ctr containers create --snapshotter native example.test/app:1 mine /bin/program";
+        it.sh(&format!("{IMPORT}; {EMPTY_ALL}; {create}"))?;
+        let inodes = it.sh(INODES)?;
+        it.try_sh(ALL)?.expect(0, "UnsupportedRuntime")?;
+        it.prints(INODES, &inodes)?;
+
+        it.sh(&format!(
+            "ctr containers rm mine; {}; {ONCE}",
+            create.replace("native", "overlayfs")
+        ))?;
+        it.kill()?;
+        it.try_sh(&format!("{}; {MEND}", zero("$meta")))?
+            .expect(3, "belong to no pod (mine)")
+            .map(drop)
+    })
+}
+
+const SNAPSHOTS: &str = "var/lib/containerd/io.containerd.snapshotter.v1.overlayfs/snapshots";
+
+fn pod_of(name: &str, image: &str) -> Value {
+    with(pod(name), "spec.containers.0.image", json!(format!("lab/{image}:1")))
+}
+
+fn an_image_that_arrives_just_before_a_cut_is_whole_afterwards(
+    namespace: &Namespace<'_>,
+) -> Result<()> {
+    let lab = namespace.lab;
+    lab.put_image("early", "/root/early.tar")?;
+    lab.put_image("late", "/root/late.tar")?;
+    // The daemon syncs the first image. It is stopped before the second, as if the cut had come before its sync.
+    let script = "record=/var/lib/relight-state/runtime-recovery/layers.json; known=$(grep -c created $record)
+        ctr -n k8s.io images import /root/early.tar
+        timeout 60 sh -c \"until [ \\$(grep -c created $record) -gt $known ]; do sleep 0.05; done\"
+        systemctl stop runtime-recovery; ctr -n k8s.io images import /root/late.tar";
+    command::run(Command::new(SCRIPT).args(["cut-after", "sh", "-ec", script]), b"")?;
+    lab.on_disk(&format!("grep -q 'early 100' {SNAPSHOTS}/*/fs/files/100; ! grep -q 'late 100' {SNAPSHOTS}/*/fs/files/100"))?;
+    lab.boot()?;
+    namespace.apply(&[pod_of("late", "late")])?;
+    namespace.await_ready(1)?;
+    namespace.exec("late", "test $(cat /files/* | grep -c ^late) = 100")?;
+    let mended = lab.journal("runtime-recovery")?;
+    ensure!(mended.contains("lab/late:1 was damaged") && !mended.contains("lab/early"), "{mended}");
+    lab.sh("rm /root/early.tar /root/late.tar").map(drop)
+}
+
+fn a_failed_start_has_the_layer_mended_and_its_pods_restarted_in_place(
+    namespace: &Namespace<'_>,
+) -> Result<()> {
+    let lab = namespace.lab;
+    lab.import_image("emptied")?;
+    lab.sh(&format!("truncate -s 0 $(dirname $(grep -l emptied /{SNAPSHOTS}/*/fs/files/100))/*"))?;
+    namespace.apply(&[pod_of("reader", "emptied")])?;
+    let uid = namespace.await_app("reader")?;
+    namespace.exec("reader", "test ! -s /files/100")?;
+
+    let failing =
+        with(pod_of("failing", "emptied"), "spec.containers.0.command", json!(["/files/100"]));
+    namespace.apply(&[failing])?;
+    wait::until("the pod has the image's files", || {
+        namespace.exec("reader", "grep emptied /files/100")
+    })?;
+    ensure!(namespace.await_app("reader")? == uid, "it is another pod");
+    lab.await_log("runtime-recovery", &format!("Restarted the pod {}/reader", namespace.name))
+        .map(drop)
+}

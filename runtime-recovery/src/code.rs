@@ -1,0 +1,31 @@
+//! The problems that runtime-recovery can report, and the repairs that it can make.
+
+use strum::{EnumMessage, IntoStaticStr, VariantArray};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, EnumMessage, IntoStaticStr, VariantArray)]
+pub enum Code {
+    /// The node does not use containerd with the overlayfs snapshotter, so `runtime-recovery` does nothing.
+    /// Disable it, or set `RELIGHT_RUNTIME_ENDPOINT` to the socket that the kubelet uses.
+    UnsupportedRuntime,
+    /// One of containerd's databases is damaged, so containerd cannot run. At boot it is set aside, and the
+    /// images are restored. If it is only reported, the message says what stands in the way.
+    DatabaseDamaged,
+    /// containerd's old databases and layers were set aside in a repair, and still take up space. Remove
+    /// the folders that the message names once the pods run.
+    DatabasesSetAside,
+    /// Repaired: after its databases were set aside, containerd was given back its images. The message names
+    /// any whose blobs were gone. The kubelet pulls those again.
+    ImagesRestored,
+    /// `runtime-recovery` cannot finish its work, and keeps trying. Until then new layers may not be synced,
+    /// and images may not be restored. Fix the cause that the message gives.
+    RuntimeRecoveryFailed,
+    /// An image's layer has lost files or their content, so its containers fail or run on wrong files. It is
+    /// unpacked again from its blob. If the blob is gone or damaged too, import or fetch the image again.
+    LayerDamaged,
+    /// A layer may be damaged, and cannot be checked. Most often its blob was discarded, or the disk is
+    /// nearly full. If its pods fail, fix the cause that the message gives.
+    LayerNotChecked,
+    /// A pod started on a layer that has since been mended, and so still has the damaged files. It is
+    /// restarted in place. If it is only reported, fix the cause that the message gives, or delete the pod.
+    PodOnDamagedLayer,
+}

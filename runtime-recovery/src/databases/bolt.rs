@@ -1,0 +1,249 @@
+//! Finds damage in a bbolt file, by walking every page that is in use.
+//!
+//! Only what a sound file can never hold counts as damage. No page is read twice and every offset is
+//! checked, so no content can make the walk panic or hang.
+
+use std::collections::HashSet;
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+
+const MAGIC: u32 = 0xED0C_DAED;
+const VERSION: u32 = 2;
+/// The size of a page's header, and also of each element in the table that follows it.
+const HEADER_SIZE: usize = 16;
+const BRANCH_PAGE: u16 = 0x01;
+const LEAF_PAGE: u16 = 0x02;
+const FREELIST_PAGE: u16 = 0x10;
+const NO_FREELIST: u64 = u64::MAX;
+const BUCKET_ELEMENT: u32 = 0x01;
+const LONGEST_KEY: usize = 32768;
+/// More than the longest name of a namespace.
+const NAME_LIMIT: usize = 128;
+
+/// A bucket, which is bbolt's word for a folder of keys.
+#[derive(Clone, Debug, Default)]
+pub struct Bucket {
+    /// It is 1 for a bucket at the top.
+    pub depth: usize,
+    /// Only the start of a long name.
+    pub name: String,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Meta {
+    version: u32,
+    page_size: u64,
+    root: u64,
+    freelist: u64,
+    page_count: u64,
+    transaction: u64,
+}
+
+/// Describes the first damage in `file`. `visit` gets each bucket that can be read, after its parent.
+///
+/// Nothing may write to the file meanwhile.
+pub fn find_damage(
+    file: &File,
+    mut visit: impl FnMut(&Bucket, &Bucket),
+) -> io::Result<Option<String>> {
+    let length = file.metadata()?.len();
+    let Some(meta) = newest_meta(file, length)? else {
+        return Ok(Some(
+            if length == 0 { "it is empty" } else { "it has no valid meta page" }.into(),
+        ));
+    };
+    if meta.version != VERSION {
+        return Err(io::Error::other(format!("it has the unknown format {}", meta.version)));
+    }
+    let mut pages = Pages { file, meta, length, seen: HashSet::new() };
+    let mut damaged = None;
+    if meta.freelist != NO_FREELIST
+        && pages.read(meta.freelist)?.and_then(|page| kind(&page)) != Some(FREELIST_PAGE)
+    {
+        damaged = Some(meta.freelist);
+    }
+    let mut pending = vec![(meta.root, Bucket::default())];
+    while let Some((number, bucket)) = pending.pop() {
+        let Some(children) = pages.read(number)?.and_then(|page| children(&page)) else {
+            damaged.get_or_insert(number);
+            continue;
+        };
+        for child in children {
+            match child {
+                Child::Page(page) => pending.push((page, bucket.clone())),
+                Child::Bucket { name, root } => {
+                    let inner = Bucket { depth: bucket.depth + 1, name };
+                    visit(&bucket, &inner);
+                    // A small bucket is stored in its parent's page, and holds no other buckets.
+                    pending.extend((root != 0).then_some((root, inner)));
+                }
+            }
+        }
+    }
+    Ok(damaged.map(|number| format!("its page {number} is invalid")))
+}
+
+/// The first two pages describe the last two transactions. As bbolt does, this takes the newer valid one.
+fn newest_meta(file: &File, length: u64) -> io::Result<Option<Meta>> {
+    let read = |offset: u64| -> io::Result<Option<Meta>> {
+        let mut bytes = [0; 64];
+        if offset.saturating_add((HEADER_SIZE + bytes.len()) as u64) > length {
+            return Ok(None);
+        }
+        file.read_exact_at(&mut bytes, offset + HEADER_SIZE as u64)?;
+        Ok(parse_meta(&bytes))
+    };
+    if let Some(first) = read(0)? {
+        let second = read(first.page_size)?;
+        return Ok(second.filter(|second| second.transaction > first.transaction).or(Some(first)));
+    }
+    // Without the first, the size of a page has to be guessed.
+    (10..=24).map(|power| read(1 << power)).find_map(Result::transpose).transpose()
+}
+
+fn parse_meta(bytes: &[u8]) -> Option<Meta> {
+    let fnv_1a = |hash: u64, byte: &u8| (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3);
+    let checksum = bytes.get(..56)?.iter().fold(0xcbf2_9ce4_8422_2325, fnv_1a);
+    (u32_at(bytes, 0)? == MAGIC && u64_at(bytes, 56)? == checksum).then_some(Meta {
+        version: u32_at(bytes, 4)?,
+        page_size: u32_at(bytes, 8)?.into(),
+        root: u64_at(bytes, 16)?,
+        freelist: u64_at(bytes, 32)?,
+        page_count: u64_at(bytes, 40)?,
+        transaction: u64_at(bytes, 48)?,
+    })
+}
+
+struct Pages<'a> {
+    file: &'a File,
+    meta: Meta,
+    length: u64,
+    seen: HashSet<u64>,
+}
+
+impl Pages<'_> {
+    /// The page with those that it overflows into. `None` if it is out of range, is not that page, or is used twice.
+    fn read(&mut self, number: u64) -> io::Result<Option<Vec<u8>>> {
+        let size = self.meta.page_size.max(HEADER_SIZE as u64);
+        let end = self.meta.page_count.min(self.length / size);
+        if number >= end {
+            return Ok(None);
+        }
+        let mut header = [0; HEADER_SIZE];
+        self.file.read_exact_at(&mut header, number * size)?;
+        let count = 1 + u32_at(&header, 12).map_or(0, u64::from);
+        let is_valid = u64_at(&header, 0) == Some(number)
+            && count <= end - number
+            && (number..number + count).all(|page| self.seen.insert(page));
+        if !is_valid {
+            return Ok(None);
+        }
+        let mut page = vec![0; usize::try_from(count * size).map_err(io::Error::other)?];
+        self.file.read_exact_at(&mut page, number * size)?;
+        Ok(Some(page))
+    }
+}
+
+enum Child {
+    Page(u64),
+    Bucket { name: String, root: u64 },
+}
+
+/// What a branch or a leaf points to. `None` if the page is neither, or is malformed.
+fn children(page: &[u8]) -> Option<Vec<Child>> {
+    let kind = kind(page).filter(|kind| matches!(*kind, BRANCH_PAGE | LEAF_PAGE))?;
+    let count = usize::from(u16::from_ne_bytes(bytes_at(page, 10)?));
+    let (mut children, mut last_key) = (Vec::new(), None);
+    for index in 1..=count {
+        // An element's key and value lie at an offset from the element itself.
+        let element = page.get(index * HEADER_SIZE..)?;
+        let field = |offset| usize::try_from(u32_at(element, offset)?).ok();
+        let (start, key_size) =
+            if kind == BRANCH_PAGE { (field(0)?, field(4)?) } else { (field(4)?, field(8)?) };
+        let (key, rest) = element.get(start..)?.split_at_checked(key_size)?;
+        if key.len() > LONGEST_KEY || last_key.replace(key) >= Some(key) {
+            return None;
+        }
+        if kind == BRANCH_PAGE {
+            children.push(Child::Page(u64_at(element, 8)?));
+            continue;
+        }
+        let value = rest.get(..field(12)?)?;
+        if u32_at(element, 0)? & BUCKET_ELEMENT != 0 {
+            let name = String::from_utf8_lossy(key.get(..NAME_LIMIT).unwrap_or(key)).into();
+            children.push(Child::Bucket { name, root: u64_at(value, 0)? });
+        }
+    }
+    Some(children)
+}
+
+fn kind(page: &[u8]) -> Option<u16> {
+    bytes_at(page, 8).map(u16::from_ne_bytes)
+}
+
+fn u32_at(bytes: &[u8], offset: usize) -> Option<u32> {
+    bytes_at(bytes, offset).map(u32::from_ne_bytes)
+}
+
+fn u64_at(bytes: &[u8], offset: usize) -> Option<u64> {
+    bytes_at(bytes, offset).map(u64::from_ne_bytes)
+}
+
+fn bytes_at<const N: usize>(bytes: &[u8], offset: usize) -> Option<[u8; N]> {
+    bytes.get(offset..)?.first_chunk().copied()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const PAGE: usize = 4096;
+    /// containerd 1.6 wrote this while it imported the end-to-end tests' image.
+    const SOUND: &[u8] = include_bytes!("../../tests/meta.db");
+
+    fn damage(content: &[u8]) -> Option<String> {
+        let mut file = tempfile::tempfile().unwrap();
+        file.write_all(content).unwrap();
+        find_damage(&file, |_, _| {}).unwrap()
+    }
+
+    fn zeroed(bytes: std::ops::Range<usize>) -> Vec<u8> {
+        let mut content = SOUND.to_vec();
+        content[bytes].fill(0);
+        content
+    }
+
+    #[test]
+    fn a_file_that_bbolt_opens_is_not_damaged() {
+        assert_eq!(damage(SOUND), None);
+        assert_eq!(damage(&zeroed(0..PAGE)), None);
+        assert_eq!(damage(&zeroed(PAGE..2 * PAGE)), None);
+    }
+
+    #[test]
+    fn lost_pages_are_damage() {
+        assert_eq!(damage(b"").unwrap(), "it is empty");
+        assert_eq!(damage(&zeroed(0..2 * PAGE)).unwrap(), "it has no valid meta page");
+        assert!(damage(&zeroed(2 * PAGE..SOUND.len())).unwrap().starts_with("its page"));
+        assert!(damage(&SOUND[..3 * PAGE]).unwrap().starts_with("its page"));
+    }
+
+    proptest! {
+        /// The changes are near the start of pages, where the numbers and offsets are.
+        #[test]
+        fn no_content_makes_the_walk_fail(
+            changes in prop::collection::vec((2..SOUND.len() / PAGE, 0..96_usize, any::<u8>()), 1..40),
+        ) {
+            let mut content = SOUND.to_vec();
+            for (page, offset, byte) in changes {
+                content[page * PAGE + offset] = byte;
+            }
+            prop_assert!(damage(&content).is_none_or(|it| it.starts_with("its page")));
+        }
+    }
+}

@@ -1,0 +1,185 @@
+//! Brings containerd back when `meta.db` or the snapshotter's `metadata.db` is damaged.
+//!
+//! While containerd is well, each pass saves an `inventory` of its images. Before containerd starts, `bolt`
+//! checks both files. They refer to each other, so if either is damaged both go `aside`, with the data that
+//! they describe. containerd then starts empty, and the next pass does the `restore`.
+
+mod aside;
+mod bolt;
+mod inventory;
+mod restore;
+
+use std::collections::BTreeSet;
+use std::fs::{File, TryLockError};
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use common::disk::{durable, mountinfo};
+use common::problem::Problem;
+use common::report::{Outcome, Reporter};
+
+pub use self::aside::reminder;
+use self::bolt::Bucket;
+pub use self::inventory::Inventory;
+pub use self::restore::restore_images;
+use crate::code::Code;
+use crate::containerd::NAMESPACE;
+
+/// A database that is proved to be damaged.
+struct Damage {
+    path: PathBuf,
+    description: String,
+    /// Its namespaces include those that can still be read from the files.
+    inventory: Inventory,
+    /// Both databases, under the lock that containerd takes to open them.
+    _locked: Vec<File>,
+}
+
+/// Why a repair is not made, and what to do about it.
+struct Obstacle {
+    why: String,
+    remedy: String,
+}
+
+/// `run --once --databases`.
+pub fn mend(reporter: &Reporter, dry_run: bool) -> anyhow::Result<Outcome> {
+    let Some(damage) = Damage::find()? else { return Ok(Outcome::Fine) };
+    let allowed = damage.plan()?.and_then(|number| {
+        let remedy = "Without --dry-run, it would be set aside.".into();
+        if dry_run { Err(Obstacle { why: "this is a dry run".into(), remedy }) } else { Ok(number) }
+    });
+    let number = match allowed {
+        Ok(number) => number,
+        Err(obstacle) => {
+            reporter.open_problems().set([damage.problem(obstacle)]);
+            return Ok(Outcome::NeedsAttention);
+        }
+    };
+    let Damage { path, description, inventory, _locked } = damage;
+    // If an earlier restore has not finished, its list is the complete one.
+    if !fs_err::exists(Inventory::to_restore())? {
+        inventory.write(&Inventory::to_restore())?;
+    }
+    aside::move_all(&inventory.paths, &path, number)
+        .context("cannot set containerd's data aside")?;
+    let message = format!(
+        "{} was damaged ({description}), so containerd starts with new databases. It loses its record of dead containers. The old data is in {}.",
+        path.display(),
+        aside::folders(&inventory.paths)
+    );
+    let repair = Problem::repaired(Code::DatabaseDamaged, path.display(), message);
+    reporter.repaired("set-aside", "damaged-database", repair);
+    Ok(Outcome::Fine)
+}
+
+/// For when containerd does not answer: the damage that explains it, if there is any.
+pub fn diagnose() -> Option<Problem> {
+    let diagnosis = || -> anyhow::Result<_> {
+        let Some(damage) = Damage::find()? else { return Ok(None) };
+        let obstacle = damage.plan()?.err().unwrap_or_else(|| Obstacle {
+            why: "that is done only before containerd starts".into(),
+            remedy: "Reboot the node, or stop containerd, run `runtime-recovery run --once --databases` and start it.".into(),
+        });
+        Ok(Some(damage.problem(obstacle)))
+    };
+    diagnosis()
+        .inspect_err(|error| tracing::debug!("cannot check the databases: {error:#}"))
+        .ok()?
+}
+
+impl Damage {
+    /// Finds nothing while containerd has a database open, or if no pass has yet recorded where they are.
+    fn find() -> anyhow::Result<Option<Self>> {
+        let Some(mut inventory) = Inventory::read(&Inventory::latest())? else { return Ok(None) };
+        let (mut locked, mut found) = (Vec::new(), None);
+        for path in aside::databases(&inventory.paths) {
+            // A missing file is no damage. Its disk may not be mounted, or a person may have removed it.
+            let Some(file) = durable::missing_is_fine(fs_err::File::open(&path))? else { continue };
+            let file = file.into_file();
+            match file.try_lock() {
+                Ok(()) => {}
+                Err(TryLockError::WouldBlock) => return Ok(None),
+                Err(TryLockError::Error(error)) => return Err(error.into()),
+            }
+            let is_meta = path == inventory.paths.database;
+            let visit = |parent: &Bucket, bucket: &Bucket| {
+                let namespace = namespace_of(is_meta, parent, bucket).filter(|it| *it != NAMESPACE);
+                inventory.other_namespaces.extend(namespace.map(String::from));
+            };
+            let damage = bolt::find_damage(&file, visit)
+                .with_context(|| format!("cannot check {}", path.display()))?;
+            found = found.or(damage.map(|description| (path, description)));
+            locked.push(file);
+        }
+        Ok(found.map(|(path, description)| Self { path, description, inventory, _locked: locked }))
+    }
+
+    /// The number under which to set the data aside, or why that must not be done.
+    fn plan(&self) -> anyhow::Result<Result<u32, Obstacle>> {
+        let Inventory {
+            paths,
+            shares_blobs,
+            other_namespaces,
+            other_snapshotters,
+            other_containers,
+            ..
+        } = &self.inventory;
+        let list = |names: &BTreeSet<String>| {
+            common::text::brief(&Vec::from_iter(names.clone()).join(", "))
+        };
+        let by_hand = "Restore containerd's folder from a backup, or move it away and bring the images again.";
+        let (why, remedy) = if !other_namespaces.is_empty() {
+            (
+                format!("it also serves other namespaces ({})", list(other_namespaces)),
+                by_hand.into(),
+            )
+        } else if !other_snapshotters.is_empty() {
+            (
+                format!("containers also use other snapshotters ({})", list(other_snapshotters)),
+                by_hand.into(),
+            )
+        } else if !other_containers.is_empty() {
+            (
+                format!("it has containers that belong to no pod ({})", list(other_containers)),
+                by_hand.into(),
+            )
+        } else if !shares_blobs {
+            ("containerd's content_sharing_policy is not \"shared\"".into(), by_hand.into())
+        } else if mountinfo::read()?.iter().any(|mount| is_of_container(&mount.point)) {
+            // A new database would not know them, and the kubelet would start each a second time.
+            ("containers still run".into(), "Reboot the node.".into())
+        } else if let Some(number) = aside::free_number(paths) {
+            return Ok(Ok(number));
+        } else {
+            let remedy = format!(
+                "Check the disk. To allow another repair, remove {} and reboot.",
+                aside::folders(paths)
+            );
+            (format!("that was done {} times before", aside::MOST_REPAIRS), remedy)
+        };
+        Ok(Err(Obstacle { why, remedy }))
+    }
+
+    fn problem(&self, Obstacle { why, remedy }: Obstacle) -> Problem {
+        let (path, description) = (self.path.display(), &self.description);
+        let message = format!(
+            "{path} is damaged ({description}), so containerd cannot run. It was not set aside, because {why}."
+        );
+        Problem::error(Code::DatabaseDamaged, path, message, remedy)
+    }
+}
+
+/// `meta.db` has the buckets `v1/NAMESPACE`. In `metadata.db`, the names in `v1/snapshots` begin with `NAMESPACE/`.
+fn namespace_of<'a>(is_meta: bool, parent: &Bucket, bucket: &'a Bucket) -> Option<&'a str> {
+    match (is_meta, parent.depth, parent.name.as_str()) {
+        (true, 1, "v1") => Some(&bucket.name),
+        (false, 2, "snapshots") => bucket.name.split('/').next(),
+        _ => None,
+    }
+}
+
+/// containerd mounts a container's root at `STATE/io.containerd.runtime.*/NAMESPACE/ID/rootfs`.
+fn is_of_container(mount_point: &Path) -> bool {
+    let point = mount_point.to_string_lossy();
+    point.contains("/io.containerd.runtime.") && point.contains(&format!("/{NAMESPACE}/"))
+}

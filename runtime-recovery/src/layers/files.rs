@@ -1,0 +1,219 @@
+//! Compares the files of a layer with a fresh copy, and puts the copy in their place.
+//!
+//! Nothing here follows a link or opens anything but a regular file, whatever an image holds.
+
+use std::collections::HashSet;
+use std::fs::Metadata;
+use std::io::{self, Read};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use common::disk::durable;
+use rustix::fs::{CWD, RenameFlags};
+use rustix::io::Errno;
+
+/// The extended attributes that change what a container sees or may do. Others, such as SELinux labels,
+/// can differ between two sound copies.
+const ATTRIBUTES: [&str; 2] = ["trusted.overlay.opaque", "security.capability"];
+const CHUNK_SIZE: u64 = 128 << 10;
+/// A layer that is damaged again after this many repairs is left to a person.
+pub const MOST_REPAIRS: u32 = 3;
+/// The kubelet starts to delete unused images when less than this share of the disk is free.
+const KUBELET_RESERVE_PERCENT: u64 = 15;
+
+/// Describes the first thing in `fresh` that `layer` lacks or has otherwise.
+///
+/// A power cut adds no files, so those that only `layer` has do not count. Nor do dates, or the owners
+/// and modes of folders, which containerd makes up for a folder that the archive does not list.
+pub fn first_difference(fresh: &Path, layer: &Path) -> io::Result<Option<String>> {
+    let mut pending = vec![PathBuf::new()];
+    while let Some(name) = pending.pop() {
+        let (expected, found) = (fresh.join(&name), layer.join(&name));
+        let metadata = fs_err::symlink_metadata(&expected)?;
+        if let Some(difference) = compare(&expected, &metadata, &found)? {
+            return Ok(Some(format!("/{} {difference}", name.display())));
+        }
+        if metadata.is_dir() {
+            for entry in fs_err::read_dir(&expected)? {
+                pending.push(name.join(entry?.file_name()));
+            }
+        }
+    }
+    Ok(None)
+}
+
+fn compare(fresh: &Path, expected: &Metadata, path: &Path) -> io::Result<Option<&'static str>> {
+    let Some(found) = durable::missing_is_fine(fs_err::symlink_metadata(path))? else {
+        return Ok(Some("is missing"));
+    };
+    let access = |it: &Metadata| (it.mode(), it.uid(), it.gid());
+    // A whiteout is a device with the number 0.
+    let difference = if (found.file_type(), found.rdev()) != (expected.file_type(), expected.rdev())
+    {
+        "is another kind of file"
+    } else if found.is_file() && found.len() == 0 && expected.len() > 0 {
+        "is empty"
+    } else if found.is_file() && (found.len() != expected.len() || !same_content(fresh, path)?) {
+        "has other content"
+    } else if found.is_symlink() && fs_err::read_link(fresh)? != fs_err::read_link(path)? {
+        "points elsewhere"
+    } else if !found.is_dir() && access(&found) != access(expected) {
+        "has another owner or mode"
+    } else if lacks_attribute(fresh, path)? {
+        "has lost an extended attribute"
+    } else {
+        return Ok(None);
+    };
+    Ok(Some(difference))
+}
+
+fn same_content(one: &Path, other: &Path) -> io::Result<bool> {
+    let (mut one, mut other) = (fs_err::File::open(one)?, fs_err::File::open(other)?);
+    let (mut left, mut right) = (Vec::new(), Vec::new());
+    loop {
+        for (file, chunk) in [(&mut one, &mut left), (&mut other, &mut right)] {
+            chunk.clear();
+            file.take(CHUNK_SIZE).read_to_end(chunk)?;
+        }
+        if left != right || left.is_empty() {
+            return Ok(left == right);
+        }
+    }
+}
+
+fn lacks_attribute(fresh: &Path, path: &Path) -> io::Result<bool> {
+    let read = |path: &Path, name: &str| {
+        let mut value = [0; 256];
+        match rustix::fs::lgetxattr(path, name, &mut value) {
+            Ok(length) => Ok(Some((length, value))),
+            Err(Errno::NODATA | Errno::NOTSUP) => Ok(None),
+            Err(errno) => Err(errno),
+        }
+    };
+    for name in ATTRIBUTES {
+        if let Some(expected) = read(fresh, name)?
+            && read(path, name)? != Some(expected)
+        {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+/// Describes damage that shows without the blob, given what containerd measured after the unpacking.
+///
+/// A smaller size alone proves nothing: filesystems compress, and give back space that they had reserved.
+pub fn evident_damage(layer: &Path, size: u64, inodes: u64) -> io::Result<Option<String>> {
+    if !fs_err::exists(layer)? {
+        return Ok(Some("its folder is missing".into()));
+    }
+    let (mut pending, mut seen) = (vec![layer.to_owned()], HashSet::new());
+    let (mut used, mut files, mut content) = (0, 0, 0);
+    while let Some(path) = pending.pop() {
+        let metadata = fs_err::symlink_metadata(&path)?;
+        if !seen.insert(metadata.ino()) {
+            continue;
+        }
+        used += metadata.blocks() * 512;
+        if metadata.is_file() {
+            (files, content) = (files + 1, metadata.len().max(content));
+        } else if metadata.is_dir() {
+            for entry in fs_err::read_dir(&path)? {
+                pending.push(entry?.path());
+            }
+        }
+    }
+    Ok(if (seen.len() as u64) < inodes {
+        Some(format!("it has {} of its {inodes} files and folders", seen.len()))
+    } else {
+        (files > 0 && content == 0 && used < size).then(|| "all its files are empty".into())
+    })
+}
+
+/// Whether `size` more bytes fit on the disk of `folder`. A mere check must also leave the kubelet's reserve.
+pub fn has_room(folder: &Path, size: u64, is_damaged: bool) -> io::Result<bool> {
+    let disk = rustix::fs::statvfs(folder)?;
+    let reserve = if is_damaged { 0 } else { disk.f_blocks / 100 * KUBELET_RESERVE_PERCENT };
+    Ok(disk.f_bavail.saturating_sub(reserve).saturating_mul(disk.f_frsize) > size)
+}
+
+/// Where the damaged files of `layer` can go, unless it has been mended too often.
+///
+/// That is beside the layer in its snapshot's folder, so containerd removes them together with the layer.
+pub fn place_to_set_aside(layer: &Path) -> io::Result<Option<PathBuf>> {
+    for number in 1..=MOST_REPAIRS {
+        let place = layer.with_file_name(format!("damaged-{number}"));
+        if !fs_err::exists(&place)? {
+            return Ok(Some(place));
+        }
+    }
+    Ok(None)
+}
+
+/// Makes `fresh` the layer's folder, and leaves the old one at `aside`.
+///
+/// At any moment the layer is either all old, or all new and on the disk. Containers that run keep the old.
+pub fn replace(layer: &Path, fresh: &Path, aside: &Path) -> io::Result<()> {
+    sync_filesystem(fresh)?;
+    durable::create_folder(durable::parent(layer), 0o700)?;
+    durable::create_folder(layer, 0o755)?;
+    durable::rename(fresh, aside)?;
+    rustix::fs::renameat_with(CWD, aside, CWD, layer, RenameFlags::EXCHANGE)?;
+    durable::sync(durable::parent(layer))
+}
+
+/// One call for the whole filesystem costs far less than one for each file of a layer.
+pub fn sync_filesystem(folder: &Path) -> io::Result<()> {
+    Ok(rustix::fs::syncfs(fs_err::File::open(folder)?.file())?)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    use super::*;
+
+    /// Makes two equal trees, runs `change` in the second, and compares them.
+    fn difference_after(change: &str) -> Option<String> {
+        let folder = tempfile::tempdir().unwrap();
+        let script = format!(
+            "mkdir -p fresh/d; cd fresh; seq 99999 >d/file; : >empty; ln -s /nowhere link; mkfifo pipe
+             cp -a . ../layer; cd ../layer; {change}"
+        );
+        assert!(
+            Command::new("sh")
+                .args(["-ec", &script])
+                .current_dir(&folder)
+                .status()
+                .unwrap()
+                .success()
+        );
+        first_difference(&folder.path().join("fresh"), &folder.path().join("layer")).unwrap()
+    }
+
+    #[test]
+    fn what_differs_between_sound_copies_is_not_damage() {
+        assert_eq!(
+            difference_after("touch -d 2001-01-01 d d/file; chmod 700 d; echo >extra"),
+            None
+        );
+    }
+
+    #[test]
+    fn each_kind_of_loss_is_named() {
+        for (change, expected) in [
+            (": >d/file", "/d/file is empty"),
+            (
+                "printf x | dd of=d/file bs=1 seek=500000 conv=notrunc status=none",
+                "/d/file has other content",
+            ),
+            ("rm empty", "/empty is missing"),
+            ("chmod +x empty", "/empty has another owner or mode"),
+            ("ln -sf /other link", "/link points elsewhere"),
+            ("rm -r d; ln -s ../fresh/d d", "/d is another kind of file"),
+            ("rm -r ../layer", "/ is missing"),
+        ] {
+            assert_eq!(difference_after(change).as_deref(), Some(expected));
+        }
+    }
+}

@@ -1,0 +1,5 @@
+//! The `runtime-recovery` executable. Its code is in the library of the same name.
+
+fn main() -> std::process::ExitCode {
+    common::program::main::<runtime_recovery::Cli>()
+}

@@ -1,0 +1,230 @@
+//! `run`: the service's loop, and the single pass of `--once`.
+
+use std::cell::Cell;
+use std::convert::Infallible;
+use std::io;
+use std::time::Duration;
+
+use anyhow::anyhow;
+use common::api::{self, Credential};
+use common::disk::lock::Lock;
+use common::problem::Problem;
+use common::program::Context;
+use common::report::{OpenProblems, Outcome};
+use common::settings::flags::RunFlags;
+use common::systemd::{self, Stop};
+use common::time::Backoff;
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::cli::Settings;
+use crate::code::Code;
+use crate::containerd::{self, Containerd, SNAPSHOTTER};
+use crate::databases::{self, Inventory};
+use crate::layers::{Layers, Scope};
+
+/// A new layer, a change of the images, and a new container, as the kubelet makes after a failed one.
+const EVENTS: [&str; 3] =
+    [r#"topic=="/snapshot/commit""#, r#"topic~="^/images/""#, r#"topic=="/containers/create""#];
+const RESCAN_INTERVAL: Duration = Duration::from_secs(60);
+/// Events that come in a burst share a pass.
+const PAUSE_AFTER_PASS: Duration = Duration::from_millis(500);
+/// How often a check that left a problem is tried again, if no image has changed.
+const RETRY_INTERVAL: Duration = Duration::from_secs(60 * 60);
+const LONGEST_RECONNECT_PAUSE: Duration = Duration::from_secs(4);
+const LOCK_POLL_INTERVAL: Duration = Duration::from_millis(100);
+
+pub async fn run(
+    context: &Context,
+    settings: &Settings,
+    flags: RunFlags,
+    all: bool,
+) -> anyhow::Result<Outcome> {
+    let stop = Stop::listen()?;
+    let mut runner = Runner {
+        context,
+        settings,
+        dry_run: flags.dry_run,
+        layers: Layers::new(context, flags.dry_run),
+        open: context.reporter.open_problems(),
+    };
+    if flags.once {
+        let scope = if all { Scope::All } else { Scope::Retry };
+        let stopped = || anyhow::bail!("stopped before the pass was complete");
+        return stop.or(runner.once(scope)).await.unwrap_or_else(stopped);
+    }
+    let credential = Credential::new(&context.reporter, &settings.api.kubeconfig);
+    api::report_on_node(context, &credential, &settings.node.resolve()?);
+    // One unpacking or sync can outlast the watchdog's period. Each call to containerd has its own limit.
+    stop.or(systemd::idle(runner.serve())).await;
+    Ok(Outcome::Fine)
+}
+
+struct Runner<'a> {
+    context: &'a Context,
+    settings: &'a Settings,
+    dry_run: bool,
+    layers: Layers<'a>,
+    open: OpenProblems,
+}
+
+impl Runner<'_> {
+    async fn once(&mut self, scope: Scope) -> anyhow::Result<Outcome> {
+        let problems = match Containerd::connect(&self.settings.runtime.candidates()).await {
+            Ok(containerd) => self.pass(&containerd, scope).await?,
+            Err(problem) => match databases::diagnose() {
+                Some(damage) => vec![damage],
+                None if problem.needs_attention() => {
+                    return Err(anyhow!("{}: {problem}", problem.code));
+                }
+                None => vec![problem],
+            },
+        };
+        self.open.set(problems.clone());
+        tracing::info!("{}", self.layers.record.summary());
+        Ok(Outcome::of(&problems))
+    }
+
+    async fn serve(&mut self) -> Infallible {
+        let mut backoff = Backoff::up_to(LONGEST_RECONNECT_PAUSE);
+        let (mut damage, mut next_diagnosis) = (None, Instant::now());
+        loop {
+            match Containerd::connect(&self.settings.runtime.candidates()).await {
+                Ok(containerd) => {
+                    self.follow(&containerd).await;
+                    (damage, next_diagnosis) = (None, Instant::now());
+                    backoff.reset();
+                }
+                Err(problem) => {
+                    systemd::ready();
+                    if Instant::now() >= next_diagnosis {
+                        (damage, next_diagnosis) =
+                            (databases::diagnose(), Instant::now() + RESCAN_INTERVAL);
+                    }
+                    let is_unsupported = problem.is(Code::UnsupportedRuntime);
+                    self.context.reporter.set_status(&damage.as_ref().unwrap_or(&problem).message);
+                    self.open.set(damage.clone().into_iter().chain([problem]));
+                    if is_unsupported {
+                        self.context.reporter.pass_succeeded();
+                        sleep(RESCAN_INTERVAL).await;
+                    }
+                }
+            }
+            sleep(backoff.pause()).await;
+        }
+    }
+
+    /// Makes a pass now and after each event, until the connection to containerd ends.
+    async fn follow(&mut self, containerd: &Containerd) {
+        let (wake, has_ended, retry_at) =
+            (Notify::new(), Cell::new(false), Cell::new(Instant::now()));
+        let listen = async {
+            let handle = |topic: String| {
+                // The image may have brought the blob that a damaged layer lacks.
+                if topic.starts_with("/images/") {
+                    retry_at.set(Instant::now());
+                }
+                wake.notify_one();
+            };
+            if let Err(status) = containerd.subscribe(&EVENTS, handle).await {
+                tracing::debug!("containerd's events have ended: {status}");
+            }
+            has_ended.set(true);
+            wake.notify_one();
+        };
+        // A pass always runs to its end, so that it records what it has done.
+        let work = async {
+            let mut backoff = Backoff::up_to(RESCAN_INTERVAL);
+            loop {
+                let mut scope = Scope::New;
+                if Instant::now() >= retry_at.get() {
+                    scope = Scope::Retry;
+                    retry_at.set(Instant::now() + RETRY_INTERVAL);
+                }
+                let pause = if self.pass_and_report(containerd, scope).await {
+                    backoff.reset();
+                    RESCAN_INTERVAL
+                } else {
+                    backoff.pause()
+                };
+                systemd::ready();
+                sleep(PAUSE_AFTER_PASS).await;
+                if timeout(pause, wake.notified()).await.is_ok() && has_ended.get() {
+                    return;
+                }
+            }
+        };
+        tokio::join!(listen, work);
+    }
+
+    /// Returns whether the pass came to its end.
+    async fn pass_and_report(&mut self, containerd: &Containerd, scope: Scope) -> bool {
+        let reporter = &self.context.reporter;
+        match self.pass(containerd, scope).await {
+            Ok(problems) => {
+                self.open.set(problems);
+                reporter.set_status(&self.layers.record.summary());
+                reporter.pass_succeeded();
+                true
+            }
+            Err(error) => {
+                let message = format!("runtime-recovery cannot finish its work ({error:#}).");
+                reporter.set_status(&message);
+                let remedy = "Fix that cause, and it goes on by itself.";
+                let problem = Problem::error(
+                    Code::RuntimeRecoveryFailed,
+                    containerd.socket.display(),
+                    message,
+                    remedy,
+                );
+                // CRI refuses calls for a moment after containerd has started.
+                self.open.set(
+                    [problem.expected_at_boot()].into_iter().chain(self.layers.record.problems()),
+                );
+                false
+            }
+        }
+    }
+
+    async fn pass(
+        &mut self,
+        containerd: &Containerd,
+        scope: Scope,
+    ) -> anyhow::Result<Vec<Problem>> {
+        let _lock = lock(containerd).await?;
+        let containers = containerd.containers().await?;
+        let mut problems = Vec::new();
+        let restored = if self.dry_run {
+            Ok(())
+        } else {
+            databases::restore_images(containerd, &self.context.reporter).await
+        };
+        if containers.is_empty() || containers.iter().any(|it| it.snapshotter == SNAPSHOTTER) {
+            problems = self.layers.pass(containerd, &containers, scope).await?;
+        } else {
+            problems.push(containerd::unsupported(
+                &containerd.socket,
+                "The containers do not use overlayfs",
+            ));
+        }
+        // A restore that keeps failing must not keep layers from being synced.
+        restored?;
+        if !self.dry_run {
+            Inventory::save(containerd, &containers).await?;
+        }
+        problems.extend(databases::reminder(&containerd.paths));
+        Ok(problems)
+    }
+}
+
+/// Keeps the service and `run --once` from working at the same time. containerd does not lock this folder.
+async fn lock(containerd: &Containerd) -> io::Result<Lock> {
+    loop {
+        match Lock::acquire(&containerd.paths.snapshotter, Duration::ZERO) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                sleep(LOCK_POLL_INTERVAL).await
+            }
+            result => return result,
+        }
+    }
+}
