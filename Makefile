@@ -1,4 +1,4 @@
-PROGRAMS := relight csi-plugin kvm-device-plugin plugin-watcher orphan-reaper pod-recovery
+PROGRAMS := relight csi-plugin kvm-device-plugin plugin-watcher orphan-reaper pod-recovery runtime-recovery
 
 CARGO ?= cargo
 CARGO_TARGET_DIR ?= target

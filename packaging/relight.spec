@@ -59,6 +59,13 @@ Summary:        Restarts the pods that a reboot left stuck or rejected
 It restarts the pods of one Kubernetes node by rules, follows each until its
 replacement is ready, and never deletes one that nothing would recreate.
 
+%package runtime-recovery
+Summary:        Mends the container images that a power cut damaged
+
+%description runtime-recovery
+It syncs the layers that containerd unpacks, and after a power cut mends
+damaged layers and databases from the blobs on the node, with no registry.
+
 %prep
 %if %{undefined prebuilt}
 %setup -q -a 1
@@ -131,3 +138,5 @@ fi
 %daemon plugin-watcher
 %daemon orphan-reaper
 %daemon pod-recovery
+%daemon runtime-recovery
+%{_prefix}/lib/systemd/system/runtime-recovery-databases.service

@@ -14,8 +14,14 @@ use crate::wait;
 
 pub const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/lab");
 pub const NODE: &str = "node1";
-pub const DAEMONS: [&str; 5] =
-    ["csi-plugin", "kvm-device-plugin", "plugin-watcher", "orphan-reaper", "pod-recovery"];
+pub const DAEMONS: [&str; 6] = [
+    "csi-plugin",
+    "kvm-device-plugin",
+    "plugin-watcher",
+    "orphan-reaper",
+    "pod-recovery",
+    "runtime-recovery",
+];
 
 /// The lab's two kinds of node: see docs/lab.md.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]

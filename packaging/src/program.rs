@@ -12,7 +12,7 @@ pub struct Program {
 
 impl Program {
     /// In the order in which the manual lists them.
-    pub fn all() -> [Self; 6] {
+    pub fn all() -> [Self; 7] {
         [
             Self { command: relight::Cli::command(), codes: relight::Code::catalog() },
             Self::daemon::<csi_plugin::Cli>(),
@@ -20,6 +20,7 @@ impl Program {
             Self::daemon::<plugin_watcher::Cli>(),
             Self::daemon::<orphan_reaper::Cli>(),
             Self::daemon::<pod_recovery::Cli>(),
+            Self::daemon::<runtime_recovery::Cli>(),
         ]
     }
 

@@ -12,8 +12,14 @@ pub const ORPHAN_REAPER: &str = "orphan-reaper";
 pub const POD_RECOVERY: &str = "pod-recovery";
 
 /// In the order of a boot. Each is the name of an executable, a unit and a settings file.
-pub const ALL: [&str; 5] =
-    [ORPHAN_REAPER, "plugin-watcher", CSI_PLUGIN, KVM_DEVICE_PLUGIN, POD_RECOVERY];
+pub const ALL: [&str; 6] = [
+    ORPHAN_REAPER,
+    "runtime-recovery",
+    "plugin-watcher",
+    CSI_PLUGIN,
+    KVM_DEVICE_PLUGIN,
+    POD_RECOVERY,
+];
 
 /// What `NAME status -o json` prints.
 #[derive(Debug, Deserialize)]

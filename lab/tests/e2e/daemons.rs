@@ -1,4 +1,4 @@
-//! What the five daemons do together, and what they all do alike.
+//! What the daemons do together, and what they all do alike.
 
 use std::process::Command;
 
@@ -12,7 +12,7 @@ crate::runner::tests! {
         a_second_copy_exits_1_and_says_why,
         with_kvm_a_second_device_plugin_exits_1_too,
         a_clean_stop_removes_the_sockets_and_shows_and_a_kill_does_not_stop_the_next_start,
-        four_are_ready_before_the_kubelet_with_the_api_down;
+        they_are_ready_before_the_kubelet_with_the_api_down;
 }
 
 const SOCKETS: &str =
@@ -30,6 +30,8 @@ fn each_has_a_status_and_logs_to_the_journal(Namespace { lab, .. }: &Namespace<'
             "{daemon} has no status line"
         );
         lab.try_sh(&format!("{daemon} status --no-such-flag"))?.expect(2, "--no-such-flag")?;
+    }
+    for daemon in DAEMONS.iter().filter(|daemon| **daemon != "runtime-recovery") {
         lab.try_sh(&format!("{daemon} status --kubelet-root /var/lib/kub"))?
             .expect(3, "Set RELIGHT_KUBELET_ROOT=/var/lib/kubelet in")?;
     }
@@ -55,7 +57,7 @@ fn await_readme_line(words: &str) -> Result<String> {
 fn the_readmes_kubectl_line_shows_a_problem_and_a_dead_daemon(
     Namespace { lab, .. }: &Namespace<'_>,
 ) -> Result<()> {
-    for daemon in ["CsiPlugin", "OrphanReaper", "PluginWatcher", "PodRecovery"] {
+    for daemon in ["CsiPlugin", "OrphanReaper", "PluginWatcher", "PodRecovery", "RuntimeRecovery"] {
         let is_well = format!("--for=condition=Relight{daemon}Problem=False");
         lab.kubectl(&format!("wait node/{NODE} {is_well} --timeout=200s"))?;
     }
@@ -80,8 +82,8 @@ fn the_readmes_kubectl_line_shows_a_problem_and_a_dead_daemon(
 }
 
 fn a_host_name_that_is_set_late_is_taken_up(Namespace { lab, .. }: &Namespace<'_>) -> Result<()> {
-    const USERS_OF_THE_NAME: [&str; 4] =
-        ["csi-plugin", "orphan-reaper", "plugin-watcher", "pod-recovery"];
+    const USERS_OF_THE_NAME: [&str; 5] =
+        ["csi-plugin", "orphan-reaper", "plugin-watcher", "pod-recovery", "runtime-recovery"];
     // As in any boot but the first, the Node already has the driver's label with the right name.
     lab.await_log("csi-plugin", "the kubelet registered")?;
     lab.sh(&format!("hostname localhost; systemctl restart {}", USERS_OF_THE_NAME.join(" ")))?;
@@ -142,7 +144,7 @@ fn a_clean_stop_removes_the_sockets_and_shows_and_a_kill_does_not_stop_the_next_
     Ok(())
 }
 
-fn four_are_ready_before_the_kubelet_with_the_api_down(
+fn they_are_ready_before_the_kubelet_with_the_api_down(
     Namespace { lab, .. }: &Namespace<'_>,
 ) -> Result<()> {
     lab.cut()?;
@@ -157,6 +159,8 @@ fn four_are_ready_before_the_kubelet_with_the_api_down(
         ("kvm-device-plugin", "kubelet"),
         ("plugin-watcher", "kubelet"),
         ("orphan-reaper", "containerd"),
+        ("runtime-recovery-databases", "containerd"),
+        ("runtime-recovery", "kubelet"),
     ] {
         let ready = time(daemon, "ActiveEnter")?;
         ensure!(

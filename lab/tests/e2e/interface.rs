@@ -77,6 +77,7 @@ fn tables_json_metrics_and_log_fields_match_their_snapshot(
               python3 -c 'import socket; socket.socket(socket.AF_UNIX).bind("/var/lib/kubelet/plugins_registry/dead")'"#)?;
     lab.power_cycle()?;
     lab.await_log("pod-recovery", "1 recovered")?;
+    lab.import_image("interface")?;
 
     let mut found = BTreeSet::new();
     let mut add_report = |command: &str| -> Result<()> {

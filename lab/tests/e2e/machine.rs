@@ -33,6 +33,7 @@ fn the_demo_keeps_its_rows_and_addresses_and_raises_no_false_alarm(
     let is_due = |reason: &str| {
         ["kubelet-asked", "csi-call", "dead-socket", "cni-lease", "cni-result", "volume-record"]
             .contains(&reason)
+            || reason == "new-layer"
     };
     ensure!(reasons.lines().count() > 0 && reasons.lines().all(is_due), "{reasons}");
     Ok(())

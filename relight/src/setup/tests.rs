@@ -102,7 +102,7 @@ fn a_dry_run_changes_nothing_and_says_where_volumes_would_lie() {
     node.write("/etc/relight/csi-plugin.env", "RELIGHT_POOL=/data/volumes\n");
     let report = setup(&node, "--dry-run").unwrap();
     assert!(report.summary.contains("would lie in /data/volumes, which has"), "{report:?}");
-    assert_eq!(report.items.iter().filter(|step| step.result == StepResult::Planned).count(), 6);
+    assert_eq!(report.items.iter().filter(|step| step.result == StepResult::Planned).count(), 7);
     assert!(node.take_changes().is_empty() && !node.host.path(SETTINGS).exists());
 
     setup(&node, "").unwrap();
@@ -135,7 +135,7 @@ fn a_daemon_that_runs_is_restarted_for_new_settings() {
 fn a_daemon_that_is_skipped_masked_or_without_its_device_is_not_enabled() {
     let node = k3s_server();
     node.write("/units/plugin-watcher.masked", "");
-    setup(&node, "--skip csi-plugin,pod-recovery").unwrap();
+    setup(&node, "--skip csi-plugin,pod-recovery,runtime-recovery").unwrap();
     assert_eq!(
         node.take_changes(),
         ["systemctl enable --now orphan-reaper", "sync --file-system /etc /usr"]
@@ -239,9 +239,10 @@ fn undo_disables_the_daemons_removes_its_own_file_and_can_be_repeated() {
     let node = former_k3s_server(None);
     has_volume(&node, &[]);
     assert_eq!(codes(&setup(&node, "--undo").unwrap().problems), ["VolumesKept"]);
-    let disabled = ["pod-recovery", "csi-plugin", "plugin-watcher", "orphan-reaper"];
+    let disabled =
+        ["pod-recovery", "csi-plugin", "plugin-watcher", "runtime-recovery", "orphan-reaper"];
     assert_eq!(
-        node.take_changes()[..4],
+        node.take_changes()[..5],
         disabled.map(|it| format!("systemctl disable --now {it}"))
     );
     assert!(!node.host.path(SETTINGS).exists());
