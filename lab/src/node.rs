@@ -14,8 +14,14 @@ use crate::wait;
 
 pub const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/lab");
 pub const NODE: &str = "node1";
-pub const DAEMONS: [&str; 5] =
-    ["csi-plugin", "kvm-device-plugin", "plugin-watcher", "orphan-reaper", "pod-recovery"];
+pub const DAEMONS: [&str; 6] = [
+    "csi-plugin",
+    "kvm-device-plugin",
+    "plugin-watcher",
+    "orphan-reaper",
+    "pod-recovery",
+    "runtime-recovery",
+];
 /// It is not one of [`DAEMONS`]: it leaves no process, and only the machine has a clock for it to set.
 pub const CLOCK_GUARD: &str = "clock-guard";
 

@@ -21,6 +21,7 @@ impl Program {
             Self::daemon::<plugin_watcher::Cli>(),
             Self::daemon::<orphan_reaper::Cli>(),
             Self::daemon::<pod_recovery::Cli>(),
+            Self::daemon::<runtime_recovery::Cli>(),
         ]
     }
 

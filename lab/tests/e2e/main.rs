@@ -15,6 +15,7 @@ mod daemons;
 mod interface;
 mod kvm_device_plugin;
 mod lab_itself;
+mod lone_containerd;
 mod machine;
 mod orphan_reaper;
 mod orphan_reaper_config;
@@ -24,6 +25,7 @@ mod pod_recovery;
 mod real_nodes;
 mod relight;
 mod runner;
+mod runtime_recovery;
 mod settings;
 mod stand_in;
 mod units;
@@ -97,6 +99,7 @@ fn main() -> ExitCode {
         orphan_reaper_config::tests(),
         orphan_reaper::tests(),
         pod_recovery::tests(),
+        runtime_recovery::tests(),
         packages::tests(),
         relight::tests(),
         campaign::tests(),

@@ -135,7 +135,7 @@ fn a_daemon_that_runs_is_restarted_for_new_settings() {
 fn a_daemon_that_is_skipped_masked_or_without_its_device_is_not_enabled() {
     let node = k3s_server();
     node.write("/units/plugin-watcher.masked", "");
-    setup(&node, "--skip clock-guard,csi-plugin,pod-recovery").unwrap();
+    setup(&node, "--skip clock-guard,csi-plugin,pod-recovery,runtime-recovery").unwrap();
     assert_eq!(
         node.take_changes(),
         ["systemctl enable --now orphan-reaper", "sync --file-system /etc /usr"]
@@ -239,9 +239,10 @@ fn undo_disables_the_daemons_removes_its_own_file_and_can_be_repeated() {
     let node = former_k3s_server(None);
     has_volume(&node, &[]);
     assert_eq!(codes(&setup(&node, "--undo").unwrap().problems), ["VolumesKept"]);
-    let disabled = ["pod-recovery", "csi-plugin", "plugin-watcher", "orphan-reaper"];
+    let disabled =
+        ["pod-recovery", "csi-plugin", "plugin-watcher", "runtime-recovery", "orphan-reaper"];
     assert_eq!(
-        node.take_changes()[..4],
+        node.take_changes()[..5],
         disabled.map(|it| format!("systemctl disable --now {it}"))
     );
     assert!(!node.host.path(SETTINGS).exists());
