@@ -1,8 +1,10 @@
 //! The `status` verb. It reads the volumes from the pool, and asks the API server only for their PVs.
 
+use std::collections::HashSet;
+
 use common::api::{self, Credential};
 use common::kubelet::registration;
-use common::problem::{Problem, Severity};
+use common::problem::Problem;
 use common::program::Context;
 use common::report::{Report, Row};
 use common::text;
@@ -11,7 +13,7 @@ use serde::Serialize;
 use crate::cli::{OwnKubeconfig, Settings};
 use crate::names::DRIVER;
 use crate::pool::{Backend, PoolConfig, Pools, VolumeId};
-use crate::provisioner::{self, node_pvs::NodePvs};
+use crate::provisioner::{self, node_pvs, objects};
 use crate::volume::mounts::Mounts;
 use crate::volume::{create, health, kubelet_record};
 
@@ -72,21 +74,22 @@ pub async fn report(
         // An operator who has directory volumes has chosen to do without limits.
         let has_directory =
             ids.iter().filter_map(record).any(|it| it.backend == Backend::Directory);
-        problems.push(only_warn_if(has_directory && !pool.is_in_memory(), problem));
+        problems.push(problem.only_warn_if(has_directory && !pool.is_in_memory()));
     }
 
     let credential = Credential::new(&context.reporter, &own.kubeconfig);
-    let with_pv = match NodePvs::list(&credential, &settings.node_name()?).await {
+    let node = &settings.node_name()?;
+    let with_pv: Option<HashSet<_>> = match node_pvs::list(&credential, node).await {
         Ok(pvs) => {
-            problems.extend(pvs.problems(|id| pools.find(id)));
-            Some(pvs.volumes())
+            problems.extend(node_pvs::problems(&pvs, node, &pools));
+            Some(pvs.iter().filter_map(|pv| objects::possible_handle(pv, node)).collect())
         }
         Err(error) => {
             // An external provisioner makes its volumes over the CSI socket, which needs no credential.
             let is_external = matches!(error, api::Error::NoCredential(_))
                 && !ids.is_empty()
                 && ids.iter().all(|id| record(id).is_some_and(|it| it.pv_uid.is_none()));
-            problems.push(only_warn_if(is_external, provisioner::api_problem(&error)));
+            problems.push(provisioner::api_problem(&error).only_warn_if(is_external));
             None
         }
     };
@@ -106,13 +109,6 @@ pub async fn report(
         problems.extend(lost.iter().map(|lost| lost.problem(id)));
     }
     Ok(Report { summary: summary(&pools, &config)?, items, problems })
-}
-
-fn only_warn_if(is_harmless: bool, mut problem: Problem) -> Problem {
-    if is_harmless {
-        problem.severity = Severity::Warning;
-    }
-    problem
 }
 
 fn summary(pools: &Pools, config: &PoolConfig) -> anyhow::Result<String> {

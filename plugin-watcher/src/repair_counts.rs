@@ -2,7 +2,6 @@
 
 use std::path::{Path, PathBuf};
 
-use common::disk::durable;
 use common::disk::stored::Format;
 use common::kubelet::plugin_registry::SocketId;
 use common::problem::Problem;
@@ -53,9 +52,7 @@ impl RepairCounts {
         repairs.sort_by_key(|(key, _)| *key);
         if repairs != self.repairs || self.failure.is_some() {
             self.repairs = repairs;
-            let written = durable::create_folder(folder, 0o700)
-                .and_then(|()| FORMAT.write(&file_in(folder), self));
-            self.failure = written.err().map(|error| {
+            self.failure = FORMAT.save(&file_in(folder), 0o700, self).err().map(|error| {
                 let message = format!(
                     "The count of repairs cannot be saved ({error}), so a restart may repeat some."
                 );

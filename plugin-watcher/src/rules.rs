@@ -16,11 +16,14 @@ pub enum Rules {
     Legacy,
 }
 
-/// A plugin that has passed validation, with the API version that the kubelet will use.
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// A plugin that has passed validation. It prints as the API version that the kubelet will use.
+#[derive(Clone, Debug, PartialEq, Eq, strum::Display)]
 pub enum Accepted {
+    #[strum(to_string = "{0}")]
     Csi(Version),
+    #[strum(to_string = "v1beta1")]
     Device,
+    #[strum(to_string = "{0}")]
     Dra(&'static str),
 }
 

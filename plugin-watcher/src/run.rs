@@ -5,7 +5,6 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::bail;
 use common::api::Credential;
 use common::disk::folder_watch::FolderWatch;
 use common::kubelet::plugin_registry::{self, PluginSocket};
@@ -51,11 +50,8 @@ pub async fn run(
         removed_unknown_at: None,
         counts: RepairCounts::load(&settings.run_dir),
     };
-    match stop.or(watcher.run()).await {
-        Some(result) => result,
-        None if options.flags.once => bail!("stopped before the pass was done"),
-        None => Ok(Outcome::Fine),
-    }
+    let result = stop.or(watcher.run()).await;
+    result.unwrap_or_else(|| Outcome::stopped(options.flags.once, "the pass was done"))
 }
 
 struct Watcher<'a> {

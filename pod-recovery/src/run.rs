@@ -74,11 +74,7 @@ pub async fn run(context: &Context, settings: Settings, run: Run) -> anyhow::Res
     if let Some(boots) = boots.filter(|_| context.is_service) {
         boots.stop(recorder::is_shutting_down());
     }
-    match result {
-        Some(result) => result,
-        None if flags.once => bail!("stopped before the pass was done"),
-        None => Ok(Outcome::Fine),
-    }
+    result.unwrap_or_else(|| Outcome::stopped(flags.once, "the pass was done"))
 }
 
 fn lock(folder: &Path) -> anyhow::Result<Lock> {

@@ -1,8 +1,8 @@
 //! Lists pods a page at a time, as [`super::pod::Pod`] or as a type that is made from it.
 
 use kube::Client;
-use kube::core::Request;
 use kube::core::params::ListParams;
+use kube::core::{ListMeta, Request};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
@@ -21,14 +21,8 @@ pub enum Among<'a> {
 /// No field has a default: an answer that is not a list must not pass for an empty one.
 #[derive(Deserialize)]
 struct Page<P> {
-    metadata: Place,
+    metadata: ListMeta,
     items: Vec<P>,
-}
-
-#[derive(Deserialize)]
-struct Place {
-    #[serde(rename = "continue")]
-    next_page: Option<String>,
 }
 
 /// The kubelet's credential may list pods with this selector, and with no other.
@@ -52,7 +46,7 @@ pub async fn list<P: DeserializeOwned>(
         let call = Request::new(&path).list(&wanted).map_err(kube::Error::BuildRequest)?;
         let page: Page<P> = request(client.request(call)).await?;
         pods.extend(page.items.into_iter().filter(&keep));
-        match page.metadata.next_page.filter(|token| !token.is_empty()) {
+        match page.metadata.continue_.filter(|token| !token.is_empty()) {
             Some(token) => wanted = wanted.continue_token(&token),
             None => return Ok(pods),
         }

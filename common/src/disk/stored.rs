@@ -63,6 +63,12 @@ impl Format {
         }
         durable::write(path, &json)
     }
+
+    /// Like [`Self::write`], and first makes the file's folder with `mode` if that is missing.
+    pub fn save(self, path: &Path, mode: u32, content: &impl Serialize) -> io::Result<()> {
+        durable::create_folder(durable::parent(path), mode)?;
+        self.write(path, content)
+    }
 }
 
 #[cfg(test)]

@@ -84,6 +84,12 @@ impl Problem {
         Self { is_expected_at_boot: true, ..self }
     }
 
+    /// Makes it a warning in a case where it stops nothing.
+    #[must_use]
+    pub fn only_warn_if(self, is_harmless: bool) -> Self {
+        if is_harmless { Self { severity: Severity::Warning, ..self } } else { self }
+    }
+
     pub fn is(&self, code: impl Code) -> bool {
         self.code == code.name()
     }

@@ -7,8 +7,8 @@ use std::io;
 
 use serde::{Deserialize, Serialize};
 
+use crate::disk::status_file;
 use crate::disk::stored::Format;
-use crate::disk::{durable, status_file};
 use crate::grpc::socket;
 use crate::settings::last_good::Files;
 use crate::settings::{Source, UsageError};
@@ -34,9 +34,7 @@ impl Rejected {
     }
 
     pub fn save(&self, program: &str) -> io::Result<()> {
-        let path = status_file(program, KIND);
-        durable::create_folder(durable::parent(&path), 0o755)?;
-        FORMAT.write(&path, self)
+        FORMAT.save(&status_file(program, KIND), 0o755, self)
     }
 
     /// Marks those of `sources` that have not been edited since they were rejected.

@@ -7,8 +7,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::disk::status_file;
 use crate::disk::stored::Format;
-use crate::disk::{durable, status_file};
 use crate::problem::{CommonCode, Problem};
 use crate::report::Reporter;
 
@@ -31,9 +31,7 @@ impl RunRecord {
         let mut record = Self { pid: std::process::id(), settings, problems: Vec::new() };
         loop {
             record.problems = reporter.problems().into_iter().take(MOST_PROBLEMS).collect();
-            let written = durable::create_folder(durable::parent(&path), 0o755)
-                .and_then(|()| FORMAT.write(&path, &record));
-            if let Err(error) = written {
+            if let Err(error) = FORMAT.save(&path, 0o755, &record) {
                 tracing::warn!("`status` may miss some problems: {error}");
             }
             if changes.changed().await.is_err() {

@@ -22,6 +22,13 @@ impl Outcome {
         if needed { Self::NeedsAttention } else { Self::Fine }
     }
 
+    /// How work that a signal has stopped ends: well for a daemon, and with an error for `--once`.
+    /// `goal` continues "stopped before".
+    pub fn stopped(once: bool, goal: &str) -> anyhow::Result<Self> {
+        anyhow::ensure!(!once, "stopped before {goal}");
+        Ok(Self::Fine)
+    }
+
     pub fn of(problems: &[Problem]) -> Self {
         Self::attention_if(problems.iter().any(Problem::needs_attention))
     }

@@ -1,12 +1,13 @@
 //! A copy of the last settings files that had no mistake, for a daemon to fall back on.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::io;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::disk::durable::{self, missing_is_fine};
+use crate::disk::durable::missing_is_fine;
 use crate::disk::{self, stored};
 use crate::systemd;
 
@@ -34,6 +35,12 @@ pub fn save(program: &str, kind: &str, files: &Files) {
     }
 }
 
+/// The mistake in a file that is empty now, and whose copy is not.
+pub fn lost_content(path: impl Display) -> String {
+    let remedy = "write it again, or remove it to get the defaults";
+    format!("{path} has lost its content, as a file can in a power cut; {remedy}")
+}
+
 fn path(program: &str, kind: &str) -> PathBuf {
     disk::state_folder().join(format!("{program}.{kind}.json"))
 }
@@ -46,8 +53,7 @@ fn write(path: &Path, files: &Files) -> io::Result<()> {
     if read(path).is_ok_and(|stored| stored == *files) {
         return Ok(());
     }
-    durable::create_folder(durable::parent(path), 0o700)?;
-    FORMAT.write(path, &Stored { files: files.clone() })
+    FORMAT.save(path, 0o700, &Stored { files: files.clone() })
 }
 
 #[cfg(test)]

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use clap::{Arg, ArgAction, Command};
 
 use super::file::{self, Assignment};
-use super::last_good::Files;
+use super::last_good::{self, Files};
 use crate::text;
 
 /// These describe the node, so a daemon that does not use one gives no warning about it.
@@ -132,11 +132,7 @@ impl Reader<'_> {
             Err(why) => vec![format!("cannot read the settings: {why}")],
             Ok(None) => Vec::new(),
             Ok(Some(text)) if text.is_empty() && earlier.is_some_and(|it| !it.is_empty()) => {
-                vec![format!(
-                    "{} has lost its content, as a file can in a power cut; \
-                     write it again, or remove it to get the defaults",
-                    source.path.display()
-                )]
+                vec![last_good::lost_content(source.path.display())]
             }
             Ok(Some(text)) => self.apply(source, text, &mut Values::default()),
         }

@@ -1,7 +1,7 @@
 //! Running one task, and reporting its failure.
 
 use common::api;
-use common::problem::{Problem, Severity};
+use common::problem::Problem;
 
 use super::capacity::Capacity;
 use super::executor::Executor;
@@ -102,13 +102,10 @@ pub fn problem(task: &Task, error: &anyhow::Error) -> Option<Problem> {
         }
     };
     let effect = effect.replace("{}", &object);
-    let mut problem = match own {
+    let problem = match own {
         Some(error) => error.to_failure(code, object, effect),
         None => error::failure(code, object, effect, format!("{error:#}")),
     };
     // A mistake in a claim is for its owner to correct, and says nothing about the node.
-    if let Some(Error::Invalid(_) | Error::BadSize(_)) = own {
-        problem.severity = Severity::Warning;
-    }
-    Some(problem)
+    Some(problem.only_warn_if(matches!(own, Some(Error::Invalid(_) | Error::BadSize(_)))))
 }

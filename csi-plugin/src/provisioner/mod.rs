@@ -114,7 +114,7 @@ pub async fn run(
             () = sleep_until(pace.next()), if is_plan_pending => None,
             Some((result, task)) = running.next() => {
                 if let Task::Provision { .. } | Task::Grow { .. } | Task::Reclaim(_) | Task::ResolveProvisional(..) = task {
-                    poller.poll_soon( Result::is_err(&result));
+                    poller.poll_soon(Result::is_err(&result));
                 }
                 if let (Task::SyncRecord(binding), Ok(())) = (&task, &result) {
                     let seen = (binding.pv.resource_version.clone(), binding.related);

@@ -1,6 +1,5 @@
 //! This node's PVs and their problems, for `status`.
 
-use std::collections::HashSet;
 use std::time::Duration;
 
 use common::api::{self, Credential, Mirror};
@@ -12,53 +11,40 @@ use kube::ResourceExt;
 use super::binding::{Binding, RelatedFacts};
 use super::objects::{self, DELETION, REFUSED};
 use crate::code::Code;
-use crate::error::{self, Result};
-use crate::pool::{Volume, VolumeId};
+use crate::error;
+use crate::pool::Pools;
 
 const API_TIMEOUT: Duration = Duration::from_secs(10);
 /// Even a burst of deletions finishes within this time.
 const DELETION_OVERDUE: SignedDuration = SignedDuration::from_mins(5);
 
-/// The PVs that may name a volume of this node.
-pub struct NodePvs {
-    node: String,
-    pvs: Vec<PersistentVolume>,
+/// The PVs that may name a volume of `node`.
+///
+/// This lists all PVs, because one that was written by hand may lack the node's label.
+pub async fn list(
+    credential: &Credential,
+    node: &str,
+) -> Result<Vec<PersistentVolume>, api::Error> {
+    let mut mirror = Mirror::new(credential, Default::default(), |pv| {
+        objects::possible_handle(pv, node).is_some()
+    });
+    let listed = tokio::time::timeout(API_TIMEOUT, mirror.changed()).await;
+    listed.map_err(|_| api::Error::Unreachable(format!("no answer in {API_TIMEOUT:?}")))??;
+    Ok(mirror.objects().into_iter().flatten().cloned().collect())
 }
 
-impl NodePvs {
-    /// This lists all PVs, because one that was written by hand may lack the node's label.
-    pub async fn list(credential: &Credential, node: &str) -> Result<Self, api::Error> {
-        let mut mirror = Mirror::new(credential, Default::default(), |pv: &PersistentVolume| {
-            objects::possible_handle(pv, node).is_some()
-        });
-        let listed = tokio::time::timeout(API_TIMEOUT, mirror.changed()).await;
-        listed.map_err(|_| api::Error::Unreachable(format!("no answer in {API_TIMEOUT:?}")))??;
-        Ok(Self::new(node, mirror.objects().into_iter().flatten().cloned().collect()))
-    }
-
-    pub(super) fn new(node: &str, pvs: Vec<PersistentVolume>) -> Self {
-        Self { node: node.into(), pvs }
-    }
-
-    /// The volumes that have a PV.
-    pub fn volumes(&self) -> HashSet<VolumeId> {
-        self.pvs.iter().filter_map(|pv| objects::possible_handle(pv, &self.node)).collect()
-    }
-
-    /// The problems of these PVs. `find` looks up a volume on this node.
-    pub fn problems(&self, find: impl Fn(&VolumeId) -> Result<Option<Volume>>) -> Vec<Problem> {
-        let duplicates = objects::Duplicates::among(&self.pvs);
-        let problem = |pv: &PersistentVolume| {
-            let has_duplicate = duplicates.of(pv).is_some();
-            let related = RelatedFacts { has_duplicate, is_claim_deleted: false };
-            let binding = Binding::of(pv, &self.node, related)?;
-            // A record that cannot be read is reported with its volume.
-            let record = find(&binding.id).map(|volume| volume.map(|volume| volume.record));
-            let mismatch = record.ok().and_then(|record| binding.problem(record.as_ref()));
-            mismatch.or_else(|| not_deleted(pv).filter(|_| binding.is_local))
-        };
-        self.pvs.iter().filter_map(problem).collect()
-    }
+pub fn problems(pvs: &[PersistentVolume], node: &str, pools: &Pools) -> Vec<Problem> {
+    let duplicates = objects::Duplicates::among(pvs);
+    let problem = |pv: &PersistentVolume| {
+        let has_duplicate = duplicates.of(pv).is_some();
+        let related = RelatedFacts { has_duplicate, is_claim_deleted: false };
+        let binding = Binding::of(pv, node, related)?;
+        // A record that cannot be read is reported with its volume.
+        let record = pools.find(&binding.id).map(|volume| volume.map(|volume| volume.record));
+        let mismatch = record.ok().and_then(|record| binding.problem(record.as_ref()));
+        mismatch.or_else(|| not_deleted(pv).filter(|_| binding.is_local))
+    };
+    pvs.iter().filter_map(problem).collect()
 }
 
 /// Why a PV that should have been deleted is still there.

@@ -19,14 +19,6 @@ const CSI_TIMEOUT: Duration = Duration::from_secs(120);
 pub const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
 const LONGEST_NODE_ID: usize = 256;
 
-pub fn version(accepted: &Accepted) -> String {
-    match accepted {
-        Accepted::Csi(version) => version.to_string(),
-        Accepted::Device => "v1beta1".into(),
-        Accepted::Dra(service) => (*service).into(),
-    }
-}
-
 pub async fn register(
     info: &Info,
     accepted: &Accepted,

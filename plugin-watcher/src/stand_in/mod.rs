@@ -8,7 +8,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
-use anyhow::{bail, ensure};
+use anyhow::ensure;
 use common::disk::durable;
 use common::disk::folder_watch::FolderWatch;
 use common::kubelet::Kubelet;
@@ -32,11 +32,8 @@ pub async fn run(
 ) -> anyhow::Result<Outcome> {
     let stop = Stop::listen()?;
     let shared = Shared { options, is_closed: Cell::new(false), registered: RefCell::default() };
-    match stop.or(follow(kubelet, &shared, reporter.open_problems())).await {
-        Some(result) => result,
-        None if options.once => bail!("stopped before every socket had a verdict"),
-        None => Ok(Outcome::Fine),
-    }
+    let result = stop.or(follow(kubelet, &shared, reporter.open_problems())).await;
+    result.unwrap_or_else(|| Outcome::stopped(options.once, "every socket had a verdict"))
 }
 
 /// Each socket has a session of its own, so its steps keep their order and it delays no other.

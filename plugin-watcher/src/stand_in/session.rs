@@ -130,7 +130,7 @@ impl Session<'_> {
                 return Attempt::Retry;
             }
         };
-        print(Step::Validated { version: handlers::version(&accepted) });
+        print(Step::Validated { version: accepted.to_string() });
         let failure = handlers::register(&info, &accepted, &print).await.err();
         if failure.is_some() {
             self.shared.registered.borrow_mut().remove(&found.path);

@@ -7,7 +7,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use common::disk::durable::{self, missing_is_fine};
+use common::disk::durable::missing_is_fine;
 use common::disk::stored::Format;
 use common::report::{Outcome, Output, Report, Row};
 use common::text;
@@ -58,8 +58,7 @@ impl History {
     }
 
     pub fn write(&self, state_folder: &Path) -> io::Result<()> {
-        durable::create_folder(state_folder, 0o700)?;
-        FORMAT.write(&path(state_folder), self)
+        FORMAT.save(&path(state_folder), 0o700, self)
     }
 
     pub fn last_boot_id(&self) -> Option<&str> {

@@ -95,8 +95,7 @@ impl Store {
     fn save_unfinished(&mut self) -> io::Result<()> {
         let unfinished = Unfinished::of(&self.ledger);
         if unfinished != self.saved_unfinished {
-            durable::create_folder(self.state_folder(), 0o700)?;
-            UNFINISHED_FORMAT.write(&self.unfinished_path, &unfinished)?;
+            UNFINISHED_FORMAT.save(&self.unfinished_path, 0o700, &unfinished)?;
             self.saved_unfinished = unfinished;
         }
         Ok(())

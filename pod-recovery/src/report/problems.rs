@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::path::Path;
 
 use common::api;
-use common::problem::{CommonCode, Problem, Severity};
+use common::problem::{CommonCode, Problem};
 use common::text::shell_word;
 
 use crate::cli::Settings;
@@ -118,14 +118,10 @@ pub fn boot_not_reported(node: &str) -> Problem {
 }
 
 pub fn api_error(error: &api::Error, settings: &Settings) -> Problem {
-    let mut problem = error.problem("no pod is recovered");
     // A kubelet has a kubeconfig before it serves. If there is neither, the node has yet to join.
     let has_not_joined = matches!(error, api::Error::NoCredential(_))
         && !settings.kubelet.is_running().unwrap_or(true);
-    if has_not_joined {
-        problem.severity = Severity::Warning;
-    }
-    problem
+    error.problem("no pod is recovered").only_warn_if(has_not_joined)
 }
 
 pub fn state_not_saved(folder: &Path, error: impl Display) -> Problem {

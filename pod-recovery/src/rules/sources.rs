@@ -72,10 +72,7 @@ impl Sources {
         let has_content = |text: &String| text.contains(|c| c != '\0');
         for (path, text) in &self.files {
             if !has_content(text) && earlier.get(path).is_some_and(has_content) {
-                return Err(UsageError(format!(
-                    "{path} has lost its content, as a file can in a power cut; \
-                     write it again, or remove it to get the defaults"
-                )));
+                return Err(UsageError(last_good::lost_content(path)));
             }
         }
         let mut rules = parse(&self.files, grace)?;

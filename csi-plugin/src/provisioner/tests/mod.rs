@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use self::cluster::Cluster;
 use super::decide::{self, ClusterView};
-use super::node_pvs::NodePvs;
+use super::node_pvs;
 use super::objects;
 use super::pool_summary::PoolSummary;
 use super::task::Task;
@@ -125,8 +125,8 @@ impl Cluster {
 
     /// What `status` says.
     async fn problems(&self) -> String {
-        let pvs = NodePvs::new("here", self.pvs());
-        let problems = self.driver.read(move |pools| Ok(pvs.problems(|id| pools.find(id))));
+        let pvs = self.pvs();
+        let problems = self.driver.read(move |pools| Ok(node_pvs::problems(&pvs, "here", pools)));
         problems.await.unwrap().iter().map(ToString::to_string).collect::<Vec<_>>().join("\n")
     }
 
