@@ -9,7 +9,7 @@ use std::time::SystemTime;
 use tokio::sync::watch;
 
 use super::OpenProblems;
-use super::history::Recorder;
+use super::history::{self, Recorder};
 use super::metrics::{Metrics, Timer};
 use crate::problem::{CommonCode, Problem};
 use crate::{systemd, text};
@@ -41,8 +41,7 @@ impl Reporter {
     /// A reporter that keeps its history of repairs in `state_folder`.
     pub(crate) fn new(program: &str, state_folder: &Path, metrics: Option<Metrics>) -> Self {
         let state = watch::Sender::<State>::default();
-        let notify = state.clone();
-        let history = Recorder::new(state_folder, program, move || notify.send_modify(|_| {}));
+        let history = Recorder::new(history::path(state_folder, program), state.clone());
         Self(Arc::new(Shared { program: program.into(), metrics, history: Some(history), state }))
     }
 

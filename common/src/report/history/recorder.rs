@@ -1,12 +1,14 @@
 //! Writes repairs to the history in the background, so that a slow or full disk delays no repair.
 
-use std::fmt::{self, Debug};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime};
 
+use tokio::sync::watch;
+
 use super::{History, Repair};
 use crate::problem::Problem;
+use crate::report::reporter::State;
 use crate::text;
 use crate::time::{Backoff, Boot};
 
@@ -17,29 +19,22 @@ const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 /// With the limit on the number of repairs, this keeps the file below its size limit.
 const MOST_CHARACTERS: usize = 600;
 
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct Recorder(Arc<Shared>);
 
+#[derive(Debug)]
 struct Shared {
     path: PathBuf,
     /// The repairs that are not on the disk yet. A writer thread runs for as long as there are any.
     queue: Mutex<Vec<Repair>>,
     emptied: Condvar,
-    after_write: Box<dyn Fn() + Send + Sync>,
+    /// The reporter's. Its subscribers are woken after each write.
+    state: watch::Sender<State>,
 }
 
 impl Recorder {
-    pub fn new(
-        state_folder: &Path,
-        program: &str,
-        after_write: impl Fn() + Send + Sync + 'static,
-    ) -> Self {
-        Self(Arc::new(Shared {
-            path: super::path(state_folder, program),
-            queue: Mutex::default(),
-            emptied: Condvar::new(),
-            after_write: Box::new(after_write),
-        }))
+    pub(crate) fn new(path: PathBuf, state: watch::Sender<State>) -> Self {
+        Self(Arc::new(Shared { path, queue: Mutex::default(), emptied: Condvar::new(), state }))
     }
 
     pub fn path(&self) -> &Path {
@@ -98,7 +93,7 @@ impl Recorder {
                 std::thread::sleep(backoff.pause());
                 continue;
             }
-            (self.0.after_write)();
+            self.0.state.send_modify(|_| {});
             let mut queue = self.queue();
             queue.drain(..count);
             if queue.is_empty() {
@@ -112,26 +107,19 @@ impl Recorder {
     }
 }
 
-impl Debug for Recorder {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Recorder").field(&self.0.path).finish()
-    }
-}
-
 #[cfg(test)]
 mod tests {
-    use std::sync::mpsc;
 
     use super::*;
     use crate::problem::CommonCode;
 
-    #[test]
-    fn repairs_wait_for_a_disk_that_cannot_be_written_and_keep_their_order() {
+    #[tokio::test]
+    async fn repairs_wait_for_a_disk_that_cannot_be_written_and_keep_their_order() {
         let folder = tempfile::tempdir().unwrap();
         let state = folder.path().join("state");
         fs_err::write(&state, "a file in the folder's way").unwrap();
-        let (written, writes) = mpsc::channel();
-        let recorder = Recorder::new(&state, "demo", move || _ = written.send(()));
+        let (written, mut writes) = watch::channel(State::default());
+        let recorder = Recorder::new(state.join("repairs.json"), written);
         for object in 0..50 {
             recorder.record(Problem::repaired(CommonCode::DeadSocket, object, "Removed."));
         }
@@ -141,7 +129,8 @@ mod tests {
 
         let read = || History::read(recorder.path()).unwrap().repairs;
         while read().len() < 50 {
-            writes.recv_timeout(Duration::from_secs(120)).unwrap();
+            let write = tokio::time::timeout(Duration::from_secs(120), writes.changed());
+            write.await.unwrap().unwrap();
         }
         let objects: Vec<_> = read().into_iter().map(|repair| repair.problem.object).collect();
         assert_eq!(objects, (0..50).map(|it| it.to_string()).collect::<Vec<_>>());
