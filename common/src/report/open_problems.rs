@@ -1,6 +1,7 @@
 //! The problems that one part of a daemon has now. Each is logged once, when it appears.
 
 use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use tokio::sync::watch;
@@ -23,13 +24,8 @@ pub struct OpenProblems {
 
 impl OpenProblems {
     pub(super) fn new(state: watch::Sender<State>) -> Self {
-        let mut number = 0;
-        state.send_if_modified(|state| {
-            state.last_number += 1;
-            number = state.last_number;
-            false
-        });
-        Self { state, number, waits: BTreeSet::new() }
+        static NEXT_NUMBER: AtomicU64 = AtomicU64::new(0);
+        Self { state, number: NEXT_NUMBER.fetch_add(1, Ordering::Relaxed), waits: BTreeSet::new() }
     }
 
     /// Replaces the list, and logs the problems that are new. Put causes before their effects.

@@ -30,7 +30,6 @@ struct Shared {
 pub(crate) struct State {
     /// The problems that each [`OpenProblems`] holds, by its number. The oldest comes first.
     pub(super) open: BTreeMap<u64, Vec<Problem>>,
-    pub(super) last_number: u64,
     /// Whether the daemon has looked at everything once. Until then, "no problem" means nothing.
     pub(crate) has_passed: bool,
     /// Whether the API server has confirmed the node's name.
