@@ -1,15 +1,14 @@
 //! `/metrics` over HTTP. Whatever goes wrong here, the daemon's real work goes on.
 
-use std::convert::Infallible;
 use std::future::ready;
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use futures::StreamExt;
 use hyper::body::Incoming;
-use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper::header::CONTENT_TYPE;
 use hyper::server::conn::http1;
-use hyper::{Request, Response, StatusCode};
+use hyper::{Request, Response, StatusCode, http};
 use hyper_util::rt::TokioIo;
 use tokio::net::{TcpListener, TcpStream};
 use tokio_stream::wrappers::TcpListenerStream;
@@ -46,9 +45,7 @@ pub async fn serve_metrics(reporter: Reporter, address: SocketAddr) {
 
 async fn serve_connection(reporter: &Reporter, accepted: std::io::Result<TcpStream>) {
     let Ok(stream) = accepted else { return tokio::time::sleep(CONNECTION_TIMEOUT).await };
-    let service = hyper::service::service_fn(|request| {
-        ready(Ok::<_, Infallible>(answer(reporter, &request)))
-    });
+    let service = hyper::service::service_fn(|request| ready(answer(reporter, &request)));
     let mut http = http1::Builder::new();
     http.keep_alive(false).max_buf_size(BUFFER_SIZE);
     let connection = http.serve_connection(TokioIo::new(stream), service);
@@ -56,13 +53,10 @@ async fn serve_connection(reporter: &Reporter, accepted: std::io::Result<TcpStre
     let _ = tokio::time::timeout(CONNECTION_TIMEOUT, connection).await;
 }
 
-fn answer(reporter: &Reporter, request: &Request<Incoming>) -> Response<String> {
+fn answer(reporter: &Reporter, request: &Request<Incoming>) -> http::Result<Response<String>> {
     let metrics = reporter.metrics().filter(|_| request.uri().path() == "/metrics");
     let page = metrics.and_then(|metrics| metrics.render(&reporter.problems()).ok());
     let status = if page.is_some() { StatusCode::OK } else { StatusCode::NOT_FOUND };
-    let mut response =
-        Response::new(page.unwrap_or_else(|| "the metrics are at /metrics\n".into()));
-    *response.status_mut() = status;
-    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(prometheus::TEXT_FORMAT));
-    response
+    let body = page.unwrap_or_else(|| "the metrics are at /metrics\n".into());
+    Response::builder().status(status).header(CONTENT_TYPE, prometheus::TEXT_FORMAT).body(body)
 }
