@@ -103,13 +103,7 @@ impl Server<'_> {
             return Ok(None);
         }
         tracing::info!("took over the registration of {} from the last process", device.resource);
-        let sockets = Sockets::resume(
-            self.reporter,
-            device.plugin(),
-            service,
-            registration,
-            stream.kubelet(),
-        )?;
+        let sockets = Sockets::resume(device.plugin(), service, registration, stream.kubelet())?;
         Ok(Some((sockets, Some(stream))))
     }
 

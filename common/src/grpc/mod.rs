@@ -33,7 +33,7 @@ const SPACE_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 /// A socket that already queues connections. Dropping it removes the file.
 #[derive(Debug)]
 pub struct Listener {
-    reporter: Reporter,
+    pub(crate) reporter: Reporter,
     listener: UnixListener,
     file: SocketFile,
 }

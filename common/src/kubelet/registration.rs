@@ -78,13 +78,12 @@ impl Sockets {
 
     /// Goes on with the sockets of an earlier process, which `kubelet` still has registered.
     pub fn resume(
-        reporter: &Reporter,
         plugin: Plugin<'_>,
         service: Listener,
         registration: Listener,
         kubelet: Option<Pid>,
     ) -> anyhow::Result<Self> {
-        let registrar = Registrar::new(reporter, plugin)?;
+        let registrar = Registrar::new(&service.reporter, plugin)?;
         registrar.state.send_replace(RegistrationState::Registered { kubelet });
         Ok(Self { registrar, service, registration })
     }
