@@ -2,10 +2,10 @@
 
 use std::collections::HashMap;
 use std::convert::Infallible;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
-use common::report::{OpenProblems, Reporter};
+use common::report::OpenProblems;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
@@ -25,19 +25,14 @@ pub enum Call {
 
 #[derive(Debug)]
 pub struct Failures {
-    reporter: Reporter,
-    pods_folder: PathBuf,
+    config: PoolConfig,
     /// For each volume and target, the problem and the time of the last attempt.
     open: watch::Sender<HashMap<(VolumeId, String), (OpenProblems, Instant)>>,
 }
 
 impl Failures {
     pub fn new(config: &PoolConfig) -> Self {
-        Self {
-            reporter: config.context.reporter.clone(),
-            pods_folder: config.kubelet_root.join("pods"),
-            open: watch::Sender::default(),
-        }
+        Self { config: config.clone(), open: watch::Sender::default() }
     }
 
     /// Opens a problem if the call failed, and closes it if the call succeeded.
@@ -48,11 +43,12 @@ impl Failures {
                 (Code::UnmountFailed, "cannot be unmounted, so its pod stays Terminating")
             }
         };
+        let reporter = &self.config.context.reporter;
         self.open.send_modify(|open| {
             let key = (id.clone(), target.to_owned());
             let earlier = open.remove(&key);
             if let Err(error) = result {
-                let mut problem = earlier.map_or_else(|| self.reporter.open_problems(), |it| it.0);
+                let mut problem = earlier.map_or_else(|| reporter.open_problems(), |it| it.0);
                 let failure = || error.to_failure(code, id, format!("The volume {id} {effect}"));
                 // A problem of the volume's own says it all, and must not count as two.
                 let own = error.problem().filter(|cause| cause.object == id.to_string());
@@ -73,10 +69,11 @@ impl Failures {
     }
 
     fn close_stale(&self, now: Instant) {
+        let pods = self.config.kubelet_root.join("pods");
         self.open.send_modify(|open| {
             open.retain(|(_, target), (_, last_attempt)| {
                 now < *last_attempt + FORGET_AFTER
-                    && pod_uid(target).is_none_or(|uid| self.pods_folder.join(uid).exists())
+                    && pod_uid(target).is_none_or(|uid| pods.join(uid).exists())
             });
         });
     }

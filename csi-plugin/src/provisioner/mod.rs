@@ -156,7 +156,7 @@ pub async fn run(
             with_pv_pace.pass_covered(with_pv.borrow().as_ref().map_or(0, HashSet::len));
         }
         let (Some(claims), Some(volumes), Some(classes), Some(pool_summary)) =
-            (claims.objects(), volumes.objects(), classes.objects(), poller.latest())
+            (claims.objects(), volumes.objects(), classes.objects(), &poller.latest)
         else {
             continue;
         };

@@ -40,7 +40,7 @@ impl PoolSummary {
 /// Polls the pool without blocking the watches, however slow the disk is.
 pub struct PoolPoller<'a> {
     driver: &'a Driver,
-    latest: Option<PoolSummary>,
+    pub latest: Option<PoolSummary>,
     under_way: Option<LocalBoxFuture<'a, Result<PoolSummary>>>,
     due: Instant,
     /// Only a crash or a failure leaves a provisional volume, so records are read only after one.
@@ -50,10 +50,6 @@ pub struct PoolPoller<'a> {
 impl<'a> PoolPoller<'a> {
     pub fn new(driver: &'a Driver) -> Self {
         Self { driver, latest: None, under_way: None, due: Instant::now(), read_records: true }
-    }
-
-    pub fn latest(&self) -> Option<&PoolSummary> {
-        self.latest.as_ref()
     }
 
     pub fn poll_soon(&mut self, after_failure: bool) {
