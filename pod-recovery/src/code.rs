@@ -49,20 +49,3 @@ pub enum Code {
     /// Repaired: a pod was deleted or evicted, so that its owner replaces it.
     PodDeleted,
 }
-
-impl Code {
-    /// `status` works these out from the ledger and the pods, as the daemon does.
-    pub const FOUND_BY_STATUS: &[Self] = &[
-        Self::GateTimedOut,
-        Self::NodeUnschedulable,
-        Self::CsiDriverMissing,
-        Self::DisruptionNotAllowed,
-        Self::PodRestartBlocked,
-        Self::PodStuck,
-        Self::SandboxNotRemoved,
-        Self::PodNotReadyAfterRestart,
-        Self::PodStuckTerminating,
-        Self::ReplacementNotReady,
-        Self::ReplacementMissing,
-    ];
-}

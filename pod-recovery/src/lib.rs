@@ -40,7 +40,20 @@ use crate::code::Code;
 impl Daemon for Cli {
     type Code = Code;
 
-    const FOUND_BY_STATUS: &[Code] = Code::FOUND_BY_STATUS;
+    /// `status` works these out from the ledger and the pods, as the daemon does.
+    const FOUND_BY_STATUS: &[Code] = &[
+        Code::GateTimedOut,
+        Code::NodeUnschedulable,
+        Code::CsiDriverMissing,
+        Code::DisruptionNotAllowed,
+        Code::PodRestartBlocked,
+        Code::PodStuck,
+        Code::SandboxNotRemoved,
+        Code::PodNotReadyAfterRestart,
+        Code::PodStuckTerminating,
+        Code::ReplacementNotReady,
+        Code::ReplacementMissing,
+    ];
     const HISTORY_VERBS: &[&str] = &["boots"];
 
     async fn execute(self, context: &Context) -> anyhow::Result<Outcome> {
