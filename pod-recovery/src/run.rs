@@ -165,7 +165,7 @@ impl Watcher<'_> {
                 let is_busy = overview.has(&[PodState::Pending, PodState::Restarting]);
                 let all_ready = boot_pass::all_ready(ledger, &pods).map(|ready| ready && !is_busy);
                 boots.update(all_ready, time::uptime()?, Timestamp::now());
-                next_annotation = boots.annotate(credential, name, now).await;
+                next_annotation = boots.annotate(self.node, now).await;
             }
             pause = next_step.into_iter().chain(next_annotation).fold(LONGEST_PAUSE, Duration::min);
 

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
-use common::api::{self, Credential};
+use common::api;
 use common::disk::durable;
 use common::report::{OpenProblems, Reporter};
 use common::time::Boot;
@@ -15,6 +15,7 @@ use kube::Api;
 use kube::api::{Patch, PatchParams};
 
 use super::history::{self, BootRecord, History, Shutdown};
+use crate::look::ThisNode;
 use crate::report::problems;
 
 const ANNOTATION: &str = "relight.dev/last-boot";
@@ -109,15 +110,10 @@ impl BootRecorder {
     }
 
     /// Writes the annotation if the record has changed. After a failure, it returns when to try again.
-    pub async fn annotate(
-        &mut self,
-        credential: &Credential,
-        node: &str,
-        uptime: Duration,
-    ) -> Option<Duration> {
+    pub async fn annotate(&mut self, node: &ThisNode, uptime: Duration) -> Option<Duration> {
         let record = self.history.boots.last().filter(|&it| self.on_node.as_ref() != Some(it))?;
         if uptime >= self.retry_at {
-            match write_annotation(credential, node, record).await {
+            match write_annotation(node, record).await {
                 Ok(()) => self.on_node = Some(record.clone()),
                 Err(error) => {
                     tracing::debug!("cannot write {ANNOTATION}: {error}");
@@ -154,15 +150,11 @@ fn boot_time(uptime: Duration, now: Timestamp) -> Timestamp {
     Timestamp::from_second(now.checked_sub(uptime).unwrap_or(now).as_second()).unwrap_or(now)
 }
 
-async fn write_annotation(
-    credential: &Credential,
-    node: &str,
-    record: &BootRecord,
-) -> Result<(), api::Error> {
+async fn write_annotation(node: &ThisNode, record: &BootRecord) -> Result<(), api::Error> {
     let value = serde_json::json!(record).to_string();
     let patch = Patch::Merge(serde_json::json!({"metadata": {"annotations": {ANNOTATION: value}}}));
-    let nodes = Api::<Node>::all(credential.client().await?);
-    api::request(nodes.patch_metadata(node, &PatchParams::default(), &patch)).await.map(drop)
+    let nodes = Api::<Node>::all(node.credential.client().await?);
+    api::request(nodes.patch_metadata(&node.name, &PatchParams::default(), &patch)).await.map(drop)
 }
 
 #[cfg(test)]
