@@ -18,7 +18,7 @@ type VolumeLock = tokio::sync::Mutex<()>;
 #[derive(Clone, Debug)]
 pub struct Driver(Arc<Shared>);
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 struct Shared {
     node: String,
     config: PoolConfig,
@@ -33,15 +33,8 @@ struct Shared {
 impl Driver {
     /// This does not touch the pool, because its disk may hang.
     pub fn new(node: String, config: PoolConfig) -> Self {
-        Self(Arc::new(Shared {
-            node,
-            failures: Failures::new(&config),
-            config,
-            pools: Mutex::default(),
-            sees_cluster: watch::Sender::new(false),
-            volume_locks: Mutex::default(),
-            starts: Mutex::default(),
-        }))
+        let failures = Failures::new(&config);
+        Self(Arc::new(Shared { node, config, failures, ..Shared::default() }))
     }
 
     pub fn node(&self) -> &str {

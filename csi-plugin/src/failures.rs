@@ -23,7 +23,7 @@ pub enum Call {
     Unmount,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Failures {
     config: PoolConfig,
     /// For each volume and target, the problem and the time of the last attempt.
