@@ -124,12 +124,11 @@ pub struct Status {
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub struct Condition {
     #[serde(rename = "type")]
     pub kind: String,
     pub status: String,
-    #[serde(rename = "lastTransitionTime")]
     pub last_transition_time: Option<String>,
 }
 

@@ -48,7 +48,6 @@ pub struct Ledger {
 pub struct BootPass {
     pub began: Duration,
     /// When safe mode last held back one of its deletions. The time limit counts from then.
-    #[serde(default)]
     pub extended: Option<Duration>,
     pub ended: bool,
     /// The pods from before the boot.
@@ -90,7 +89,6 @@ pub struct Deletion {
     /// See [`Pod::created`].
     pub created: String,
     /// See [`Pod::rejected_at`].
-    #[serde(default)]
     pub rejected_at: Option<String>,
     pub at: Duration,
     #[serde(default)]
@@ -101,7 +99,6 @@ pub struct Deletion {
     pub has_event: bool,
     pub gone_at: Option<Duration>,
     /// The pod that has taken its place, whether Ready or not. No two deletions have the same one.
-    #[serde(default)]
     pub replacement: Option<Replacement>,
     #[serde(rename = "result")]
     pub state: DeletionState,
