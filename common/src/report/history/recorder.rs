@@ -109,7 +109,6 @@ impl Recorder {
 
 #[cfg(test)]
 mod tests {
-
     use super::*;
     use crate::problem::CommonCode;
 
