@@ -41,5 +41,9 @@ pub fn how_to_rewrite(id: &VolumeId, folder: &Folder) -> String {
     };
     let record = format!(r#"{{"format": 1, "name": "{id}", "capacityBytes": {fields}}}"#);
     let file = text::shell_word(folder.record_file().display());
-    format!("Unless a later release wrote the record, run `echo '{record}' >{file}`. {hint}")
+    // The new record has no history, so it could not tell an outdated PV that asks for deletion.
+    format!(
+        "Unless the file merely cannot be read now, or a later release wrote it, set the PV's reclaim \
+         policy to Retain and run `echo '{record}' | install --backup=numbered -m 600 /dev/stdin {file}`. {hint}"
+    )
 }

@@ -102,9 +102,10 @@ pub fn check(config: &PoolConfig) -> Result<Option<Uuid>> {
         // Both files are lost. The volumes do not depend on the ID.
         (None, Stored::Torn) if has_all_folders => Ok(None),
         // The daemon empties `creating` and `deleting`, so it must not take over a stranger's folders.
-        _ if Stage::ALL.iter().any(has_folder) => {
-            refuse("it has a pool's folders and no pool.json", &how_to_rewrite_header(config))
-        }
+        _ if Stage::ALL.iter().any(has_folder) => refuse(
+            "it has a pool's folders and no pool.json",
+            &how_to_rewrite_header(config, known),
+        ),
         (Some(known), _) => refuse(&format!("pool {known} is missing from the folder"), &remedy),
         (None, _) if matches!(listed, Stored::Torn) => refuse(
             &format!("{known_file} is damaged, and there is no pool to rebuild it from"),
@@ -114,12 +115,13 @@ pub fn check(config: &PoolConfig) -> Result<Option<Uuid>> {
     }
 }
 
-fn how_to_rewrite_header(config: &PoolConfig) -> String {
+fn how_to_rewrite_header(config: &PoolConfig, known: Option<Uuid>) -> String {
+    let otherwise = known.map_or("a new one from `uuidgen`".into(), |id| id.to_string());
     let file = text::shell_word(header_file(config).display());
     format!(
         "If it is not a pool, set RELIGHT_POOL to another folder. If it is, run \
          `echo '{{\"format\": 1, \"id\": \"UUID\"}}' >{file}`. UUID is the {POOL_ATTRIBUTE} that \
-         `kubectl describe pv` shows for any of its volumes, or a new one from `uuidgen` if none has a PV."
+         `kubectl describe pv` shows for any of its volumes, or {otherwise} if none has a PV."
     )
 }
 

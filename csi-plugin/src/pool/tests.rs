@@ -125,6 +125,7 @@ fn the_command_in_its_message_mends_a_damaged_record() {
         fs::write(folder.record_file(), "").unwrap();
         run_command_in(&pool.find(&id).unwrap_err().to_string(), blank, value);
         assert_eq!(pool.get(&id).unwrap().record, Record { provisional: false, ..record });
+        assert!(folder.path().join("volume.json.~1~").exists(), "the old record is lost");
     }
 }
 

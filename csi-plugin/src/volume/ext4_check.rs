@@ -224,6 +224,11 @@ mod tests {
             assert_eq!(check(&volume).unwrap(), None);
             assert_eq!(sh(&volume, "debugfs -R 'cat file' image"), "older");
         }
+
+        sh(&volume, "rm image; truncate -s 512M image");
+        image::format(&volume.folder.image(), Filesystem::Ext4).unwrap();
+        sh(&volume, "dd if=/dev/zero of=image bs=4k seek=32768 count=1 conv=notrunc");
+        assert!(advice().command.unwrap().contains("-b 98304"));
     }
 
     /// If a crash interrupted the undo, old blocks would be left beside an empty journal.

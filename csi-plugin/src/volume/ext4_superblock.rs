@@ -20,18 +20,23 @@ pub fn blocks_per_group(size: u64) -> u32 {
     GROUP_SIZES.into_iter().rfind(fits).unwrap_or(GROUP_SIZES[0])
 }
 
-/// The block that holds the first backup. e2fsck finds it by itself only for the default size of group.
+/// The block that holds the first whole backup. e2fsck finds one by itself only for the default size of group.
+///
+/// Larger groups are tried first, because the places of smaller ones may then hold a pod's data.
 pub fn find_backup(image: &Path) -> Option<u32> {
     let image = File::open(image).ok()?;
-    GROUP_SIZES.into_iter().find(|&block| {
+    let is_backup = |&(group, size): &(u16, u32)| {
+        let start = u64::from(group) * u64::from(size) * BLOCK;
         let field_is = |offset: u64, value: &[u8]| {
             let mut found = vec![0; value.len()];
-            image.read_exact_at(&mut found, u64::from(block) * BLOCK + offset).is_ok()
-                && found == value
+            image.read_exact_at(&mut found, start + offset).is_ok() && found == value
         };
         // These are s_magic, s_blocks_per_group and s_block_group_nr.
         field_is(0x38, &MAGIC.to_le_bytes())
-            && field_is(0x20, &block.to_le_bytes())
-            && field_is(0x5A, &1_u16.to_le_bytes())
-    })
+            && field_is(0x20, &size.to_le_bytes())
+            && field_is(0x5A, &group.to_le_bytes())
+    };
+    let mut places =
+        GROUP_SIZES.into_iter().rev().flat_map(|size| [1, 3, 5, 7].map(|it| (it, size)));
+    places.find(is_backup).map(|(group, size)| u32::from(group) * size)
 }

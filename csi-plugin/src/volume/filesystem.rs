@@ -105,8 +105,8 @@ pub(super) fn needs_repair(volume: &Volume, filesystem: Filesystem, cause: &str)
         (_, ext4_check::SUPERBLOCK_DAMAGED) => {
             let Some(block) = ext4_superblock::find_backup(&volume.folder.image()) else {
                 return problem(format!(
-                    "It has no backup of its superblock, which e2fsck would need. Put a saved copy in the \
-                     place of {image}, or take that file to a tool for data recovery."
+                    "Copy {image} to another disk first. e2fsck needs a backup of the superblock, and no \
+                     backup was found. `debugfs -R 'rdump / FOLDER' {image}` may still copy the files out."
                 ));
             };
             format!("e2fsck -fy -B 4096 -b {block}")
