@@ -497,8 +497,9 @@ fn a_forced_pass_keeps_to_a_disruption_budget(namespace: &Namespace<'_>) -> Resu
     namespace.apply(&[workload("Deployment", &labelled(pod("web")), 1), budget])?;
     let before = namespace.await_ready(1)?;
 
-    // A day of uptime, as when Relight is installed on a node that is at work.
-    let run = "env RELIGHT_STATE_DIR=/run/forced/state RELIGHT_STATUS_DIR=/run/forced unshare --time --boottime 86400 pod-recovery run --run-dir /run/forced";
+    // A day of uptime, as when Relight is installed on a node that is at work. The node lacks
+    // CAP_SYS_TIME, and in a user namespace that covers this offset but not the clock.
+    let run = "env RELIGHT_STATE_DIR=/run/forced/state RELIGHT_STATUS_DIR=/run/forced unshare --map-root-user --time --boottime 86400 pod-recovery run --run-dir /run/forced";
     lab.try_sh(&format!("{run} --once"))?.expect(0, "first started long after this boot")?;
     lab.try_sh(&format!("{run} --once --boot-pass --dry-run"))?.expect(0, "would restart")?;
     lab.sh(&format!("systemd-run --collect -u forced {run} --boot-pass"))?;

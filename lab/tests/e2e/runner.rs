@@ -146,6 +146,9 @@ impl SharedNode {
     /// Starts those of `tests` that have not run yet. It stops at the first that fails.
     fn start_background(&mut self, lab: &Arc<Lab>, mut tests: Vec<Test>) {
         tests.retain(|test| !self.finished.contains_key(test.name));
+        if tests.is_empty() {
+            return;
+        }
         let lab = Arc::clone(lab);
         let run_all = move || {
             let mut results = Results::new();
