@@ -163,6 +163,7 @@ mod tests {
     use crate::pool::tests::fixture;
     use crate::pool::{Filesystem, VolumeId};
     use crate::volume::filesystem::needs_repair;
+    use crate::volume::image;
 
     /// Puts `newer` in the journal, as the content of `file`.
     const UNREPLAYED: &str = r#"printf 'newer%4091s' >block
