@@ -1,7 +1,5 @@
 //! The tasks that the provisioner can run.
 
-use std::mem::{Discriminant, discriminant};
-
 use k8s_openapi::api::core::v1::ObjectReference;
 
 use super::binding::{Binding, RelatedFacts};
@@ -36,8 +34,7 @@ pub enum Task {
 /// What a task is to achieve. If a subject's goal changes, its task is due at once.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Goal {
-    /// For a task whose goal depends only on its kind.
-    Kind(Discriminant<Task>),
+    Named(&'static str),
     Size(u64),
     Capacity(u64),
     Message(String),
@@ -64,17 +61,22 @@ impl Task {
 
     pub fn goal(&self) -> Goal {
         match self {
+            Self::Provision { .. } => Goal::Named("provision"),
+            Self::Reclaim(_) => Goal::Named("reclaim"),
             Self::SyncRecord(binding) => {
                 Goal::Version(binding.pv.resource_version.clone(), binding.related)
             }
+            Self::RemoveFinalizer(_) => Goal::Named("remove finalizer"),
+            Self::ResolveProvisional(..) => Goal::Named("resolve"),
             Self::RejectClaim { why, .. } | Self::HoldDeletion(_, why) => {
                 Goal::Message(why.clone())
             }
             Self::Grow { size, .. } => Goal::Size(*size),
-            Self::PublishCapacity(it) if it.state != CapacityState::Missing => {
-                Goal::Capacity(it.bytes)
+            Self::PublishCapacity(it) if it.state == CapacityState::Missing => {
+                Goal::Named("publish")
             }
-            _ => Goal::Kind(discriminant(self)),
+            Self::PublishCapacity(capacity) => Goal::Capacity(capacity.bytes),
+            Self::DeleteCapacity(_) => Goal::Named("withdraw"),
         }
     }
 }
