@@ -37,7 +37,7 @@ impl SafeMode {
         let mut problem = reporter.open_problems();
         let daemon = reporter.program();
         let message = format!(
-            "No volume, pod or folder is deleted for now, because of a mistake: {mistake}."
+            "{daemon} deletes no volume, pod or folder for now, because of a mistake: {mistake}."
         );
         let remedy = format!("Correct that, and {daemon} restarts by itself.");
         problem.set([Problem::error(CommonCode::InvalidSettings, daemon, message, remedy)]);

@@ -113,8 +113,11 @@ pub(super) fn needs_repair(volume: &Volume, filesystem: Filesystem, cause: &str)
         }
         _ => "e2fsck -fy".into(),
     };
-    problem(format!("Copy {image} to another disk first, because the repair may drop files."))
-        .with_command(format!("flock {image} {repair} {image}"))
+    problem(format!(
+        "Copy {image} to another disk first, because the repair may drop files. The pod starts by \
+         itself within two minutes of the repair."
+    ))
+    .with_command(format!("flock {image} {repair} {image}"))
 }
 
 fn may_be_damage(error: &io::Error) -> bool {

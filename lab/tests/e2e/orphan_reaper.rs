@@ -207,7 +207,9 @@ fn each_torn_file_crashes_the_kubelet_until_it_is_set_aside(
         // A stop that comes between two restarts does not reset their count.
         lab.sh("systemctl reset-failed kubelet; systemctl start kubelet")?;
         // It serves this only once it has read all its state.
-        wait::until("the kubelet is up", || lab.sh("ss -xl | grep ' /var/lib/kubelet/pod-resources/'"))?;
+        wait::until("the kubelet is up", || {
+            lab.sh("ss -xl | grep ' /var/lib/kubelet/pod-resources/'")
+        })?;
         lab.sh("test $(systemctl show kubelet -P NRestarts) = 0")?;
     }
     lab.sh(&format!(
