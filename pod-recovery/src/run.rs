@@ -74,11 +74,7 @@ pub async fn run(context: &Context, settings: Settings, run: Run) -> anyhow::Res
     if let Some(boots) = boots.filter(|_| context.is_service) {
         boots.stop(recorder::is_shutting_down());
     }
-    match result {
-        Some(result) => result,
-        None if flags.once => bail!("stopped before the pass was done"),
-        None => Ok(Outcome::Fine),
-    }
+    result.unwrap_or_else(|| Outcome::stopped(flags.once, "the pass was done"))
 }
 
 fn lock(folder: &Path) -> anyhow::Result<Lock> {
@@ -169,7 +165,7 @@ impl Watcher<'_> {
                 let is_busy = overview.has(&[PodState::Pending, PodState::Restarting]);
                 let all_ready = boot_pass::all_ready(ledger, &pods).map(|ready| ready && !is_busy);
                 boots.update(all_ready, time::uptime()?, Timestamp::now());
-                next_annotation = boots.annotate(credential, name, now).await;
+                next_annotation = boots.annotate(self.node, now).await;
             }
             pause = next_step.into_iter().chain(next_annotation).fold(LONGEST_PAUSE, Duration::min);
 

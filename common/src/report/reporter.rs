@@ -9,7 +9,7 @@ use std::time::SystemTime;
 use tokio::sync::watch;
 
 use super::OpenProblems;
-use super::history::Recorder;
+use super::history::{self, Recorder};
 use super::metrics::{Metrics, Timer};
 use crate::problem::{CommonCode, Problem};
 use crate::{systemd, text};
@@ -30,7 +30,6 @@ struct Shared {
 pub(crate) struct State {
     /// The problems that each [`OpenProblems`] holds, by its number. The oldest comes first.
     pub(super) open: BTreeMap<u64, Vec<Problem>>,
-    pub(super) last_number: u64,
     /// Whether the daemon has looked at everything once. Until then, "no problem" means nothing.
     pub(crate) has_passed: bool,
     /// Whether the API server has confirmed the node's name.
@@ -41,8 +40,7 @@ impl Reporter {
     /// A reporter that keeps its history of repairs in `state_folder`.
     pub(crate) fn new(program: &str, state_folder: &Path, metrics: Option<Metrics>) -> Self {
         let state = watch::Sender::<State>::default();
-        let notify = state.clone();
-        let history = Recorder::new(state_folder, program, move || notify.send_modify(|_| {}));
+        let history = Recorder::new(history::path(state_folder, program), state.clone());
         Self(Arc::new(Shared { program: program.into(), metrics, history: Some(history), state }))
     }
 

@@ -163,6 +163,7 @@ mod tests {
     use crate::pool::tests::fixture;
     use crate::pool::{Filesystem, VolumeId};
     use crate::volume::filesystem::needs_repair;
+    use crate::volume::image;
 
     /// Puts `newer` in the journal, as the content of `file`.
     const UNREPLAYED: &str = r#"printf 'newer%4091s' >block
@@ -224,6 +225,11 @@ mod tests {
             assert_eq!(check(&volume).unwrap(), None);
             assert_eq!(sh(&volume, "debugfs -R 'cat file' image"), "older");
         }
+
+        sh(&volume, "rm image; truncate -s 512M image");
+        image::format(&volume.folder.image(), Filesystem::Ext4).unwrap();
+        sh(&volume, "dd if=/dev/zero of=image bs=4k seek=32768 count=1 conv=notrunc");
+        assert!(advice().command.unwrap().contains("-b 98304"));
     }
 
     /// If a crash interrupted the undo, old blocks would be left beside an empty journal.
