@@ -60,8 +60,8 @@ JSON
   rm -r "$dir" "$layout"
 }
 
-# Prints an image as an OCI archive. Any name but busybox and postgres gives an image with 100 files in /files, each of
-# which holds the image's name and its own number.
+# Prints an image as an OCI archive. The image "large" has 500 MiB of random data. Any other name but busybox and
+# postgres gives an image with 100 files in /files, each of which holds the image's name and its own number.
 print_image() { # NAME
   [[ $1 =~ ^[a-z0-9]+$ ]] || die "an image's name is lower-case letters and digits"
   local dir file
@@ -71,6 +71,7 @@ print_image() { # NAME
   case $1 in
     busybox) ;;
     postgres) add_postgres "$dir" ;;
+    large) mkdir "$dir/large" && for file in {001..500}; do head -c 1M /dev/urandom >"$dir/large/$file"; done ;;
     *) mkdir "$dir/files" && for file in {001..100}; do echo "$1 $file" >"$dir/files/$file"; done ;;
   esac
   # The runtime expects the name in full.

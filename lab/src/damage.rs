@@ -4,9 +4,10 @@ use anyhow::{Result, ensure};
 
 use crate::Lab;
 
-/// This and the next two are shell patterns, relative to the root of the node's disk.
+/// This and the next three are shell patterns, relative to the root of the node's disk.
 pub const CNI_RESULTS: &str = "var/lib/cni/results/*";
 pub const CNI_LEASES: &str = "var/lib/cni/networks/*/10.*";
+pub const PROGRAM_IN_LAYERS: &str = "var/lib/containerd/*.overlayfs/snapshots/*/fs/bin/busybox";
 pub const CPU_MANAGER_STATE: &str = "var/lib/kubelet/cpu_manager_state";
 
 /// Empties the files that match, and returns their paths. Each pattern has to match something.

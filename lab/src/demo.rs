@@ -7,10 +7,11 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use serde_json::Value;
 
-use crate::damage::{self, CNI_LEASES};
+use crate::damage::{self, CNI_LEASES, PROGRAM_IN_LAYERS};
 use crate::database::Database;
-use crate::manifests::{pod, workload};
-use crate::{CLOCK_GUARD, DAEMONS, Lab, Namespace, wait};
+use crate::images::{NewImage, Source};
+use crate::manifests::workload;
+use crate::{Lab, Namespace, wait};
 
 const WEB_PODS: usize = 4;
 /// A cut does no damage if the kernel has just written the files out, so the demo may need several.
@@ -49,15 +50,23 @@ pub fn run(namespace: &Namespace<'_>, narrator: &Narrator) -> Result<()> {
     let database = Database::start(namespace)?;
     narrator.show(&namespace.kubectl("get pods,pvc")?);
 
-    cut_while_pods_start(namespace, &database, narrator)?;
+    let image = cut_after_an_image_arrives(namespace, &database, narrator)?;
     let disk = Lab::stage()?.with_file_name("demo-disk.img");
     lab.save_disk(&disk)?;
 
     narrator.step("Booting WITHOUT Relight");
-    boot(namespace, &[DAEMONS.as_slice(), &[CLOCK_GUARD]].concat(), narrator)?;
-    narrator.show(
-        "PostgreSQL waits here only because its volume's driver is one of Relight's daemons.",
-    );
+    lab.boot_without(&Lab::relight_units())?;
+    let log = wait::until("each web pod has failed", || {
+        let log = namespace.kubectl("logs -l app=web --tail=1 --request-timeout=10s")?;
+        ensure!(log.matches("exec format error").count() == WEB_PODS, "they log {log:?}");
+        Ok(log)
+    })?;
+    narrator.show(&namespace.kubectl("get pods")?);
+    narrator.show(&format!(
+        "The web pods are stuck for good. Each logs: {}",
+        log.lines().next().unwrap_or_default()
+    ));
+    narrator.show("PostgreSQL waits only because its volume's driver is one of Relight's daemons.");
     // The runtime finds an address to free by the sandbox ID in its file, so it never frees one
     // whose file is empty.
     let leaked = reserved_addresses(lab, "-empty")?;
@@ -71,7 +80,15 @@ pub fn run(namespace: &Namespace<'_>, narrator: &Narrator) -> Result<()> {
     lab.cut()?;
     lab.restore_disk(&disk)?;
     fs_err::remove_file(disk)?;
-    boot(namespace, &[], narrator)?;
+    let powered_on = Instant::now();
+    lab.boot()?;
+    wait::until("the pods are Ready, and have their image's files", || {
+        namespace.ready_pods(WEB_PODS + 1)?;
+        image.check(namespace, "deployment/web")
+    })?;
+    narrator.show(&format!("{} s after power-on:", powered_on.elapsed().as_secs()));
+    narrator.show(&namespace.kubectl("get pods")?);
+    narrator.show("The image is whole again, with no registry.");
     wait::until("just the pods' addresses are reserved", || {
         let pods = namespace.ready_pods(WEB_PODS + 1)?;
         let reserved = reserved_addresses(lab, "")?;
@@ -85,36 +102,42 @@ pub fn run(namespace: &Namespace<'_>, narrator: &Narrator) -> Result<()> {
     narrator
         .show(&format!("PostgreSQL has all {} rows that it had committed.", database.committed()));
 
-    narrator.step("What Relight removed in this boot");
-    let removals = lab.sh("journalctl -qb -o cat RELIGHT_ACTION=remove")?;
-    removals.lines().for_each(|line| narrator.show(line));
+    narrator.step("What Relight repaired in this boot");
+    let repairs = "journalctl -qb -o cat RELIGHT_ACTION=unpack RELIGHT_ACTION=remove";
+    narrator.show(&lab.sh(repairs)?);
     Ok(())
 }
 
-/// Cuts the power until a cut leaves an address's file empty. The node is off afterwards.
-fn cut_while_pods_start(
+/// Cuts the power until a cut leaves both an image's files and an address's file empty. The node is
+/// off afterwards.
+fn cut_after_an_image_arrives(
     namespace: &Namespace<'_>,
     database: &Database<'_>,
     narrator: &Narrator,
-) -> Result<()> {
+) -> Result<NewImage> {
     let lab = namespace.lab;
-    for _ in 0..MAX_CUTS {
-        narrator.step(
-            "Cutting the power while rows are being committed, just as new pods have started",
-        );
+    for attempt in 1..=MAX_CUTS {
+        narrator.step("Importing an image, starting its pods, and cutting the power while rows are being committed");
+        let image = NewImage::prepare(lab, &format!("web{attempt}"), Source::Import)?;
+        lab.sh("systemctl stop runtime-recovery")?;
+        narrator.show("runtime-recovery would sync the image at once. It is stopped, so that the cut does what it does on a stock node.");
         database.during(50, || {
-            namespace.apply(&[workload("Deployment", &pod("web"), WEB_PODS.try_into()?)])?;
+            lab.sh(&image.import().unwrap_or_default())?;
+            namespace.apply(&[workload("Deployment", &image.pod("web"), WEB_PODS.try_into()?)])?;
             await_web(namespace)?;
             lab.cut()
         })?;
-        let torn = damage::find_empty(lab, &[CNI_LEASES])?;
-        narrator.show(&format!("The cut has left {} records of pod addresses empty.", torn.len()));
-        narrator.show(&torn.join("\n"));
-        if !torn.is_empty() {
-            return Ok(());
+        let programs = damage::find_empty(lab, &[PROGRAM_IN_LAYERS])?;
+        let leases = damage::find_empty(lab, &[CNI_LEASES])?;
+        if !programs.is_empty() && !leases.is_empty() {
+            narrator.show("The cut has left these empty, among others:");
+            narrator.show(&[programs, leases].concat().join("\n"));
+            NewImage::remove_sources(lab)?;
+            return Ok(image);
         }
+        narrator.show("The kernel had just written the files out.");
         lab.boot()?;
-        wait::until("the pods are back", || namespace.ready_pods(WEB_PODS + 1))?;
+        namespace.await_ready(WEB_PODS + 1)?;
         namespace.kubectl("delete deployment/web --cascade=foreground")?;
     }
     anyhow::bail!("{MAX_CUTS} cuts have done no damage, so there is nothing to show")
@@ -126,18 +149,6 @@ fn await_web(namespace: &Namespace<'_>) -> Result<Vec<Value>> {
         ensure!(pods.len() == WEB_PODS, "there are {}", pods.len());
         namespace.check_ready(&pods).map(|()| pods)
     })
-}
-
-fn boot(namespace: &Namespace<'_>, masked: &[&str], narrator: &Narrator) -> Result<()> {
-    let (lab, powered_on) = (namespace.lab, Instant::now());
-    lab.boot_without(masked)?;
-    await_web(namespace)?;
-    if masked.is_empty() {
-        namespace.await_ready(WEB_PODS + 1)?;
-    }
-    narrator.show(&format!("{} s after power-on:", powered_on.elapsed().as_secs()));
-    narrator.show(&namespace.kubectl("get pods")?);
-    Ok(())
 }
 
 /// The reserved pod addresses whose file matches `test`, which is an expression for `find`.

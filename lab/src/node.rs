@@ -200,6 +200,11 @@ impl Lab {
         lab(&["cut"]).map(drop)
     }
 
+    /// Runs `script` on the node, and cuts the power the moment that it ends.
+    pub fn cut_after(&self, script: &str) -> Result<()> {
+        lab(&["cut-after", "sh", "-ec", script]).map(drop)
+    }
+
     /// With the node off, runs `script` in the root folder of its disk.
     pub fn on_disk(&self, script: &str) -> Result<String> {
         lab(&["disk", "sh", "-ec", script])
@@ -212,6 +217,11 @@ impl Lab {
     /// Boots with `units` masked, for this one boot.
     pub fn boot_without(&self, units: &[&str]) -> Result<()> {
         lab(&[&["boot"], units].concat()).map(drop)
+    }
+
+    /// The units to mask for a boot without Relight.
+    pub fn relight_units() -> Vec<&'static str> {
+        [DAEMONS.as_slice(), &[CLOCK_GUARD]].concat()
     }
 
     /// Unmasks the units that were masked for this boot, and starts `units`.

@@ -8,10 +8,10 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 
 use super::checks::Check;
-use super::images::Source;
 use super::node::Node;
 use super::on_new_node;
 use super::plan::{Fault, Moment, Owner, Plan};
+use crate::images::Source;
 use crate::{NodeKind, wait};
 
 /// A cut does not tear a file every time, so a control may need several rounds.

@@ -9,9 +9,9 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use super::etcd_load::{self, Acknowledged};
-use super::images::Source;
 use super::load::{LABELLED, Load, VENDOR_UNIT};
 use super::plan::{Fault, Moment, Plan};
+use crate::images::Source;
 use crate::vendor::{self, Vendor};
 use crate::{Lab, NodeKind, SCRIPT, wait};
 

@@ -6,10 +6,10 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use super::images::{NewImage, Source};
 use super::plan::{Owner, Plan};
 use super::requests::{Request, Requests};
 use crate::database::{self, Database};
+use crate::images::{NewImage, Source};
 use crate::manifests::{
     KVM, OPEN_KVM, asking_for, claim_of_kind, labelled, pod, unprivileged, using_kind, with,
     workload,
@@ -129,7 +129,7 @@ impl<'a> Load<'a> {
         let (mut pod, mut objects, mut file) = (pod(&name), Vec::new(), None);
         if let Some(image) = &image {
             pod = with(pod, "spec.containers.0.image", json!(image.reference()));
-            image.import().into_iter().for_each(|import| self.request(import));
+            image.import().into_iter().for_each(|import| self.request(Request::OnNode(import)));
         }
         if self.has_relight {
             let (_, size, _) =

@@ -8,7 +8,6 @@ mod checks;
 pub mod controls;
 mod etcd_load;
 mod exits;
-mod images;
 mod inject;
 mod load;
 mod node;

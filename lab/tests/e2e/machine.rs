@@ -7,14 +7,14 @@ use relight_lab::demo::{self, Narrator};
 use relight_lab::{CLOCK_GUARD, DAEMONS, Lab, Namespace, wait};
 
 crate::runner::tests! {
-    OnMachine: the_demo_keeps_its_rows_and_addresses_and_raises_no_false_alarm;
+    OnMachine: the_demo_keeps_its_image_rows_and_addresses_and_raises_no_false_alarm;
     LastOnMachine: a_boot_can_be_cut_and_the_clock_set_back;
 }
 
 /// How far back the lab sets the clock, in seconds. It is well before the last save, whenever that was.
 const BEHIND: u64 = 3600;
 
-fn the_demo_keeps_its_rows_and_addresses_and_raises_no_false_alarm(
+fn the_demo_keeps_its_image_rows_and_addresses_and_raises_no_false_alarm(
     namespace: &Namespace<'_>,
 ) -> Result<()> {
     let lab = namespace.lab;
@@ -36,7 +36,7 @@ fn the_demo_keeps_its_rows_and_addresses_and_raises_no_false_alarm(
     let is_due = |reason: &str| {
         ["kubelet-asked", "csi-call", "dead-socket", "cni-lease", "cni-result", "volume-record"]
             .contains(&reason)
-            || reason == "new-layer"
+            || ["new-layer", "damaged-layer"].contains(&reason)
     };
     ensure!(reasons.lines().count() > 0 && reasons.lines().all(is_due), "{reasons}");
     Ok(())
@@ -116,9 +116,13 @@ fn check_that_saves_follow_the_clock(lab: &Lab) -> Result<()> {
     // A start may join a save that is under way, so only the second is sure to see the new time.
     let save = "systemctl start clock-guard-save; systemctl start clock-guard-save";
     lab.sh(&format!("date -s @{right}; {save}"))?;
-    ensure!(saved()? >= ahead, "a clock that is not synchronised has lowered the saved time");
+    ensure!((right..ahead).contains(&saved()?), "the date that was corrected has stuck");
+
+    let behind = right - 24 * 3600;
+    lab.sh(&format!("date -s @{behind}; {save}"))?;
+    ensure!(saved()? >= right, "a clock that is not synchronised has lowered the saved time");
     lab.try_sh("clock-guard status")?.expect(3, "ClockBehind")?;
     lab.sh(&format!("{SYNCHRONIZE}; {save}"))?;
-    ensure!((right..ahead).contains(&saved()?), "the date that was wrongly ahead has stuck");
+    ensure!(saved()? < right, "a clock that is synchronised has not lowered the saved time");
     lab.try_sh("clock-guard repairs")?.expect(0, "since the clock is synchronised").map(drop)
 }

@@ -6,7 +6,9 @@
     reason = "indexing JSON gives null, and this is no daemon"
 )]
 
+mod damage;
 mod devices;
+mod images;
 mod orphans;
 mod plugins;
 mod recovery;
@@ -39,6 +41,12 @@ const ALL: &[(&str, NodeKind, Benchmark)] = &[
     ("reaper-boot", NodeKind::Namespace, orphans::boot_and_memory),
     ("recovery-mix", NodeKind::Namespace, recovery::mix),
     ("recovery-memory", NodeKind::Namespace, recovery::memory),
+    ("images-cuts-relight", NodeKind::Machine, images::cuts),
+    ("images-cuts-stock", NodeKind::Machine, images::cuts_on_stock),
+    ("images-mend", NodeKind::Machine, images::mend_and_memory),
+    ("images-boot", NodeKind::Machine, images::boot),
+    ("damage-relight", NodeKind::Machine, damage::with_relight),
+    ("damage-stock", NodeKind::Machine, damage::on_stock),
     ("together-idle", NodeKind::Namespace, together::idle),
     ("together-boot", NodeKind::Namespace, together::boot),
     ("scale-volumes", NodeKind::Namespace, scale::volumes),
@@ -68,6 +76,11 @@ fn on_new_node(name: &str, kind: NodeKind, benchmark: Benchmark) -> Result<()> {
         let evidence = lab.save_evidence(name)?;
         Err(error.context(format!("the node's journal is in {}", evidence.display())))
     })
+}
+
+/// How often to repeat a trial: `ROUNDS`, if that is set.
+fn rounds(default: usize) -> Result<usize> {
+    std::env::var("ROUNDS").map_or(Ok(default), |it| it.parse().context("ROUNDS is not a number"))
 }
 
 /// The path of another of the lab's executables, which are built beside this one.

@@ -1,4 +1,4 @@
-//! Benchmarks of all five daemons together: memory, processor time, API requests and added boot
+//! Benchmarks of all the daemons together: memory, processor time, API requests and added boot
 //! time.
 
 use std::collections::BTreeMap;
@@ -50,7 +50,7 @@ pub fn idle(namespace: &Namespace<'_>) -> Result<()> {
         let share = |at: usize| {
             100.0 * (now[at].seconds - before[at].seconds) / started.elapsed().as_secs_f64()
         };
-        loads.push([0, 1, 2, 3, 4].map(share));
+        loads.push((0..DAEMONS.len()).map(share).collect::<Vec<_>>());
         samples.push(now);
     }
     for (at, daemon) in DAEMONS.iter().enumerate() {
@@ -63,13 +63,16 @@ pub fn idle(namespace: &Namespace<'_>) -> Result<()> {
     let total = |field: fn(&Usage) -> f64| {
         spread::of(samples.iter().map(|all| all.iter().map(field).sum()))
     };
-    println!("  all five, MiB: {}", total(|usage| usage.resident));
+    println!("  all daemons, MiB: {}", total(|usage| usage.resident));
     println!(
         "    with shared pages divided among their users: {}",
         total(|usage| usage.proportional)
     );
     println!("    baseline, the kubelet: {:.2}", Usage::of(lab, "kubelet")?.resident);
-    println!("  all five, % of a core: {}", spread::of(loads.iter().map(|load| load.iter().sum())));
+    println!(
+        "  all daemons, % of a core: {}",
+        spread::of(loads.iter().map(|load| load.iter().sum()))
+    );
     print_requests("in ten idle minutes", &mut audit)?;
     for resource in ["pods", "nodes", "persistentvolumes", "persistentvolumeclaims"] {
         let list = lab.kubectl(&format!("get --raw /api/v1/{resource}"))?;
@@ -129,7 +132,10 @@ pub fn boot(namespace: &Namespace<'_>) -> Result<()> {
         "  from systemd's start to the kubelet's, s: {}",
         spread::of(pairs.iter().map(|pair| pair.1))
     );
-    println!("    baseline, with the five masked: {}", spread::of(pairs.iter().map(|pair| pair.0)));
+    println!(
+        "    baseline, with the daemons masked: {}",
+        spread::of(pairs.iter().map(|pair| pair.0))
+    );
     println!("    added: {}", spread::of(pairs.iter().map(|pair| pair.1 - pair.0)));
     Ok(())
 }

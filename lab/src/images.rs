@@ -2,8 +2,9 @@
 //! a pull from a registry.
 
 use anyhow::{Result, ensure};
+use serde_json::Value;
 
-use super::requests::Request;
+use crate::manifests::{pod, with};
 use crate::{Lab, Namespace};
 
 const FOLDER: &str = "/var/lib/lab-images";
@@ -54,10 +55,20 @@ impl NewImage {
         }
     }
 
-    /// The request that imports the image, or `None` if the kubelet pulls it.
-    pub fn import(&self) -> Option<Request> {
-        let script = format!("ctr -n k8s.io images import {FOLDER}/{}.tar", self.name);
-        (self.source == Source::Import).then_some(Request::OnNode(script))
+    /// The command that imports the image on the node, or `None` if the kubelet pulls it.
+    pub fn import(&self) -> Option<String> {
+        let command = format!("ctr -n k8s.io images import {FOLDER}/{}.tar", self.name);
+        (self.source == Source::Import).then_some(command)
+    }
+
+    /// A pod that runs the image.
+    pub fn pod(&self, name: &str) -> Value {
+        with(pod(name), "spec.containers.0.image", self.reference().into())
+    }
+
+    /// With the node off, removes the archives and the registry's files, as if the site had gone offline.
+    pub fn remove_sources(lab: &Lab) -> Result<()> {
+        lab.on_disk(&format!("rm -rf .{FOLDER}/*.tar .{FOLDER}/v2")).map(drop)
     }
 
     /// Fails unless `pod` sees the files that `lab image` put in the image. A pod can start without

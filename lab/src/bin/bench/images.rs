@@ -1,0 +1,112 @@
+//! Benchmarks of runtime-recovery on the machine: cuts just after an image has arrived, the time of a
+//! repair, its memory, and its share of a boot.
+
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use relight_lab::images::{NewImage, Source};
+use relight_lab::{Lab, Namespace, damage, spread, wait};
+
+use crate::usage::Usage;
+
+const UNIT: &str = "runtime-recovery";
+const TIME_TO_RECOVER: Duration = Duration::from_secs(120);
+
+pub fn cuts_on_stock(namespace: &Namespace<'_>) -> Result<()> {
+    namespace.lab.sh(&format!("systemctl disable --now {}", Lab::relight_units().join(" ")))?;
+    cuts(namespace)
+}
+
+/// Imports and pulls take turns. Every other pair of cuts comes the moment that the runtime lists the
+/// image, and the rest up to 10 s later.
+pub fn cuts(namespace: &Namespace<'_>) -> Result<()> {
+    let (lab, rounds) = (namespace.lab, crate::rounds(30)?);
+    let (mut random, mut passed) = (fastrand::Rng::with_seed(1), 0);
+    for round in 0..rounds {
+        let (name, source) = (format!("new{round}"), [Source::Import, Source::Pull][round % 2]);
+        let image = NewImage::prepare(lab, &name, source)?;
+        let delay_ms = if round % 4 < 2 { 0 } else { random.u32(..10_000) };
+        namespace.apply(&[image.pod(&name)])?;
+        let until_listed = format!(
+            "until ctr -n k8s.io images list -q | grep -q {}; do :; done",
+            image.reference()
+        );
+        let arrive = image.import().unwrap_or(until_listed);
+        lab.cut_after(&format!("{arrive}; sleep {delay_ms}e-3"))?;
+        NewImage::remove_sources(lab)?;
+        let empty = damage::find_empty(lab, &[damage::PROGRAM_IN_LAYERS])?.len();
+        lab.boot()?;
+        let result = wait::within(TIME_TO_RECOVER, "the pod has its files", || {
+            namespace.ready_pods(1)?;
+            image.check(namespace, &name)
+        });
+        let verdict = if result.is_ok() { "whole" } else { "BROKEN" };
+        println!("  {source:?}, cut after {delay_ms} ms: {empty} layers were empty; {verdict}");
+        passed += usize::from(result.is_ok());
+        namespace.clear()?;
+    }
+    println!("  Ready, with the image's files: {passed} of {rounds}");
+    Ok(())
+}
+
+pub fn mend_and_memory(Namespace { lab, .. }: &Namespace<'_>) -> Result<()> {
+    println!("  idle memory, MiB: {:.2}", Usage::of(lab, UNIT)?.resident);
+    lab.put_image("large", "/root/large.tar")?;
+    lab.sh(&format!("systemctl stop {UNIT} kubelet"))?;
+    let time = |script: &str| -> Result<f64> {
+        let started = Instant::now();
+        lab.sh(script).map(|_| started.elapsed().as_secs_f64())
+    };
+    let mut samples = Vec::new();
+    for _ in 0..crate::rounds(3)? {
+        let digest = lab
+            .sh("ctr -n k8s.io images import --local --no-unpack /root/large.tar; sync -f /
+             ctr -n k8s.io images list | awk '/lab.large/ { print $3 }'")?;
+        let unpack = time(&format!("ctr -n k8s.io snapshots unpack {digest}"))?;
+        let sync = time("sync -f /")?;
+        // The damage is at the very end of one file, and only a reboot makes the layer suspect.
+        lab.sh(r#"for file in /var/lib/containerd/*.overlayfs/snapshots/*/fs/large/500; do truncate -s -1 $file; done
+                  sed -i 's/"bootId": "[^"]*"/"bootId": "earlier"/' /var/lib/relight-state/runtime-recovery/layers.json
+                  sync -f /; echo 3 >/proc/sys/vm/drop_caches"#)?;
+        let mend = time(&format!("{UNIT} run --once"))?;
+        lab.try_sh(&format!("{UNIT} status"))?.expect(0, "1 mended")?;
+        samples.push((unpack, sync, mend));
+        lab.sh(&format!(
+            "ctr -n k8s.io images rm --sync $(ctr -n k8s.io images list | awk '/{digest}/ {{ print $1 }}'); {UNIT} run --once"
+        ))?;
+    }
+    println!("  a repair of 500 MiB, s: {}", spread::of(samples.iter().map(|it| it.2)));
+    println!("    its first unpacking, s: {}", spread::of(samples.iter().map(|it| it.0)));
+    println!(
+        "    the sync which that leaves out, s: {}",
+        spread::of(samples.iter().map(|it| it.1))
+    );
+    println!("    repair / unpacking: {}", spread::of(samples.iter().map(|it| it.2 / it.0)));
+    Ok(())
+}
+
+/// How long the two units take at a boot with nothing to mend. The kubelet waits for both.
+pub fn boot(Namespace { lab, .. }: &Namespace<'_>) -> Result<()> {
+    (1..=100).try_for_each(|number| lab.import_image(&format!("image{number}")))?;
+    lab.sh(&format!("{UNIT} run --once"))?;
+    let time = |unit: &str| -> Result<f64> {
+        let stamp = |name| lab.sh(&format!("systemctl show {unit} -P {name}TimestampMonotonic"));
+        let (start, end) = (stamp("InactiveExit")?, stamp("ActiveEnter")?);
+        ensure!(end != "0", "{unit} has not started");
+        Ok((end.parse::<f64>()? - start.parse::<f64>()?) / 1e6)
+    };
+    let mut samples = Vec::new();
+    for _ in 0..crate::rounds(5)? {
+        lab.power_cycle()?;
+        // Asking sooner would take processor time from the boot.
+        sleep(Duration::from_secs(15));
+        wait::until("the kubelet runs", || lab.sh("systemctl is-active kubelet"))?;
+        samples.push((time(&format!("{UNIT}-databases"))?, time(UNIT)?, time("containerd")?));
+    }
+    println!("  the check of the databases, s: {}", spread::of(samples.iter().map(|it| it.0)));
+    println!("  the check of the layers, s: {}", spread::of(samples.iter().map(|it| it.1)));
+    println!("    baseline, containerd's own start: {}", spread::of(samples.iter().map(|it| it.2)));
+    println!("  idle memory with 100 images, MiB: {:.2}", Usage::of(lab, UNIT)?.resident);
+    Ok(())
+}
