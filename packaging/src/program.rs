@@ -12,7 +12,7 @@ pub struct Program {
 
 impl Program {
     /// In the order in which the manual lists them.
-    pub fn all() -> [Self; 7] {
+    pub fn all() -> [Self; 8] {
         [
             Self { command: relight::Cli::command(), codes: relight::Code::catalog() },
             Self::daemon::<clock_guard::Cli>(),

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use common::disk::{durable, small_file};
+use common::disk::small_file;
 use ring::digest::{Context, Digest, SHA256, digest};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -70,38 +70,32 @@ impl Blobs {
         is_valid.then(|| self.0.join("sha256").join(hex))
     }
 
-    /// Whether the blob is there, and has the content that its digest says.
-    pub fn is_whole(&self, digest: &str) -> io::Result<bool> {
-        let Some(path) = self.path(digest) else { return Ok(false) };
-        Ok(durable::missing_is_fine(digest_of_file(&path))?.is_some_and(|found| found == digest))
+    /// Whether the blob is there, can be read, and has the content that its digest says.
+    pub fn is_whole(&self, digest: &str) -> bool {
+        self.path(digest).is_some_and(|path| digest_of_file(&path).is_ok_and(|it| it == digest))
     }
 
-    /// The manifests of the image `target`, without those that are missing or damaged.
+    /// The manifests of the image `target`, without those that are missing, unreadable or damaged.
     ///
     /// Missing ones are normal: a pull fetches only those for the node's own platform.
-    pub fn manifests(&self, target: &Descriptor) -> io::Result<Vec<Manifest>> {
+    pub fn manifests(&self, target: &Descriptor) -> Vec<Manifest> {
         let (mut manifests, mut seen) = (Vec::new(), BTreeSet::new());
         let mut pending = vec![target.digest.clone()];
         while let Some(digest) = pending.pop() {
-            let Some(document) = self.read_json::<Document>(&digest)? else { continue };
+            let Some(document) = self.read_json::<Document>(&digest) else { continue };
             let children = document.manifests.into_iter().map(|manifest| manifest.digest);
             pending.extend(children.filter(|digest| seen.insert(digest.clone())));
-            if let Some(config) = self.read_json::<Config>(&document.config.digest)? {
+            if let Some(config) = self.read_json::<Config>(&document.config.digest) {
                 let layers = chain(config.rootfs.diff_ids, document.layers);
                 manifests.push(Manifest { architecture: config.architecture, layers });
             }
         }
-        Ok(manifests)
+        manifests
     }
 
-    fn read_json<T: DeserializeOwned>(&self, digest: &str) -> io::Result<Option<T>> {
-        let Some(path) = self.path(digest) else { return Ok(None) };
-        let content = match small_file::read(&path, JSON_SIZE_LIMIT) {
-            Err(error) if error.kind() == io::ErrorKind::FileTooLarge => None,
-            result => durable::missing_is_fine(result)?,
-        };
-        let whole = content.filter(|content| digest_of(content) == digest);
-        Ok(whole.and_then(|content| serde_json::from_slice(&content).ok()))
+    fn read_json<T: DeserializeOwned>(&self, digest: &str) -> Option<T> {
+        let content = small_file::read(&self.path(digest)?, JSON_SIZE_LIMIT).ok()?;
+        serde_json::from_slice(&content).ok().filter(|_| digest_of(&content) == digest)
     }
 }
 

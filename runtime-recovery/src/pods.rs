@@ -46,23 +46,25 @@ impl Cri {
         let exited: BTreeSet<_> = exited.map(|container| container.id).collect();
         let mut failed = Vec::new();
         for id in exited.difference(seen) {
-            let request = ContainerStatusRequest { container_id: id.clone() };
-            match call(self.0.clone().container_status(request)).await {
-                Ok(answer) => {
-                    failed.extend(answer.status.filter(failed_to_start).map(|_| id.clone()))
-                }
-                error => ignoring(tonic::Code::NotFound, error)?,
+            if self.status(id).await?.is_some_and(|status| failed_to_start(&status)) {
+                failed.push(id.clone());
             }
         }
         *seen = exited;
         Ok(failed)
     }
 
-    /// The running pods that have one of these containers. One that has exited counts too: an init
-    /// container may have run an empty script, with success.
+    /// The running pods that have one of these containers.
+    ///
+    /// One that has failed does not count, since the kubelet's next try gets the mended layer. One that has
+    /// succeeded does: an init container may have run an empty script.
     pub async fn pods_with(&self, ids: &BTreeSet<String>) -> Result<Vec<Pod>> {
-        let affected = self.containers().await?.into_iter().filter(|it| ids.contains(&it.id));
-        let affected: BTreeSet<_> = affected.map(|container| container.pod_sandbox_id).collect();
+        let mut affected = BTreeSet::new();
+        for container in self.containers().await?.into_iter().filter(|it| ids.contains(&it.id)) {
+            if self.status(&container.id).await?.is_some_and(|status| status.exit_code == 0) {
+                affected.insert(container.pod_sandbox_id);
+            }
+        }
         if affected.is_empty() {
             return Ok(Vec::new());
         }
@@ -101,6 +103,14 @@ impl Cri {
         ignoring(tonic::Code::NotFound, within(limit, self.0.clone().stop_container(request)).await)
     }
 
+    async fn status(&self, id: &str) -> Result<Option<ContainerStatus>> {
+        let request = ContainerStatusRequest { container_id: id.into() };
+        match call(self.0.clone().container_status(request)).await {
+            Err(error) if error.code == tonic::Code::NotFound => Ok(None),
+            answer => Ok(answer?.status),
+        }
+    }
+
     async fn containers(&self) -> Result<Vec<Container>> {
         match call(self.0.clone().list_containers(ListContainersRequest { filter: None })).await {
             // A containerd whose CRI service is off has no pods.
@@ -111,8 +121,9 @@ impl Cri {
 }
 
 fn failed_to_start(status: &ContainerStatus) -> bool {
-    let ran_for = u64::try_from(status.finished_at.saturating_sub(status.started_at));
-    let was_brief = ran_for.is_ok_and(|nanoseconds| Duration::from_nanos(nanoseconds) < START_TIME);
+    // containerd can record a quick exit before it records the start.
+    let ran_for = u64::try_from(status.finished_at.saturating_sub(status.started_at)).unwrap_or(0);
+    let was_brief = Duration::from_nanos(ran_for) < START_TIME;
     // After a reboot, every container that ran before it has the reason "Unknown".
     status.exit_code != 0 && status.reason != "Unknown" && (status.started_at == 0 || was_brief)
 }
@@ -134,6 +145,7 @@ mod tests {
         };
         assert!(failed(0, 500, 128, "StartError"));
         assert!(failed(500, 501, 255, "Error"));
+        assert!(failed(501, 500, 255, "Error"));
         assert!(!failed(500, 501, 0, "Completed"));
         assert!(!failed(500, 600, 1, "Error"));
         assert!(!failed(500, 501, 255, "Unknown"));

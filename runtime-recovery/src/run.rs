@@ -50,8 +50,8 @@ pub async fn run(
     };
     if flags.once {
         let scope = if all { Scope::All } else { Scope::Retry };
-        let stopped = || anyhow::bail!("stopped before the pass was complete");
-        return stop.or(runner.once(scope)).await.unwrap_or_else(stopped);
+        let result = stop.or(runner.once(scope)).await;
+        return result.unwrap_or_else(|| Outcome::stopped(true, "the pass was done"));
     }
     let credential = Credential::new(&context.reporter, &settings.api.kubeconfig);
     api::report_on_node(context, &credential, &settings.node.resolve()?);
@@ -193,27 +193,25 @@ impl Runner<'_> {
     ) -> anyhow::Result<Vec<Problem>> {
         let _lock = lock(containerd).await?;
         let containers = containerd.containers().await?;
-        let mut problems = Vec::new();
         let restored = if self.dry_run {
             Ok(())
         } else {
             databases::restore_images(containerd, &self.context.reporter).await
         };
-        if containers.is_empty() || containers.iter().any(|it| it.snapshotter == SNAPSHOTTER) {
-            problems = self.layers.pass(containerd, &containers, scope).await?;
+        let is_supported =
+            containers.is_empty() || containers.iter().any(|it| it.snapshotter == SNAPSHOTTER);
+        let checked = if is_supported {
+            self.layers.pass(containerd, &containers, scope).await
         } else {
-            problems.push(containerd::unsupported(
-                &containerd.socket,
-                "The containers do not use overlayfs",
-            ));
-        }
-        // A restore that keeps failing must not keep layers from being synced.
+            let why = "The containers do not use overlayfs";
+            Ok(vec![containerd::unsupported(&containerd.socket, why)])
+        };
+        // The errors come last, so that the layers and the databases are each protected if the other fails.
         restored?;
         if !self.dry_run {
             Inventory::save(containerd, &containers).await?;
         }
-        problems.extend(databases::reminder(&containerd.paths));
-        Ok(problems)
+        Ok(checked?.into_iter().chain(databases::reminder(&containerd.paths)).collect())
     }
 }
 

@@ -58,7 +58,7 @@ async fn report(containerd: &Containerd) -> anyhow::Result<Report<Item>> {
     let mut record =
         Record::read().with_context(|| format!("cannot read {}", Record::path().display()))?;
     record.update(&Boot::now()?.id, Snapshots::list(containerd).await?.layers());
-    let origins = catalog::origins(&containerd.paths.blobs(), &containerd.images().await?)?;
+    let origins = catalog::origins(&containerd.paths.blobs(), &containerd.images().await?);
     let mut layers: Vec<_> = record.layers.iter().collect();
     // The list can be long, so what matters comes last, next to the summary.
     layers.sort_by_key(|(_, entry)| {

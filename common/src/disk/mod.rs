@@ -22,8 +22,12 @@ pub fn state_folder() -> PathBuf {
 ///
 /// It is on a tmpfs, so it can be written when the disk is full. A second copy of a daemon, as in a
 /// test, needs a folder of its own, or it overwrites the notes of the first.
+pub fn status_folder() -> PathBuf {
+    chosen_folder("RELIGHT_STATUS_DIR", "/run/relight")
+}
+
 pub(crate) fn status_file(program: &str, kind: &str) -> PathBuf {
-    chosen_folder("RELIGHT_STATUS_DIR", "/run/relight").join(format!("{program}.{kind}.json"))
+    status_folder().join(format!("{program}.{kind}.json"))
 }
 
 /// The folder that `variable` names, or `default` if that is unset or empty.

@@ -21,7 +21,11 @@ use crate::text;
 /// The longest that a daemon holds back the units that are ordered after it.
 const START_LIMIT: Duration = Duration::from_secs(4);
 
+/// The time that one step of a repair may add to that.
+const START_EXTENSION: Duration = Duration::from_secs(60);
+
 static IS_READY: AtomicBool = AtomicBool::new(false);
+static EXTENDED_AT: Mutex<Option<Instant>> = Mutex::new(None);
 
 /// Whether this is the main process of a systemd unit, and not a child of one, such as a shell's.
 pub fn under_unit() -> bool {
@@ -35,6 +39,21 @@ pub fn ready() {
     }
 }
 
+/// Holds the later units back for up to [`START_EXTENSION`] from now. Call it before each step of a
+/// repair that they must not run ahead of.
+pub fn extend_start() {
+    if !IS_READY.load(Ordering::Relaxed) {
+        *EXTENDED_AT.lock().unwrap_or_else(PoisonError::into_inner) = Some(Instant::now());
+        let micros = u32::try_from(2 * START_EXTENSION.as_micros()).unwrap_or(u32::MAX);
+        notify(NotifyState::ExtendTimeoutUsec(micros));
+    }
+}
+
+fn extension_left() -> Option<Duration> {
+    let extended_at = (*EXTENDED_AT.lock().unwrap_or_else(PoisonError::into_inner))?;
+    START_EXTENSION.checked_sub(extended_at.elapsed())
+}
+
 /// Calls [`ready`] after [`START_LIMIT`], if the daemon has not, from a thread that no hang can stop.
 ///
 /// systemd's own start time-out would kill the daemon, which on a busy node may be merely slow.
@@ -42,6 +61,7 @@ pub fn ready() {
 pub(crate) fn limit_start() -> io::Result<()> {
     let release = || {
         std::thread::sleep(START_LIMIT);
+        std::iter::from_fn(extension_left).for_each(std::thread::sleep);
         if !IS_READY.load(Ordering::Relaxed) {
             set_status("still starting; the boot goes on meanwhile");
             ready();

@@ -1,11 +1,10 @@
 //! runtime-recovery, with containerd 1 and 2 alone, and beside a kubelet.
 
-use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use relight_lab::manifests::{pod, with};
-use relight_lab::{Namespace, SCRIPT, command, wait};
+use relight_lab::{Namespace, wait};
 use serde_json::{Value, json};
 
 use crate::lone_containerd::{Containerd, with_each};
@@ -180,8 +179,18 @@ fn damaged_databases_are_set_aside_and_the_images_come_back() -> Result<()> {
         it.kill()?;
         it.try_sh(&format!(": >$meta; {MEND}"))?.expect(3, "3 times before")?;
 
+        // A repair that has begun is finished even so.
+        it.sh(&format!(
+            "cd relight/runtime-recovery; cp images.json images-to-restore.json; cd -; {MEND}"
+        ))?;
+        it.start()?;
+        it.try_sh(ONCE)?.expect(0, "Restored 1 image")?;
+        it.kill()?;
+
         // An image that lacks a blob is named, and left for the kubelet to pull.
-        it.sh(&format!("rm -r root/*/relight-set-aside; : >$blobs/$(digest <3.blob); {MEND}"))?;
+        it.sh(&format!(
+            "rm -r root/*/relight-set-aside; : >$blobs/$(digest <3.blob); : >$meta; {MEND}"
+        ))?;
         it.start()?;
         it.try_sh(ONCE)?.expect(0, "imported again: example.test/app:1")?;
         it.prints("ctr images ls -q", "")?;
@@ -251,14 +260,17 @@ fn an_image_that_arrives_just_before_a_cut_is_whole_afterwards(
         ctr -n k8s.io images import /root/early.tar
         timeout 60 sh -c \"until [ \\$(grep -c created $record) -gt $known ]; do sleep 0.05; done\"
         systemctl stop runtime-recovery; ctr -n k8s.io images import /root/late.tar";
-    command::run(Command::new(SCRIPT).args(["cut-after", "sh", "-ec", script]), b"")?;
+    lab.cut_after(script)?;
     lab.on_disk(&format!("grep -q 'early 100' {SNAPSHOTS}/*/fs/files/100; ! grep -q 'late 100' {SNAPSHOTS}/*/fs/files/100"))?;
-    lab.boot()?;
+    // With no kubelet, no failed container can set off the check.
+    lab.boot_without(&["kubelet"])?;
+    lab.await_log("runtime-recovery", "lab/late:1 was damaged")?;
+    lab.unmask_and_start("kubelet")?;
     namespace.apply(&[pod_of("late", "late")])?;
     namespace.await_ready(1)?;
     namespace.exec("late", "test $(cat /files/* | grep -c ^late) = 100")?;
     let mended = lab.journal("runtime-recovery")?;
-    ensure!(mended.contains("lab/late:1 was damaged") && !mended.contains("lab/early"), "{mended}");
+    ensure!(!mended.contains("lab/early"), "{mended}");
     lab.sh("rm /root/early.tar /root/late.tar").map(drop)
 }
 

@@ -102,7 +102,7 @@ fn a_dry_run_changes_nothing_and_says_where_volumes_would_lie() {
     node.write("/etc/relight/csi-plugin.env", "RELIGHT_POOL=/data/volumes\n");
     let report = setup(&node, "--dry-run").unwrap();
     assert!(report.summary.contains("would lie in /data/volumes, which has"), "{report:?}");
-    assert_eq!(report.items.iter().filter(|step| step.result == StepResult::Planned).count(), 7);
+    assert_eq!(report.items.iter().filter(|step| step.result == StepResult::Planned).count(), 8);
     assert!(node.take_changes().is_empty() && !node.host.path(SETTINGS).exists());
 
     setup(&node, "").unwrap();

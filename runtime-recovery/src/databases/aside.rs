@@ -13,7 +13,6 @@ use common::text;
 use super::Inventory;
 use crate::code::Code;
 use crate::containerd::Paths;
-use crate::content::Blobs;
 
 const FOLDER: &str = "relight-set-aside";
 /// With this many repairs still set aside, the next damage is left to a person.
@@ -37,17 +36,18 @@ fn place(item: &Path, number: u32) -> PathBuf {
     item.with_file_name(FOLDER).join(number.to_string()).join(item.file_name().unwrap_or_default())
 }
 
-/// The first number that no repair has used.
-pub fn free_number(paths: &Paths) -> Option<u32> {
-    (1..=MOST_REPAIRS).find(|number| !items(paths).iter().any(|item| place(item, *number).exists()))
+/// The first number that no repair has used. A repair that was interrupted has used one too.
+pub fn free_number(paths: &Paths) -> u32 {
+    let is_free = |number: &u32| !items(paths).iter().any(|item| place(item, *number).exists());
+    (1..u32::MAX).find(is_free).unwrap_or(u32::MAX)
 }
 
 /// Moves everything, or on an error, nothing.
 ///
 /// The database `damaged` goes last. After a power cut in between, the next boot so finds the same damage,
 /// and moves the rest.
-pub fn move_all(paths: &Paths, damaged: &Path, number: u32) -> io::Result<()> {
-    let mut items = items(paths);
+pub fn move_all(paths: &Paths, damaged: &Path) -> io::Result<()> {
+    let (mut items, number) = (items(paths), free_number(paths));
     items.sort_by_key(|item| item == damaged);
     let mut moved = Vec::new();
     let result = items.iter().try_for_each(|item| {
@@ -65,9 +65,11 @@ pub fn move_all(paths: &Paths, damaged: &Path, number: u32) -> io::Result<()> {
     result
 }
 
-/// Every folder to which blobs may have been moved.
-pub fn blobs(paths: &Paths) -> Vec<Blobs> {
-    (1..=MOST_REPAIRS).map(|number| Blobs(place(&paths.blobs().0, number))).collect()
+/// Each copy of `item` that has been set aside.
+pub fn copies(item: &Path) -> Vec<PathBuf> {
+    let repairs = std::fs::read_dir(item.with_file_name(FOLDER)).into_iter().flatten().flatten();
+    let places = repairs.map(|repair| repair.path().join(item.file_name().unwrap_or_default()));
+    places.filter(|place| place.exists()).collect()
 }
 
 /// The folders that hold what was set aside, as words of a shell command.

@@ -58,25 +58,27 @@ pub fn find_damage(
     }
     let mut pages = Pages { file, meta, length, seen: HashSet::new() };
     let mut damaged = None;
-    if meta.freelist != NO_FREELIST
-        && pages.read(meta.freelist)?.and_then(|page| kind(&page)) != Some(FREELIST_PAGE)
-    {
-        damaged = Some(meta.freelist);
+    if meta.freelist != NO_FREELIST {
+        let free = pages.read(meta.freelist)?.and_then(|page| free_pages(&page));
+        // A page that is free counts as read, so it is damage if the walk comes to it.
+        if !free.is_some_and(|free| free.into_iter().all(|page| pages.seen.insert(page))) {
+            damaged = Some(meta.freelist);
+        }
     }
-    let mut pending = vec![(meta.root, Bucket::default())];
-    while let Some((number, bucket)) = pending.pop() {
-        let Some(children) = pages.read(number)?.and_then(|page| children(&page)) else {
+    let mut pending = vec![(meta.root, Bucket::default(), Keys::default())];
+    while let Some((number, bucket, keys)) = pending.pop() {
+        let Some(children) = pages.read(number)?.and_then(|page| children(&page, &keys)) else {
             damaged.get_or_insert(number);
             continue;
         };
         for child in children {
             match child {
-                Child::Page(page) => pending.push((page, bucket.clone())),
+                Child::Page(page, keys) => pending.push((page, bucket.clone(), keys)),
                 Child::Bucket { name, root } => {
                     let inner = Bucket { depth: bucket.depth + 1, name };
                     visit(&bucket, &inner);
                     // A small bucket is stored in its parent's page, and holds no other buckets.
-                    pending.extend((root != 0).then_some((root, inner)));
+                    pending.extend((root != 0).then(|| (root, inner, Keys::default())));
                 }
             }
         }
@@ -145,13 +147,20 @@ impl Pages<'_> {
     }
 }
 
+/// The keys that a page may hold, by its parent.
+#[derive(Default)]
+struct Keys {
+    from: Vec<u8>,
+    below: Option<Vec<u8>>,
+}
+
 enum Child {
-    Page(u64),
+    Page(u64, Keys),
     Bucket { name: String, root: u64 },
 }
 
 /// What a branch or a leaf points to. `None` if the page is neither, or is malformed.
-fn children(page: &[u8]) -> Option<Vec<Child>> {
+fn children(page: &[u8], keys: &Keys) -> Option<Vec<Child>> {
     let kind = kind(page).filter(|kind| matches!(*kind, BRANCH_PAGE | LEAF_PAGE))?;
     let count = usize::from(u16::from_ne_bytes(bytes_at(page, 10)?));
     let (mut children, mut last_key) = (Vec::new(), None);
@@ -162,11 +171,16 @@ fn children(page: &[u8]) -> Option<Vec<Child>> {
         let (start, key_size) =
             if kind == BRANCH_PAGE { (field(0)?, field(4)?) } else { (field(4)?, field(8)?) };
         let (key, rest) = element.get(start..)?.split_at_checked(key_size)?;
-        if key.len() > LONGEST_KEY || last_key.replace(key) >= Some(key) {
+        let is_in_range = *key >= *keys.from && keys.below.as_deref().is_none_or(|it| key < it);
+        if !is_in_range || key.len() > LONGEST_KEY || last_key.replace(key) >= Some(key) {
             return None;
         }
         if kind == BRANCH_PAGE {
-            children.push(Child::Page(u64_at(element, 8)?));
+            if let Some(Child::Page(_, earlier)) = children.last_mut() {
+                earlier.below = Some(key.into());
+            }
+            let keys = Keys { from: key.into(), below: keys.below.clone() };
+            children.push(Child::Page(u64_at(element, 8)?, keys));
             continue;
         }
         let value = rest.get(..field(12)?)?;
@@ -176,6 +190,19 @@ fn children(page: &[u8]) -> Option<Vec<Child>> {
         }
     }
     Some(children)
+}
+
+/// `None` if the page is not a list of free pages, or is malformed.
+fn free_pages(page: &[u8]) -> Option<Vec<u64>> {
+    kind(page).filter(|kind| *kind == FREELIST_PAGE)?;
+    let (numbers, _) = page.get(HEADER_SIZE..)?.as_chunks();
+    let mut numbers = numbers.iter().copied().map(u64::from_ne_bytes);
+    // A count that is too large for the header is the first of the numbers.
+    let count = match u16::from_ne_bytes(bytes_at(page, 10)?) {
+        u16::MAX => usize::try_from(numbers.next()?).ok()?,
+        count => count.into(),
+    };
+    (count <= numbers.len()).then(|| numbers.take(count).collect())
 }
 
 fn kind(page: &[u8]) -> Option<u16> {
@@ -231,6 +258,23 @@ mod tests {
         assert_eq!(damage(&zeroed(0..2 * PAGE)).unwrap(), "it has no valid meta page");
         assert!(damage(&zeroed(2 * PAGE..SOUND.len())).unwrap().starts_with("its page"));
         assert!(damage(&SOUND[..3 * PAGE]).unwrap().starts_with("its page"));
+    }
+
+    #[test]
+    fn a_page_that_is_both_free_and_in_use_is_damage() {
+        let metas = [0, PAGE].map(|at| parse_meta(&SOUND[at + HEADER_SIZE..]).unwrap());
+        let meta = metas.iter().max_by_key(|meta| meta.transaction).unwrap();
+        let (mut content, list) = (SOUND.to_vec(), usize::try_from(meta.freelist).unwrap() * PAGE);
+        content[list + HEADER_SIZE..][..8].copy_from_slice(&meta.root.to_ne_bytes());
+        assert_eq!(damage(&content), Some(format!("its page {} is invalid", meta.root)));
+    }
+
+    #[test]
+    fn an_old_leaf_whose_keys_belong_elsewhere_is_damage() {
+        let leaf = SOUND.chunks(PAGE).find(|it| kind(it) == Some(LEAF_PAGE) && it[10] > 0).unwrap();
+        assert!(children(leaf, &Keys::default()).is_some());
+        assert!(children(leaf, &Keys { from: vec![0xFF], below: None }).is_none());
+        assert!(children(leaf, &Keys { from: Vec::new(), below: Some(vec![0]) }).is_none());
     }
 
     proptest! {

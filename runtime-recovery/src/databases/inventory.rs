@@ -46,8 +46,7 @@ impl Inventory {
     }
 
     pub fn write(&self, path: &Path) -> io::Result<()> {
-        durable::create_folder(durable::parent(path), 0o700)?;
-        FORMAT.write(path, self)
+        FORMAT.save(path, 0o700, self)
     }
 
     /// Brings [`Self::latest`] up to date.

@@ -44,24 +44,20 @@ struct Obstacle {
 /// `run --once --databases`.
 pub fn mend(reporter: &Reporter, dry_run: bool) -> anyhow::Result<Outcome> {
     let Some(damage) = Damage::find()? else { return Ok(Outcome::Fine) };
-    let allowed = damage.plan()?.and_then(|number| {
-        let remedy = "Without --dry-run, it would be set aside.".into();
-        if dry_run { Err(Obstacle { why: "this is a dry run".into(), remedy }) } else { Ok(number) }
-    });
-    let number = match allowed {
-        Ok(number) => number,
-        Err(obstacle) => {
-            reporter.open_problems().set([damage.problem(obstacle)]);
-            return Ok(Outcome::NeedsAttention);
-        }
+    let only_looking = || Obstacle {
+        why: "this is a dry run".into(),
+        remedy: "Without --dry-run, it would be set aside.".into(),
     };
+    if let Some(obstacle) = damage.obstacle()?.or_else(|| dry_run.then(only_looking)) {
+        reporter.open_problems().set([damage.problem(obstacle)]);
+        return Ok(Outcome::NeedsAttention);
+    }
     let Damage { path, description, inventory, _locked } = damage;
     // If an earlier restore has not finished, its list is the complete one.
     if !fs_err::exists(Inventory::to_restore())? {
         inventory.write(&Inventory::to_restore())?;
     }
-    aside::move_all(&inventory.paths, &path, number)
-        .context("cannot set containerd's data aside")?;
+    aside::move_all(&inventory.paths, &path).context("cannot set containerd's data aside")?;
     let message = format!(
         "{} was damaged ({description}), so containerd starts with new databases. It loses its record of dead containers. The old data is in {}.",
         path.display(),
@@ -76,7 +72,7 @@ pub fn mend(reporter: &Reporter, dry_run: bool) -> anyhow::Result<Outcome> {
 pub fn diagnose() -> Option<Problem> {
     let diagnosis = || -> anyhow::Result<_> {
         let Some(damage) = Damage::find()? else { return Ok(None) };
-        let obstacle = damage.plan()?.err().unwrap_or_else(|| Obstacle {
+        let obstacle = damage.obstacle()?.unwrap_or_else(|| Obstacle {
             why: "that is done only before containerd starts".into(),
             remedy: "Reboot the node, or stop containerd, run `runtime-recovery run --once --databases` and start it.".into(),
         });
@@ -114,8 +110,8 @@ impl Damage {
         Ok(found.map(|(path, description)| Self { path, description, inventory, _locked: locked }))
     }
 
-    /// The number under which to set the data aside, or why that must not be done.
-    fn plan(&self) -> anyhow::Result<Result<u32, Obstacle>> {
+    /// Why the data must not be set aside, if there is a reason.
+    fn obstacle(&self) -> anyhow::Result<Option<Obstacle>> {
         let Inventory {
             paths,
             shares_blobs,
@@ -148,8 +144,11 @@ impl Damage {
         } else if mountinfo::read()?.iter().any(|mount| is_of_container(&mount.point)) {
             // A new database would not know them, and the kubelet would start each a second time.
             ("containers still run".into(), "Reboot the node.".into())
-        } else if let Some(number) = aside::free_number(paths) {
-            return Ok(Ok(number));
+        } else if aside::free_number(paths) <= aside::MOST_REPAIRS
+            || Inventory::to_restore().exists()
+        {
+            // A repair that has begun is always finished: what it has set aside is the images' only copy.
+            return Ok(None);
         } else {
             let remedy = format!(
                 "Check the disk. To allow another repair, remove {} and reboot.",
@@ -157,7 +156,7 @@ impl Damage {
             );
             (format!("that was done {} times before", aside::MOST_REPAIRS), remedy)
         };
-        Ok(Err(Obstacle { why, remedy }))
+        Ok(Some(Obstacle { why, remedy }))
     }
 
     fn problem(&self, Obstacle { why, remedy }: Obstacle) -> Problem {

@@ -6,17 +6,18 @@ use std::collections::BTreeSet;
 use std::io;
 
 use anyhow::ensure;
-use common::disk::durable;
+use common::disk::{durable, tree};
 use common::problem::Problem;
 use common::report::Reporter;
-use common::text;
+use common::{systemd, text};
 use tokio::task::spawn_blocking;
 
 use super::aside;
 use super::inventory::Inventory;
 use crate::code::Code;
 use crate::containerd::{Containerd, Lease, Paths};
-use crate::content::Manifest;
+use crate::content::{Blobs, Manifest};
+use crate::layers::files;
 
 /// Keeps the blobs until their images exist.
 const LEASE: Lease = Lease("relight-image-restore");
@@ -33,6 +34,8 @@ pub async fn restore_images(containerd: &Containerd, reporter: &Reporter) -> any
     reporter.set_status("restoring containerd's images");
     containerd.take(LEASE).await?;
     for blob in &inventory.blobs {
+        // A kubelet that came now would try to pull the images, and back off.
+        systemd::extend_start();
         let (paths, digest) = (containerd.paths.clone(), blob.digest.clone());
         if spawn_blocking(move || link_back(&paths, &digest)).await?? {
             containerd.adopt_blob(LEASE, blob).await?;
@@ -44,7 +47,7 @@ pub async fn restore_images(containerd: &Containerd, reporter: &Reporter) -> any
     let (mut restored, mut lost) = (BTreeSet::new(), Vec::new());
     for image in inventory.images {
         // The kubelet would not pull an image that has a name, even if it could never be unpacked.
-        if can_be_unpacked(&containerd.paths.blobs().manifests(&image.target)?, &stored) {
+        if can_be_unpacked(&containerd.paths.blobs().manifests(&image.target), &stored) {
             restored.insert(image.target.digest.clone());
             containerd.create_image(image).await?;
         } else if !image.name.starts_with("sha256:") {
@@ -60,6 +63,12 @@ pub async fn restore_images(containerd: &Containerd, reporter: &Reporter) -> any
             " These lack blobs, and must be pulled or imported again: {}.",
             lost.join(", ")
         );
+    } else {
+        let paths = containerd.paths.clone();
+        systemd::extend_start();
+        if spawn_blocking(move || make_room(&paths)).await?? {
+            message += " Their old layers were removed, as the disk has no room for two copies.";
+        }
     }
     let repair =
         Problem::repaired(Code::ImagesRestored, containerd.paths.database.display(), message);
@@ -70,9 +79,9 @@ pub async fn restore_images(containerd: &Containerd, reporter: &Reporter) -> any
 
 /// Puts a blob back in the store if a whole copy was set aside. A hard link takes no space, and leaves that copy.
 fn link_back(paths: &Paths, digest: &str) -> io::Result<bool> {
-    for old in aside::blobs(paths) {
+    for old in aside::copies(&paths.blobs().0).into_iter().map(Blobs) {
         if let (Some(from), Some(to)) = (old.path(digest), paths.blobs().path(digest))
-            && old.is_whole(digest)?
+            && old.is_whole(digest)
         {
             durable::create_folder(durable::parent(&to), 0o755)?;
             match fs_err::hard_link(from, &to) {
@@ -82,6 +91,18 @@ fn link_back(paths: &Paths, digest: &str) -> io::Result<bool> {
         }
     }
     Ok(false)
+}
+
+/// Removes the old layers if the new ones would not fit beside them, and returns whether it did.
+///
+/// On so full a disk the kubelet would delete images. Call this only when every image has its blobs.
+fn make_room(paths: &Paths) -> io::Result<bool> {
+    let old = aside::copies(&paths.snapshots());
+    let size = old.iter().map(|folder| tree::size(folder)).sum::<io::Result<u64>>()?;
+    if old.is_empty() || files::has_room(&paths.snapshotter, size, false)? {
+        return Ok(false);
+    }
+    old.iter().try_for_each(|folder| tree::remove(folder)).map(|()| true)
 }
 
 /// Whether every layer is stored for this node's architecture, or for any if the image has no such manifest.

@@ -1,7 +1,6 @@
 //! How containerd's snapshots, images and containers belong together.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io;
 
 use proto::containerd::services::containers::v1::Container;
 use proto::containerd::services::snapshots::v1::{Info, Kind};
@@ -56,6 +55,10 @@ pub struct Origin {
 }
 
 impl Origin {
+    pub fn of_image(name: &str) -> Self {
+        Self { images: [name.into()].into(), sources: Vec::new() }
+    }
+
     /// The images' names. CRI also lists each image under its digests, which are shown only if it has no tag.
     pub fn names(&self) -> Vec<&str> {
         let rank = |name: &str| (name.starts_with("sha256:"), name.contains('@'));
@@ -65,10 +68,10 @@ impl Origin {
 }
 
 /// The origin of each layer of `images`, by chain ID.
-pub fn origins(blobs: &Blobs, images: &[Image]) -> io::Result<BTreeMap<String, Origin>> {
+pub fn origins(blobs: &Blobs, images: &[Image]) -> BTreeMap<String, Origin> {
     let mut origins = BTreeMap::<_, Origin>::new();
     for image in images {
-        for layer in blobs.manifests(&image.target)?.into_iter().flat_map(|it| it.layers) {
+        for layer in blobs.manifests(&image.target).into_iter().flat_map(|it| it.layers) {
             let origin = origins.entry(layer.chain_id.clone()).or_default();
             origin.images.insert(image.name.clone());
             if origin.sources.iter().all(|source| source.blob.digest != layer.blob.digest) {
@@ -76,5 +79,5 @@ pub fn origins(blobs: &Blobs, images: &[Image]) -> io::Result<BTreeMap<String, O
             }
         }
     }
-    Ok(origins)
+    origins
 }

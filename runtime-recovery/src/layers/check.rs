@@ -47,6 +47,7 @@ pub async fn check(
     name: &str,
     parent: &str,
     sources: &[Layer],
+    is_suspect: bool,
 ) -> anyhow::Result<Finding> {
     let folder = containerd.layer_folder(LEASE, name).await?;
     let usage = containerd.usage(name).await?;
@@ -57,7 +58,8 @@ pub async fn check(
     let mut cause = Cause::NoBlob;
     for source in sources {
         let unpacked = async {
-            let has_room = files::has_room(&containerd.paths.snapshots(), size, damage.is_some())?;
+            let is_urgent = is_suspect || damage.is_some();
+            let has_room = files::has_room(&containerd.paths.snapshots(), size, is_urgent)?;
             ensure!(
                 has_room,
                 "the disk has too little room for a second copy, of {}",
@@ -88,7 +90,7 @@ async fn unpack(
         Err(error) => error.into(),
     };
     let (blobs, digest) = (containerd.paths.blobs(), source.blob.digest.clone());
-    if spawn_blocking(move || blobs.is_whole(&digest)).await?? { Err(error) } else { Ok(None) }
+    if spawn_blocking(move || blobs.is_whole(&digest)).await? { Err(error) } else { Ok(None) }
 }
 
 async fn compare(fresh: PathBuf, folder: PathBuf) -> anyhow::Result<Finding> {

@@ -18,8 +18,8 @@ const ATTRIBUTES: [&str; 2] = ["trusted.overlay.opaque", "security.capability"];
 const CHUNK_SIZE: u64 = 128 << 10;
 /// A layer that is damaged again after this many repairs is left to a person.
 pub const MOST_REPAIRS: u32 = 3;
-/// The kubelet starts to delete unused images when less than this share of the disk is free.
-const KUBELET_RESERVE_PERCENT: u64 = 15;
+/// The kubelet evicts pods and deletes images when less than 15% of the disk is free. This has a margin.
+const RESERVE_PERCENT: u64 = 20;
 
 /// Describes the first thing in `fresh` that `layer` lacks or has otherwise.
 ///
@@ -107,33 +107,50 @@ pub fn evident_damage(layer: &Path, size: u64, inodes: u64) -> io::Result<Option
     if !fs_err::exists(layer)? {
         return Ok(Some("its folder is missing".into()));
     }
-    let (mut pending, mut seen) = (vec![layer.to_owned()], HashSet::new());
-    let (mut used, mut files, mut content) = (0, 0, 0);
-    while let Some(path) = pending.pop() {
-        let metadata = fs_err::symlink_metadata(&path)?;
-        if !seen.insert(metadata.ino()) {
-            continue;
-        }
-        used += metadata.blocks() * 512;
-        if metadata.is_file() {
-            (files, content) = (files + 1, metadata.len().max(content));
-        } else if metadata.is_dir() {
-            for entry in fs_err::read_dir(&path)? {
-                pending.push(entry?.path());
-            }
-        }
-    }
-    Ok(if (seen.len() as u64) < inodes {
-        Some(format!("it has {} of its {inodes} files and folders", seen.len()))
+    let found = Usage::of(layer)?;
+    Ok(if found.inodes < inodes {
+        Some(format!("it has {} of its {inodes} files and folders", found.inodes))
     } else {
-        (files > 0 && content == 0 && used < size).then(|| "all its files are empty".into())
+        (found.longest_file == Some(0) && found.size < size)
+            .then(|| "all its files are empty".into())
     })
 }
 
-/// Whether `size` more bytes fit on the disk of `folder`. A mere check must also leave the kubelet's reserve.
-pub fn has_room(folder: &Path, size: u64, is_damaged: bool) -> io::Result<bool> {
+/// What a folder takes up, counted as containerd does.
+#[derive(Debug, Default)]
+struct Usage {
+    size: u64,
+    inodes: u64,
+    longest_file: Option<u64>,
+}
+
+impl Usage {
+    fn of(folder: &Path) -> io::Result<Self> {
+        let (mut usage, mut seen) = (Self::default(), HashSet::new());
+        let mut pending = vec![folder.to_owned()];
+        while let Some(path) = pending.pop() {
+            let metadata = fs_err::symlink_metadata(&path)?;
+            if !seen.insert(metadata.ino()) {
+                continue;
+            }
+            usage.inodes += 1;
+            usage.size += metadata.blocks() * 512;
+            if metadata.is_file() {
+                usage.longest_file = usage.longest_file.max(Some(metadata.len()));
+            } else if metadata.is_dir() {
+                for entry in fs_err::read_dir(&path)? {
+                    pending.push(entry?.path());
+                }
+            }
+        }
+        Ok(usage)
+    }
+}
+
+/// Whether `size` more bytes fit on the disk of `folder`. Work that is not urgent must also leave the reserve.
+pub fn has_room(folder: &Path, size: u64, is_urgent: bool) -> io::Result<bool> {
     let disk = rustix::fs::statvfs(folder)?;
-    let reserve = if is_damaged { 0 } else { disk.f_blocks / 100 * KUBELET_RESERVE_PERCENT };
+    let reserve = if is_urgent { 0 } else { disk.f_blocks / 100 * RESERVE_PERCENT };
     Ok(disk.f_bavail.saturating_sub(reserve).saturating_mul(disk.f_frsize) > size)
 }
 

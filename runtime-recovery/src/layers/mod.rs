@@ -5,7 +5,7 @@
 
 pub mod catalog;
 mod check;
-mod files;
+pub mod files;
 mod problems;
 pub mod record;
 
@@ -16,13 +16,13 @@ use std::path::PathBuf;
 use anyhow::Context as _;
 use common::problem::Problem;
 use common::program::Context;
-use common::text;
 use common::time::Boot;
+use common::{systemd, text};
 use futures::future::join_all;
 use proto::containerd::services::containers::v1::Container;
 use tokio::task::spawn_blocking;
 
-use self::catalog::Snapshots;
+use self::catalog::{Origin, Snapshots};
 use self::check::{Cause, Finding, LEASE};
 use self::problems::Subject;
 use self::record::{Entry, Record, State};
@@ -45,13 +45,21 @@ pub struct Layers<'a> {
     dry_run: bool,
     /// A dry run keeps this in memory only.
     pub record: Record,
+    /// Whether the file holds all that `record` does.
+    is_saved: bool,
     /// The exited containers whose exit has been looked at.
     seen_exits: BTreeSet<String>,
 }
 
 impl<'a> Layers<'a> {
     pub fn new(context: &'a Context, dry_run: bool) -> Self {
-        Self { context, dry_run, record: Record::default(), seen_exits: BTreeSet::new() }
+        Self {
+            context,
+            dry_run,
+            record: Record::default(),
+            is_saved: true,
+            seen_exits: BTreeSet::new(),
+        }
     }
 
     /// Returns the problems that are left. Only one pass may run at a time, in any process.
@@ -78,7 +86,7 @@ impl<'a> Layers<'a> {
             due.filter(|(name, entry)| is_due(entry, scope, below_failed.contains(name.as_str())));
         let due: Vec<_> = due.map(|(name, _)| name.clone()).collect();
         if !due.is_empty() {
-            self.check_all(containerd, &snapshots, due).await?;
+            self.check_all(containerd, &snapshots, containers, due).await?;
         }
 
         let not_restarted = self.restart_pods(&cri).await?;
@@ -88,11 +96,14 @@ impl<'a> Layers<'a> {
     /// Brings the record up to date. Each layer in it was listed before a sync that has ended.
     async fn sync(&mut self, containerd: &Containerd, snapshots: &Snapshots) -> anyhow::Result<()> {
         // `run --once` may have written the record since the last pass.
-        if !self.dry_run || self.record.boot_id.is_empty() {
+        if self.is_saved {
             self.record = self.read_record()?;
         }
-        let before = self.record.clone();
-        let new = self.record.update(&Boot::now()?.id, snapshots.layers());
+        let mut record = self.record.clone();
+        let new = record.update(&Boot::now()?.id, snapshots.layers());
+        if record.layers.values().any(|entry| is_due(entry, Scope::New, false)) {
+            systemd::extend_start();
+        }
         if new > 0 && !self.dry_run {
             let folder = containerd.paths.snapshots();
             spawn_blocking(move || files::sync_filesystem(&folder))
@@ -106,7 +117,8 @@ impl<'a> Layers<'a> {
                 message,
             );
         }
-        if self.record != before {
+        if record != self.record || !self.is_saved {
+            self.record = record;
             self.save();
         }
         Ok(())
@@ -131,21 +143,26 @@ impl<'a> Layers<'a> {
     }
 
     /// A record that cannot be written stops no repair. The old one only leads to more checks.
-    fn save(&self) {
-        if !self.dry_run
-            && let Err(error) = self.record.write()
-        {
-            tracing::warn!("cannot record which layers are on the disk: {error}");
-        }
+    fn save(&mut self) {
+        let warn =
+            |error: &_| tracing::warn!("cannot record which layers are on the disk: {error}");
+        self.is_saved = !self.dry_run && self.record.write().inspect_err(warn).is_ok();
     }
 
     async fn check_all(
         &mut self,
         containerd: &Containerd,
         snapshots: &Snapshots,
+        containers: &[Container],
         mut due: Vec<String>,
     ) -> anyhow::Result<()> {
-        let origins = catalog::origins(&containerd.paths.blobs(), &containerd.images().await?)?;
+        let mut origins = catalog::origins(&containerd.paths.blobs(), &containerd.images().await?);
+        // If an image's manifest is damaged, only its containers show which layers it has.
+        for container in containers {
+            for name in snapshots.below(container) {
+                origins.entry(name.into()).or_insert_with(|| Origin::of_image(&container.image));
+            }
+        }
         let stored: BTreeSet<_> =
             containerd.blobs().await?.into_iter().map(|it| it.digest).collect();
         // Lower layers come first, because a layer is unpacked on top of its parent.
@@ -157,8 +174,12 @@ impl<'a> Layers<'a> {
             sources.retain(|source| stored.contains(&source.blob.digest));
             self.context.reporter.set_status(&format!("checking the layer {name}"));
 
+            systemd::extend_start();
             containerd.take(LEASE).await?;
-            let finding = check::check(containerd, name, snapshots.parent(name), &sources).await;
+            let is_suspect =
+                self.record.layers.get(name).is_some_and(|it| it.state == State::Suspect);
+            let finding =
+                check::check(containerd, name, snapshots.parent(name), &sources, is_suspect).await;
             let finding = finding.unwrap_or_else(|error| Finding::NoCopy {
                 damage: None,
                 cause: Cause::Failed(error),

@@ -60,9 +60,7 @@ impl Record {
     }
 
     pub fn write(&self) -> io::Result<()> {
-        let path = Self::path();
-        durable::create_folder(durable::parent(&path), 0o700)?;
-        FORMAT.write(&path, self)
+        FORMAT.save(&Self::path(), 0o700, self)
     }
 
     /// Makes the record hold exactly these layers, given with their times of creation.
