@@ -1,10 +1,10 @@
 //! Decides whether to move the clock and whether to save its time. It is a pure function.
 //!
 //! A cut comes between two saves, so the node may have run for up to [`MARGIN`] after the saved time.
-//! A clock that is behind has to go past all of that. But after a quick reboot a correct clock is
-//! within the margin too. So the clock is moved only on proof: a time on the disk that is later than now.
+//! The runtime's files narrow that down. After a quick reboot a correct clock is within the margin
+//! too, so the clock is moved only on proof: a time on the disk that is later than now.
 
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use crate::clock::Reading;
 
@@ -12,7 +12,11 @@ use crate::clock::Reading;
 pub const SAVE_INTERVAL: Duration = Duration::from_mins(5);
 /// The extra minute is for a save that is late.
 pub const MARGIN: Duration = SAVE_INTERVAL.saturating_add(Duration::from_mins(1));
-/// systemd starts no clock before the date of its own release, so no true gap is this many years wide.
+/// A cut can lose the last half minute of changes to a file's time.
+const FILE_TIME_MARGIN: Duration = Duration::from_mins(1);
+/// From 1970 to December 2026. This program has run on no node before then.
+const FIRST_RELEASE: Duration = Duration::from_hours(20_788 * 24);
+/// A saved time is taken for damage if it is this far ahead of both the clock and the first release.
 pub const MOST_YEARS_BEHIND: u64 = 15;
 const LONGEST_GAP: Duration = Duration::from_hours(MOST_YEARS_BEHIND * 365 * 24);
 
@@ -20,6 +24,8 @@ const LONGEST_GAP: Duration = Duration::from_hours(MOST_YEARS_BEHIND * 365 * 24)
 pub struct Observation {
     pub clock: Reading,
     pub saved: Option<SystemTime>,
+    /// The first time that was saved in this boot.
+    pub first_saved: Option<SystemTime>,
     /// When the runtime and the kubelet last changed some of their files.
     pub file_times: Vec<SystemTime>,
     pub kubelet_has_started: bool,
@@ -67,6 +73,7 @@ pub enum Obstacle {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WhyWrong {
     Synchronized,
+    SetBack,
     Implausible,
     Reset,
 }
@@ -80,18 +87,24 @@ pub fn decide(seen: &Observation, may_move: MayMove) -> Action {
         return Action::Nothing(Obstacle::NoCapability);
     }
     let Some(saved) = seen.saved else { return Action::Save };
-    if saved > now + LONGEST_GAP {
+    if saved > now.max(UNIX_EPOCH + FIRST_RELEASE) + LONGEST_GAP {
         return Action::Lower { saved, why: WhyWrong::Implausible };
     }
     if is_synchronized {
         let lower = Action::Lower { saved, why: WhyWrong::Synchronized };
         return if saved > now { lower } else { Action::Save };
     }
+    // Somebody has corrected a date that was wrongly ahead. The next boot must not bring it back.
+    if seen.first_saved.is_some_and(|first| (first..saved).contains(&now)) {
+        return Action::Lower { saved, why: WhyWrong::SetBack };
+    }
 
-    let to = saved + MARGIN;
+    let latest = saved + MARGIN;
     // A file time past the margin is left from a date that was wrongly ahead, which must not come back.
-    let credible = seen.file_times.iter().copied().filter(|time| *time < to);
-    let last_ran = credible.fold(saved, SystemTime::max);
+    let credible = seen.file_times.iter().copied().filter(|time| *time < latest).max();
+    let last_ran = credible.map_or(saved, |time| time.max(saved));
+    // Going further than needed would date new sandboxes ahead of a time service that is about to answer.
+    let to = if credible.is_some() { last_ran + FILE_TIME_MARGIN } else { latest };
     match may_move {
         _ if last_ran <= now => Action::Save,
         MayMove::Always => Action::Advance { last_ran, to },
@@ -102,8 +115,6 @@ pub fn decide(seen: &Observation, may_move: MayMove) -> Action {
 
 #[cfg(test)]
 mod tests {
-    use std::time::UNIX_EPOCH;
-
     use super::MayMove::{Always, BeforeKubelet, Never};
     use super::*;
 
@@ -111,13 +122,14 @@ mod tests {
 
     /// The time that is `seconds` after the last save.
     fn at(seconds: i64) -> SystemTime {
-        UNIX_EPOCH + Duration::from_secs((56 * YEAR + seconds).try_into().unwrap())
+        UNIX_EPOCH + Duration::from_secs((80 * YEAR + seconds).try_into().unwrap())
     }
 
     fn boot(now: i64, file_times: &[i64]) -> Observation {
         Observation {
             clock: Reading { now: at(now), is_synchronized: false },
             saved: Some(at(0)),
+            first_saved: None,
             file_times: file_times.iter().copied().map(at).collect(),
             kubelet_has_started: false,
             is_container: false,
@@ -165,7 +177,7 @@ mod tests {
     #[test]
     fn files_from_a_date_that_was_wrongly_ahead_do_not_bring_it_back() {
         assert_eq!(decide(&boot(100, &[YEAR]), BeforeKubelet), Action::Save);
-        let advance = Action::Advance { last_ran: at(200), to: at(360) };
+        let advance = Action::Advance { last_ran: at(200), to: at(260) };
         assert_eq!(decide(&boot(100, &[YEAR, 200]), BeforeKubelet), advance);
     }
 
@@ -175,6 +187,20 @@ mod tests {
         let lower = Action::Lower { saved: at(0), why: WhyWrong::Implausible };
         assert_eq!(decide(&boot(-15 * YEAR - 1, &[]), Always), lower);
         assert!(matches!(decide(&boot(-15 * YEAR, &[]), Always), Action::Advance { .. }));
+    }
+
+    #[test]
+    fn a_box_that_boots_in_1970_is_moved() {
+        let this_year = Observation { saved: Some(at(-23 * YEAR)), ..boot(-80 * YEAR, &[]) };
+        assert!(matches!(decide(&this_year, BeforeKubelet), Action::Advance { .. }));
+    }
+
+    #[test]
+    fn a_date_that_is_corrected_in_the_same_boot_is_forgotten_unless_it_goes_behind_that_boot() {
+        let set_to = |now| Observation { first_saved: Some(at(-YEAR)), ..boot(now, &[]) };
+        let lower = Action::Lower { saved: at(0), why: WhyWrong::SetBack };
+        assert_eq!(decide(&set_to(-YEAR + 60), Never), lower);
+        assert_eq!(decide(&set_to(-YEAR - 60), Never), Action::Report { last_ran: at(0) });
     }
 
     #[test]

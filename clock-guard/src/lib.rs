@@ -35,6 +35,9 @@ impl Daemon for Cli {
         let node = Node {
             clock: &SystemClock,
             saved_time: SavedTime::in_folder(&common::disk::state_folder()),
+            first_saved: SavedTime {
+                path: common::disk::status_folder().join("clock-guard.first-time"),
+            },
             root: self.host_root,
             kubelet: self.kubelet,
         };

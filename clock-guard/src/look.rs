@@ -36,6 +36,8 @@ const RUNTIME_FILES: [&str; 7] = [
 pub struct Node<'a> {
     pub clock: &'a dyn Clock,
     pub saved_time: SavedTime,
+    /// The first time that was saved in this boot. Its file is in `/run`.
+    pub first_saved: SavedTime,
     /// `/`, except in tests.
     pub root: PathBuf,
     pub kubelet: Kubelet,
@@ -53,6 +55,7 @@ impl Node<'_> {
         Ok(Observation {
             clock,
             saved,
+            first_saved: self.first_saved.read()?,
             file_times,
             kubelet_has_started,
             is_container: has_any(&CONTAINER_MARKERS),

@@ -2,9 +2,11 @@
 //!
 //! The units run single passes, so no process stays. Without `--once`, `run` does the timer's work itself.
 
+use std::io;
 use std::time::SystemTime;
 
 use anyhow::Context;
+use common::disk::durable;
 use common::problem::Problem;
 use common::report::{Outcome, Reporter};
 use common::systemd::{self, Stop};
@@ -47,7 +49,7 @@ pub async fn run(reporter: &Reporter, node: &Node<'_>, options: Run) -> anyhow::
 
 pub fn reset(reporter: &Reporter, node: &Node<'_>) -> anyhow::Result<Outcome> {
     let seen = node.observe()?;
-    node.saved_time.write(seen.clock.now)?;
+    save(node, seen.clock.now)?;
     match seen.saved.filter(|saved| *saved > seen.clock.now) {
         Some(saved) => report_lowered(reporter, saved, WhyWrong::Reset),
         None => tracing::info!("saved the time, which was not behind the one saved before"),
@@ -76,7 +78,7 @@ fn act(reporter: &Reporter, node: &Node<'_>, action: Action) -> anyhow::Result<O
         Action::Advance { last_ran, to } => advance(reporter, node, last_ran, to)?,
         Action::Save | Action::Lower { .. } => {}
     }
-    if let Err(error) = node.saved_time.write(node.clock.read()?.now) {
+    if let Err(error) = save(node, node.clock.read()?.now) {
         let message = format!(
             "The time cannot be saved ({error}), so the next boot may be left in the past."
         );
@@ -87,6 +89,15 @@ fn act(reporter: &Reporter, node: &Node<'_>, action: Action) -> anyhow::Result<O
         report_lowered(reporter, saved, why);
     }
     Ok(None)
+}
+
+fn save(node: &Node<'_>, now: SystemTime) -> io::Result<()> {
+    node.saved_time.write(now)?;
+    if node.first_saved.read()?.is_none_or(|first| first > now) {
+        durable::create_folder(durable::parent(&node.first_saved.path), 0o755)?;
+        node.first_saved.write(now)?;
+    }
+    Ok(())
 }
 
 fn advance(

@@ -42,6 +42,7 @@ pub fn not_settable(obstacle: Obstacle) -> Problem {
 pub fn why_wrong(why: WhyWrong) -> (&'static str, String) {
     match why {
         WhyWrong::Synchronized => ("synchronized", "the clock is synchronised".into()),
+        WhyWrong::SetBack => ("set-back", "the clock was set back in this boot".into()),
         WhyWrong::Implausible => {
             ("implausible", format!("it is more than {MOST_YEARS_BEHIND} years ahead"))
         }

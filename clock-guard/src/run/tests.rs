@@ -2,7 +2,6 @@
 
 use std::cell::Cell;
 use std::fs::{self, File};
-use std::io;
 use std::path::Path;
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -53,6 +52,7 @@ impl Rig {
         Node {
             clock: &self.clock,
             saved_time: SavedTime::in_folder(&root.join("state")),
+            first_saved: SavedTime::in_folder(&root.join("run")),
             root: root.into(),
             kubelet: Kubelet::at(root.join("kubelet")),
         }
@@ -88,7 +88,7 @@ async fn a_boot_in_the_past_is_moved_once_and_the_new_time_is_saved() {
 async fn between_two_saves_a_newer_sandbox_or_certificate_tells_a_late_clock_from_a_right_one() {
     let meta_db = "var/lib/containerd/io.containerd.metadata.v1.bolt/meta.db";
     for path in [meta_db, "var/log/containers", "kubelet/pki"] {
-        for (written, expected) in [(101, 102), (104, 106)] {
+        for (written, expected) in [(101, 102), (104, 105)] {
             let rig = Rig::at(102);
             rig.touch(path, minute(written));
             rig.run_once(&[]).await;
@@ -116,6 +116,16 @@ async fn a_save_lowers_the_saved_time_once_the_clock_is_synchronized() {
     rig.clock.replace(Reading { now: minute(90), is_synchronized: true });
     assert_eq!(rig.run_once(&["--save-only"]).await, Outcome::Fine);
     assert_eq!(rig.clock_and_saved(), (minute(90), minute(90)));
+}
+
+#[tokio::test]
+async fn a_mistyped_date_that_is_corrected_does_not_stay_saved() {
+    let rig = Rig::at(101);
+    for now in [101, 5_000_000, 102] {
+        Clock::set(&rig.clock, minute(now)).unwrap();
+        assert_eq!(rig.run_once(&["--save-only"]).await, Outcome::Fine);
+        assert_eq!(rig.clock_and_saved(), (minute(now), minute(now)));
+    }
 }
 
 #[test]
