@@ -193,7 +193,7 @@ impl<H: AsyncFnMut(Entry)> Pass<'_, '_, H> {
 
     /// Returns whether a torn file may be keeping the network down.
     async fn network_config(&mut self) -> bool {
-        let Settings { cni_config: folder, runtime, .. } = self.inspector.settings;
+        let Settings { cni_config: folder, runtime, grace, .. } = self.inspector.settings;
         let found = cni_config::read(folder);
         if found.torn.is_empty() {
             return false;
@@ -204,7 +204,7 @@ impl<H: AsyncFnMut(Entry)> Pass<'_, '_, H> {
             Runtime::Absent | Runtime::Unreachable(_) => None,
         };
         let saved = saved_config::read();
-        let outage = Outage { folder, found: &found, saved: saved.as_ref() };
+        let outage = Outage { folder, found: &found, saved: saved.as_ref(), grace: *grace };
         for file in &found.torn {
             let path = folder.join(&file.path);
             let Some(age) = self.age(&path, Some(file.stamp)) else { continue };
@@ -212,7 +212,7 @@ impl<H: AsyncFnMut(Entry)> Pass<'_, '_, H> {
                 Some(true) => Verdict::Keep("it is torn, but the runtime has a network".into()),
                 None => Verdict::Keep("it is torn, and the runtime has not answered".into()),
                 Some(false) => {
-                    let verdict = outage.judge(file, cni_config::opened_by(&path));
+                    let verdict = outage.judge(file, age, cni_config::opened_by(&path));
                     let verdict = self.limit_repeats(Code::TornCniConfig, &path, verdict);
                     decide::settle(verdict, &self.activity, age)
                 }
@@ -225,7 +225,7 @@ impl<H: AsyncFnMut(Entry)> Pass<'_, '_, H> {
     /// Returns whether the kubelet is not up yet, and so may be about to refuse its state.
     async fn refused_state(&mut self) -> bool {
         let settings = self.inspector.settings;
-        if !refusal::is_possible(&settings.kubelet) {
+        if !refusal::may_have_happened(&settings.kubelet) {
             return false;
         }
         if let Some(refused) = refusal::find(&settings.kubelet).await {

@@ -9,7 +9,7 @@ use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
 use std::process::Command;
 use std::task::{Context, Poll};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use common::report::Reporter;
 use common::time::Boot;
@@ -150,10 +150,10 @@ fn a_torn_configuration_is_restored_from_its_last_good_copy_rather_than_uncover_
     node.put("net.d/15-unread.conf", "");
     let path = node.path("net.d/10-pods.conflist");
     fs::set_permissions(&path, Permissions::from_mode(0o664)).unwrap();
-    assert!(node.reaper("run --once --dry-run", 0).contains("would restore"));
+    assert!(node.reaper("run --once --dry-run --grace 0s", 0).contains("would restore"));
     assert!(node.quarantined().is_empty());
 
-    assert!(node.reaper("run --once", 0).contains("from its last good copy"));
+    assert!(node.reaper("run --once --grace 0s", 0).contains("from its last good copy"));
     assert_eq!(node.read("net.d/10-pods.conflist").unwrap(), CONFIG);
     assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, 0o664);
     assert_eq!(node.quarantined(), ["", "{\"name\0\0"]);
@@ -180,7 +180,9 @@ fn a_torn_configuration_without_a_copy_goes_only_if_it_hides_one_that_may_be_the
     node.put("net.d/87-podman.conflist", &CONFIG.replace("pods", "podman"));
     assert!(node.reaper("run --once", 3).contains("There is no copy of it"));
     node.put("net.d/10-pods.conflist", CONFIG);
-    assert!(node.reaper("run --once", 0).contains("hides 10-pods.conflist"));
+    let started = Instant::now();
+    assert!(node.reaper("run --once --grace 4s", 0).contains("hides 10-pods.conflist"));
+    assert!(started.elapsed() >= Duration::from_secs(4), "the plugin had no time to write it");
     assert_eq!((node.read("net.d/05-new.conf"), node.quarantined()), (None, vec!["{".into()]));
 }
 

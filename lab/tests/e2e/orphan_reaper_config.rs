@@ -62,6 +62,7 @@ fn an_emptied_network_configuration_is_restored_and_one_that_hides_it_is_set_asi
     lab.boot_without(&["orphan-reaper"])?;
     lab.await_log("kubelet", "cni plugin not initialized")?;
 
+    lab.sh("echo RELIGHT_GRACE=0s >>/etc/relight/orphan-reaper.env")?;
     lab.unmask_and_start("orphan-reaper")?;
     lab.await_log("orphan-reaper", "from its last good copy")?;
     // Neither the runtime nor the kubelet is restarted.
@@ -69,5 +70,6 @@ fn an_emptied_network_configuration_is_restored_and_one_that_hides_it_is_set_asi
     let now = lab.sh("sha256sum /etc/cni/net.d/*")?;
     ensure!(now == whole, "the folder had {whole}, and has {now}");
     lab.try_sh("orphan-reaper quarantine list")?.expect(0, "00-new.conf")?;
-    lab.sh("orphan-reaper quarantine purge --all").map(drop)
+    lab.sh("orphan-reaper quarantine purge --all; rm /etc/relight/orphan-reaper.env")?;
+    lab.sh("systemctl restart orphan-reaper").map(drop)
 }

@@ -3,9 +3,11 @@
 //! Restoring the file comes before uncovering the next one, which may put pods on another network.
 
 use std::path::Path;
+use std::time::Duration;
 
 use common::problem::Problem;
 
+use super::remaining;
 use crate::code::Code;
 use crate::disk::FileInfo;
 use crate::look::cni_config::ConfigFolder;
@@ -18,11 +20,13 @@ pub struct Outage<'a> {
     pub folder: &'a Path,
     pub found: &'a ConfigFolder,
     pub saved: Option<&'a SavedConfig>,
+    /// How long the network plugin's pod gets to write a file again of which there is no copy.
+    pub grace: Duration,
 }
 
 impl Outage<'_> {
-    /// `file` is one of the torn files, and `opened_by` is a process that has it open.
-    pub fn judge(&self, file: &FileInfo, opened_by: Option<u32>) -> Verdict {
+    /// `file` has been torn for `age`, and `opened_by` is a process that has it open.
+    pub fn judge(&self, file: &FileInfo, age: Duration, opened_by: Option<u32>) -> Verdict {
         let report = |obstacle: &str, remedy| {
             let path = self.folder.join(&file.path).display().to_string();
             let message = format!(
@@ -35,7 +39,7 @@ impl Outage<'_> {
             let steps = vec![Step::new(&file.path, change)];
             Verdict::Clear(Plan::new(Code::TornCniConfig, self.folder, steps, why))
         };
-        match (self.first_usable(), opened_by) {
+        match (self.file_to_use(), opened_by) {
             (Some(usable), _) if usable < file.path.as_path() => {
                 Verdict::Keep(format!("it comes after {}, and so is not read", usable.display()))
             }
@@ -47,6 +51,10 @@ impl Outage<'_> {
                 self.saved.map(|saved| saved.content.clone()),
                 "it was torn, and the runtime had no network".into(),
             ),
+            // It may be Multus's or Cilium's. Pods that started without it would lack networks or policies.
+            (Some(_), None) if let Some(left) = remaining(self.grace, age) => {
+                Verdict::Wait(left, "its network plugin may yet write it again".into())
+            }
             (Some(usable), None) => replace(
                 None,
                 format!("it is torn, and hides {} from the runtime", usable.display()),
@@ -60,7 +68,7 @@ impl Outage<'_> {
     }
 
     /// The file that the runtime should read: a torn one that has a copy, or else the first good one.
-    fn first_usable(&self) -> Option<&Path> {
+    fn file_to_use(&self) -> Option<&Path> {
         let has_copy = |name: &Path| self.saved.is_some_and(|it| it.path == self.folder.join(name));
         let mut torn = self.found.torn.iter().map(|file| file.path.as_path());
         let good = self.found.good.as_ref().filter(|good| !good.is_stock || has_copy(&good.name));

@@ -40,14 +40,16 @@ pub fn is_json_array_or_object(content: &[u8]) -> bool {
     is_json_that_starts(content, b"[{n")
 }
 
-/// Whether it is the start of some JSON, with nothing but zeros after it. A typing mistake is not.
+/// Whether it is the start of some JSON, or has zeros in place of a lost block. A typing mistake is neither.
 pub fn is_cut_short(content: &[u8]) -> bool {
     let written = content.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1);
     let start = content.get(..written).unwrap_or_default();
     let is_unfinished =
         |text: &[u8]| serde_json::from_slice::<IgnoredAny>(text).is_err_and(|error| error.is_eof());
     // serde_json calls a number that ends after its sign or its point a mistake, so it gets a digit.
-    is_unfinished(start) || is_unfinished(&[start, b"0"].concat())
+    is_unfinished(start)
+        || is_unfinished(&[start, b"0"].concat())
+        || start.windows(4).any(|bytes| bytes == [0; 4])
 }
 
 fn is_json_that_starts(content: &[u8], starts: &[u8]) -> bool {
@@ -162,6 +164,7 @@ mod tests {
         for torn in tears(whole.as_bytes()) {
             assert!(is_cut_short(&torn), "{}", torn.escape_ascii());
         }
+        assert!(is_cut_short(b"\0\0\0\0: 1}"));
         for other in [whole, r#"{"name": "a",}"#, r#"{"name": "a"}}"#, "# off", "name: a"] {
             assert!(!is_cut_short(other.as_bytes()), "{other}");
         }

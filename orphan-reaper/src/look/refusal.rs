@@ -62,7 +62,7 @@ struct Refusal {
 }
 
 /// Whether the kubelet has such a file, and is down or has only just started.
-pub fn is_possible(kubelet: &Kubelet) -> bool {
+pub fn may_have_happened(kubelet: &Kubelet) -> bool {
     let is_served = |path: &Path| !matches!(socket::is_served(path), Ok(false));
     let is_new = |path: &Path| {
         let made = path.metadata().and_then(|socket| socket.modified());
