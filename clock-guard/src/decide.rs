@@ -14,7 +14,7 @@ pub const SAVE_INTERVAL: Duration = Duration::from_mins(5);
 pub const MARGIN: Duration = SAVE_INTERVAL.saturating_add(Duration::from_mins(1));
 /// A cut can lose the last half minute of changes to a file's time.
 const FILE_TIME_MARGIN: Duration = Duration::from_mins(1);
-/// From 1970 to December 2026. This program has run on no node before then.
+/// December 2026, as the time since 1970.
 const FIRST_RELEASE: Duration = Duration::from_hours(20_788 * 24);
 /// A saved time is taken for damage if it is this far ahead of both the clock and the first release.
 pub const MOST_YEARS_BEHIND: u64 = 15;
@@ -24,8 +24,8 @@ const LONGEST_GAP: Duration = Duration::from_hours(MOST_YEARS_BEHIND * 365 * 24)
 pub struct Observation {
     pub clock: Reading,
     pub saved: Option<SystemTime>,
-    /// The first time that was saved in this boot.
-    pub first_saved: Option<SystemTime>,
+    /// What the clock would show if nobody had set it forward since this boot's first save.
+    pub undisturbed: Option<SystemTime>,
     /// When the runtime and the kubelet last changed some of their files.
     pub file_times: Vec<SystemTime>,
     pub kubelet_has_started: bool,
@@ -95,7 +95,7 @@ pub fn decide(seen: &Observation, may_move: MayMove) -> Action {
         return if saved > now { lower } else { Action::Save };
     }
     // Somebody has corrected a date that was wrongly ahead. The next boot must not bring it back.
-    if seen.first_saved.is_some_and(|first| (first..saved).contains(&now)) {
+    if saved > now && seen.undisturbed.is_some_and(|time| time < now + FILE_TIME_MARGIN) {
         return Action::Lower { saved, why: WhyWrong::SetBack };
     }
 
@@ -129,7 +129,7 @@ mod tests {
         Observation {
             clock: Reading { now: at(now), is_synchronized: false },
             saved: Some(at(0)),
-            first_saved: None,
+            undisturbed: None,
             file_times: file_times.iter().copied().map(at).collect(),
             kubelet_has_started: false,
             is_container: false,
@@ -196,8 +196,9 @@ mod tests {
     }
 
     #[test]
-    fn a_date_that_is_corrected_in_the_same_boot_is_forgotten_unless_it_goes_behind_that_boot() {
-        let set_to = |now| Observation { first_saved: Some(at(-YEAR)), ..boot(now, &[]) };
+    fn a_date_that_is_corrected_in_the_same_boot_is_forgotten_and_one_that_is_set_too_far_back_is_not()
+     {
+        let set_to = |now| Observation { undisturbed: Some(at(-YEAR)), ..boot(now, &[]) };
         let lower = Action::Lower { saved: at(0), why: WhyWrong::SetBack };
         assert_eq!(decide(&set_to(-YEAR + 60), Never), lower);
         assert_eq!(decide(&set_to(-YEAR - 60), Never), Action::Report { last_ran: at(0) });

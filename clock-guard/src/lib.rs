@@ -35,8 +35,8 @@ impl Daemon for Cli {
         let node = Node {
             clock: &SystemClock,
             saved_time: SavedTime::in_folder(&common::disk::state_folder()),
-            first_saved: SavedTime {
-                path: common::disk::status_folder().join("clock-guard.first-time"),
+            boot_time: SavedTime {
+                path: common::disk::status_folder().join("clock-guard.boot-time"),
             },
             root: self.host_root,
             kubelet: self.kubelet,

@@ -36,8 +36,8 @@ const RUNTIME_FILES: [&str; 7] = [
 pub struct Node<'a> {
     pub clock: &'a dyn Clock,
     pub saved_time: SavedTime,
-    /// The first time that was saved in this boot. Its file is in `/run`.
-    pub first_saved: SavedTime,
+    /// When this boot began, by the earliest clock that was saved in it. Its file is in `/run`.
+    pub boot_time: SavedTime,
     /// `/`, except in tests.
     pub root: PathBuf,
     pub kubelet: Kubelet,
@@ -49,13 +49,13 @@ impl Node<'_> {
         let kubelet_has_started = has_any(&POD_CGROUPS);
         // From then on these files have this boot's times, and their disk could hang a save.
         let file_times = if kubelet_has_started { Vec::new() } else { self.file_times() };
-        let saved = self.saved_time.read()?;
+        let (saved, uptime) = (self.saved_time.read()?, common::time::uptime()?);
         // The clock is read last, so that a file that has just been written is not ahead of it.
         let clock = self.clock.read().context("cannot read the clock")?;
         Ok(Observation {
             clock,
             saved,
-            first_saved: self.first_saved.read()?,
+            undisturbed: self.boot_time.read()?.map(|time| time + uptime),
             file_times,
             kubelet_has_started,
             is_container: has_any(&CONTAINER_MARKERS),

@@ -93,9 +93,10 @@ fn act(reporter: &Reporter, node: &Node<'_>, action: Action) -> anyhow::Result<O
 
 fn save(node: &Node<'_>, now: SystemTime) -> io::Result<()> {
     node.saved_time.write(now)?;
-    if node.first_saved.read()?.is_none_or(|first| first > now) {
-        durable::create_folder(durable::parent(&node.first_saved.path), 0o755)?;
-        node.first_saved.write(now)?;
+    let boot_time = now - common::time::uptime()?;
+    if node.boot_time.read()?.is_none_or(|known| known > boot_time) {
+        durable::create_folder(durable::parent(&node.boot_time.path), 0o755)?;
+        node.boot_time.write(boot_time)?;
     }
     Ok(())
 }

@@ -81,7 +81,7 @@ mod tests {
             let seen = Observation {
                 clock: Reading { now: at(1000), is_synchronized: false },
                 saved: saved.map(at),
-                first_saved: None,
+                undisturbed: None,
                 file_times: Vec::new(),
                 kubelet_has_started: true,
                 is_container: false,

@@ -38,7 +38,7 @@ pub struct Settings {
     pub api: KubeletCredential,
     #[command(flatten)]
     pub runtime: RuntimeEndpoint,
-    /// How long a pod's folder must have been an orphan, or a network configuration with no copy torn, before it goes
+    /// How long a pod's folder must have been an orphan before it goes. A network plugin gets as long to rewrite a torn file
     #[arg(long, global = true, value_name = "DURATION", default_value = "2m")]
     #[arg(value_parser = flags::duration)]
     pub grace: Duration,

@@ -29,7 +29,9 @@ use crate::look::cni::{self, CniFile};
 use crate::look::folder::{self, Volume};
 use crate::look::mounts::Mounts;
 use crate::look::runtime::{self, Activity, Runtime, network};
-use crate::look::{self, Kind, Leftover, Unreadable, cni_config, credential, refusal, state};
+use crate::look::{
+    self, Kind, Leftover, Unreadable, cluster, cni_config, credential, refusal, state,
+};
 use crate::saved_config;
 use crate::scope::Scope;
 use crate::verdict::Verdict;
@@ -193,7 +195,7 @@ impl<H: AsyncFnMut(Entry)> Pass<'_, '_, H> {
 
     /// Returns whether a torn file may be keeping the network down.
     async fn network_config(&mut self) -> bool {
-        let Settings { cni_config: folder, runtime, grace, .. } = self.inspector.settings;
+        let Settings { cni_config: folder, runtime, grace, kubelet, .. } = self.inspector.settings;
         let found = cni_config::read(folder);
         if found.torn.is_empty() {
             return false;
@@ -203,8 +205,12 @@ impl<H: AsyncFnMut(Entry)> Pass<'_, '_, H> {
             Runtime::Answered(_) => network::is_ready(&runtime.candidates()).await,
             Runtime::Absent | Runtime::Unreachable(_) => None,
         };
+        let pods_can_start = is_ready == Some(false)
+            && kubelet.is_running().unwrap_or(false)
+            && cluster::ask(&self.inspector.credential, &self.inspector.node).await.is_ok();
+        let waited = if pods_can_start { self.age(folder, None) } else { None };
         let saved = saved_config::read();
-        let outage = Outage { folder, found: &found, saved: saved.as_ref(), grace: *grace };
+        let outage = Outage { folder, found: &found, saved: saved.as_ref(), grace: *grace, waited };
         for file in &found.torn {
             let path = folder.join(&file.path);
             let Some(age) = self.age(&path, Some(file.stamp)) else { continue };
@@ -212,7 +218,7 @@ impl<H: AsyncFnMut(Entry)> Pass<'_, '_, H> {
                 Some(true) => Verdict::Keep("it is torn, but the runtime has a network".into()),
                 None => Verdict::Keep("it is torn, and the runtime has not answered".into()),
                 Some(false) => {
-                    let verdict = outage.judge(file, age, cni_config::opened_by(&path));
+                    let verdict = outage.judge(file, cni_config::opened_by(&path));
                     let verdict = self.limit_repeats(Code::TornCniConfig, &path, verdict);
                     decide::settle(verdict, &self.activity, age)
                 }

@@ -9,7 +9,7 @@ use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
 use std::process::Command;
 use std::task::{Context, Poll};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
 use common::report::Reporter;
 use common::time::Boot;
@@ -180,9 +180,9 @@ fn a_torn_configuration_without_a_copy_goes_only_if_it_hides_one_that_may_be_the
     node.put("net.d/87-podman.conflist", &CONFIG.replace("pods", "podman"));
     assert!(node.reaper("run --once", 3).contains("There is no copy of it"));
     node.put("net.d/10-pods.conflist", CONFIG);
-    let started = Instant::now();
-    assert!(node.reaper("run --once --grace 4s", 0).contains("hides 10-pods.conflist"));
-    assert!(started.elapsed() >= Duration::from_secs(4), "the plugin had no time to write it");
+    node.reaper("run --once --grace 1s", 0);
+    assert!(node.read("net.d/05-new.conf").is_some(), "its plugin had no chance to write it");
+    assert!(node.reaper("run --once --grace 0s", 0).contains("hides 10-pods.conflist"));
     assert_eq!((node.read("net.d/05-new.conf"), node.quarantined()), (None, vec!["{".into()]));
 }
 

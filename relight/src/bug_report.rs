@@ -42,7 +42,7 @@ const DAEMON_COMMANDS: [(&str, &str); 5] = [
         "systemctl show NAME --property=LoadState,ActiveState,SubState,Result,UnitFileState,\
          NRestarts,StatusText,ActiveEnterTimestamp,Before,DropInPaths,MemoryCurrent",
     ),
-    ("journal.txt", "journalctl --unit=NAME --lines=5000 --output=short-iso-precise --no-pager"),
+    ("journal.txt", "journalctl --unit=NAME* --lines=5000 --output=short-iso-precise --no-pager"),
 ];
 
 /// The settings whose values are known to be no secret, without their `RELIGHT_`.

@@ -56,8 +56,8 @@ impl Cri {
 
     /// The running pods that have one of these containers.
     ///
-    /// One that has failed does not count, since the kubelet's next try gets the mended layer. One that has
-    /// succeeded does: an init container may have run an empty script.
+    /// One that has failed does not count, since the kubelet's next try gets the mended layer. One that
+    /// has the exit code 0 does. It still runs, or has succeeded, and an init container may have run an empty script.
     pub async fn pods_with(&self, ids: &BTreeSet<String>) -> Result<Vec<Pod>> {
         let mut affected = BTreeSet::new();
         for container in self.containers().await?.into_iter().filter(|it| ids.contains(&it.id)) {

@@ -196,7 +196,7 @@ impl Runner<'_> {
         let restored = if self.dry_run {
             Ok(())
         } else {
-            databases::restore_images(containerd, &self.context.reporter).await
+            databases::restore_images(containerd, self.context).await
         };
         let is_supported =
             containers.is_empty() || containers.iter().any(|it| it.snapshotter == SNAPSHOTTER);

@@ -52,7 +52,7 @@ impl Rig {
         Node {
             clock: &self.clock,
             saved_time: SavedTime::in_folder(&root.join("state")),
-            first_saved: SavedTime::in_folder(&root.join("run")),
+            boot_time: SavedTime::in_folder(&root.join("run")),
             root: root.into(),
             kubelet: Kubelet::at(root.join("kubelet")),
         }

@@ -39,6 +39,11 @@ pub fn ready() {
     }
 }
 
+/// Whether the units that are ordered after this one are still waiting for it.
+pub fn is_starting() -> bool {
+    under_unit() && !IS_READY.load(Ordering::Relaxed)
+}
+
 /// Holds the later units back for up to [`START_EXTENSION`] from now. Call it before each step of a
 /// repair that they must not run ahead of.
 pub fn extend_start() {

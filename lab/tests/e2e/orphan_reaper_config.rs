@@ -62,7 +62,7 @@ fn an_emptied_network_configuration_is_restored_and_one_that_hides_it_is_set_asi
     lab.boot_without(&["orphan-reaper"])?;
     lab.await_log("kubelet", "cni plugin not initialized")?;
 
-    lab.sh("echo RELIGHT_GRACE=0s >>/etc/relight/orphan-reaper.env")?;
+    lab.sh("echo RELIGHT_GRACE=1s >>/etc/relight/orphan-reaper.env")?;
     lab.unmask_and_start("orphan-reaper")?;
     lab.await_log("orphan-reaper", "from its last good copy")?;
     // Neither the runtime nor the kubelet is restarted.

@@ -22,11 +22,13 @@ pub struct Outage<'a> {
     pub saved: Option<&'a SavedConfig>,
     /// How long the network plugin's pod gets to write a file again of which there is no copy.
     pub grace: Duration,
+    /// How long that pod has been able to start. It is `None` without the kubelet or the API server.
+    pub waited: Option<Duration>,
 }
 
 impl Outage<'_> {
-    /// `file` has been torn for `age`, and `opened_by` is a process that has it open.
-    pub fn judge(&self, file: &FileInfo, age: Duration, opened_by: Option<u32>) -> Verdict {
+    /// `file` is one of the torn files, and `opened_by` is a process that has it open.
+    pub fn judge(&self, file: &FileInfo, opened_by: Option<u32>) -> Verdict {
         let report = |obstacle: &str, remedy| {
             let path = self.folder.join(&file.path).display().to_string();
             let message = format!(
@@ -52,8 +54,11 @@ impl Outage<'_> {
                 "it was torn, and the runtime had no network".into(),
             ),
             // It may be Multus's or Cilium's. Pods that started without it would lack networks or policies.
-            (Some(_), None) if let Some(left) = remaining(self.grace, age) => {
-                Verdict::Wait(left, "its network plugin may yet write it again".into())
+            (Some(_), None)
+                if let Some(left) = remaining(self.grace, self.waited.unwrap_or_default()) =>
+            {
+                let why = "its network plugin may yet write it again".into();
+                if self.waited.is_some() { Verdict::Wait(left, why) } else { Verdict::Keep(why) }
             }
             (Some(usable), None) => replace(
                 None,

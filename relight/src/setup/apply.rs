@@ -7,7 +7,7 @@ use common::systemd::Unit;
 use super::steps::{Step, StepResult, Steps};
 use super::{settings_file, volumes};
 use crate::cli::{Distribution, SetupOptions};
-use crate::daemon::{self, CSI_PLUGIN, KVM_DEVICE_PLUGIN};
+use crate::daemon::{self, CLOCK_GUARD, CSI_PLUGIN, KVM_DEVICE_PLUGIN, RUNTIME_RECOVERY};
 use crate::host::Host;
 use crate::status;
 
@@ -66,6 +66,7 @@ fn reason_to_skip(
     name: &str,
     unit: &Unit,
 ) -> Option<&'static str> {
+    let has = |path| host.path(path).exists();
     if options.skip.iter().any(|skipped| skipped == name) {
         Some("--skip names it")
     } else if unit.load_state == "masked" {
@@ -73,8 +74,17 @@ fn reason_to_skip(
     } else if unit.load_state == "not-found" {
         // `cargo install` brings an executable without its unit.
         Some("it has no unit; install its package")
-    } else if name == KVM_DEVICE_PLUGIN && unit.is_off() && !host.path("/dev/kvm").exists() {
-        Some("this node has no /dev/kvm")
+    } else if unit.is_off() {
+        match name {
+            KVM_DEVICE_PLUGIN if !has("/dev/kvm") => Some("this node has no /dev/kvm"),
+            CLOCK_GUARD if has("/run/systemd/container") => Some("this node has its host's clock"),
+            RUNTIME_RECOVERY
+                if has("/run/crio/crio.sock") && !has("/run/containerd/containerd.sock") =>
+            {
+                Some("this node runs CRI-O")
+            }
+            _ => None,
+        }
     } else {
         None
     }

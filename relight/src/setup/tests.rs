@@ -83,6 +83,18 @@ fn each_distribution_is_recognised_and_gets_its_settings_and_its_administrators_
 }
 
 #[test]
+fn a_container_with_cri_o_gets_neither_clock_guard_nor_runtime_recovery() {
+    let node = FakeNode::with_daemons();
+    for path in [K3S_KUBELET, K3S_ADMIN, "/run/systemd/container", "/run/crio/crio.sock"] {
+        node.write(path, "");
+    }
+    let steps = setup(&node, "").unwrap().items;
+    let skipped = steps.iter().filter(|step| step.result == StepResult::Skipped);
+    let skipped: Vec<_> = skipped.map(|step| step.object.as_str()).collect();
+    assert_eq!(skipped, ["clock-guard", "runtime-recovery", "kvm-device-plugin"]);
+}
+
+#[test]
 fn with_no_distribution_or_two_it_changes_nothing_until_one_is_named() {
     let node = FakeNode::with_daemons();
     assert!(setup(&node, "").unwrap_err().is::<UsageError>());

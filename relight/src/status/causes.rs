@@ -23,13 +23,16 @@ const EFFECTS: [(CommonCode, &[CommonCode]); 4] = [
     (ApiServerUnreachable, &[PluginNotRegistered]),
 ];
 
+/// These daemons' codes come before all others, since they keep the runtime or the API server down.
+const FIRST: [&str; 2] = ["ClockBehind", "DatabaseDamaged"];
+
 /// The problems to show, with causes first, and those that one of them explains.
 pub fn separate(reported: impl Iterator<Item = Problem>) -> (Vec<Problem>, Vec<Problem>) {
     let mut sorted: Vec<_> = reported.collect();
     // The sort is stable, so the daemons' own codes stay in the order of a boot.
     sorted.sort_by_key(|problem| {
         let rank = CommonCode::VARIANTS.iter().position(|code| problem.is(*code));
-        (problem.severity, rank.unwrap_or(usize::MAX))
+        (problem.severity, !FIRST.contains(&problem.code.as_str()), rank.unwrap_or(usize::MAX))
     });
     let mut distinct: Vec<Problem> = Vec::new();
     for problem in sorted {

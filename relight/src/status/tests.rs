@@ -37,6 +37,17 @@ fn a_stopped_runtime_is_one_problem_and_hides_only_what_it_can_explain() {
 }
 
 #[test]
+fn a_damaged_database_comes_before_the_runtime_that_it_keeps_down() {
+    let node = FakeNode::with_daemons_enabled();
+    let runtime = error(RuntimeUnreachable, "/run/a.sock", "It is down.");
+    let mut damage = runtime.clone();
+    damage.code = "DatabaseDamaged".into();
+    node.reports("orphan-reaper", &[runtime]);
+    node.reports("runtime-recovery", &[damage]);
+    assert_eq!(codes(&report(&node.host).0.problems), ["DatabaseDamaged", "RuntimeUnreachable"]);
+}
+
+#[test]
 fn a_shared_credential_is_one_problem_and_another_credential_is_a_second() {
     let node = FakeNode::with_daemons_enabled();
     node.reports("orphan-reaper", &[error(CredentialMissing, "/kubelet.conf", "No folder goes.")]);

@@ -65,11 +65,12 @@ pub fn move_all(paths: &Paths, damaged: &Path) -> io::Result<()> {
     result
 }
 
-/// Each copy of `item` that has been set aside.
+/// Each copy of `item` that has been set aside, the newest last.
 pub fn copies(item: &Path) -> Vec<PathBuf> {
     let repairs = std::fs::read_dir(item.with_file_name(FOLDER)).into_iter().flatten().flatten();
-    let places = repairs.map(|repair| repair.path().join(item.file_name().unwrap_or_default()));
-    places.filter(|place| place.exists()).collect()
+    let numbers: BTreeSet<u32> =
+        repairs.filter_map(|it| it.file_name().to_str()?.parse().ok()).collect();
+    numbers.into_iter().map(|number| place(item, number)).filter(|place| place.exists()).collect()
 }
 
 /// The folders that hold what was set aside, as words of a shell command.

@@ -25,6 +25,8 @@ pub use self::restore::restore_images;
 use crate::code::Code;
 use crate::containerd::NAMESPACE;
 
+const REBOOT: &str = "Reboot the node, and it is mended.";
+
 /// A database that is proved to be damaged.
 struct Damage {
     path: PathBuf,
@@ -74,7 +76,7 @@ pub fn diagnose() -> Option<Problem> {
         let Some(damage) = Damage::find()? else { return Ok(None) };
         let obstacle = damage.obstacle()?.unwrap_or_else(|| Obstacle {
             why: "that is done only before containerd starts".into(),
-            remedy: "Reboot the node, or stop containerd, run `runtime-recovery run --once --databases` and start it.".into(),
+            remedy: REBOOT.into(),
         });
         Ok(Some(damage.problem(obstacle)))
     };
@@ -123,7 +125,9 @@ impl Damage {
         let list = |names: &BTreeSet<String>| {
             common::text::brief(&Vec::from_iter(names.clone()).join(", "))
         };
-        let by_hand = "Restore containerd's folder from a backup, or move it away and bring the images again.";
+        let root = durable::parent(durable::parent(&paths.database)).display();
+        let by_hand =
+            &format!("Restore {root} from a backup, or move it away and bring the images again.");
         let (why, remedy) = if !other_namespaces.is_empty() {
             (
                 format!("it also serves other namespaces ({})", list(other_namespaces)),
@@ -143,7 +147,7 @@ impl Damage {
             ("containerd's content_sharing_policy is not \"shared\"".into(), by_hand.into())
         } else if mountinfo::read()?.iter().any(|mount| is_of_container(&mount.point)) {
             // A new database would not know them, and the kubelet would start each a second time.
-            ("containers still run".into(), "Reboot the node.".into())
+            ("containers still run".into(), REBOOT.into())
         } else if aside::free_number(paths) <= aside::MOST_REPAIRS
             || Inventory::to_restore().exists()
         {
@@ -164,7 +168,8 @@ impl Damage {
         let message = format!(
             "{path} is damaged ({description}), so containerd cannot run. It was not set aside, because {why}."
         );
-        Problem::error(Code::DatabaseDamaged, path, message, remedy)
+        let problem = Problem::error(Code::DatabaseDamaged, path, message, &remedy);
+        if remedy == REBOOT { problem.with_command("systemctl reboot") } else { problem }
     }
 }
 

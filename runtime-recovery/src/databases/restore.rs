@@ -8,7 +8,7 @@ use std::io;
 use anyhow::ensure;
 use common::disk::{durable, tree};
 use common::problem::Problem;
-use common::report::Reporter;
+use common::program::Context;
 use common::{systemd, text};
 use tokio::task::spawn_blocking;
 
@@ -23,7 +23,8 @@ use crate::layers::files;
 const LEASE: Lease = Lease("relight-image-restore");
 
 /// Does nothing unless a repair is waiting for this. It can be repeated after an interruption.
-pub async fn restore_images(containerd: &Containerd, reporter: &Reporter) -> anyhow::Result<()> {
+pub async fn restore_images(containerd: &Containerd, context: &Context) -> anyhow::Result<()> {
+    let reporter = &context.reporter;
     let path = Inventory::to_restore();
     let Some(inventory) = Inventory::read(&path)? else { return Ok(()) };
     // It has then opened the old file just before that was moved, and what it records there would be lost.
@@ -63,11 +64,15 @@ pub async fn restore_images(containerd: &Containerd, reporter: &Reporter) -> any
             " These lack blobs, and must be pulled or imported again: {}.",
             lost.join(", ")
         );
-    } else {
+    } else if context.safe_mode.reason().is_none() {
         let paths = containerd.paths.clone();
         systemd::extend_start();
-        if spawn_blocking(move || make_room(&paths)).await?? {
-            message += " Their old layers were removed, as the disk has no room for two copies.";
+        match spawn_blocking(move || make_room(&paths)).await? {
+            Ok(true) => {
+                message += " Their old layers were removed, as the disk has no room for two copies."
+            }
+            Ok(false) => {}
+            Err(error) => tracing::warn!("cannot make room for the images' layers: {error}"),
         }
     }
     let repair =
@@ -97,12 +102,12 @@ fn link_back(paths: &Paths, digest: &str) -> io::Result<bool> {
 ///
 /// On so full a disk the kubelet would delete images. Call this only when every image has its blobs.
 fn make_room(paths: &Paths) -> io::Result<bool> {
-    let old = aside::copies(&paths.snapshots());
-    let size = old.iter().map(|folder| tree::size(folder)).sum::<io::Result<u64>>()?;
-    if old.is_empty() || files::has_room(&paths.snapshotter, size, false)? {
+    // An earlier repair's layers may be all that is left of an image that it could not restore.
+    let Some(old) = aside::copies(&paths.snapshots()).pop() else { return Ok(false) };
+    if files::has_room(&paths.snapshotter, tree::size(&old)?, false)? {
         return Ok(false);
     }
-    old.iter().try_for_each(|folder| tree::remove(folder)).map(|()| true)
+    tree::remove(&old).map(|()| true)
 }
 
 /// Whether every layer is stored for this node's architecture, or for any if the image has no such manifest.

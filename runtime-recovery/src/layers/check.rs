@@ -47,7 +47,7 @@ pub async fn check(
     name: &str,
     parent: &str,
     sources: &[Layer],
-    is_suspect: bool,
+    is_urgent: bool,
 ) -> anyhow::Result<Finding> {
     let folder = containerd.layer_folder(LEASE, name).await?;
     let usage = containerd.usage(name).await?;
@@ -58,7 +58,7 @@ pub async fn check(
     let mut cause = Cause::NoBlob;
     for source in sources {
         let unpacked = async {
-            let is_urgent = is_suspect || damage.is_some();
+            let is_urgent = is_urgent || damage.is_some();
             let has_room = files::has_room(&containerd.paths.snapshots(), size, is_urgent)?;
             ensure!(
                 has_room,

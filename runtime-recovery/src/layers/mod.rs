@@ -178,8 +178,10 @@ impl<'a> Layers<'a> {
             containerd.take(LEASE).await?;
             let is_suspect =
                 self.record.layers.get(name).is_some_and(|it| it.state == State::Suspect);
+            // A kubelet that runs would delete images if the copy took its reserve.
+            let is_urgent = is_suspect && systemd::is_starting();
             let finding =
-                check::check(containerd, name, snapshots.parent(name), &sources, is_suspect).await;
+                check::check(containerd, name, snapshots.parent(name), &sources, is_urgent).await;
             let finding = finding.unwrap_or_else(|error| Finding::NoCopy {
                 damage: None,
                 cause: Cause::Failed(error),

@@ -69,8 +69,7 @@ pub fn mend_and_memory(Namespace { lab, .. }: &Namespace<'_>) -> Result<()> {
         lab.sh(r#"for file in /var/lib/containerd/*.overlayfs/snapshots/*/fs/large/500; do truncate -s -1 $file; done
                   sed -i 's/"bootId": "[^"]*"/"bootId": "earlier"/' /var/lib/relight-state/runtime-recovery/layers.json
                   sync -f /; echo 3 >/proc/sys/vm/drop_caches"#)?;
-        let mend = time(&format!("{UNIT} run --once"))?;
-        lab.try_sh(&format!("{UNIT} status"))?.expect(0, "1 mended")?;
+        let mend = time(&format!("{UNIT} run --once 2>&1 | grep '1 mended'"))?;
         samples.push((unpack, sync, mend));
         lab.sh(&format!(
             "ctr -n k8s.io images rm --sync $(ctr -n k8s.io images list | awk '/{digest}/ {{ print $1 }}'); {UNIT} run --once"
