@@ -26,6 +26,17 @@ const RESERVE_PERCENT: u64 = 20;
 /// A power cut adds no files, so those that only `layer` has do not count. Nor do dates, or the owners
 /// and modes of folders, which containerd makes up for a folder that the archive does not list.
 pub fn first_difference(fresh: &Path, layer: &Path) -> io::Result<Option<String>> {
+    // Most damage shows in a file's length, so the first walk reads no content.
+    match walk(fresh, layer, compare_metadata)? {
+        None => walk(fresh, layer, compare_content),
+        found => Ok(found),
+    }
+}
+
+/// Says how the entry at the second path differs from that at the first, whose metadata it gets.
+type Compare = fn(&Path, &Metadata, &Path) -> io::Result<Option<&'static str>>;
+
+fn walk(fresh: &Path, layer: &Path, compare: Compare) -> io::Result<Option<String>> {
     let mut pending = vec![PathBuf::new()];
     while let Some(name) = pending.pop() {
         let (expected, found) = (fresh.join(&name), layer.join(&name));
@@ -42,7 +53,11 @@ pub fn first_difference(fresh: &Path, layer: &Path) -> io::Result<Option<String>
     Ok(None)
 }
 
-fn compare(fresh: &Path, expected: &Metadata, path: &Path) -> io::Result<Option<&'static str>> {
+fn compare_metadata(
+    fresh: &Path,
+    expected: &Metadata,
+    path: &Path,
+) -> io::Result<Option<&'static str>> {
     let Some(found) = durable::missing_is_fine(fs_err::symlink_metadata(path))? else {
         return Ok(Some("is missing"));
     };
@@ -53,7 +68,7 @@ fn compare(fresh: &Path, expected: &Metadata, path: &Path) -> io::Result<Option<
         "is another kind of file"
     } else if found.is_file() && found.len() == 0 && expected.len() > 0 {
         "is empty"
-    } else if found.is_file() && (found.len() != expected.len() || !same_content(fresh, path)?) {
+    } else if found.is_file() && found.len() != expected.len() {
         "has other content"
     } else if found.is_symlink() && fs_err::read_link(fresh)? != fs_err::read_link(path)? {
         "points elsewhere"
@@ -65,6 +80,14 @@ fn compare(fresh: &Path, expected: &Metadata, path: &Path) -> io::Result<Option<
         return Ok(None);
     };
     Ok(Some(difference))
+}
+
+fn compare_content(
+    fresh: &Path,
+    expected: &Metadata,
+    path: &Path,
+) -> io::Result<Option<&'static str>> {
+    Ok((expected.is_file() && !same_content(fresh, path)?).then_some("has other content"))
 }
 
 fn same_content(one: &Path, other: &Path) -> io::Result<bool> {
