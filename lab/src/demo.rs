@@ -56,12 +56,16 @@ pub fn run(namespace: &Namespace<'_>, narrator: &Narrator) -> Result<()> {
 
     narrator.step("Booting WITHOUT Relight");
     lab.boot_without(&Lab::relight_units())?;
-    let log = wait::until("each web pod has failed", || {
+    let (table, log) = wait::until("each web pod has failed", || {
+        // For a while the API server still shows the status from before the cut.
+        let table = namespace.kubectl("get pods --request-timeout=10s")?;
+        let failed = table.matches("CrashLoopBackOff").chain(table.matches("Error"));
+        ensure!(failed.count() == WEB_PODS, "{table}");
         let log = namespace.kubectl("logs -l app=web --tail=1 --request-timeout=10s")?;
         ensure!(log.matches("exec format error").count() == WEB_PODS, "they log {log:?}");
-        Ok(log)
+        Ok((table, log))
     })?;
-    narrator.show(&namespace.kubectl("get pods")?);
+    narrator.show(&table);
     narrator.show(&format!(
         "The web pods are stuck for good. Each logs: {}",
         log.lines().next().unwrap_or_default()
