@@ -295,7 +295,7 @@ fn a_repair_that_does_not_last_is_made_five_times_in_a_boot() {
         let boots = json!([{"boot_id": boot, "counts": {"TornCniConfig": 5}}]);
         let history = json!({"format": 1, "last_sent": 0, "boots": boots, "repairs": []});
         node.put("state/orphan-reaper.repairs.json", &history.to_string());
-        node.reaper("status", code);
+        node.reaper("status --grace 0s", code);
     }
 }
 

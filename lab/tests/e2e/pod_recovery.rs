@@ -524,10 +524,10 @@ fn the_old_verbs_work_and_a_bad_rule_stops_everything(
     lab.sh("mkdir /etc/k8s-post-recovery.d; ln -s gone /etc/k8s-post-recovery.d/dangling.conf")?;
     lab.sh("pod-recovery stop; pod-recovery reset; systemctl is-active pod-recovery")?;
     for verb in ["start", "restart", "reload", "force-reload"] {
-        lab.try_sh(&format!("pod-recovery {verb} --run-dir /run/old"))?.expect(0, DONE)?;
+        lab.try_sh(&format!("pod-recovery {verb} --run-dir /run/verbs"))?.expect(0, DONE)?;
     }
     add_rules(lab, "[rules.unknown]\n\ngrace = 3")?;
-    lab.try_sh("rm -r /run/old; pod-recovery start --run-dir /run/old")?
+    lab.try_sh("rm -r /run/verbs; pod-recovery start --run-dir /run/verbs")?
         .expect(2, "test.toml:3")?;
-    lab.sh(&format!("test ! -e /run/old; {RESET}")).map(drop)
+    lab.sh(&format!("test ! -e /run/verbs; {RESET}")).map(drop)
 }

@@ -256,10 +256,13 @@ fn an_image_that_arrives_just_before_a_cut_is_whole_afterwards(
     lab.put_image("early", "/root/early.tar")?;
     lab.put_image("late", "/root/late.tar")?;
     // The daemon syncs the first image. It is stopped before the second, as if the cut had come before its sync.
+    // That one's blobs are synced first. So early a cut can take those too, and then nothing can be mended.
     let script = "record=/var/lib/relight-state/runtime-recovery/layers.json; known=$(grep -c created $record)
         ctr -n k8s.io images import /root/early.tar
         timeout 60 sh -c \"until [ \\$(grep -c created $record) -gt $known ]; do sleep 0.05; done\"
-        systemctl stop runtime-recovery; ctr -n k8s.io images import /root/late.tar";
+        systemctl stop runtime-recovery
+        ctr -n k8s.io images import --no-unpack /root/late.tar; sync -f /
+        ctr -n k8s.io images import /root/late.tar";
     lab.cut_after(script)?;
     lab.on_disk(&format!("grep -q 'early 100' {SNAPSHOTS}/*/fs/files/100; ! grep -q 'late 100' {SNAPSHOTS}/*/fs/files/100"))?;
     // With no kubelet, no failed container can set off the check.
