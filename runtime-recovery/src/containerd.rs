@@ -1,10 +1,11 @@
 //! The calls to containerd's own API. All are in Kubernetes' namespace, and for the overlayfs snapshotter.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Context;
+use common::disk::durable;
 use common::grpc::{self, socket};
 use common::problem::Problem;
 use common::text;
@@ -56,6 +57,11 @@ pub struct Paths {
 }
 
 impl Paths {
+    /// containerd's root, in which each plugin has a folder.
+    pub fn root(&self) -> &Path {
+        durable::parent(durable::parent(&self.database))
+    }
+
     pub fn blobs(&self) -> Blobs {
         Blobs(self.content.join("blobs"))
     }
@@ -213,6 +219,10 @@ impl Containerd {
             labels: labels.into_iter().collect(),
         };
         Ok(list.into_iter().flat_map(|batch| batch.info).map(convert).collect())
+    }
+
+    pub async fn blob_digests(&self) -> Result<BTreeSet<String>> {
+        Ok(self.blobs().await?.into_iter().map(|blob| blob.digest).collect())
     }
 
     /// Records a blob whose file is already in the store. No data is sent, and containerd checks none.

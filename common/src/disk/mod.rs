@@ -18,7 +18,7 @@ pub fn state_folder() -> PathBuf {
     chosen_folder("RELIGHT_STATE_DIR", "/var/lib/relight-state")
 }
 
-/// The file in which `program` under its unit keeps one `kind` of notes until the next boot.
+/// The folder for what the daemons remember until the next boot.
 ///
 /// It is on a tmpfs, so it can be written when the disk is full. A second copy of a daemon, as in a
 /// test, needs a folder of its own, or it overwrites the notes of the first.
@@ -26,6 +26,7 @@ pub fn status_folder() -> PathBuf {
     chosen_folder("RELIGHT_STATUS_DIR", "/run/relight")
 }
 
+/// The file in which `program` under its unit keeps one `kind` of notes.
 pub(crate) fn status_file(program: &str, kind: &str) -> PathBuf {
     status_folder().join(format!("{program}.{kind}.json"))
 }

@@ -128,7 +128,7 @@ impl<'a> Load<'a> {
         let name = format!("guest{}", self.guests_created);
         let (mut pod, mut objects, mut file) = (pod(&name), Vec::new(), None);
         if let Some(image) = &image {
-            pod = with(pod, "spec.containers.0.image", json!(image.reference()));
+            pod = image.pod(&name);
             image.import().into_iter().for_each(|import| self.request(Request::OnNode(import)));
         }
         if self.has_relight {

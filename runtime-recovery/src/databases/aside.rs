@@ -26,7 +26,7 @@ pub fn databases(paths: &Paths) -> [PathBuf; 2] {
 /// The databases, and all that a containerd with new ones would delete or trip over.
 fn items(paths: &Paths) -> Vec<PathBuf> {
     // CRI keeps the volumes that an image declares with each container's folder.
-    let cri = durable::parent(durable::parent(&paths.database)).join("io.containerd.grpc.v1.cri");
+    let cri = paths.root().join("io.containerd.grpc.v1.cri");
     let mut items = vec![paths.blobs().0, paths.snapshots(), cri.join("containers")];
     items.extend(databases(paths));
     items

@@ -125,7 +125,7 @@ impl Damage {
         let list = |names: &BTreeSet<String>| {
             common::text::brief(&Vec::from_iter(names.clone()).join(", "))
         };
-        let root = durable::parent(durable::parent(&paths.database)).display();
+        let root = paths.root().display();
         let by_hand =
             &format!("Restore {root} from a backup, or move it away and bring the images again.");
         let (why, remedy) = if !other_namespaces.is_empty() {

@@ -43,8 +43,7 @@ pub async fn restore_images(containerd: &Containerd, context: &Context) -> anyho
         }
     }
 
-    let stored: BTreeSet<_> =
-        containerd.blobs().await?.into_iter().map(|blob| blob.digest).collect();
+    let stored = containerd.blob_digests().await?;
     let (mut restored, mut lost) = (BTreeSet::new(), Vec::new());
     for image in inventory.images {
         // The kubelet would not pull an image that has a name, even if it could never be unpacked.

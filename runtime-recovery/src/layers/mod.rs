@@ -163,8 +163,7 @@ impl<'a> Layers<'a> {
                 origins.entry(name.into()).or_insert_with(|| Origin::of_image(&container.image));
             }
         }
-        let stored: BTreeSet<_> =
-            containerd.blobs().await?.into_iter().map(|it| it.digest).collect();
+        let stored = containerd.blob_digests().await?;
         // Lower layers come first, because a layer is unpacked on top of its parent.
         due.sort_by_cached_key(|name| snapshots.chain(name).count());
         for name in &due {
