@@ -28,6 +28,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     generator()
         .generate_default_stubs(true)
         .compile_fds(protox::compile(["cri.proto"], ["proto"])?)?;
-    generator().build_server(false).compile_fds(protox::compile(CONTAINERD, ["proto"])?)?;
+    generator()
+        .build_server(false)
+        .include_file("containerd-modules.rs")
+        .compile_fds(protox::compile(CONTAINERD, ["proto"])?)?;
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! Empties files on the disk of a node that is off, as a badly timed power cut would.
+//! Damages a node as a badly timed power cut, or a full disk, would.
 
 use anyhow::{Result, ensure};
 
@@ -24,4 +24,27 @@ pub fn find_empty(lab: &Lab, patterns: &[&str]) -> Result<Vec<String>> {
     let found =
         lab.on_disk(&format!("find {} -type f -empty -printf '/%p\\n'", patterns.join(" ")))?;
     Ok(found.lines().map(String::from).collect())
+}
+
+/// On a node that is on, gives the running sandbox and container of `pod` a dead namesake each, as CRI
+/// leaves them after a full disk. Returns the new IDs. containerd fails at its next start.
+pub fn duplicate_names(lab: &Lab, pod: &str) -> Result<String> {
+    // An answer of Get has the same form as a request of Create.
+    const COPY: &str = r#"
+import grpc, sys
+channel = grpc.insecure_channel("unix:/run/containerd/containerd.sock")
+def call(name, message):
+    method = channel.unary_unary("/containerd.services.containers.v1.Containers/" + name)
+    return method(message, metadata=[("containerd-namespace", "k8s.io")])
+old, new = (id.encode() for id in sys.argv[1:])
+call("Create", call("Get", b"\x0a\x40" + old).replace(old, new))
+"#;
+    let script = format!(
+        r#"cat >/run/copy.py; cd /var/lib/containerd/io.containerd.grpc.v1.cri
+           for id in $(ctr -n k8s.io containers list -q 'labels."io.kubernetes.pod.name"=={pod}'); do
+             new=$(echo $id | sha256sum | cut -c-64); python3 /run/copy.py $id $new; echo $new
+             if [ -d containers/$id ]; then mkdir containers/$new; fi
+           done"#
+    );
+    lab.sh_with(&script, COPY)
 }

@@ -5,60 +5,8 @@
 
 #![allow(unused_qualifications, reason = "generated code")]
 
-/// containerd's own API. The modules are nested as its packages are, which the generated code relies on.
-pub mod containerd {
-    pub mod types {
-        tonic::include_proto!("containerd.types");
-    }
-
-    pub mod services {
-        pub mod containers {
-            pub mod v1 {
-                tonic::include_proto!("containerd.services.containers.v1");
-            }
-        }
-        pub mod content {
-            pub mod v1 {
-                tonic::include_proto!("containerd.services.content.v1");
-            }
-        }
-        pub mod diff {
-            pub mod v1 {
-                tonic::include_proto!("containerd.services.diff.v1");
-            }
-        }
-        pub mod events {
-            pub mod v1 {
-                tonic::include_proto!("containerd.services.events.v1");
-            }
-        }
-        pub mod images {
-            pub mod v1 {
-                tonic::include_proto!("containerd.services.images.v1");
-            }
-        }
-        pub mod introspection {
-            pub mod v1 {
-                tonic::include_proto!("containerd.services.introspection.v1");
-            }
-        }
-        pub mod leases {
-            pub mod v1 {
-                tonic::include_proto!("containerd.services.leases.v1");
-            }
-        }
-        pub mod namespaces {
-            pub mod v1 {
-                tonic::include_proto!("containerd.services.namespaces.v1");
-            }
-        }
-        pub mod snapshots {
-            pub mod v1 {
-                tonic::include_proto!("containerd.services.snapshots.v1");
-            }
-        }
-    }
-}
+// The module `containerd`, which is containerd's own API.
+tonic::include_proto!("containerd-modules");
 
 /// The Container Runtime Interface, v1.
 pub mod cri {

@@ -1,8 +1,12 @@
 //! The command line.
 
+use std::path::PathBuf;
+
 use common::report::Output;
 use common::settings::NO_VARIABLE;
-use common::settings::flags::{KubeletCredential, NodeName, RunFlags, RuntimeEndpoint};
+use common::settings::flags::{
+    KubeletCredential, NodeName, RunFlags, RuntimeEndpoint, absolute_path,
+};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -29,6 +33,10 @@ pub struct Settings {
     pub api: KubeletCredential,
     #[command(flatten)]
     pub runtime: RuntimeEndpoint,
+    /// containerd's folder of registry mirrors and certificates, for when a lost blob is fetched again
+    #[arg(long, global = true, value_name = "PATH", value_parser = absolute_path())]
+    #[arg(default_value = "/etc/containerd/certs.d")]
+    pub registry_hosts: PathBuf,
 }
 
 #[derive(Debug, clap::Subcommand)]

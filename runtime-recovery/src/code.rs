@@ -20,12 +20,22 @@ pub enum Code {
     /// and images may not be restored. Fix the cause that the message gives.
     RuntimeRecoveryFailed,
     /// An image's layer has lost files or their content, so its containers fail or run on wrong files. It is
-    /// unpacked again from its blob. If the blob is gone or damaged too, import or fetch the image again.
+    /// unpacked again from its blob. If the blob is gone or damaged too, it is fetched from the registry that the
+    /// image came from. If there is none, import the image again.
     LayerDamaged,
+    /// A layer's blob is gone or damaged, and its registry does not give it. Nothing is removed, and the fetch is
+    /// tried again. If the registry needs a password, run the command that `status` gives for the layer, with `--user`.
+    ImageNotFetched,
     /// A layer may be damaged, and cannot be checked. Most often its blob was discarded, or the disk is
     /// nearly full. If its pods fail, fix the cause that the message gives.
     LayerNotChecked,
     /// A pod started on a layer that has since been mended, and so still has the damaged files. It is
     /// restarted in place. If it is only reported, fix the cause that the message gives, or delete the pod.
     PodOnDamagedLayer,
+    /// Two sandboxes or containers have one name, so containerd exits with "failed to reserve sandbox name" or
+    /// "container name". The dead one is removed. If it is only reported, the message says what stands in the way.
+    DuplicateName,
+    /// The clock has gone back, so the kubelet takes a dead sandbox or container for the newest, and asks for a name
+    /// that is reserved. The dead one is removed. If it is only reported, fix the cause that the message gives.
+    ReservedName,
 }

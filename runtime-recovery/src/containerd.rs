@@ -1,11 +1,12 @@
 //! The calls to containerd's own API. All are in Kubernetes' namespace, and for the overlayfs snapshotter.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Context;
-use common::disk::durable;
+use common::disk::{durable, mountinfo};
 use common::grpc::{self, socket};
 use common::problem::Problem;
 use common::text;
@@ -21,6 +22,7 @@ use proto::containerd::services::namespaces::v1 as namespaces;
 use proto::containerd::services::snapshots::v1 as snapshots;
 use proto::containerd::types;
 use serde::{Deserialize, Serialize};
+use tokio::net::UnixStream;
 use tonic::metadata::MetadataValue;
 use tonic::transport::Channel;
 use tonic::{Request, Response, Streaming};
@@ -107,6 +109,8 @@ pub struct Containerd {
     pub paths: Paths,
     /// Whether a namespace can take a blob that is in the store without sending it again. That is the default.
     pub shares_blobs: bool,
+    /// The executable that serves the socket, if that can be told.
+    pub program: Option<PathBuf>,
 }
 
 impl Containerd {
@@ -156,21 +160,22 @@ impl Containerd {
                 snapshotter: snapshotter.into(),
             },
             shares_blobs: policy.is_some_and(|policy| policy == "shared"),
+            program: program_behind(socket).await,
         })
     }
 
-    /// Gives the topic of each event that matches one of `filters` to `handle`, until the connection ends.
+    /// Gives each event that matches one of `filters` to `handle`, until the connection ends.
     pub async fn subscribe(
         &self,
         filters: &[&str],
-        mut handle: impl FnMut(String),
+        mut handle: impl FnMut(events::Envelope),
     ) -> tonic::Result<()> {
         let filters = filters.iter().map(ToString::to_string).collect();
         let mut client = events::events_client::EventsClient::new(self.channel.clone());
         let mut events =
             client.subscribe(request(events::SubscribeRequest { filters })).await?.into_inner();
         while let Some(event) = events.message().await? {
-            handle(event.topic);
+            handle(event);
         }
         Ok(())
     }
@@ -182,11 +187,7 @@ impl Containerd {
     }
 
     pub async fn containers(&self) -> Result<Vec<containers::Container>> {
-        let mut client = containers::containers_client::ContainersClient::new(self.channel.clone())
-            .max_decoding_message_size(MESSAGE_SIZE_LIMIT);
-        let list =
-            collect(client.list_stream(request(containers::ListContainersRequest {}))).await?;
-        Ok(list.into_iter().filter_map(|message| message.container).collect())
+        list_containers(&self.channel).await
     }
 
     pub async fn images(&self) -> Result<Vec<Image>> {
@@ -238,6 +239,13 @@ impl Containerd {
         let mut client = content::content_client::ContentClient::new(self.channel.clone());
         let written = collect(client.write(leased(lease, stream::iter([commit])))).await;
         ignoring(tonic::Code::AlreadyExists, written)
+    }
+
+    /// The file stays until the next collection, or for as long as another namespace has the blob.
+    pub async fn delete_blob(&self, digest: &str) -> Result<()> {
+        let mut client = content::content_client::ContentClient::new(self.channel.clone());
+        let message = content::DeleteContentRequest { digest: digest.into() };
+        ignoring(tonic::Code::NotFound, call(client.delete(request(message))).await)
     }
 
     pub async fn snapshots(&self) -> Result<Vec<snapshots::Info>> {
@@ -320,6 +328,41 @@ impl Containerd {
         let expected = folder.filter(is_expected).map(PathBuf::from);
         expected.with_context(|| format!("containerd gave an unexpected folder, {folder:?}"))
     }
+}
+
+pub async fn list_containers(channel: &Channel) -> Result<Vec<containers::Container>> {
+    let mut client = containers::containers_client::ContainersClient::new(channel.clone())
+        .max_decoding_message_size(MESSAGE_SIZE_LIMIT);
+    let list = collect(client.list_stream(request(containers::ListContainersRequest {}))).await?;
+    Ok(list.into_iter().filter_map(|message| message.container).collect())
+}
+
+/// containerd does not check that the container has stopped.
+pub async fn delete_container(channel: &Channel, id: &str) -> Result<()> {
+    let mut client = containers::containers_client::ContainersClient::new(channel.clone());
+    let message = containers::DeleteContainerRequest { id: id.into() };
+    ignoring(tonic::Code::NotFound, call(client.delete(request(message))).await)
+}
+
+/// The IDs of Kubernetes' containers and sandboxes that have a task, and so may run.
+pub fn mounted_containers() -> io::Result<BTreeSet<String>> {
+    // A task's root is mounted at `STATE/io.containerd.runtime.*/NAMESPACE/ID/rootfs`.
+    let id = |mount: &mountinfo::Mount| {
+        let (_, below) = mount.point.to_str()?.split_once("/io.containerd.runtime.")?;
+        let mut parts = below.split('/').skip(1);
+        (parts.next()? == NAMESPACE).then_some(parts.next()?.to_owned())
+    };
+    Ok(mountinfo::read()?.iter().filter_map(id).collect())
+}
+
+/// In k3s, `containerd` is a link to an executable of another name, which lies beside it.
+async fn program_behind(socket: &Path) -> Option<PathBuf> {
+    let process = UnixStream::connect(socket).await.ok()?.peer_cred().ok()?.pid()?;
+    let executable = fs_err::read_link(format!("/proc/{process}/exe")).ok()?;
+    let program = executable.with_file_name("containerd");
+    // After an upgrade, the kernel gives the name of the file that was replaced as "NAME (deleted)".
+    let name = executable.to_str()?.trim_end_matches(" (deleted)");
+    (program.canonicalize().ok()? == Path::new(name)).then_some(program)
 }
 
 /// `why` is the start of a sentence.

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
+use common::disk::durable::missing_is_fine;
 use common::disk::small_file;
 use ring::digest::{Context, Digest, SHA256, digest};
 use serde::de::DeserializeOwned;
@@ -73,6 +74,12 @@ impl Blobs {
     /// Whether the blob is there, can be read, and has the content that its digest says.
     pub fn is_whole(&self, digest: &str) -> bool {
         self.path(digest).is_some_and(|path| digest_of_file(&path).is_ok_and(|it| it == digest))
+    }
+
+    /// Whether the blob is there with other content than its digest says. An error in reading it proves nothing.
+    pub fn is_damaged(&self, digest: &str) -> io::Result<bool> {
+        let found = self.path(digest).map(|path| missing_is_fine(digest_of_file(&path)));
+        Ok(found.transpose()?.flatten().is_some_and(|found| found != digest))
     }
 
     /// The manifests of the image `target`, without those that are missing, unreadable or damaged.

@@ -1,8 +1,9 @@
 //! Mends the image layers and databases of containerd after a power cut, from the blobs on the node.
 //!
 //! `layers` syncs, checks and mends unpacked layers while containerd runs. `databases` sets damaged
-//! databases aside before containerd starts, and gives it back its images afterwards. Both reach
-//! containerd through `containerd`, and read its blobs through `content`. `run` is the loop around them.
+//! databases aside before containerd starts, and gives it back its images afterwards. `names` removes dead
+//! sandboxes and containers whose names are in the way. They reach containerd through `containerd` and
+//! `pods`, and read its blobs through `content`. `run` is the loop around them.
 
 mod cli;
 mod code;
@@ -10,6 +11,7 @@ mod containerd;
 mod content;
 mod databases;
 mod layers;
+mod names;
 mod pods;
 mod run;
 mod status;

@@ -1,4 +1,4 @@
-//! Asks CRI which containers have failed to start, and restarts pods in place.
+//! The calls to containerd's CRI service, which knows of pods.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -7,14 +7,15 @@ use futures::future::try_join_all;
 use proto::cri::runtime_service_client::RuntimeServiceClient;
 use proto::cri::{
     Container, ContainerState, ContainerStatus, ContainerStatusRequest, ListContainersRequest,
-    ListPodSandboxRequest, PodSandboxState, StopContainerRequest, StopPodSandboxRequest,
+    ListPodSandboxRequest, PodSandbox, PodSandboxState, RemoveContainerRequest,
+    RemovePodSandboxRequest, StopContainerRequest, StopPodSandboxRequest,
 };
 use tonic::transport::Channel;
 
 use crate::containerd::{Containerd, MESSAGE_SIZE_LIMIT, Result, call, ignoring, within};
 
 /// A container that fails sooner than this has failed to start.
-const START_TIME: Duration = Duration::from_secs(10);
+pub const START_TIME: Duration = Duration::from_secs(10);
 /// The kubelet puts the pod's grace period on each container, in seconds.
 const GRACE_ANNOTATION: &str = "io.kubernetes.pod.terminationGracePeriod";
 const DEFAULT_GRACE_SECONDS: u32 = 30;
@@ -68,8 +69,7 @@ impl Cri {
         if affected.is_empty() {
             return Ok(Vec::new());
         }
-        let mut sandboxes =
-            call(self.0.clone().list_pod_sandbox(ListPodSandboxRequest {})).await?.items;
+        let mut sandboxes = self.sandboxes().await?;
         sandboxes
             .retain(|it| affected.contains(&it.id) && it.state() == PodSandboxState::SandboxReady);
         let pods = sandboxes.into_iter().map(|sandbox| {
@@ -90,7 +90,23 @@ impl Cri {
             });
             try_join_all(running.iter().map(|container| self.stop(container))).await?;
         }
-        let request = StopPodSandboxRequest { pod_sandbox_id: pod.sandbox.clone() };
+        self.stop_sandbox(&pod.sandbox).await
+    }
+
+    /// Removes its containers too. The stop gives its address back.
+    pub async fn remove_sandbox(&self, id: &str) -> Result<()> {
+        self.stop_sandbox(id).await?;
+        let request = RemovePodSandboxRequest { pod_sandbox_id: id.into() };
+        call(self.0.clone().remove_pod_sandbox(request)).await.map(drop)
+    }
+
+    pub async fn remove_container(&self, id: &str) -> Result<()> {
+        let request = RemoveContainerRequest { container_id: id.into() };
+        call(self.0.clone().remove_container(request)).await.map(drop)
+    }
+
+    async fn stop_sandbox(&self, id: &str) -> Result<()> {
+        let request = StopPodSandboxRequest { pod_sandbox_id: id.into() };
         ignoring(tonic::Code::NotFound, call(self.0.clone().stop_pod_sandbox(request)).await)
     }
 
@@ -111,7 +127,14 @@ impl Cri {
         }
     }
 
-    async fn containers(&self) -> Result<Vec<Container>> {
+    pub async fn sandboxes(&self) -> Result<Vec<PodSandbox>> {
+        match call(self.0.clone().list_pod_sandbox(ListPodSandboxRequest {})).await {
+            Err(error) if error.code == tonic::Code::Unimplemented => Ok(Vec::new()),
+            answer => Ok(answer?.items),
+        }
+    }
+
+    pub async fn containers(&self) -> Result<Vec<Container>> {
         match call(self.0.clone().list_containers(ListContainersRequest { filter: None })).await {
             // A containerd whose CRI service is off has no pods.
             Err(error) if error.code == tonic::Code::Unimplemented => Ok(Vec::new()),

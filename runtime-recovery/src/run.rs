@@ -1,6 +1,6 @@
 //! `run`: the service's loop, and the single pass of `--once`.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::convert::Infallible;
 use std::io;
 use std::time::Duration;
@@ -14,6 +14,7 @@ use common::report::{OpenProblems, Outcome};
 use common::settings::flags::RunFlags;
 use common::systemd::{self, Stop};
 use common::time::Backoff;
+use proto::containerd::services::events::v1::Envelope;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -21,11 +22,18 @@ use crate::cli::Settings;
 use crate::code::Code;
 use crate::containerd::{self, Containerd, SNAPSHOTTER};
 use crate::databases::{self, Inventory};
+use crate::layers::symptoms::Attempt;
 use crate::layers::{Layers, Scope};
+use crate::names::{duplicate, reserved};
 
-/// A new layer, a change of the images, and a new container, as the kubelet makes after a failed one.
-const EVENTS: [&str; 3] =
-    [r#"topic=="/snapshot/commit""#, r#"topic~="^/images/""#, r#"topic=="/containers/create""#];
+/// A new layer, a change of the images, and the steps of a container's start.
+const EVENTS: [&str; 5] = [
+    r#"topic=="/snapshot/commit""#,
+    r#"topic~="^/images/""#,
+    r#"topic=="/snapshot/prepare",namespace=="k8s.io""#,
+    r#"topic=="/containers/create""#,
+    r#"topic=="/tasks/start""#,
+];
 const RESCAN_INTERVAL: Duration = Duration::from_secs(60);
 /// Events that come in a burst share a pass.
 const PAUSE_AFTER_PASS: Duration = Duration::from_millis(500);
@@ -45,7 +53,7 @@ pub async fn run(
         context,
         settings,
         dry_run: flags.dry_run,
-        layers: Layers::new(context, flags.dry_run),
+        layers: Layers::new(context, flags.dry_run, &settings.registry_hosts),
         open: context.reporter.open_problems(),
     };
     if flags.once {
@@ -60,6 +68,12 @@ pub async fn run(
     Ok(Outcome::Fine)
 }
 
+/// Why nothing may be stopped or removed now, if there is a reason.
+pub fn obstacle(context: &Context, dry_run: bool) -> Option<&'static str> {
+    let in_safe_mode = context.safe_mode.reason().map(|_| "a settings file has a mistake");
+    dry_run.then_some("this is a dry run").or(in_safe_mode)
+}
+
 struct Runner<'a> {
     context: &'a Context,
     settings: &'a Settings,
@@ -71,9 +85,16 @@ struct Runner<'a> {
 impl Runner<'_> {
     async fn once(&mut self, scope: Scope) -> anyhow::Result<Outcome> {
         let problems = match Containerd::connect(&self.settings.runtime.candidates()).await {
-            Ok(containerd) => self.pass(&containerd, scope).await?,
-            Err(problem) => match databases::diagnose() {
-                Some(damage) => vec![damage],
+            Ok(containerd) => {
+                let problems = self.pass(&containerd, scope).await?;
+                if self.layers.fetcher.finish().await {
+                    self.pass(&containerd, Scope::Retry).await?
+                } else {
+                    problems
+                }
+            }
+            Err(problem) => match self.help_to_start().await {
+                Some(cause) => vec![cause],
                 None if problem.needs_attention() => {
                     return Err(anyhow!("{}: {problem}", problem.code));
                 }
@@ -85,8 +106,18 @@ impl Runner<'_> {
         Ok(Outcome::of(&problems))
     }
 
+    /// For when containerd does not answer. It clears what it can, and returns the cause that is left.
+    async fn help_to_start(&self) -> Option<Problem> {
+        match databases::diagnose() {
+            None => duplicate::clear(self.context, self.dry_run).await,
+            damage => damage,
+        }
+    }
+
     async fn serve(&mut self) -> Infallible {
         let mut backoff = Backoff::up_to(LONGEST_RECONNECT_PAUSE);
+        // A containerd that keeps failing has its databases locked for part of the time, so one look is not enough.
+        let mut diagnoses = Backoff::up_to(RESCAN_INTERVAL);
         let (mut damage, mut next_diagnosis) = (None, Instant::now());
         loop {
             match Containerd::connect(&self.settings.runtime.candidates()).await {
@@ -94,12 +125,13 @@ impl Runner<'_> {
                     self.follow(&containerd).await;
                     (damage, next_diagnosis) = (None, Instant::now());
                     backoff.reset();
+                    diagnoses.reset();
                 }
                 Err(problem) => {
                     systemd::ready();
                     if Instant::now() >= next_diagnosis {
-                        (damage, next_diagnosis) =
-                            (databases::diagnose(), Instant::now() + RESCAN_INTERVAL);
+                        damage = self.help_to_start().await;
+                        next_diagnosis = Instant::now() + diagnoses.pause();
                     }
                     let is_unsupported = problem.is(Code::UnsupportedRuntime);
                     self.context.reporter.set_status(&damage.as_ref().unwrap_or(&problem).message);
@@ -118,10 +150,12 @@ impl Runner<'_> {
     async fn follow(&mut self, containerd: &Containerd) {
         let (wake, has_ended, retry_at) =
             (Notify::new(), Cell::new(false), Cell::new(Instant::now()));
+        let attempts = RefCell::new(Vec::new());
         let listen = async {
-            let handle = |topic: String| {
+            let handle = |event: Envelope| {
+                attempts.borrow_mut().extend(Attempt::of(&event));
                 // The image may have brought the blob that a damaged layer lacks.
-                if topic.starts_with("/images/") {
+                if event.topic.starts_with("/images/") {
                     retry_at.set(Instant::now());
                 }
                 wake.notify_one();
@@ -141,6 +175,7 @@ impl Runner<'_> {
                     scope = Scope::Retry;
                     retry_at.set(Instant::now() + RETRY_INTERVAL);
                 }
+                self.layers.symptoms.attempts.extend(attempts.take());
                 let pause = if self.pass_and_report(containerd, scope).await {
                     backoff.reset();
                     RESCAN_INTERVAL
@@ -208,10 +243,15 @@ impl Runner<'_> {
         };
         // The errors come last, so that the layers and the databases are each protected if the other fails.
         restored?;
+        systemd::ready();
         if !self.dry_run {
             Inventory::save(containerd, &containers).await?;
         }
-        Ok(checked?.into_iter().chain(databases::reminder(&containerd.paths)).collect())
+        let mut problems = checked?;
+        if is_supported {
+            problems.extend(reserved::clear(containerd, self.context, self.dry_run).await);
+        }
+        Ok(problems.into_iter().chain(databases::reminder(&containerd.paths)).collect())
     }
 }
 

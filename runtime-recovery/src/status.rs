@@ -14,6 +14,7 @@ use crate::containerd::Containerd;
 use crate::databases;
 use crate::layers::catalog::{self, Snapshots};
 use crate::layers::record::{Record, State};
+use crate::names::duplicate;
 
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -48,7 +49,11 @@ pub async fn print(
         Err(problem) => Report {
             summary: "No layer can be looked at.".into(),
             items: Vec::new(),
-            problems: databases::diagnose().into_iter().chain([problem]).collect(),
+            problems: databases::diagnose()
+                .or_else(duplicate::diagnose)
+                .into_iter()
+                .chain([problem])
+                .collect(),
         },
     };
     context.print_status(report, output)

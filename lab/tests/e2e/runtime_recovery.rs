@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use relight_lab::manifests::{pod, with};
-use relight_lab::{Namespace, wait};
+use relight_lab::{Namespace, damage, wait};
 use serde_json::{Value, json};
 
 use crate::lone_containerd::{Containerd, with_each};
@@ -13,12 +13,15 @@ crate::runner::tests! {
     Beside: sound_layers_are_left_alone_and_each_kind_of_damage_is_mended,
         after_a_reboot_only_layers_that_were_not_synced_are_checked,
         without_a_good_blob_nothing_changes_until_the_image_comes_again,
+        a_pulled_images_lost_blobs_are_fetched_again_once_its_registry_answers,
         a_killed_repair_is_finished_by_the_next_run,
         damaged_databases_are_set_aside_and_the_images_come_back,
         databases_that_are_in_use_or_shared_are_left_alone,
         another_snapshotter_or_another_tools_container_is_left_alone;
     OnNode: an_image_that_arrives_just_before_a_cut_is_whole_afterwards,
-        a_failed_start_has_the_layer_mended_and_its_pods_restarted_in_place;
+        a_failed_start_has_the_layer_mended_and_its_pods_restarted_in_place,
+        a_layer_that_has_lost_its_folder_is_mended_though_no_container_is_made,
+        dead_namesakes_that_stop_containerd_are_removed_and_the_pod_runs_on;
 }
 
 /// On a new containerd, this unpacks the image's layers into the folders 1, 2 and 3.
@@ -118,6 +121,45 @@ fn without_a_good_blob_nothing_changes_until_the_image_comes_again() -> Result<(
         it.sh(&format!(
             "for n in 1 2; do ctr content rm sha256:$(digest <$n.blob); done; {IMPORT}"
         ))?;
+        wait::until("the layers are mended", || it.sh("runtime-recovery status"))?;
+        it.prints(FILES, &files)
+    })
+}
+
+fn a_pulled_images_lost_blobs_are_fetched_again_once_its_registry_answers() -> Result<()> {
+    // The registry is a folder that Python serves, as the mirror of example.test.
+    const REGISTRY: &str = r#"
+        mkdir -p registry/v2/app/manifests registry/v2/app/blobs hosts/example.test
+        for blob in oci/blobs/sha256/*; do cp $blob registry/v2/app/blobs/sha256:${blob##*/}; done
+        for name in 1 sha256:$(digest <manifest); do cp manifest registry/v2/app/manifests/$name; done
+        cat >registry.py <<END
+import http.server as web, os
+class Handler(web.SimpleHTTPRequestHandler):
+    def guess_type(self, path): return "application/vnd.oci.image.manifest.v1+json"
+server = web.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+with open("hosts/example.test/hosts.toml", "w") as file: print(f'server = "http://127.0.0.1:{server.server_port}"', file=file)
+os.chdir("registry")
+server.serve_forever()
+END"#;
+    const BLOBS: &str = "ctr content ls -q; cat $blobs/* | digest";
+    with_each(|it| {
+        it.sh(REGISTRY)?;
+        let _registry = it.spawn("python3 registry.py", "registry.txt")?;
+        wait::until("the registry runs", || it.sh("test -s hosts/example.test/hosts.toml"))?;
+        it.sh(&format!("{ONCE}; ctr images pull --hosts-dir hosts example.test/app:1; {ONCE}"))?;
+        let files = it.sh(FILES)?;
+        it.sh(&format!(
+            "{EMPTY_ALL}; : >$blobs/$(digest <1.blob); ctr content rm sha256:$(digest <3.blob)"
+        ))?;
+        wait::until("the blob is collected", || it.sh("test ! -e $blobs/$(digest <3.blob)"))?;
+
+        let blobs = it.sh(BLOBS)?;
+        it.try_sh(&format!("{ALL} --dry-run"))?.expect(3, "3 damaged")?;
+        it.try_sh(&format!("mv registry/v2 away; {ALL}"))?.expect(3, "ImageNotFetched")?;
+        it.prints(BLOBS, &blobs)?;
+
+        it.sh("mv away registry/v2")?;
+        let _service = it.spawn("runtime-recovery run", "service.log")?;
         wait::until("the layers are mended", || it.sh("runtime-recovery status"))?;
         it.prints(FILES, &files)
     })
@@ -296,4 +338,43 @@ fn a_failed_start_has_the_layer_mended_and_its_pods_restarted_in_place(
     ensure!(namespace.await_app("reader")? == uid, "it is another pod");
     lab.await_log("runtime-recovery", &format!("Restarted the pod {}/reader", namespace.name))
         .map(drop)
+}
+
+fn a_layer_that_has_lost_its_folder_is_mended_though_no_container_is_made(
+    namespace: &Namespace<'_>,
+) -> Result<()> {
+    namespace.lab.import_image("gone")?;
+    namespace.lab.sh(&format!(
+        "file=$(grep -l gone /{SNAPSHOTS}/*/fs/files/100); rm -r ${{file%/fs/files/100}}"
+    ))?;
+    namespace.apply(&[pod_of("gone", "gone")])?;
+    namespace.lab.await_log("runtime-recovery", "lab/gone:1 was damaged")?;
+    namespace.nudge("gone")?;
+    namespace.await_ready(1)?;
+    namespace.exec("gone", "grep gone /files/100").map(drop)
+}
+
+pub fn dead_namesakes_that_stop_containerd_are_removed_and_the_pod_runs_on(
+    namespace: &Namespace<'_>,
+) -> Result<()> {
+    const CONTAINERS: &str = "ctr -n k8s.io containers list -q";
+    let lab = namespace.lab;
+    namespace.apply(&[pod("twin")])?;
+    namespace.await_ready(1)?;
+    namespace.exec("twin", "echo kept >/file")?;
+    let namesakes = damage::duplicate_names(lab, "twin")?;
+    ensure!(namesakes.lines().count() == 2, "{namesakes}");
+
+    lab.sh("systemctl stop runtime-recovery; systemctl restart containerd || true")?;
+    lab.await_log("containerd", "failed to reserve sandbox name")?;
+    wait::until("the cause is named", || {
+        lab.try_sh("runtime-recovery status")?.expect(3, "DuplicateName")?;
+        lab.try_sh("runtime-recovery run --once --dry-run")?.expect(3, "this is a dry run")
+    })?;
+    lab.sh("systemctl start runtime-recovery")?;
+    // The file is in the container's own snapshot, so this is the container that ran before.
+    wait::until("the pod answers", || namespace.exec("twin", "grep kept /file"))?;
+    let left = lab.sh(CONTAINERS)?;
+    ensure!(namesakes.lines().all(|id| !left.contains(id)), "{left}");
+    lab.try_sh("runtime-recovery repairs")?.expect(0, "DuplicateName").map(drop)
 }

@@ -102,7 +102,7 @@ pub fn container(name: &str, sandbox: &str, state: ContainerState) -> Container 
     Container {
         id: name.into(),
         pod_sandbox_id: sandbox.into(),
-        metadata: Some(ContainerMetadata { name: name.into() }),
+        metadata: Some(ContainerMetadata { name: name.into(), attempt: 0 }),
         state: state.into(),
         ..Container::default()
     }

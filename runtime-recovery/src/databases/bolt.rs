@@ -10,7 +10,7 @@ use std::os::unix::fs::FileExt;
 
 const MAGIC: u32 = 0xED0C_DAED;
 const VERSION: u32 = 2;
-/// The size of a page's header, and also of each element in the table that follows it.
+/// The size of a page's header, of each element in the table that follows it, and of a bucket's header.
 const HEADER_SIZE: usize = 16;
 const BRANCH_PAGE: u16 = 0x01;
 const LEAF_PAGE: u16 = 0x02;
@@ -20,14 +20,18 @@ const BUCKET_ELEMENT: u32 = 0x01;
 const LONGEST_KEY: usize = 32768;
 /// More than the longest name of a namespace.
 const NAME_LIMIT: usize = 128;
+/// Buckets below this depth are checked, but not shown to the visitor.
+const DEPTH_LIMIT: usize = 8;
 
-/// A bucket, which is bbolt's word for a folder of keys.
-#[derive(Clone, Debug, Default)]
-pub struct Bucket {
-    /// It is 1 for a bucket at the top.
-    pub depth: usize,
+/// A key, as the visitor gets it. A bucket is bbolt's word for a folder of keys.
+#[derive(Clone, Copy, Debug)]
+pub struct Item<'a> {
+    /// The buckets that it lies in, from the top down.
+    pub path: &'a [String],
     /// Only the start of a long name.
-    pub name: String,
+    pub name: &'a str,
+    /// `None` for a bucket.
+    pub value: Option<&'a [u8]>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -40,13 +44,10 @@ struct Meta {
     transaction: u64,
 }
 
-/// Describes the first damage in `file`. `visit` gets each bucket that can be read, after its parent.
+/// Describes the first damage in `file`. `visit` gets each key that can be read.
 ///
 /// Nothing may write to the file meanwhile.
-pub fn find_damage(
-    file: &File,
-    mut visit: impl FnMut(&Bucket, &Bucket),
-) -> io::Result<Option<String>> {
+pub fn find_damage(file: &File, mut visit: impl FnMut(Item<'_>)) -> io::Result<Option<String>> {
     let length = file.metadata()?.len();
     let Some(meta) = newest_meta(file, length)? else {
         return Ok(Some(
@@ -65,25 +66,53 @@ pub fn find_damage(
             damaged = Some(meta.freelist);
         }
     }
-    let mut pending = vec![(meta.root, Bucket::default(), Keys::default())];
-    while let Some((number, bucket, keys)) = pending.pop() {
-        let Some(children) = pages.read(number)?.and_then(|page| children(&page, &keys)) else {
+    let mut pending = vec![(meta.root, Vec::new(), Keys::default())];
+    while let Some((number, path, keys)) = pending.pop() {
+        let page = pages.read(number)?;
+        if page.and_then(|page| walk(&page, &path, &keys, &mut pending, &mut visit)).is_none() {
             damaged.get_or_insert(number);
-            continue;
-        };
-        for child in children {
-            match child {
-                Child::Page(page, keys) => pending.push((page, bucket.clone(), keys)),
-                Child::Bucket { name, root } => {
-                    let inner = Bucket { depth: bucket.depth + 1, name };
-                    visit(&bucket, &inner);
-                    // A small bucket is stored in its parent's page, and holds no other buckets.
-                    pending.extend((root != 0).then(|| (root, inner, Keys::default())));
+        }
+    }
+    Ok(damaged.map(|number| format!("its page {number} is invalid")))
+}
+
+/// Visits the keys of one page, and adds the pages that it points to. `None` if it is malformed.
+fn walk(
+    page: &[u8],
+    path: &[String],
+    keys: &Keys,
+    pending: &mut Vec<(u64, Vec<String>, Keys)>,
+    visit: &mut impl FnMut(Item<'_>),
+) -> Option<()> {
+    let mut show = |path: &[String], key: &[u8], value| {
+        if path.len() < DEPTH_LIMIT {
+            visit(Item { path, name: &name_of(key), value });
+        }
+    };
+    for child in children(page, keys)? {
+        match child {
+            Child::Page(page, keys) => pending.push((page, path.into(), keys)),
+            Child::Value { key, value } => show(path, key, Some(value)),
+            Child::Bucket { key, root, inline } => {
+                show(path, key, None);
+                let inner = path.iter().cloned().chain([name_of(key)]).take(DEPTH_LIMIT).collect();
+                if root != 0 {
+                    pending.push((root, inner, Keys::default()));
+                    continue;
+                }
+                // A small bucket is stored in its parent's page, and holds no other buckets.
+                for child in children(inline, &Keys::default())? {
+                    let Child::Value { key, value } = child else { return None };
+                    show(&inner, key, Some(value));
                 }
             }
         }
     }
-    Ok(damaged.map(|number| format!("its page {number} is invalid")))
+    Some(())
+}
+
+fn name_of(key: &[u8]) -> String {
+    String::from_utf8_lossy(key.get(..NAME_LIMIT).unwrap_or(key)).into()
 }
 
 /// The first two pages describe the last two transactions. As bbolt does, this takes the newer valid one.
@@ -154,13 +183,14 @@ struct Keys {
     below: Option<Vec<u8>>,
 }
 
-enum Child {
+enum Child<'a> {
     Page(u64, Keys),
-    Bucket { name: String, root: u64 },
+    Bucket { key: &'a [u8], root: u64, inline: &'a [u8] },
+    Value { key: &'a [u8], value: &'a [u8] },
 }
 
 /// What a branch or a leaf points to. `None` if the page is neither, or is malformed.
-fn children(page: &[u8], keys: &Keys) -> Option<Vec<Child>> {
+fn children<'a>(page: &'a [u8], keys: &Keys) -> Option<Vec<Child<'a>>> {
     let kind = kind(page).filter(|kind| matches!(*kind, BRANCH_PAGE | LEAF_PAGE))?;
     let count = usize::from(u16::from_ne_bytes(bytes_at(page, 10)?));
     let (mut children, mut last_key) = (Vec::new(), None);
@@ -184,10 +214,11 @@ fn children(page: &[u8], keys: &Keys) -> Option<Vec<Child>> {
             continue;
         }
         let value = rest.get(..field(12)?)?;
-        if u32_at(element, 0)? & BUCKET_ELEMENT != 0 {
-            let name = String::from_utf8_lossy(key.get(..NAME_LIMIT).unwrap_or(key)).into();
-            children.push(Child::Bucket { name, root: u64_at(value, 0)? });
-        }
+        children.push(if u32_at(element, 0)? & BUCKET_ELEMENT == 0 {
+            Child::Value { key, value }
+        } else {
+            Child::Bucket { key, root: u64_at(value, 0)?, inline: value.get(HEADER_SIZE..)? }
+        });
     }
     Some(children)
 }
@@ -236,7 +267,7 @@ mod tests {
     fn damage(content: &[u8]) -> Option<String> {
         let mut file = tempfile::tempfile().unwrap();
         file.write_all(content).unwrap();
-        find_damage(&file, |_, _| {}).unwrap()
+        find_damage(&file, |_| {}).unwrap()
     }
 
     fn zeroed(bytes: std::ops::Range<usize>) -> Vec<u8> {

@@ -19,6 +19,9 @@ const CRI_LABEL: &str = "io.cri-containerd.kind";
 #[serde(rename_all = "camelCase")]
 pub struct Inventory {
     pub paths: Paths,
+    /// containerd's executable.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub program: Option<PathBuf>,
     pub shares_blobs: bool,
     pub other_namespaces: BTreeSet<String>,
     /// Those that Kubernetes' containers use besides overlayfs.
@@ -54,6 +57,7 @@ impl Inventory {
         let snapshotters = containers.iter().map(|container| &container.snapshotter);
         let inventory = Self {
             paths: containerd.paths.clone(),
+            program: containerd.program.clone(),
             shares_blobs: containerd.shares_blobs,
             other_namespaces: containerd
                 .namespaces()

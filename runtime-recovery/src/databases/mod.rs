@@ -5,25 +5,25 @@
 //! they describe. containerd then starts empty, and the next pass does the `restore`.
 
 mod aside;
-mod bolt;
+pub mod bolt;
 mod inventory;
 mod restore;
 
 use std::collections::BTreeSet;
 use std::fs::{File, TryLockError};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::Context;
-use common::disk::{durable, mountinfo};
+use common::disk::durable;
 use common::problem::Problem;
 use common::report::{Outcome, Reporter};
 
 pub use self::aside::reminder;
-use self::bolt::Bucket;
+use self::bolt::Item;
 pub use self::inventory::Inventory;
 pub use self::restore::restore_images;
 use crate::code::Code;
-use crate::containerd::NAMESPACE;
+use crate::containerd::{self, NAMESPACE};
 
 const REBOOT: &str = "Reboot the node, and it is mended.";
 
@@ -100,8 +100,8 @@ impl Damage {
                 Err(TryLockError::Error(error)) => return Err(error.into()),
             }
             let is_meta = path == inventory.paths.database;
-            let visit = |parent: &Bucket, bucket: &Bucket| {
-                let namespace = namespace_of(is_meta, parent, bucket).filter(|it| *it != NAMESPACE);
+            let visit = |item: Item<'_>| {
+                let namespace = namespace_of(is_meta, item).filter(|it| *it != NAMESPACE);
                 inventory.other_namespaces.extend(namespace.map(String::from));
             };
             let damage = bolt::find_damage(&file, visit)
@@ -145,7 +145,7 @@ impl Damage {
             )
         } else if !shares_blobs {
             ("containerd's content_sharing_policy is not \"shared\"".into(), by_hand.into())
-        } else if mountinfo::read()?.iter().any(|mount| is_of_container(&mount.point)) {
+        } else if !containerd::mounted_containers()?.is_empty() {
             // A new database would not know them, and the kubelet would start each a second time.
             ("containers still run".into(), REBOOT.into())
         } else if aside::free_number(paths) <= aside::MOST_REPAIRS
@@ -174,16 +174,11 @@ impl Damage {
 }
 
 /// `meta.db` has the buckets `v1/NAMESPACE`. In `metadata.db`, the names in `v1/snapshots` begin with `NAMESPACE/`.
-fn namespace_of<'a>(is_meta: bool, parent: &Bucket, bucket: &'a Bucket) -> Option<&'a str> {
-    match (is_meta, parent.depth, parent.name.as_str()) {
-        (true, 1, "v1") => Some(&bucket.name),
-        (false, 2, "snapshots") => bucket.name.split('/').next(),
+fn namespace_of(is_meta: bool, item: Item<'_>) -> Option<&str> {
+    match item.path {
+        _ if item.value.is_some() => None,
+        [top] if is_meta && top == "v1" => Some(item.name),
+        [_, parent] if !is_meta && parent == "snapshots" => item.name.split('/').next(),
         _ => None,
     }
-}
-
-/// containerd mounts a container's root at `STATE/io.containerd.runtime.*/NAMESPACE/ID/rootfs`.
-fn is_of_container(mount_point: &Path) -> bool {
-    let point = mount_point.to_string_lossy();
-    point.contains("/io.containerd.runtime.") && point.contains(&format!("/{NAMESPACE}/"))
 }

@@ -16,9 +16,21 @@ use crate::content::Layer;
 /// Holds the scratch snapshots of one check.
 pub const LEASE: Lease = Lease("relight-layer-check");
 
+/// How far a check goes if no damage is evident.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Effort {
+    /// It stops there, and so reads no file.
+    EvidentOnly,
+    Full,
+    /// The copy may also use the space that the kubelet wants free.
+    Urgent,
+}
+
 #[derive(Debug)]
 pub enum Finding {
     Whole,
+    /// This is all that [`Effort::EvidentOnly`] can say in a layer's favour.
+    NothingEvident,
     /// `fresh` is a good copy of `folder`. It lasts until [`LEASE`] is released.
     Mendable {
         damage: String,
@@ -47,18 +59,21 @@ pub async fn check(
     name: &str,
     parent: &str,
     sources: &[Layer],
-    is_urgent: bool,
+    effort: Effort,
 ) -> anyhow::Result<Finding> {
     let folder = containerd.layer_folder(LEASE, name).await?;
     let usage = containerd.usage(name).await?;
     let (size, inodes) = (usage.size.try_into()?, usage.inodes.try_into()?);
     let layer = folder.clone();
     let damage = spawn_blocking(move || files::evident_damage(&layer, size, inodes)).await??;
+    if effort == Effort::EvidentOnly && damage.is_none() {
+        return Ok(Finding::NothingEvident);
+    }
 
     let mut cause = Cause::NoBlob;
     for source in sources {
         let unpacked = async {
-            let is_urgent = is_urgent || damage.is_some();
+            let is_urgent = effort == Effort::Urgent || damage.is_some();
             let has_room = files::has_room(&containerd.paths.snapshots(), size, is_urgent)?;
             ensure!(
                 has_room,

@@ -2,33 +2,36 @@
 //!
 //! containerd records a layer as unpacked while its files are still in the page cache. A pass syncs each
 //! new layer and then puts it in the `record`, so after a reboot only the layers outside it need a `check`.
+//! So do those that a pod's `symptoms` point to. If a check finds no good blob, `fetch` gets it again.
 
 pub mod catalog;
 mod check;
+pub mod fetch;
 pub mod files;
 mod problems;
 pub mod record;
+mod restart;
+pub mod symptoms;
 
-use std::collections::BTreeSet;
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Context as _;
 use common::problem::Problem;
 use common::program::Context;
 use common::time::Boot;
 use common::{systemd, text};
-use futures::future::join_all;
 use proto::containerd::services::containers::v1::Container;
 use tokio::task::spawn_blocking;
 
 use self::catalog::{Origin, Snapshots};
-use self::check::{Cause, Finding, LEASE};
+use self::check::{Cause, Effort, Finding, LEASE};
+use self::fetch::Fetcher;
 use self::problems::Subject;
 use self::record::{Entry, Record, State};
-use crate::code::Code;
+use self::symptoms::Symptoms;
 use crate::containerd::Containerd;
-use crate::pods::{Cri, Pod};
+use crate::pods::Cri;
 
 /// Which layers a pass checks. Each includes those of the one before.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -47,18 +50,19 @@ pub struct Layers<'a> {
     pub record: Record,
     /// Whether the file holds all that `record` does.
     is_saved: bool,
-    /// The exited containers whose exit has been looked at.
-    seen_exits: BTreeSet<String>,
+    pub symptoms: Symptoms,
+    pub fetcher: Fetcher,
 }
 
 impl<'a> Layers<'a> {
-    pub fn new(context: &'a Context, dry_run: bool) -> Self {
+    pub fn new(context: &'a Context, dry_run: bool, registry_hosts: &Path) -> Self {
         Self {
             context,
             dry_run,
             record: Record::default(),
             is_saved: true,
-            seen_exits: BTreeSet::new(),
+            symptoms: Symptoms::default(),
+            fetcher: Fetcher::new(registry_hosts),
         }
     }
 
@@ -75,22 +79,29 @@ impl<'a> Layers<'a> {
         containerd.release(LEASE).await?;
 
         let cri = Cri::new(containerd);
-        let failed = cri.failed_starts(&mut self.seen_exits).await.unwrap_or_else(|error| {
-            tracing::debug!("cannot ask which containers have failed: {error}");
-            Vec::new()
+        // The kubelet may be waiting for this pass, and no pod has symptoms before it runs.
+        if !systemd::is_starting() {
+            self.symptoms.update(containerd, &cri, &snapshots, containers, scope).await?;
+        }
+        let due = self.record.layers.iter().filter_map(|(name, entry)| {
+            Some((name.clone(), effort(entry, scope, self.symptoms.take(name))?))
         });
-        let failed = containers.iter().filter(|container| failed.contains(&container.id));
-        let below_failed: BTreeSet<_> = failed.flat_map(|it| snapshots.below(it)).collect();
-        let due = self.record.layers.iter();
-        let due =
-            due.filter(|(name, entry)| is_due(entry, scope, below_failed.contains(name.as_str())));
-        let due: Vec<_> = due.map(|(name, _)| name.clone()).collect();
+        let due: Vec<_> = due.collect();
         if !due.is_empty() {
             self.check_all(containerd, &snapshots, containers, due).await?;
         }
 
+        self.fetcher.retain(|name| self.record.layers.get(name).is_some_and(Entry::has_problem));
+        if crate::run::obstacle(self.context, self.dry_run).is_none() {
+            self.fetcher.start(containerd, &self.context.reporter);
+        }
         let not_restarted = self.restart_pods(&cri).await?;
-        Ok(self.record.problems().chain(not_restarted).collect())
+        Ok(self
+            .record
+            .problems()
+            .chain(not_restarted)
+            .chain(self.fetcher.problems().await)
+            .collect())
     }
 
     /// Brings the record up to date. Each layer in it was listed before a sync that has ended.
@@ -101,7 +112,7 @@ impl<'a> Layers<'a> {
         }
         let mut record = self.record.clone();
         let new = record.update(&Boot::now()?.id, snapshots.layers());
-        if record.layers.values().any(|entry| is_due(entry, Scope::New, false)) {
+        if record.layers.values().any(|entry| effort(entry, Scope::New, None).is_some()) {
             systemd::extend_start();
         }
         if new > 0 && !self.dry_run {
@@ -154,37 +165,38 @@ impl<'a> Layers<'a> {
         containerd: &Containerd,
         snapshots: &Snapshots,
         containers: &[Container],
-        mut due: Vec<String>,
+        mut due: Vec<(String, Effort)>,
     ) -> anyhow::Result<()> {
-        let mut origins = catalog::origins(&containerd.paths.blobs(), &containerd.images().await?);
+        let images = containerd.images().await?;
+        let mut origins = catalog::origins(&containerd.paths.blobs(), &images);
         // If an image's manifest is damaged, only its containers show which layers it has.
         for container in containers {
             for name in snapshots.below(container) {
                 origins.entry(name.into()).or_insert_with(|| Origin::of_image(&container.image));
             }
         }
-        let stored = containerd.blob_digests().await?;
+        let stored = containerd.blobs().await?;
         // Lower layers come first, because a layer is unpacked on top of its parent.
-        due.sort_by_cached_key(|name| snapshots.chain(name).count());
-        for name in &due {
+        due.sort_by_cached_key(|(name, _)| snapshots.chain(name).count());
+        for (name, effort) in &due {
             // A pull that was cut short leaves layers of no image. They stay suspect until one has them.
             let Some(origin) = origins.get(name) else { continue };
             let mut sources = origin.sources.clone();
-            sources.retain(|source| stored.contains(&source.blob.digest));
+            sources.retain(|source| stored.iter().any(|blob| blob.digest == source.blob.digest));
             self.context.reporter.set_status(&format!("checking the layer {name}"));
 
             systemd::extend_start();
             containerd.take(LEASE).await?;
-            let is_suspect =
-                self.record.layers.get(name).is_some_and(|it| it.state == State::Suspect);
-            // A kubelet that runs would delete images if the copy took its reserve.
-            let is_urgent = is_suspect && systemd::is_starting();
             let finding =
-                check::check(containerd, name, snapshots.parent(name), &sources, is_urgent).await;
+                check::check(containerd, name, snapshots.parent(name), &sources, *effort).await;
             let finding = finding.unwrap_or_else(|error| Finding::NoCopy {
                 damage: None,
                 cause: Cause::Failed(error),
             });
+            let lacks_blob =
+                matches!(finding, Finding::NoCopy { cause: Cause::NoBlob | Cause::BadBlob(_), .. });
+            let sources = lacks_blob.then(|| fetch::sources(containerd, name, &images, &stored));
+            self.fetcher.want(name, sources.unwrap_or_default());
             self.settle(containerd, &Subject { name, origin, socket: &containerd.socket }, finding)
                 .await;
             self.save();
@@ -197,6 +209,7 @@ impl<'a> Layers<'a> {
     async fn settle(&mut self, containerd: &Containerd, layer: &Subject<'_>, finding: Finding) {
         let before = self.entry(layer).state;
         let (state, problem) = match finding {
+            Finding::NothingEvident => return,
             Finding::Whole => (State::Checked, None),
             Finding::Mendable { damage, .. } if self.dry_run => {
                 (State::Damaged, Some(layer.would_be_mended(&damage)))
@@ -257,53 +270,22 @@ impl<'a> Layers<'a> {
         Ok(None)
     }
 
-    /// Restarts the pods that still have a mended layer's old files, and returns why any was not restarted.
-    async fn restart_pods(&mut self, cri: &Cri) -> anyhow::Result<Vec<Problem>> {
-        if self.record.stale_containers.is_empty() {
-            return Ok(Vec::new());
-        }
-        let pods = cri.pods_with(&self.record.stale_containers).await?;
-        let results = join_all(pods.iter().map(|pod| self.restart(cri, pod))).await;
-        let problems: Vec<_> = results.into_iter().filter_map(Result::err).collect();
-        if problems.is_empty() {
-            self.record.stale_containers.clear();
-            self.save();
-        }
-        Ok(problems)
-    }
-
-    async fn restart(&self, cri: &Cri, pod: &Pod) -> Result<(), Problem> {
-        let result = if self.dry_run {
-            Err("this is a dry run".into())
-        } else if self.context.safe_mode.reason().is_some() {
-            Err("a settings file has a mistake".into())
-        } else {
-            cri.restart(pod).await.map_err(|error| error.to_string())
-        };
-        let name = &pod.name;
-        result.map_err(|why| {
-            let message = format!("The pod {name} still runs on a damaged layer's old files, and was not restarted ({why}).");
-            Problem::error(Code::PodOnDamagedLayer, name, message, "Fix that cause, or delete the pod.")
-        })?;
-        let message = format!("Restarted the pod {name}, which had started on a damaged layer.");
-        let repair = Problem::repaired(Code::PodOnDamagedLayer, name, message);
-        self.context.reporter.repaired("restart", "damaged-layer", repair);
-        Ok(())
-    }
-
     fn entry(&mut self, layer: &Subject<'_>) -> &mut Entry {
         self.record.layers.entry(layer.name.into()).or_default()
     }
 }
 
-fn is_due(entry: &Entry, scope: Scope, is_below_failed_container: bool) -> bool {
+/// How a layer is checked in this pass, if at all. `symptom` is the effort that its symptoms call for.
+fn effort(entry: &Entry, scope: Scope, symptom: Option<Effort>) -> Option<Effort> {
     match entry.state {
-        _ if scope == Scope::All => true,
-        _ if entry.problem.is_some() => scope == Scope::Retry,
-        State::Suspect | State::Damaged => true,
-        State::Synced => is_below_failed_container,
-        // Many containers fail for reasons of their own, at every boot. One check of their layers is enough.
-        State::Checked => false,
+        _ if entry.has_problem() && scope == Scope::New => None,
+        // A kubelet that runs would delete images if the copy took its reserve.
+        State::Suspect if systemd::is_starting() => Some(Effort::Urgent),
+        _ if entry.has_problem() || scope == Scope::All => Some(Effort::Full),
+        State::Suspect | State::Damaged => Some(Effort::Full),
+        State::Synced => symptom,
+        // Many containers fail for reasons of their own, at every boot. One full check of their layers is enough.
+        State::Checked => symptom.and(Some(Effort::EvidentOnly)),
     }
 }
 

@@ -50,6 +50,12 @@ pub enum State {
     Damaged,
 }
 
+impl Entry {
+    pub fn has_problem(&self) -> bool {
+        self.problem.is_some()
+    }
+}
+
 impl Record {
     pub fn path() -> PathBuf {
         disk::state_folder().join("runtime-recovery/layers.json")

@@ -4,9 +4,9 @@
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use relight_lab::images::{NewImage, Source};
-use relight_lab::{Lab, Namespace, damage, spread, wait};
+use relight_lab::{CLOCK_GUARD, Lab, Namespace, damage, spread, wait};
 
 use crate::usage::Usage;
 
@@ -19,10 +19,12 @@ pub fn cuts_on_stock(namespace: &Namespace<'_>) -> Result<()> {
 }
 
 /// Imports and pulls take turns. Every other pair of cuts comes the moment that the runtime lists the
-/// image, and the rest up to 10 s later.
+/// image, and the rest up to 10 s later. The daemon is mostly quicker than the lab's cut, so in every
+/// third round it is paused, as if the cut had come before its sync.
 pub fn cuts(namespace: &Namespace<'_>) -> Result<()> {
     let (lab, rounds) = (namespace.lab, crate::rounds(30)?);
     let (mut random, mut passed) = (fastrand::Rng::with_seed(1), 0);
+    let mut emptied_before = Vec::new();
     for round in 0..rounds {
         let (name, source) = (format!("new{round}"), [Source::Import, Source::Pull][round % 2]);
         let image = NewImage::prepare(lab, &name, source)?;
@@ -33,21 +35,40 @@ pub fn cuts(namespace: &Namespace<'_>) -> Result<()> {
             image.reference()
         );
         let arrive = image.import().unwrap_or(until_listed);
+        if round % 3 == 2 {
+            lab.sh(&format!("! systemctl is-active {UNIT} || systemctl kill -s STOP {UNIT}"))?;
+        }
         lab.cut_after(&format!("{arrive}; sleep {delay_ms}e-3"))?;
         NewImage::remove_sources(lab)?;
-        let empty = damage::find_empty(lab, &[damage::PROGRAM_IN_LAYERS])?.len();
+        let emptied = damage::find_empty(lab, &[damage::PROGRAM_IN_LAYERS])?;
+        let is_empty = emptied.iter().any(|file| !emptied_before.contains(file));
+        emptied_before = emptied;
         lab.boot()?;
-        let result = wait::within(TIME_TO_RECOVER, "the pod has its files", || {
-            namespace.ready_pods(1)?;
-            image.check(namespace, &name)
-        });
-        let verdict = if result.is_ok() { "whole" } else { "BROKEN" };
-        println!("  {source:?}, cut after {delay_ms} ms: {empty} layers were empty; {verdict}");
-        passed += usize::from(result.is_ok());
+        let is_whole = becomes_whole(namespace, &image, &name);
+        let verdict = if is_whole { "whole" } else { "BROKEN" };
+        let layer = if is_empty { "the layer was empty" } else { "the layer was on the disk" };
+        println!("  {source:?}, cut after {delay_ms} ms: {layer}; {verdict}");
+        passed += usize::from(is_whole);
         namespace.clear()?;
     }
     println!("  Ready, with the image's files: {passed} of {rounds}");
     Ok(())
+}
+
+/// Waits until the pod is Ready with the image's files, or has failed so often that its back-off is 20 s.
+fn becomes_whole(namespace: &Namespace<'_>, image: &NewImage, pod: &str) -> bool {
+    let keeps_failing = format!("journalctl -qb -u kubelet -g 'back-off 20s .* pod={pod}_'");
+    let verdict = wait::within(TIME_TO_RECOVER, "the pod has its files", || {
+        match namespace.ready_pods(1).and_then(|_| image.check(namespace, pod)) {
+            Ok(()) => Ok(true),
+            Err(_) => {
+                // Reading the journal more often would slow the boot down.
+                sleep(Duration::from_secs(2));
+                namespace.lab.sh(&keeps_failing).map(|_| false)
+            }
+        }
+    });
+    verdict.unwrap_or(false)
 }
 
 pub fn mend_and_memory(Namespace { lab, .. }: &Namespace<'_>) -> Result<()> {
@@ -85,27 +106,35 @@ pub fn mend_and_memory(Namespace { lab, .. }: &Namespace<'_>) -> Result<()> {
     Ok(())
 }
 
-/// How long the two units take at a boot with nothing to mend. The kubelet waits for both.
+/// When the kubelet starts in a boot with nothing to mend. Boots with and without this daemon and
+/// clock-guard take turns, and the other daemons are masked in both.
 pub fn boot(Namespace { lab, .. }: &Namespace<'_>) -> Result<()> {
     (1..=100).try_for_each(|number| lab.import_image(&format!("image{number}")))?;
     lab.sh(&format!("{UNIT} run --once"))?;
-    let time = |unit: &str| -> Result<f64> {
-        let stamp = |name| lab.sh(&format!("systemctl show {unit} -P {name}TimestampMonotonic"));
-        let (start, end) = (stamp("InactiveExit")?, stamp("ActiveEnter")?);
-        ensure!(end != "0", "{unit} has not started");
-        Ok((end.parse::<f64>()? - start.parse::<f64>()?) / 1e6)
-    };
-    let mut samples = Vec::new();
-    for _ in 0..crate::rounds(5)? {
-        lab.power_cycle()?;
-        // Asking sooner would take processor time from the boot.
-        sleep(Duration::from_secs(15));
-        wait::until("the kubelet runs", || lab.sh("systemctl is-active kubelet"))?;
-        samples.push((time(&format!("{UNIT}-databases"))?, time(UNIT)?, time("containerd")?));
-    }
-    println!("  the check of the databases, s: {}", spread::of(samples.iter().map(|it| it.0)));
-    println!("  the check of the layers, s: {}", spread::of(samples.iter().map(|it| it.1)));
-    println!("    baseline, containerd's own start: {}", spread::of(samples.iter().map(|it| it.2)));
     println!("  idle memory with 100 images, MiB: {:.2}", Usage::of(lab, UNIT)?.resident);
+    let stock = Lab::relight_units();
+    let others: Vec<_> =
+        stock.iter().copied().filter(|it| ![UNIT, CLOCK_GUARD].contains(it)).collect();
+    let mut samples = Vec::new();
+    for _ in 0..crate::rounds(10)? {
+        samples.push((kubelet_start(lab, &stock)?, kubelet_start(lab, &others)?));
+    }
+    println!("  the kubelet starts after, s: {}", spread::of(samples.iter().map(|it| it.1)));
+    println!("    on a stock node: {}", spread::of(samples.iter().map(|it| it.0)));
+    println!("    the difference: {}", spread::of(samples.iter().map(|it| it.1 - it.0)));
     Ok(())
+}
+
+/// Boots without `masked`, and returns the seconds from the start of systemd to that of the kubelet.
+pub fn kubelet_start(lab: &Lab, masked: &[&str]) -> Result<f64> {
+    lab.sh("sync -f /")?;
+    lab.cut()?;
+    lab.boot_without(masked)?;
+    // Asking sooner would take processor time from the boot.
+    sleep(Duration::from_secs(6));
+    wait::until("the kubelet runs", || lab.sh("systemctl is-active kubelet"))?;
+    let stamp = |of: &str| -> Result<f64> {
+        Ok(lab.sh(&format!("systemctl show {of}TimestampMonotonic"))?.parse::<f64>()? / 1e6)
+    };
+    Ok(stamp("kubelet -P ExecMainStart")? - stamp("-P Userspace")?)
 }

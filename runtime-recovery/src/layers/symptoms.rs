@@ -1,0 +1,152 @@
+//! Finds the layers that may be why a pod does not start. A symptom proves nothing: it only leads to a check.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Instant;
+
+use prost::Message;
+use proto::containerd::services::containers::v1::Container;
+use proto::containerd::services::events::v1::{Envelope, SnapshotPrepare};
+use proto::cri::PodSandboxState;
+
+use super::Scope;
+use super::catalog::Snapshots;
+use super::check::Effort;
+use crate::containerd::{self, Containerd};
+use crate::pods::{Cri, START_TIME};
+
+/// One attempt that came to nothing may be of a pod that was deleted at once.
+const FAILURES_IN_A_ROW: u32 = 3;
+
+/// CRI has begun to make a sandbox or a container.
+///
+/// With a damaged sandbox image or `/etc/passwd`, that fails and leaves no container behind.
+#[derive(Debug)]
+pub struct Attempt {
+    id: String,
+    top_layer: String,
+    began: Instant,
+}
+
+impl Attempt {
+    pub fn of(envelope: &Envelope) -> Option<Self> {
+        let event = envelope.event.as_ref().filter(|_| envelope.topic == "/snapshot/prepare")?;
+        let SnapshotPrepare { key, parent } = SnapshotPrepare::decode(&*event.value).ok()?;
+        let is_id = key.len() == 64 && key.bytes().all(|byte| byte.is_ascii_hexdigit());
+        is_id.then(|| Self { id: key, top_layer: parent, began: Instant::now() })
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Symptoms {
+    /// Those whose outcome is still open.
+    pub attempts: Vec<Attempt>,
+    /// How many attempts in a row have failed, by their top layer.
+    failures: BTreeMap<String, u32>,
+    /// The exited containers whose exit has been looked at.
+    seen_exits: BTreeSet<String>,
+    /// The layers that have a symptom, with the check that it calls for.
+    due: BTreeMap<String, Effort>,
+    /// The checks that symptoms have led to since the last pass with [`Scope::Retry`]. They are not repeated.
+    done: BTreeMap<String, Effort>,
+}
+
+impl Symptoms {
+    pub async fn update(
+        &mut self,
+        containerd: &Containerd,
+        cri: &Cri,
+        snapshots: &Snapshots,
+        containers: &[Container],
+        scope: Scope,
+    ) -> anyhow::Result<()> {
+        if scope >= Scope::Retry {
+            self.done.clear();
+        }
+        self.due.clear();
+        if lacks_folder(containerd, snapshots).await? {
+            self.due.extend(snapshots.layers().map(|(name, _)| (name.into(), Effort::EvidentOnly)));
+        }
+        let failed = self.failed_snapshots(cri, containers).await.unwrap_or_else(|error| {
+            tracing::debug!("cannot ask which containers have failed: {error}");
+            Vec::new()
+        });
+        let below_failed = failed.iter().flat_map(|top| snapshots.chain(top));
+        self.due.extend(below_failed.map(|name| (name.into(), Effort::Full)));
+        Ok(())
+    }
+
+    /// The check that the symptoms of `layer` call for. The caller must make it.
+    pub fn take(&mut self, layer: &str) -> Option<Effort> {
+        let effort = self.due.remove(layer).filter(|effort| self.done.get(layer) < Some(effort))?;
+        self.done.insert(layer.into(), effort);
+        Some(effort)
+    }
+
+    /// The top snapshot of each container that has failed to start, and of attempts that keep failing.
+    async fn failed_snapshots(
+        &mut self,
+        cri: &Cri,
+        containers: &[Container],
+    ) -> containerd::Result<Vec<String>> {
+        self.count_failures(cri).await?;
+        let ids = cri.failed_starts(&mut self.seen_exits).await?;
+        let failed = containers.iter().filter(|container| ids.contains(&container.id));
+        let failing = self.failures.extract_if(.., |_, count| *count >= FAILURES_IN_A_ROW);
+        Ok(failed.map(|it| it.snapshot_key.clone()).chain(failing.map(|(top, _)| top)).collect())
+    }
+
+    async fn count_failures(&mut self, cri: &Cri) -> containerd::Result<()> {
+        if self.attempts.is_empty() {
+            return Ok(());
+        }
+        let sandboxes = cri.sandboxes().await?.into_iter();
+        let ready = sandboxes.filter(|it| it.state() == PodSandboxState::SandboxReady);
+        let containers = cri.containers().await?.into_iter().map(|it| it.id);
+        self.judge_attempts(&ready.map(|it| it.id).chain(containers).collect(), Instant::now());
+        Ok(())
+    }
+
+    /// `made` has the IDs of the ready sandboxes, and of all containers.
+    fn judge_attempts(&mut self, made: &BTreeSet<String>, now: Instant) {
+        for attempt in std::mem::take(&mut self.attempts) {
+            if made.contains(&attempt.id) {
+                self.failures.remove(&attempt.top_layer);
+            } else if now > attempt.began + START_TIME {
+                *self.failures.entry(attempt.top_layer).or_default() += 1;
+            } else {
+                self.attempts.push(attempt);
+            }
+        }
+    }
+}
+
+/// Whether there are more snapshots than folders. A start on a layer that has lost its folder fails without any event.
+async fn lacks_folder(containerd: &Containerd, before: &Snapshots) -> anyhow::Result<bool> {
+    let entries = fs_err::read_dir(containerd.paths.snapshots()).into_iter().flatten().flatten();
+    let folders = entries.filter(|entry| entry.path().join("fs").exists()).count();
+    if folders >= before.names().len() {
+        return Ok(false);
+    }
+    // Some may have been removed meanwhile.
+    let after = Snapshots::list(containerd).await?;
+    Ok(folders < before.names().intersection(&after.names()).count())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_attempt_fails_if_nothing_comes_of_it_in_time_and_a_success_ends_the_row() {
+        let began = Instant::now();
+        let attempt =
+            |(id, top): (&str, &str)| Attempt { id: id.into(), top_layer: top.into(), began };
+        let attempts =
+            [("1", "bad"), ("2", "bad"), ("3", "good"), ("4", "good")].map(attempt).into();
+        let mut symptoms = Symptoms { attempts, ..Symptoms::default() };
+        symptoms.judge_attempts(&BTreeSet::new(), began + START_TIME);
+        assert!(symptoms.failures.is_empty());
+        symptoms.judge_attempts(&["4".into()].into(), began + 2 * START_TIME);
+        assert_eq!(symptoms.failures, [("bad".into(), 2)].into());
+    }
+}
