@@ -137,7 +137,8 @@ import http.server as web, os
 class Handler(web.SimpleHTTPRequestHandler):
     def guess_type(self, path): return "application/vnd.oci.image.manifest.v1+json"
 server = web.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-with open("hosts/example.test/hosts.toml", "w") as file: print(f'server = "http://127.0.0.1:{server.server_port}"', file=file)
+url = f'"http://127.0.0.1:{server.server_port}"'
+with open("hosts/example.test/hosts.toml", "w") as file: print(f"server = {url}", f"[host.{url}]", sep=os.linesep, file=file)
 os.chdir("registry")
 server.serve_forever()
 END"#;

@@ -75,7 +75,7 @@ const GROUPS: [&[Fault]; 4] = [
         Fault {
             masked: &[CLOCK_GUARD],
             repair: (RUNTIME, "ReservedName"),
-            ..clock("names are reserved, after two minutes back without clock-guard", 2 * 60)
+            ..clock("names are reserved, after ten minutes back without clock-guard", 10 * 60)
         },
         on_disk(
             "the sandbox image's layer is empty",
