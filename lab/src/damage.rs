@@ -40,9 +40,9 @@ old, new = (id.encode() for id in sys.argv[1:])
 call("Create", call("Get", b"\x0a\x40" + old).replace(old, new))
 "#;
     let script = format!(
-        r#"cat >/run/copy.py; cd /var/lib/containerd/io.containerd.grpc.v1.cri
+        r#"cat >/run/namesake.py; cd /var/lib/containerd/io.containerd.grpc.v1.cri
            for id in $(ctr -n k8s.io containers list -q 'labels."io.kubernetes.pod.name"=={pod}'); do
-             new=$(echo $id | sha256sum | cut -c-64); python3 /run/copy.py $id $new; echo $new
+             new=$(echo $id | sha256sum | cut -c-64); python3 /run/namesake.py $id $new; echo $new
              if [ -d containers/$id ]; then mkdir containers/$new; fi
            done"#
     );

@@ -1,12 +1,8 @@
 //! The command line.
 
-use std::path::PathBuf;
-
 use common::report::Output;
 use common::settings::NO_VARIABLE;
-use common::settings::flags::{
-    KubeletCredential, NodeName, RunFlags, RuntimeEndpoint, absolute_path,
-};
+use common::settings::flags::{KubeletCredential, NodeName, RunFlags, RuntimeEndpoint};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -33,10 +29,6 @@ pub struct Settings {
     pub api: KubeletCredential,
     #[command(flatten)]
     pub runtime: RuntimeEndpoint,
-    /// containerd's folder of registry mirrors and certificates, for when a lost blob is fetched again
-    #[arg(long, global = true, value_name = "PATH", value_parser = absolute_path())]
-    #[arg(default_value = "/etc/containerd/certs.d")]
-    pub registry_hosts: PathBuf,
 }
 
 #[derive(Debug, clap::Subcommand)]

@@ -22,17 +22,18 @@ use proto::containerd::services::namespaces::v1 as namespaces;
 use proto::containerd::services::snapshots::v1 as snapshots;
 use proto::containerd::types;
 use serde::{Deserialize, Serialize};
-use tokio::net::UnixStream;
 use tonic::metadata::MetadataValue;
 use tonic::transport::Channel;
 use tonic::{Request, Response, Streaming};
 
 use crate::code::Code;
 use crate::content::{Blobs, Descriptor};
+use crate::process::Process;
 
 pub const NAMESPACE: &str = "k8s.io";
 pub const SNAPSHOTTER: &str = "overlayfs";
 
+const NAMESPACE_HEADER: &str = "containerd-namespace";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Most calls sync a database, which takes long while a large layer is written to a slow disk.
 const CALL_TIMEOUT: Duration = Duration::from_secs(5 * 60);
@@ -109,8 +110,7 @@ pub struct Containerd {
     pub paths: Paths,
     /// Whether a namespace can take a blob that is in the store without sending it again. That is the default.
     pub shares_blobs: bool,
-    /// The executable that serves the socket, if that can be told.
-    pub program: Option<PathBuf>,
+    pub process: Option<Process>,
 }
 
 impl Containerd {
@@ -160,7 +160,7 @@ impl Containerd {
                 snapshotter: snapshotter.into(),
             },
             shares_blobs: policy.is_some_and(|policy| policy == "shared"),
-            program: program_behind(socket).await,
+            process: Process::behind(socket).await,
         })
     }
 
@@ -211,6 +211,13 @@ impl Containerd {
         ignoring(tonic::Code::AlreadyExists, created)
     }
 
+    /// Removes this name, and no other of the image.
+    pub async fn delete_image(&self, name: &str) -> Result<()> {
+        let mut client = images::images_client::ImagesClient::new(self.channel.clone());
+        let message = images::DeleteImageRequest { name: name.into() };
+        ignoring(tonic::Code::NotFound, call(client.delete(request(message))).await)
+    }
+
     pub async fn blobs(&self) -> Result<Vec<Blob>> {
         let mut client = content::content_client::ContentClient::new(self.channel.clone());
         let list = collect(client.list(request(content::ListContentRequest {}))).await?;
@@ -252,6 +259,19 @@ impl Containerd {
         let message = snapshots::ListSnapshotsRequest { snapshotter: SNAPSHOTTER.into() };
         let list = collect(self.snapshotter().list(request(message))).await?;
         Ok(list.into_iter().flat_map(|batch| batch.info).collect())
+    }
+
+    /// How many snapshots all namespaces have together. They share the snapshotter's folder.
+    pub async fn count_all_snapshots(&self) -> anyhow::Result<usize> {
+        let mut count = 0;
+        for namespace in self.namespaces().await? {
+            let mut list =
+                request(snapshots::ListSnapshotsRequest { snapshotter: SNAPSHOTTER.into() });
+            list.metadata_mut().insert(NAMESPACE_HEADER, namespace.parse()?);
+            let batches = collect(self.snapshotter().list(list)).await?;
+            count += batches.iter().map(|batch| batch.info.len()).sum::<usize>();
+        }
+        Ok(count)
     }
 
     /// The size and the number of files that `layer` had when it was unpacked.
@@ -355,16 +375,6 @@ pub fn mounted_containers() -> io::Result<BTreeSet<String>> {
     Ok(mountinfo::read()?.iter().filter_map(id).collect())
 }
 
-/// In k3s, `containerd` is a link to an executable of another name, which lies beside it.
-async fn program_behind(socket: &Path) -> Option<PathBuf> {
-    let process = UnixStream::connect(socket).await.ok()?.peer_cred().ok()?.pid()?;
-    let executable = fs_err::read_link(format!("/proc/{process}/exe")).ok()?;
-    let program = executable.with_file_name("containerd");
-    // After an upgrade, the kernel gives the name of the file that was replaced as "NAME (deleted)".
-    let name = executable.to_str()?.trim_end_matches(" (deleted)");
-    (program.canonicalize().ok()? == Path::new(name)).then_some(program)
-}
-
 /// `why` is the start of a sentence.
 pub fn unsupported(socket: &Path, why: &str) -> Problem {
     Problem::warning(
@@ -395,7 +405,7 @@ fn to_message(Descriptor { media_type, digest, size }: Descriptor) -> types::Des
 
 fn request<T>(message: T) -> Request<T> {
     let mut request = Request::new(message);
-    request.metadata_mut().insert("containerd-namespace", MetadataValue::from_static(NAMESPACE));
+    request.metadata_mut().insert(NAMESPACE_HEADER, MetadataValue::from_static(NAMESPACE));
     request
 }
 

@@ -13,6 +13,7 @@ mod databases;
 mod layers;
 mod names;
 mod pods;
+mod process;
 mod run;
 mod status;
 

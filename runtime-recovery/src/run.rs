@@ -16,23 +16,24 @@ use common::systemd::{self, Stop};
 use common::time::Backoff;
 use proto::containerd::services::events::v1::Envelope;
 use tokio::sync::Notify;
+use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::cli::Settings;
 use crate::code::Code;
 use crate::containerd::{self, Containerd, SNAPSHOTTER};
 use crate::databases::{self, Inventory};
-use crate::layers::symptoms::Attempt;
-use crate::layers::{Layers, Scope};
+use crate::layers::symptoms::Start;
+use crate::layers::{Layers, Scope, files};
 use crate::names::{duplicate, reserved};
 
 /// A new layer, a change of the images, and the steps of a container's start.
 const EVENTS: [&str; 5] = [
-    r#"topic=="/snapshot/commit""#,
-    r#"topic~="^/images/""#,
-    r#"topic=="/snapshot/prepare",namespace=="k8s.io""#,
-    r#"topic=="/containers/create""#,
-    r#"topic=="/tasks/start""#,
+    r#"namespace=="k8s.io",topic=="/snapshot/commit""#,
+    r#"namespace=="k8s.io",topic~="^/images/""#,
+    r#"namespace=="k8s.io",topic=="/snapshot/prepare""#,
+    r#"namespace=="k8s.io",topic=="/containers/create""#,
+    r#"namespace=="k8s.io",topic=="/tasks/start""#,
 ];
 const RESCAN_INTERVAL: Duration = Duration::from_secs(60);
 /// Events that come in a burst share a pass.
@@ -53,7 +54,7 @@ pub async fn run(
         context,
         settings,
         dry_run: flags.dry_run,
-        layers: Layers::new(context, flags.dry_run, &settings.registry_hosts),
+        layers: Layers::new(context, flags.dry_run),
         open: context.reporter.open_problems(),
     };
     if flags.once {
@@ -94,7 +95,7 @@ impl Runner<'_> {
                 }
             }
             Err(problem) => match self.help_to_start().await {
-                Some(cause) => vec![cause],
+                Some(causes) => causes,
                 None if problem.needs_attention() => {
                     return Err(anyhow!("{}: {problem}", problem.code));
                 }
@@ -106,11 +107,11 @@ impl Runner<'_> {
         Ok(Outcome::of(&problems))
     }
 
-    /// For when containerd does not answer. It clears what it can, and returns the cause that is left.
-    async fn help_to_start(&self) -> Option<Problem> {
+    /// For when containerd does not answer. `None` if no cause is found, or else those that it cannot clear.
+    async fn help_to_start(&self) -> Option<Vec<Problem>> {
         match databases::diagnose() {
             None => duplicate::clear(self.context, self.dry_run).await,
-            damage => damage,
+            Some(damage) => Some(vec![damage]),
         }
     }
 
@@ -118,24 +119,24 @@ impl Runner<'_> {
         let mut backoff = Backoff::up_to(LONGEST_RECONNECT_PAUSE);
         // A containerd that keeps failing has its databases locked for part of the time, so one look is not enough.
         let mut diagnoses = Backoff::up_to(RESCAN_INTERVAL);
-        let (mut damage, mut next_diagnosis) = (None, Instant::now());
+        let (mut causes, mut next_diagnosis) = (Vec::new(), Instant::now());
         loop {
             match Containerd::connect(&self.settings.runtime.candidates()).await {
                 Ok(containerd) => {
                     self.follow(&containerd).await;
-                    (damage, next_diagnosis) = (None, Instant::now());
+                    (causes, next_diagnosis) = (Vec::new(), Instant::now());
                     backoff.reset();
                     diagnoses.reset();
                 }
                 Err(problem) => {
                     systemd::ready();
                     if Instant::now() >= next_diagnosis {
-                        damage = self.help_to_start().await;
+                        causes = self.help_to_start().await.unwrap_or_default();
                         next_diagnosis = Instant::now() + diagnoses.pause();
                     }
                     let is_unsupported = problem.is(Code::UnsupportedRuntime);
-                    self.context.reporter.set_status(&damage.as_ref().unwrap_or(&problem).message);
-                    self.open.set(damage.clone().into_iter().chain([problem]));
+                    self.context.reporter.set_status(&causes.first().unwrap_or(&problem).message);
+                    self.open.set(causes.iter().cloned().chain([problem]));
                     if is_unsupported {
                         self.context.reporter.pass_succeeded();
                         sleep(RESCAN_INTERVAL).await;
@@ -150,13 +151,16 @@ impl Runner<'_> {
     async fn follow(&mut self, containerd: &Containerd) {
         let (wake, has_ended, retry_at) =
             (Notify::new(), Cell::new(false), Cell::new(Instant::now()));
-        let attempts = RefCell::new(Vec::new());
+        let (starts, new_layer, dry_run) = (RefCell::new(Vec::new()), Notify::new(), self.dry_run);
         let listen = async {
             let handle = |event: Envelope| {
-                attempts.borrow_mut().extend(Attempt::of(&event));
+                starts.borrow_mut().extend(Start::of(&event));
                 // The image may have brought the blob that a damaged layer lacks.
                 if event.topic.starts_with("/images/") {
                     retry_at.set(Instant::now());
+                }
+                if event.topic == "/snapshot/commit" && !dry_run {
+                    new_layer.notify_one();
                 }
                 wake.notify_one();
             };
@@ -175,7 +179,7 @@ impl Runner<'_> {
                     scope = Scope::Retry;
                     retry_at.set(Instant::now() + RETRY_INTERVAL);
                 }
-                self.layers.symptoms.attempts.extend(attempts.take());
+                self.layers.symptoms.starts.extend(starts.take());
                 let pause = if self.pass_and_report(containerd, scope).await {
                     backoff.reset();
                     RESCAN_INTERVAL
@@ -189,7 +193,10 @@ impl Runner<'_> {
                 }
             }
         };
-        tokio::join!(listen, work);
+        tokio::select! {
+            _ = async { tokio::join!(listen, work) } => {}
+            never = sync_at_once(containerd, &new_layer) => match never {},
+        }
     }
 
     /// Returns whether the pass came to its end.
@@ -252,6 +259,17 @@ impl Runner<'_> {
             problems.extend(reserved::clear(containerd, self.context, self.dry_run).await);
         }
         Ok(problems.into_iter().chain(databases::reminder(&containerd.paths)).collect())
+    }
+}
+
+/// Syncs each new layer without waiting for a pass, which may be busy with a long check or a pod's restart.
+///
+/// The next pass syncs again, records the layer, and reports any error.
+async fn sync_at_once(containerd: &Containerd, new_layer: &Notify) -> Infallible {
+    loop {
+        new_layer.notified().await;
+        let folder = containerd.paths.snapshots();
+        let _ = spawn_blocking(move || files::sync_filesystem(&folder)).await;
     }
 }
 

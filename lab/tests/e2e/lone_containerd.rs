@@ -131,7 +131,6 @@ impl Containerd {
         shell.current_dir(folder).env("PATH", path);
         for (variable, name) in [
             ("RELIGHT_RUNTIME_ENDPOINT", "socket"),
-            ("RELIGHT_REGISTRY_HOSTS", "hosts"),
             ("RELIGHT_STATE_DIR", "relight"),
             ("RELIGHT_STATUS_DIR", "status"),
             ("RELIGHT_CONFIG_DIR", "settings"),

@@ -55,7 +55,9 @@ fn empty_cni_files_strand_a_pod_and_an_address_until_they_are_removed(
     }
     // This is the only node with containerd 1, and making another would take a minute.
     namespace.kubectl("delete pod app")?;
-    crate::runtime_recovery::dead_namesakes_that_stop_containerd_are_removed_and_the_pod_runs_on(namespace)
+    crate::runtime_recovery::dead_namesakes_that_stop_containerd_are_removed_and_the_pod_runs_on(
+        namespace,
+    )
 }
 
 fn a_stale_lease_leaks_until_it_is_removed_and_no_other_lease_is(

@@ -127,9 +127,9 @@ fn without_a_good_blob_nothing_changes_until_the_image_comes_again() -> Result<(
 }
 
 fn a_pulled_images_lost_blobs_are_fetched_again_once_its_registry_answers() -> Result<()> {
-    // The registry is a folder that Python serves, as the mirror of example.test.
+    // The registry is a folder that Python serves.
     const REGISTRY: &str = r#"
-        mkdir -p registry/v2/app/manifests registry/v2/app/blobs hosts/example.test
+        mkdir -p registry/v2/app/manifests registry/v2/app/blobs
         for blob in oci/blobs/sha256/*; do cp $blob registry/v2/app/blobs/sha256:${blob##*/}; done
         for name in 1 sha256:$(digest <manifest); do cp manifest registry/v2/app/manifests/$name; done
         cat >registry.py <<END
@@ -137,32 +137,43 @@ import http.server as web, os
 class Handler(web.SimpleHTTPRequestHandler):
     def guess_type(self, path): return "application/vnd.oci.image.manifest.v1+json"
 server = web.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-url = f'"http://127.0.0.1:{server.server_port}"'
-with open("hosts/example.test/hosts.toml", "w") as file: print(f"server = {url}", f"[host.{url}]", sep=os.linesep, file=file)
+with open("port", "w") as file: print(server.server_port, file=file)
 os.chdir("registry")
 server.serve_forever()
 END"#;
-    const BLOBS: &str = "ctr content ls -q; cat $blobs/* | digest";
+    const PULL: &str =
+        "ctr images pull --plain-http 127.0.0.1:$(cat port)/app@sha256:$(digest <manifest)";
+    const STORE: &str = "ctr images ls; ctr content ls -q; cat $blobs/* | digest";
     with_each(|it| {
         it.sh(REGISTRY)?;
         let _registry = it.spawn("python3 registry.py", "registry.txt")?;
-        wait::until("the registry runs", || it.sh("test -s hosts/example.test/hosts.toml"))?;
-        it.sh(&format!("{ONCE}; ctr images pull --hosts-dir hosts example.test/app:1; {ONCE}"))?;
-        let files = it.sh(FILES)?;
+        wait::until("the registry runs", || it.sh("test -s port"))?;
         it.sh(&format!(
-            "{EMPTY_ALL}; : >$blobs/$(digest <1.blob); ctr content rm sha256:$(digest <3.blob)"
+            "{PULL}; NS=moby {PULL}; ctr images label $(ctr images ls -q) mine=kept; {ONCE}"
         ))?;
+        let (files, sound) = (it.sh(FILES)?, it.sh(STORE)?);
+        it.sh("for namespace in k8s.io moby; do NS=$namespace ctr content rm sha256:$(digest <3.blob); done")?;
         wait::until("the blob is collected", || it.sh("test ! -e $blobs/$(digest <3.blob)"))?;
+        it.try_sh(ALL)?.expect(0, "its blobs were discarded")?;
 
-        let blobs = it.sh(BLOBS)?;
+        let damaged = it.sh(&format!("{EMPTY_ALL}; echo x >$blobs/$(digest <1.blob); {STORE}"))?;
         it.try_sh(&format!("{ALL} --dry-run"))?.expect(3, "3 damaged")?;
-        it.try_sh(&format!("mv registry/v2 away; {ALL}"))?.expect(3, "ImageNotFetched")?;
-        it.prints(BLOBS, &blobs)?;
+        it.try_sh(&format!("mv registry/v2/app/blobs away; {ALL}"))?
+            .expect(3, "ImageNotFetched")?;
+        it.prints(STORE, &damaged)?;
 
-        it.sh("mv away registry/v2")?;
+        it.sh("mv away registry/v2/app/blobs")?;
         let _service = it.spawn("runtime-recovery run", "service.log")?;
         wait::until("the layers are mended", || it.sh("runtime-recovery status"))?;
-        it.prints(FILES, &files)
+        it.prints(FILES, &files)?;
+        wait::until("the image is as it was", || it.prints(STORE, &sound))?;
+
+        // The other namespace's layers do not hide a folder that is missing.
+        it.sh(&format!("rm -r $layers/2; {ONCE}"))?;
+        it.prints(FILES, &files)?;
+        it.try_sh(&format!(": >$blobs/$(digest <manifest); {ALL}"))?
+            .expect(0, "manifest is missing or damaged")
+            .map(drop)
     })
 }
 

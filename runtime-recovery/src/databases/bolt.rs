@@ -20,7 +20,7 @@ const BUCKET_ELEMENT: u32 = 0x01;
 const LONGEST_KEY: usize = 32768;
 /// More than the longest name of a namespace.
 const NAME_LIMIT: usize = 128;
-/// Buckets below this depth are checked, but not shown to the visitor.
+/// Deeper keys are checked, but the visitor does not get them. So their paths need not be kept whole.
 const DEPTH_LIMIT: usize = 8;
 
 /// A key, as the visitor gets it. A bucket is bbolt's word for a folder of keys.

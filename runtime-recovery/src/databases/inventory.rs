@@ -57,7 +57,7 @@ impl Inventory {
         let snapshotters = containers.iter().map(|container| &container.snapshotter);
         let inventory = Self {
             paths: containerd.paths.clone(),
-            program: containerd.program.clone(),
+            program: containerd.process.as_ref().map(|process| process.program.clone()),
             shares_blobs: containerd.shares_blobs,
             other_namespaces: containerd
                 .namespaces()

@@ -29,10 +29,6 @@ impl Snapshots {
         })
     }
 
-    pub fn names(&self) -> BTreeSet<&str> {
-        self.0.keys().map(String::as_str).collect()
-    }
-
     /// The snapshot `name` and those below it, from the top down.
     pub fn chain(&self, name: &str) -> impl Iterator<Item = &str> {
         let chain = std::iter::successors(self.0.get(name), |info| self.0.get(&info.parent));

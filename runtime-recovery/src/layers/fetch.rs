@@ -5,35 +5,36 @@
 //! containerd reports a change of the images, and the next pass mends the layer.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
+use common::disk::durable;
 use common::problem::Problem;
 use common::report::Reporter;
 use common::text;
-use tokio::process::Command;
 use tokio::task::{JoinHandle, spawn_blocking};
-use tokio::time::timeout;
 
 use super::files;
 use crate::code::Code;
 use crate::containerd::{Blob, Containerd, Image, Lease, NAMESPACE};
+use crate::process;
 
 const FIRST_PAUSE: Duration = Duration::from_secs(30);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60 * 60);
-const PROBE_TIMEOUT: Duration = Duration::from_secs(60);
 /// The next try goes on where this one stopped.
 const FETCH_TIMEOUT: Duration = Duration::from_secs(60 * 60);
-/// It holds nothing. Its release makes the garbage collector run.
-const LEASE: Lease = Lease("relight-blob-removal");
+const LEASE: Lease = Lease("relight-blob-fetch");
+/// k3s and RKE2 put this on the images that they import, and then label the blobs as a pull would.
+const IMPORTED_LABELS: [&str; 2] = ["io.cattle.k3s.pinned", "io.cattle.rke2.pinned"];
 
 /// An image from which a layer's blob can be had.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Source {
-    /// `HOST/REPOSITORY@DIGEST`, so that a tag that has moved changes nothing on the node.
-    reference: String,
+    /// It begins with the registry's host.
+    repository: String,
+    /// The image's. Its tag may have moved.
+    digest: String,
     blob: String,
     /// What the fetch would add to the disk.
     size: u64,
@@ -48,12 +49,21 @@ pub fn sources(
 ) -> Vec<Source> {
     let find = |digest: &str| stored.iter().find(|blob| blob.digest == digest);
     let source = |image: &Image| {
+        let mut names = images.iter().filter(|other| other.target == image.target);
+        if names.any(|it| IMPORTED_LABELS.iter().any(|label| it.labels.contains_key(*label))) {
+            return None;
+        }
         let repository = pulled_from(&image.name, &find(&image.target.digest)?.labels)?;
         containerd.paths.blobs().manifests(&image.target).into_iter().find_map(|manifest| {
             let blob = manifest.layers.iter().find(|it| it.chain_id == layer)?.blob.digest.clone();
             let missing = manifest.layers.iter().filter(|it| find(&it.blob.digest).is_none());
             let size = missing.map(|it| it.blob.size.unsigned_abs()).fold(0, u64::saturating_add);
-            Some(Source { reference: format!("{repository}@{}", image.target.digest), blob, size })
+            Some(Source {
+                repository: repository.clone(),
+                digest: image.target.digest.clone(),
+                blob,
+                size,
+            })
         })
     };
     let mut sources: Vec<_> = images.iter().filter_map(source).collect();
@@ -73,7 +83,6 @@ fn pulled_from(name: &str, labels: &BTreeMap<String, String>) -> Option<String> 
 
 #[derive(Debug)]
 pub struct Fetcher {
-    registry_hosts: PathBuf,
     /// By layer.
     wanted: BTreeMap<String, Vec<Source>>,
     task: Option<JoinHandle<BTreeMap<String, Problem>>>,
@@ -84,9 +93,8 @@ pub struct Fetcher {
 }
 
 impl Fetcher {
-    pub fn new(registry_hosts: &Path) -> Self {
+    pub fn new() -> Self {
         Self {
-            registry_hosts: registry_hosts.into(),
             wanted: BTreeMap::new(),
             task: None,
             failures: BTreeMap::new(),
@@ -111,9 +119,8 @@ impl Fetcher {
         if self.wanted.is_empty() || self.task.is_some() || Instant::now() < self.next_try {
             return;
         }
-        let ctr =
-            Ctr { containerd: containerd.clone(), registry_hosts: self.registry_hosts.clone() };
-        self.task = Some(tokio::spawn(ctr.fetch_all(self.wanted.clone(), reporter.clone())));
+        let work = fetch_all(containerd.clone(), self.wanted.clone(), reporter.clone());
+        self.task = Some(tokio::spawn(work));
     }
 
     /// Waits for the try that is under way, and returns whether there was one.
@@ -137,71 +144,88 @@ impl Fetcher {
     }
 }
 
-struct Ctr {
+/// Tries the sources of each layer until one gives its blob.
+async fn fetch_all(
     containerd: Containerd,
-    registry_hosts: PathBuf,
+    wanted: BTreeMap<String, Vec<Source>>,
+    reporter: Reporter,
+) -> BTreeMap<String, Problem> {
+    let mut failures = BTreeMap::new();
+    for (layer, sources) in wanted {
+        for source in sources {
+            let image = format!("{}@{}", source.repository, source.digest);
+            let Err(error) = replace_blob(&containerd, &source).await else {
+                let message = format!("Fetched the blob {} of {image} again.", source.blob);
+                reporter.changed("fetch", "lost-blob", image, message);
+                failures.remove(&layer);
+                break;
+            };
+            let message = format!("{image} cannot be fetched again ({error:#}).");
+            let remedy =
+                "It is tried again later. The layer's own problem says how to do it by hand.";
+            let problem = Problem::warning(Code::ImageNotFetched, image, message, remedy);
+            failures.insert(layer.clone(), problem);
+        }
+    }
+    failures
 }
 
-impl Ctr {
-    /// Tries the sources of each layer until one gives its blob.
-    async fn fetch_all(
-        self,
-        wanted: BTreeMap<String, Vec<Source>>,
-        reporter: Reporter,
-    ) -> BTreeMap<String, Problem> {
-        let mut failures = BTreeMap::new();
-        for (layer, sources) in wanted {
-            for source in sources {
-                let reference = &source.reference;
-                let Err(error) = self.fetch(&source).await else {
-                    let message =
-                        format!("Fetched {reference} again, for the blob {}.", source.blob);
-                    reporter.changed("fetch", "lost-blob", reference, message);
-                    failures.remove(&layer);
-                    break;
-                };
-                let message = format!("{reference} cannot be fetched again ({error:#}).");
-                let remedy = "It is tried again later. Importing the image does the same.";
-                let problem = Problem::warning(Code::ImageNotFetched, reference, message, remedy);
-                failures.insert(layer.clone(), problem);
-            }
+/// A fetch skips a blob that has a record or a file, whatever is in it. So a damaged one is moved out of
+/// the way, and goes back unless a good one has arrived.
+async fn replace_blob(containerd: &Containerd, source: &Source) -> anyhow::Result<()> {
+    let (blobs, digest) = (containerd.paths.blobs(), source.blob.clone());
+    let path = blobs.path(&digest).context("the blob's digest is not SHA-256")?;
+    if !spawn_blocking(move || blobs.is_damaged(&digest)).await?? {
+        return fetch(containerd, source).await;
+    }
+    let aside = containerd.paths.content.join("relight-damaged-blob");
+    let record = containerd.blobs().await?.into_iter().find(|blob| blob.digest == source.blob);
+    fs_err::rename(&path, &aside)?;
+    let result = async {
+        containerd.delete_blob(&source.blob).await?;
+        fetch(containerd, source).await
+    };
+    let result = result.await;
+    if fs_err::exists(&path)? {
+        fs_err::remove_file(&aside)?;
+        return result;
+    }
+    durable::rename(&aside, &path)?;
+    if let Some(record) = record {
+        let size = fs_err::metadata(&path)?.len().try_into()?;
+        containerd.take(LEASE).await?;
+        containerd.adopt_blob(LEASE, &Blob { size, ..record }).await?;
+        containerd.release(LEASE).await?;
+    }
+    result
+}
+
+async fn fetch(containerd: &Containerd, source: &Source) -> anyhow::Result<()> {
+    let Source { repository, digest, size, .. } = source;
+    // On a full disk, the kubelet would delete other images.
+    let has_room = *size == 0 || files::has_room(&containerd.paths.content, *size, false)?;
+    ensure!(has_room, "the disk has too little room for {}", text::size(*size));
+    let process = containerd.process.as_ref().context("containerd's executable is unknown")?;
+    let host = repository.split('/').next().unwrap_or_default();
+
+    // A fetch replaces the image of the name that it is given, labels and all. So it gets a name of its own.
+    let name = format!("{repository}:relight-fetch@{digest}");
+    let hosts = process.hosts_folder(host).await?;
+    let run = async |flags: &[&str]| {
+        let mut ctr = process.ctr()?;
+        ctr.arg("--address").arg(&containerd.socket).args(["--namespace", NAMESPACE]);
+        ctr.args(["content", "fetch", "--hosts-dir"]).arg(&hosts).args(flags).args(["--", &name]);
+        // It prints its progress ten times a second.
+        process::output(ctr.stdout(Stdio::null()), FETCH_TIMEOUT).await
+    };
+    match run(&[]).await {
+        // CRI accepts plain HTTP from a registry on the node itself. The ctr of containerd 1.6 must be told to.
+        Err(_) if matches!(host.split(':').next(), Some("localhost" | "127.0.0.1")) => {
+            run(&["--plain-http"]).await?
         }
-        failures
-    }
-
-    async fn fetch(&self, Source { reference, blob, size }: &Source) -> anyhow::Result<()> {
-        let Self { containerd, .. } = self;
-        // On a full disk, the kubelet would delete other images.
-        let has_room = *size == 0 || files::has_room(&containerd.paths.content, *size, false)?;
-        ensure!(has_room, "the disk has too little room for {}", text::size(*size));
-        // This only reads the manifest. With no registry in reach, nothing on the node changes.
-        self.run("fetch-object", reference, PROBE_TIMEOUT).await?;
-
-        // A fetch skips a blob whose file exists, whatever is in it.
-        let (blobs, digest) = (containerd.paths.blobs(), blob.clone());
-        if spawn_blocking(move || blobs.is_damaged(&digest)).await?? {
-            containerd.delete_blob(blob).await?;
-            containerd.take(LEASE).await?;
-            containerd.release(LEASE).await?;
-        }
-        self.run("fetch", reference, FETCH_TIMEOUT).await
-    }
-
-    async fn run(&self, verb: &str, reference: &str, limit: Duration) -> anyhow::Result<()> {
-        let beside = self.containerd.program.as_ref().map(|it| it.with_file_name("ctr"));
-        let ctr = beside.filter(|ctr| ctr.exists()).context("there is no ctr beside containerd")?;
-        let mut command = Command::new(ctr);
-        command.arg("--address").arg(&self.containerd.socket).args(["--namespace", NAMESPACE]);
-        command.args(["content", verb, "--hosts-dir"]).arg(&self.registry_hosts);
-        command.args(["--", reference]).stdin(Stdio::null()).stdout(Stdio::null());
-        let child = command.stderr(Stdio::piped()).kill_on_drop(true).spawn()?;
-        let output =
-            timeout(limit, child.wait_with_output()).await.context("it takes too long")??;
-        let errors = String::from_utf8_lossy(&output.stderr);
-        let last = errors.lines().last().unwrap_or_default();
-        ensure!(output.status.success(), "{}", text::shorten(last, 400));
-        Ok(())
-    }
+        result => result?,
+    };
+    Ok(containerd.delete_image(&name).await?)
 }
 
 #[cfg(test)]

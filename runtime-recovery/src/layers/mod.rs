@@ -14,7 +14,7 @@ mod restart;
 pub mod symptoms;
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::Context as _;
 use common::problem::Problem;
@@ -55,14 +55,14 @@ pub struct Layers<'a> {
 }
 
 impl<'a> Layers<'a> {
-    pub fn new(context: &'a Context, dry_run: bool, registry_hosts: &Path) -> Self {
+    pub fn new(context: &'a Context, dry_run: bool) -> Self {
         Self {
             context,
             dry_run,
             record: Record::default(),
             is_saved: true,
             symptoms: Symptoms::default(),
-            fetcher: Fetcher::new(registry_hosts),
+            fetcher: Fetcher::new(),
         }
     }
 
@@ -90,18 +90,24 @@ impl<'a> Layers<'a> {
         if !due.is_empty() {
             self.check_all(containerd, &snapshots, containers, due).await?;
         }
+        let mut problems = Vec::new();
+        if scope == Scope::All {
+            let (images, stored) = (containerd.images().await?, containerd.blob_digests().await?);
+            problems = problems::unchecked_images(
+                &containerd.paths.blobs(),
+                &images,
+                &stored,
+                &self.record,
+            );
+        }
 
         self.fetcher.retain(|name| self.record.layers.get(name).is_some_and(Entry::has_problem));
         if crate::run::obstacle(self.context, self.dry_run).is_none() {
             self.fetcher.start(containerd, &self.context.reporter);
         }
-        let not_restarted = self.restart_pods(&cri).await?;
-        Ok(self
-            .record
-            .problems()
-            .chain(not_restarted)
-            .chain(self.fetcher.problems().await)
-            .collect())
+        problems.extend(self.restart_pods(&cri).await?);
+        problems.extend(self.fetcher.problems().await);
+        Ok(self.record.problems().chain(problems).collect())
     }
 
     /// Brings the record up to date. Each layer in it was listed before a sync that has ended.
@@ -195,8 +201,8 @@ impl<'a> Layers<'a> {
             });
             let lacks_blob =
                 matches!(finding, Finding::NoCopy { cause: Cause::NoBlob | Cause::BadBlob(_), .. });
-            let sources = lacks_blob.then(|| fetch::sources(containerd, name, &images, &stored));
-            self.fetcher.want(name, sources.unwrap_or_default());
+            let pulled = lacks_blob.then(|| fetch::sources(containerd, name, &images, &stored));
+            self.fetcher.want(name, pulled.unwrap_or_default());
             self.settle(containerd, &Subject { name, origin, socket: &containerd.socket }, finding)
                 .await;
             self.save();

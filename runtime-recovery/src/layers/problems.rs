@@ -1,5 +1,6 @@
 //! What an operator is told of a layer.
 
+use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::path::Path;
 
@@ -9,7 +10,10 @@ use common::text;
 use super::catalog::Origin;
 use super::check::Cause;
 use super::files::MOST_REPAIRS;
+use super::record::Record;
 use crate::code::Code;
+use crate::containerd::Image;
+use crate::content::{Blobs, Layer};
 
 const CTR: &str = "ctr --namespace k8s.io --address";
 
@@ -89,4 +93,34 @@ impl Subject<'_> {
     fn images(&self) -> String {
         text::brief(&self.origin.names().join(", "))
     }
+}
+
+/// For `--all`: the images that it could not check in full, though nothing speaks against their layers.
+pub fn unchecked_images(
+    blobs: &Blobs,
+    images: &[Image],
+    stored: &BTreeSet<String>,
+    record: &Record,
+) -> Vec<Problem> {
+    let lacks_blob = |layer: &Layer| {
+        let entry = record.layers.get(&layer.chain_id);
+        entry.is_some_and(|it| !it.has_problem()) && !stored.contains(&layer.blob.digest)
+    };
+    let problem = |image: &Image| {
+        let (name, manifests) = (&image.name, blobs.manifests(&image.target));
+        let (why, remedy) = if manifests.is_empty() {
+            ("its manifest is missing or damaged", "Remove the image, and pull or import it again.")
+        } else if manifests.iter().flat_map(|it| &it.layers).any(lacks_blob) {
+            (
+                "its blobs were discarded",
+                "To check it, get them with `ctr -n k8s.io content fetch IMAGE` first.",
+            )
+        } else {
+            return None;
+        };
+        let message = format!("The image {name} was not checked, because {why}.");
+        Some(Problem::warning(Code::LayerNotChecked, name, message, remedy))
+    };
+    // CRI lists each image under its ID too.
+    images.iter().filter(|image| !image.name.starts_with("sha256:")).filter_map(problem).collect()
 }

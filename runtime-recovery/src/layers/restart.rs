@@ -34,7 +34,9 @@ impl Layers<'_> {
             let message = format!("The pod {name} still runs on a damaged layer's old files, and was not restarted ({why}).");
             Problem::error(Code::PodOnDamagedLayer, name, message, "Fix that cause, or delete the pod.")
         })?;
-        let message = format!("Restarted the pod {name}, which had started on a damaged layer.");
+        let message = format!(
+            "Restarted the pod {name}, which had started on a damaged layer. If its restartPolicy is Never, it has ended instead."
+        );
         let repair = Problem::repaired(Code::PodOnDamagedLayer, name, message);
         self.context.reporter.repaired("restart", "damaged-layer", repair);
         Ok(())

@@ -14,20 +14,20 @@ use super::check::Effort;
 use crate::containerd::{self, Containerd};
 use crate::pods::{Cri, START_TIME};
 
-/// One attempt that came to nothing may be of a pod that was deleted at once.
+/// One start that came to nothing may be of a pod that was deleted at once.
 const FAILURES_IN_A_ROW: u32 = 3;
 
 /// CRI has begun to make a sandbox or a container.
 ///
 /// With a damaged sandbox image or `/etc/passwd`, that fails and leaves no container behind.
 #[derive(Debug)]
-pub struct Attempt {
+pub struct Start {
     id: String,
     top_layer: String,
     began: Instant,
 }
 
-impl Attempt {
+impl Start {
     pub fn of(envelope: &Envelope) -> Option<Self> {
         let event = envelope.event.as_ref().filter(|_| envelope.topic == "/snapshot/prepare")?;
         let SnapshotPrepare { key, parent } = SnapshotPrepare::decode(&*event.value).ok()?;
@@ -39,8 +39,8 @@ impl Attempt {
 #[derive(Debug, Default)]
 pub struct Symptoms {
     /// Those whose outcome is still open.
-    pub attempts: Vec<Attempt>,
-    /// How many attempts in a row have failed, by their top layer.
+    pub starts: Vec<Start>,
+    /// How many starts in a row have failed, by their top layer.
     failures: BTreeMap<String, u32>,
     /// The exited containers whose exit has been looked at.
     seen_exits: BTreeSet<String>,
@@ -63,7 +63,7 @@ impl Symptoms {
             self.done.clear();
         }
         self.due.clear();
-        if lacks_folder(containerd, snapshots).await? {
+        if lacks_folder(containerd).await? {
             self.due.extend(snapshots.layers().map(|(name, _)| (name.into(), Effort::EvidentOnly)));
         }
         let failed = self.failed_snapshots(cri, containers).await.unwrap_or_else(|error| {
@@ -77,12 +77,15 @@ impl Symptoms {
 
     /// The check that the symptoms of `layer` call for. The caller must make it.
     pub fn take(&mut self, layer: &str) -> Option<Effort> {
-        let effort = self.due.remove(layer).filter(|effort| self.done.get(layer) < Some(effort))?;
+        let effort = self.due.remove(layer)?;
+        if self.done.get(layer).is_some_and(|done| *done >= effort) {
+            return None;
+        }
         self.done.insert(layer.into(), effort);
         Some(effort)
     }
 
-    /// The top snapshot of each container that has failed to start, and of attempts that keep failing.
+    /// The top snapshot of each container that has failed to start, and of starts that keep failing.
     async fn failed_snapshots(
         &mut self,
         cri: &Cri,
@@ -96,40 +99,37 @@ impl Symptoms {
     }
 
     async fn count_failures(&mut self, cri: &Cri) -> containerd::Result<()> {
-        if self.attempts.is_empty() {
+        if self.starts.is_empty() {
             return Ok(());
         }
         let sandboxes = cri.sandboxes().await?.into_iter();
         let ready = sandboxes.filter(|it| it.state() == PodSandboxState::SandboxReady);
         let containers = cri.containers().await?.into_iter().map(|it| it.id);
-        self.judge_attempts(&ready.map(|it| it.id).chain(containers).collect(), Instant::now());
+        self.judge_starts(&ready.map(|it| it.id).chain(containers).collect(), Instant::now());
         Ok(())
     }
 
     /// `made` has the IDs of the ready sandboxes, and of all containers.
-    fn judge_attempts(&mut self, made: &BTreeSet<String>, now: Instant) {
-        for attempt in std::mem::take(&mut self.attempts) {
-            if made.contains(&attempt.id) {
-                self.failures.remove(&attempt.top_layer);
-            } else if now > attempt.began + START_TIME {
-                *self.failures.entry(attempt.top_layer).or_default() += 1;
+    fn judge_starts(&mut self, made: &BTreeSet<String>, now: Instant) {
+        for start in std::mem::take(&mut self.starts) {
+            if made.contains(&start.id) {
+                self.failures.remove(&start.top_layer);
+            } else if now > start.began + START_TIME {
+                *self.failures.entry(start.top_layer).or_default() += 1;
             } else {
-                self.attempts.push(attempt);
+                self.starts.push(start);
             }
         }
     }
 }
 
 /// Whether there are more snapshots than folders. A start on a layer that has lost its folder fails without any event.
-async fn lacks_folder(containerd: &Containerd, before: &Snapshots) -> anyhow::Result<bool> {
+async fn lacks_folder(containerd: &Containerd) -> anyhow::Result<bool> {
+    let before = containerd.count_all_snapshots().await?;
     let entries = fs_err::read_dir(containerd.paths.snapshots()).into_iter().flatten().flatten();
     let folders = entries.filter(|entry| entry.path().join("fs").exists()).count();
-    if folders >= before.names().len() {
-        return Ok(false);
-    }
     // Some may have been removed meanwhile.
-    let after = Snapshots::list(containerd).await?;
-    Ok(folders < before.names().intersection(&after.names()).count())
+    Ok(folders < before && folders < containerd.count_all_snapshots().await?)
 }
 
 #[cfg(test)]
@@ -137,16 +137,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_attempt_fails_if_nothing_comes_of_it_in_time_and_a_success_ends_the_row() {
+    fn a_start_fails_if_nothing_comes_of_it_in_time_and_a_success_ends_the_row() {
         let began = Instant::now();
-        let attempt =
-            |(id, top): (&str, &str)| Attempt { id: id.into(), top_layer: top.into(), began };
-        let attempts =
-            [("1", "bad"), ("2", "bad"), ("3", "good"), ("4", "good")].map(attempt).into();
-        let mut symptoms = Symptoms { attempts, ..Symptoms::default() };
-        symptoms.judge_attempts(&BTreeSet::new(), began + START_TIME);
+        let start = |(id, top): (&str, &str)| Start { id: id.into(), top_layer: top.into(), began };
+        let starts = [("1", "bad"), ("2", "bad"), ("3", "good"), ("4", "good")].map(start).into();
+        let mut symptoms = Symptoms { starts, ..Symptoms::default() };
+        symptoms.judge_starts(&BTreeSet::new(), began + START_TIME);
         assert!(symptoms.failures.is_empty());
-        symptoms.judge_attempts(&["4".into()].into(), began + 2 * START_TIME);
+        symptoms.judge_starts(&["4".into()].into(), began + 2 * START_TIME);
         assert_eq!(symptoms.failures, [("bad".into(), 2)].into());
     }
 }

@@ -68,22 +68,28 @@ pub fn diagnose() -> Option<Problem> {
     Some(Duplicates::find()?.problem("", remedy).with_command("runtime-recovery run --once"))
 }
 
-/// For when containerd does not answer. Returns the problem if a duplicate is left.
-pub async fn clear(context: &Context, dry_run: bool) -> Option<Problem> {
+/// For when containerd does not answer. `None` if there is no duplicate, or else what is left to a person.
+pub async fn clear(context: &Context, dry_run: bool) -> Option<Vec<Problem>> {
     let duplicates = Duplicates::find()?;
     let why = match obstacle(context, dry_run) {
         Some(why) => why.into(),
-        None => format!("{:#}", duplicates.remove(context).await.err()?),
+        None => match duplicates.remove(context).await {
+            Ok(()) => return Some(Vec::new()),
+            Err(error) => format!("{error:#}"),
+        },
     };
     let remedy = "Fix that cause. Or start containerd with CRI among its disabled_plugins, \
         and remove the dead one with `ctr -n k8s.io containers rm ID`.";
-    Some(duplicates.problem(&format!(" None was removed ({why})."), remedy))
+    Some(vec![duplicates.problem(&format!(" None was removed ({why})."), remedy)])
 }
 
 impl Duplicates {
-    /// Finds nothing while containerd has `meta.db` open, or if that is damaged.
+    /// Finds nothing while containerd has `meta.db` open, if that is damaged, or with another snapshotter.
     fn find() -> Option<Self> {
         let inventory = Inventory::read(&Inventory::latest()).ok()??;
+        if !inventory.other_snapshotters.is_empty() {
+            return None;
+        }
         let file = fs_err::File::open(&inventory.paths.database).ok()?.into_file();
         file.try_lock().ok()?;
         let mut ids = BTreeMap::<_, BTreeSet<_>>::new();
@@ -137,8 +143,9 @@ impl Duplicates {
         });
         for ((_, name), ids) in &self.ids {
             let name = text::brief(name);
-            let namesakes = containers.iter().map(|it| &it.id).filter(|id| ids.contains(*id));
-            for id in namesakes.rev().skip(1) {
+            let mut namesakes = containers.iter().map(|it| &it.id).filter(|id| ids.contains(*id));
+            let _kept = namesakes.next_back();
+            for id in namesakes {
                 ensure!(
                     !mounted.contains(id),
                     "two that are named {name} still run; reboot the node"

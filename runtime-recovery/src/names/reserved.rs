@@ -31,7 +31,7 @@ struct Attempt {
 /// Returns why any was not removed.
 pub async fn clear(containerd: &Containerd, context: &Context, dry_run: bool) -> Vec<Problem> {
     let cri = Cri::new(containerd);
-    // CRI refuses calls for a moment after containerd has started. Each new attempt brings another pass.
+    // CRI refuses calls for a moment after containerd has started. A later pass sees what this one misses.
     let (Ok(containers), Ok(sandboxes)) = (cri.containers().await, cri.sandboxes().await) else {
         return Vec::new();
     };
