@@ -1,4 +1,4 @@
-PROGRAMS := relight clock-guard csi-plugin kvm-device-plugin plugin-watcher orphan-reaper pod-recovery runtime-recovery
+PROGRAMS := relight clock-guard csi-plugin etcd-recovery kvm-device-plugin plugin-watcher orphan-reaper pod-recovery runtime-recovery
 
 CARGO ?= cargo
 CARGO_TARGET_DIR ?= target

@@ -38,6 +38,13 @@ Requires:       xfsprogs
 A CSI driver with real size limits and no sidecars. It listens before the
 kubelet starts, so pods get their volumes back with no API server.
 
+%package etcd-recovery
+Summary:        Brings back a one-node cluster whose etcd was damaged
+
+%description etcd-recovery
+It keeps snapshots of etcd and copies of the control plane's files on a
+kubeadm node, and after a power cut mends what was damaged.
+
 %package kvm-device-plugin
 Summary:        KVM for unprivileged Kubernetes pods
 
@@ -144,6 +151,7 @@ fi
 %{_prefix}/lib/systemd/system/clock-guard-save.timer
 %daemon csi-plugin
 %{_prefix}/lib/udev/rules.d/59-relight-csi-plugin.rules
+%daemon etcd-recovery
 %daemon kvm-device-plugin
 %daemon plugin-watcher
 %daemon orphan-reaper

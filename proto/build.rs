@@ -32,5 +32,6 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .build_server(false)
         .include_file("containerd-modules.rs")
         .compile_fds(protox::compile(CONTAINERD, ["proto"])?)?;
+    generator().build_server(false).compile_fds(protox::compile(["etcd.proto"], ["proto"])?)?;
     Ok(())
 }

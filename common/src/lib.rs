@@ -16,9 +16,11 @@
 
 #[cfg(feature = "api")]
 pub mod api;
+pub mod child;
 pub mod disk;
 pub mod grpc;
 pub mod kubelet;
+pub mod pem;
 pub mod problem;
 pub mod program;
 pub mod report;

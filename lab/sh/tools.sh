@@ -128,6 +128,14 @@ all_tools() {
   unpack_postgres
 }
 
+print_etcd_programs() (
+  # shellcheck source-path=SCRIPTDIR source=machine/create.sh
+  source "$HERE/sh/machine/create.sh"
+  folder=$TOOLS/system-$(cksum <<<"$PACKAGES" | cut -d' ' -f1)/usr/bin
+  [ -x "$folder/etcd" ] || die "etcd comes with the machine; run 'LAB_NODE=machine lab/lab tools' first"
+  echo "$BIN/kubeadm" "$folder"/etcd{,ctl,utl}
+)
+
 unpack_postgres() {
   apt_install libicu72 libldap-2.5-0 libpq5 libreadline8 libxml2
   apt_unpack postgres postgresql-15 postgresql-client-15

@@ -28,5 +28,5 @@ pub mod verdict;
 pub mod wait;
 pub mod writers;
 
-pub use self::node::{CLOCK_GUARD, DAEMONS, Lab, NODE, NodeKind, SCRIPT};
+pub use self::node::{CLOCK_GUARD, DAEMONS, ETCD_RECOVERY, Lab, NODE, NodeKind, SCRIPT};
 pub use self::pods::Namespace;

@@ -24,6 +24,8 @@ pub const DAEMONS: [&str; 6] = [
 ];
 /// It is not one of [`DAEMONS`]: it leaves no process, and only the machine has a clock for it to set.
 pub const CLOCK_GUARD: &str = "clock-guard";
+/// Nor is this: only the machine has its control plane on the node.
+pub const ETCD_RECOVERY: &str = "etcd-recovery";
 
 /// The lab's two kinds of node: see docs/lab.md.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
@@ -98,7 +100,7 @@ impl Lab {
     pub(crate) fn start_relight(&self) -> Result<()> {
         self.sh("csi-plugin setup --kubeconfig /etc/kubernetes/admin.conf")?;
         if self.kind == NodeKind::Machine {
-            self.sh(&format!("systemctl enable --now {CLOCK_GUARD}"))?;
+            self.sh(&format!("systemctl enable --now {CLOCK_GUARD} {ETCD_RECOVERY}"))?;
         }
         self.sh(&format!("systemctl enable --now {} && sync -f /", DAEMONS.join(" ")))?;
         wait::until("the scheduler knows the pool's capacity", || {
@@ -221,7 +223,7 @@ impl Lab {
 
     /// The units to mask for a boot without Relight.
     pub fn relight_units() -> Vec<&'static str> {
-        [DAEMONS.as_slice(), &[CLOCK_GUARD]].concat()
+        [DAEMONS.as_slice(), &[CLOCK_GUARD, ETCD_RECOVERY]].concat()
     }
 
     /// Unmasks the units that were masked for this boot, and starts `units`.

@@ -12,11 +12,12 @@ pub struct Program {
 
 impl Program {
     /// In the order in which the manual lists them.
-    pub fn all() -> [Self; 8] {
+    pub fn all() -> [Self; 9] {
         [
             Self { command: relight::Cli::command(), codes: relight::Code::catalog() },
             Self::daemon::<clock_guard::Cli>(),
             Self::daemon::<csi_plugin::Cli>(),
+            Self::daemon::<etcd_recovery::Cli>(),
             Self::daemon::<kvm_device_plugin::Cli>(),
             Self::daemon::<plugin_watcher::Cli>(),
             Self::daemon::<orphan_reaper::Cli>(),

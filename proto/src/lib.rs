@@ -28,6 +28,11 @@ pub mod device_plugin {
     tonic::include_proto!("v1beta1");
 }
 
+/// etcd's API, and the records in its files.
+pub mod etcd {
+    tonic::include_proto!("etcdserverpb");
+}
+
 /// The kubelet's pod resources interface, v1.
 pub mod pod_resources {
     tonic::include_proto!("v1");

@@ -10,14 +10,16 @@ pub const CSI_PLUGIN: &str = "csi-plugin";
 pub const KVM_DEVICE_PLUGIN: &str = "kvm-device-plugin";
 pub const CLOCK_GUARD: &str = "clock-guard";
 pub const RUNTIME_RECOVERY: &str = "runtime-recovery";
+pub const ETCD_RECOVERY: &str = "etcd-recovery";
 pub const ORPHAN_REAPER: &str = "orphan-reaper";
 pub const POD_RECOVERY: &str = "pod-recovery";
 
 /// In the order of a boot. Each is the name of an executable, a unit and a settings file.
-pub const ALL: [&str; 7] = [
+pub const ALL: [&str; 8] = [
     CLOCK_GUARD,
     ORPHAN_REAPER,
     RUNTIME_RECOVERY,
+    ETCD_RECOVERY,
     "plugin-watcher",
     CSI_PLUGIN,
     KVM_DEVICE_PLUGIN,

@@ -8,10 +8,9 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use common::text;
+use common::child;
 use tokio::net::UnixStream;
 use tokio::process::Command;
-use tokio::time::timeout;
 use toml::{Table, Value};
 
 /// Where containerd 2 looks for the mirrors and certificates of registries, unless it is told otherwise.
@@ -49,7 +48,7 @@ impl Process {
     pub async fn hosts_folder(&self, host: &str) -> anyhow::Result<PathBuf> {
         let mut dump = self.command(&self.program)?;
         dump.args(self.list("cmdline")?.iter().skip(1)).args(["config", "dump"]);
-        let settings = output(dump.stdout(Stdio::piped()), DUMP_TIMEOUT).await?;
+        let settings = child::output(dump.stdout(Stdio::piped()), DUMP_TIMEOUT).await?;
         hosts_folder(&settings.parse().context("cannot read containerd's settings")?, host)
     }
 
@@ -67,15 +66,6 @@ impl Process {
         let items = content.strip_suffix(&[0]).unwrap_or(&content).split(|byte| *byte == 0);
         Ok(items.map(|item| OsString::from_vec(item.into())).collect())
     }
-}
-
-/// Runs `command`, and returns what it has written to a piped standard output.
-pub async fn output(command: &mut Command, limit: Duration) -> anyhow::Result<String> {
-    let child = command.stdin(Stdio::null()).stderr(Stdio::piped()).kill_on_drop(true).spawn()?;
-    let output = timeout(limit, child.wait_with_output()).await.context("it takes too long")??;
-    let errors = String::from_utf8_lossy(&output.stderr);
-    ensure!(output.status.success(), text::shorten(errors.lines().last().unwrap_or_default(), 400));
-    Ok(String::from_utf8(output.stdout)?)
 }
 
 /// Fails if `ctr` would go past a mirror that containerd uses.

@@ -2,11 +2,11 @@
 
 use std::cell::{Cell, RefCell};
 use std::convert::Infallible;
-use std::io;
 use std::time::Duration;
 
 use anyhow::anyhow;
 use common::api::{self, Credential};
+use common::disk::durable;
 use common::disk::lock::Lock;
 use common::problem::Problem;
 use common::program::Context;
@@ -24,7 +24,7 @@ use crate::code::Code;
 use crate::containerd::{self, Containerd, SNAPSHOTTER};
 use crate::databases::{self, Inventory};
 use crate::layers::symptoms::Start;
-use crate::layers::{Layers, Scope, files};
+use crate::layers::{Layers, Scope};
 use crate::names::{duplicate, reserved};
 
 /// A new layer, a change of the images, and the steps of a container's start.
@@ -41,7 +41,6 @@ const PAUSE_AFTER_PASS: Duration = Duration::from_millis(500);
 /// How often a check that left a problem is tried again, if no image has changed.
 const RETRY_INTERVAL: Duration = Duration::from_secs(60 * 60);
 const LONGEST_RECONNECT_PAUSE: Duration = Duration::from_secs(4);
-const LOCK_POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 pub async fn run(
     context: &Context,
@@ -67,12 +66,6 @@ pub async fn run(
     // One unpacking or sync can outlast the watchdog's period. Each call to containerd has its own limit.
     stop.or(systemd::idle(runner.serve())).await;
     Ok(Outcome::Fine)
-}
-
-/// Why nothing may be stopped or removed now, if there is a reason.
-pub fn obstacle(context: &Context, dry_run: bool) -> Option<&'static str> {
-    let in_safe_mode = context.safe_mode.reason().map(|_| "a settings file has a mistake");
-    dry_run.then_some("this is a dry run").or(in_safe_mode)
 }
 
 struct Runner<'a> {
@@ -233,7 +226,8 @@ impl Runner<'_> {
         containerd: &Containerd,
         scope: Scope,
     ) -> anyhow::Result<Vec<Problem>> {
-        let _lock = lock(containerd).await?;
+        // This keeps the service and `run --once` from working at the same time. containerd does not lock that folder.
+        let _lock = Lock::wait(&containerd.paths.snapshotter).await?;
         let containers = containerd.containers().await?;
         let restored = if self.dry_run {
             Ok(())
@@ -269,18 +263,6 @@ async fn sync_at_once(containerd: &Containerd, new_layer: &Notify) -> Infallible
     loop {
         new_layer.notified().await;
         let folder = containerd.paths.snapshots();
-        let _ = spawn_blocking(move || files::sync_filesystem(&folder)).await;
-    }
-}
-
-/// Keeps the service and `run --once` from working at the same time. containerd does not lock this folder.
-async fn lock(containerd: &Containerd) -> io::Result<Lock> {
-    loop {
-        match Lock::acquire(&containerd.paths.snapshotter, Duration::ZERO) {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                sleep(LOCK_POLL_INTERVAL).await
-            }
-            result => return result,
-        }
+        let _ = spawn_blocking(move || durable::sync_filesystem(&folder)).await;
     }
 }

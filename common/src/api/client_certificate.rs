@@ -12,10 +12,18 @@ use rustls::pki_types::PrivateKeyDer;
 use rustls::sign::{Signer, SigningKey};
 use rustls::{SignatureAlgorithm, SignatureScheme};
 
+/// The provider that kube would take by itself.
+#[expect(
+    deprecated,
+    reason = "the other provider would be a second library of cryptography in each executable"
+)]
+pub fn cryptography() -> CryptoProvider {
+    ring::default_provider()
+}
+
 /// Call this before making the first client, because kube uses the process's default provider.
-#[expect(deprecated, reason = "it is the provider that kube would take anyway")]
 pub(super) fn accept_version_1() {
-    let provider = CryptoProvider { key_provider: &OpaqueKeys, ..ring::default_provider() };
+    let provider = CryptoProvider { key_provider: &OpaqueKeys, ..cryptography() };
     // This fails only if an earlier call has installed the provider.
     let _ = provider.install_default();
 }

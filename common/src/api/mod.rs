@@ -11,6 +11,7 @@ pub mod pods;
 use std::path::PathBuf;
 use std::time::Duration;
 
+pub use self::client_certificate::cryptography;
 pub use self::credential::Credential;
 pub use self::event::Event;
 pub use self::mirror::Mirror;

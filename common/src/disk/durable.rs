@@ -50,9 +50,23 @@ pub fn rename(from: &Path, to: &Path) -> io::Result<()> {
     sync(parent(from))
 }
 
+/// Swaps two files or folders, in one step.
+pub fn exchange(one: &Path, other: &Path) -> io::Result<()> {
+    renameat2(AT_FDCWD, one, AT_FDCWD, other, RenameFlags::RENAME_EXCHANGE).map_err(|errno| {
+        describe(errno.into(), format!("exchange {} with {}", one.display(), other.display()))
+    })?;
+    sync(parent(one))?;
+    sync(parent(other))
+}
+
 /// Flushes a file, or a folder's list of names.
 pub fn sync(path: &Path) -> io::Result<()> {
     fs_err::File::open(path)?.sync_all()
+}
+
+/// Flushes the whole filesystem of `folder`. For many files, that costs far less than a call for each.
+pub fn sync_filesystem(folder: &Path) -> io::Result<()> {
+    Ok(rustix::fs::syncfs(fs_err::File::open(folder)?.file())?)
 }
 
 /// Turns "not found", and no other error, into `None`.

@@ -21,9 +21,15 @@ pub struct FolderWatch {
     inotify: Option<EventStream<Vec<u8>>>,
     /// Why a folder could not be watched, since the last wake-up.
     failure: Option<Problem>,
+    sees_writes: bool,
 }
 
 impl FolderWatch {
+    /// A watch that also wakes when a file has been written. The default one sees only names and attributes.
+    pub fn with_writes() -> Self {
+        Self { sees_writes: true, ..Self::default() }
+    }
+
     /// Watches `folder`, or the nearest folder above it that exists.
     ///
     /// Call this each time before reading the folder, so that no change falls between the two.
@@ -68,7 +74,8 @@ impl FolderWatch {
             none => none.insert(Inotify::init()?.into_event_stream(vec![0; 4096])?),
         };
         let names = WatchMask::CREATE | WatchMask::DELETE | WatchMask::MOVE;
-        let mask = names | WatchMask::ATTRIB | WatchMask::MOVE_SELF | WatchMask::ONLYDIR;
+        let mut mask = names | WatchMask::ATTRIB | WatchMask::MOVE_SELF | WatchMask::ONLYDIR;
+        mask.set(WatchMask::CLOSE_WRITE, self.sees_writes);
         // Go from the top down. Otherwise the folder could appear before its parent is watched.
         let missing = folder.ancestors().take_while(|above| !above.is_dir()).count();
         for above in folder.ancestors().take(missing + 1).collect::<Vec<_>>().into_iter().rev() {

@@ -36,6 +36,18 @@ impl Lock {
         }
     }
 
+    /// Locks `path`, however long that takes, and lets other tasks run meanwhile.
+    pub async fn wait(path: &Path) -> io::Result<Self> {
+        loop {
+            match Self::acquire(path, Duration::ZERO) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    tokio::time::sleep(Duration::from_millis(100)).await;
+                }
+                result => return result,
+            }
+        }
+    }
+
     /// Whether `path` still leads to what was locked, and not to a replacement or a new mount.
     pub fn covers(&self, path: &Path) -> bool {
         let (Ok(locked), Ok(found)) = (self.0.metadata(), path.metadata()) else { return false };

@@ -1,7 +1,9 @@
 //! Files, folders and mounts on a disk that can lose power, fill up or hang.
 
-use std::path::PathBuf;
+use std::io;
+use std::path::{Path, PathBuf};
 
+pub mod bolt;
 pub mod durable;
 pub mod expected_mounts;
 pub mod folder_watch;
@@ -24,6 +26,18 @@ pub fn state_folder() -> PathBuf {
 /// test, needs a folder of its own, or it overwrites the notes of the first.
 pub fn status_folder() -> PathBuf {
     chosen_folder("RELIGHT_STATUS_DIR", "/run/relight")
+}
+
+/// How many more bytes fit on the disk of `folder`, if `reserve` percent of it are to stay free.
+pub fn room(folder: &Path, reserve: u64) -> io::Result<u64> {
+    let disk = rustix::fs::statvfs(folder)?;
+    Ok(disk.f_bavail.saturating_sub(disk.f_blocks / 100 * reserve).saturating_mul(disk.f_frsize))
+}
+
+/// The size of the disk of `folder`, in bytes.
+pub fn size(folder: &Path) -> io::Result<u64> {
+    let disk = rustix::fs::statvfs(folder)?;
+    Ok(disk.f_blocks.saturating_mul(disk.f_frsize))
 }
 
 /// The file in which `program` under its unit keeps one `kind` of notes.

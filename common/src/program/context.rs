@@ -16,6 +16,12 @@ pub struct Context {
 }
 
 impl Context {
+    /// Why nothing may be stopped, removed or replaced now, if there is a reason.
+    pub fn obstacle(&self, dry_run: bool) -> Option<&'static str> {
+        let in_safe_mode = self.safe_mode.reason().map(|_| "a settings file has a mistake");
+        dry_run.then_some("this is a dry run").or(in_safe_mode)
+    }
+
     /// For `status`: the problems that [`Self::print_status`] adds, such as the running daemon's own.
     pub fn daemon_problems(&self) -> &[Problem] {
         &self.shared_problems

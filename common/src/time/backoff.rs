@@ -10,18 +10,23 @@ const FIRST_PAUSE: Duration = Duration::from_millis(250);
 #[derive(Debug)]
 pub struct Backoff {
     pauses: ExponentialBackoff,
+    first: Duration,
     ceiling: Duration,
 }
 
 impl Backoff {
     pub fn up_to(ceiling: Duration) -> Self {
+        Self::between(FIRST_PAUSE, ceiling)
+    }
+
+    pub fn between(first: Duration, ceiling: Duration) -> Self {
         // The limits are halved because jitter can double a pause.
         let pauses = ExponentialBuilder::new()
-            .with_min_delay(FIRST_PAUSE / 2)
+            .with_min_delay(first / 2)
             .with_max_delay(ceiling / 2)
             .with_jitter()
             .without_max_times();
-        Self { pauses: pauses.build(), ceiling }
+        Self { pauses: pauses.build(), first, ceiling }
     }
 
     pub fn pause(&mut self) -> Duration {
@@ -29,7 +34,7 @@ impl Backoff {
     }
 
     pub fn reset(&mut self) {
-        *self = Self::up_to(self.ceiling);
+        *self = Self::between(self.first, self.ceiling);
     }
 }
 

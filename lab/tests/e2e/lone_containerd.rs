@@ -55,7 +55,7 @@ const IMAGE: &str = r#"
 "#;
 
 /// A process that is killed when this is dropped.
-pub struct Process(Child);
+pub struct Process(pub Child);
 
 impl Drop for Process {
     fn drop(&mut self) {

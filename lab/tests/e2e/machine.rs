@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Result, ensure};
 use relight_lab::demo::{self, Narrator};
-use relight_lab::{CLOCK_GUARD, DAEMONS, Lab, Namespace, wait};
+use relight_lab::{CLOCK_GUARD, DAEMONS, ETCD_RECOVERY, Lab, Namespace, wait};
 
 crate::runner::tests! {
     OnMachine: the_demo_keeps_its_image_rows_and_addresses_and_raises_no_false_alarm;
@@ -47,13 +47,22 @@ fn a_boot_can_be_cut_and_the_clock_set_back(lab: &Lab) -> Result<()> {
     // However quick the earlier reboots were, their clocks were right.
     lab.try_sh("clock-guard repairs")?.expect(0, "0 repairs")?;
     let last_ran = clock(lab)?;
-    lab.sh("sync -f /")?;
+    // Nor did their cuts damage etcd.
+    lab.try_sh("etcd-recovery repairs")?.expect(0, "0 repairs")?;
+    lab.sh("systemd-analyze security etcd-recovery.service --threshold 34; etcd-recovery status; sync -f /")?;
+    lab.kubectl("create configmap last-write")?;
     lab.cut()?;
     lab.cut_in_boot("systemd-remount-fs.service", Duration::ZERO)?;
+    // A boot takes a minute, so this one gets a damaged control plane too.
+    lab.on_disk("truncate -s 8K var/lib/etcd/member/snap/db; : >etc/kubernetes/pki/apiserver.crt")?;
     lab.boot_in_the_past(BEHIND, &[CLOCK_GUARD])?;
     // Without clock-guard, the dead sandboxes look newer than the new ones.
     lab.await_log("runtime-recovery", "a dead sandbox of the pod kube-system/etcd-")?;
+    lab.await_log(ETCD_RECOVERY, "and the WAL, and nothing is lost")?;
+    lab.sh("test -s /etc/kubernetes/pki/apiserver.crt")?;
+    // The API server would refuse certificates that are not valid yet, so this asks etcd's file.
     wait::until("etcd runs", || lab.sh("curl -fs http://127.0.0.1:2381/health"))?;
+    lab.sh("grep -q configmaps/default/last-write /var/lib/etcd/member/snap/db")?;
     lab.try_sh("clock-guard run --once")?.expect(3, "ClockBehind")?;
     let (before, behind, after) = (host_clock()?, clock(lab)?, host_clock()?);
     ensure!(

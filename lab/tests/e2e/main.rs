@@ -12,10 +12,12 @@ mod csi_credential;
 mod csi_faults;
 mod csi_restore;
 mod daemons;
+mod etcd_recovery;
 mod interface;
 mod kvm_device_plugin;
 mod lab_itself;
 mod lone_containerd;
+mod lone_etcd;
 mod machine;
 mod orphan_reaper;
 mod orphan_reaper_config;
@@ -100,6 +102,7 @@ fn main() -> ExitCode {
         orphan_reaper::tests(),
         pod_recovery::tests(),
         runtime_recovery::tests(),
+        etcd_recovery::tests(),
         packages::tests(),
         relight::tests(),
         campaign::tests(),

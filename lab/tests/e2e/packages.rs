@@ -16,7 +16,7 @@ crate::runner::tests! {
 
 fn they_pass_the_linters_share_no_file_and_run_on_el9() -> Result<()> {
     let script = r#"
-        cd "$1"; test "$(ls *.rpm | wc -l) $(ls *.deb | wc -l)" = "8 8"
+        cd "$1"; test "$(ls *.rpm | wc -l) $(ls *.deb | wc -l)" = "9 9"
         rpmlint --strict -c "$0/rpmlint.toml" *.rpm
         lintian --allow-root --fail-on error,warning *.deb
         test "$(rpm -qlp *.rpm | sort | uniq -d)" = /etc/relight

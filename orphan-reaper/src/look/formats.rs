@@ -5,11 +5,9 @@
 use std::collections::BTreeMap;
 use std::time::SystemTime;
 
-use base64::Engine;
+use common::pem;
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
-use x509_cert::Certificate;
-use x509_cert::der::{AnyRef, Decode, Tag, Tagged};
 
 /// Go reads `null` into any structure, and bytes that are not UTF-8 into any string.
 pub fn is_json_object(content: &[u8]) -> bool {
@@ -94,40 +92,22 @@ pub fn lease_holder(content: &[u8]) -> Option<&str> {
 }
 
 pub fn has_certificate(content: &[u8]) -> bool {
-    pem_block(content, "CERTIFICATE").is_some()
+    pem::block(content, pem::CERTIFICATE).is_some()
 }
 
 pub fn has_private_key(content: &[u8]) -> bool {
-    pem_block(content, "PRIVATE KEY").is_some()
+    pem::block(content, pem::PRIVATE_KEY).is_some()
 }
 
 /// When the first certificate in `content` expires.
 pub fn expiry(content: &[u8]) -> Option<SystemTime> {
-    let certificate = Certificate::from_der(&pem_block(content, "CERTIFICATE")?).ok()?;
-    let not_after = certificate.tbs_certificate().validity().not_after;
-    SystemTime::UNIX_EPOCH.checked_add(not_after.to_unix_duration())
+    Some(pem::certificate(content)?.not_after)
 }
 
 /// The kubelet names the issuer of a certificate that it makes for itself `HOST-ca@TIME`.
 pub fn is_self_signed(certificate: &[u8]) -> bool {
-    pem_block(certificate, "CERTIFICATE").is_some_and(|der| der.windows(4).any(|it| it == b"-ca@"))
-}
-
-/// Like Go, this skips other text and damaged blocks.
-fn pem_block(content: &[u8], label: &str) -> Option<Vec<u8>> {
-    String::from_utf8_lossy(content).split("-----BEGIN ").skip(1).find_map(|block| {
-        let (found, rest) = block.split_once("-----")?;
-        let (body, _) = rest.split_once(&format!("-----END {found}-----"))?;
-        let lines = body.lines().filter(|line| !line.contains(':'));
-        let digits: String = lines.flat_map(str::split_whitespace).collect();
-        let der = base64::prelude::BASE64_STANDARD.decode(digits).ok()?;
-        (found.ends_with(label) && is_whole_der(&der)).then_some(der)
-    })
-}
-
-/// Whether `der` is a sequence that is as long as it says.
-fn is_whole_der(der: &[u8]) -> bool {
-    AnyRef::from_der_partial(der).is_ok_and(|(value, _)| value.tag() == Tag::Sequence)
+    pem::block(certificate, pem::CERTIFICATE)
+        .is_some_and(|der| der.windows(4).any(|it| it == b"-ca@"))
 }
 
 #[cfg(test)]

@@ -7,7 +7,9 @@ use common::systemd::Unit;
 use super::steps::{Step, StepResult, Steps};
 use super::{settings_file, volumes};
 use crate::cli::{Distribution, SetupOptions};
-use crate::daemon::{self, CLOCK_GUARD, CSI_PLUGIN, KVM_DEVICE_PLUGIN, RUNTIME_RECOVERY};
+use crate::daemon::{
+    self, CLOCK_GUARD, CSI_PLUGIN, ETCD_RECOVERY, KVM_DEVICE_PLUGIN, RUNTIME_RECOVERY,
+};
 use crate::host::Host;
 use crate::status;
 
@@ -23,7 +25,7 @@ pub fn apply(host: &Host, options: &SetupOptions) -> anyhow::Result<Report<Step>
     for &name in &installed {
         let unit = host.unit(name)?;
         is_protected |= !unit.is_off();
-        match reason_to_skip(host, options, name, &unit) {
+        match reason_to_skip(host, options, distribution, name, &unit) {
             Some(reason) => steps.note(name, StepResult::Skipped, reason),
             None => chosen.push((name, unit)),
         }
@@ -63,6 +65,7 @@ pub fn apply(host: &Host, options: &SetupOptions) -> anyhow::Result<Report<Step>
 fn reason_to_skip(
     host: &Host,
     options: &SetupOptions,
+    distribution: Distribution,
     name: &str,
     unit: &Unit,
 ) -> Option<&'static str> {
@@ -78,6 +81,9 @@ fn reason_to_skip(
         match name {
             KVM_DEVICE_PLUGIN if !has("/dev/kvm") => Some("this node has no /dev/kvm"),
             CLOCK_GUARD if has("/run/systemd/container") => Some("this node has its host's clock"),
+            ETCD_RECOVERY if distribution != Distribution::Kubeadm => {
+                Some("this distribution keeps its own datastore")
+            }
             RUNTIME_RECOVERY
                 if has("/run/crio/crio.sock") && !has("/run/containerd/containerd.sock") =>
             {

@@ -91,7 +91,7 @@ fn a_container_with_cri_o_gets_neither_clock_guard_nor_runtime_recovery() {
     let steps = setup(&node, "").unwrap().items;
     let skipped = steps.iter().filter(|step| step.result == StepResult::Skipped);
     let skipped: Vec<_> = skipped.map(|step| step.object.as_str()).collect();
-    assert_eq!(skipped, ["clock-guard", "runtime-recovery", "kvm-device-plugin"]);
+    assert_eq!(skipped, ["clock-guard", "runtime-recovery", "etcd-recovery", "kvm-device-plugin"]);
 }
 
 #[test]

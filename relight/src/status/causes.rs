@@ -24,7 +24,15 @@ const EFFECTS: [(CommonCode, &[CommonCode]); 4] = [
 ];
 
 /// These daemons' codes come before all others, since they keep the runtime or the API server down.
-const FIRST: [&str; 3] = ["ClockBehind", "DatabaseDamaged", "DuplicateName"];
+const FIRST: [&str; 7] = [
+    "ClockBehind",
+    "DatabaseDamaged",
+    "DuplicateName",
+    "TornControlPlaneFile",
+    "CertificateExpired",
+    "AddressChanged",
+    "EtcdDamaged",
+];
 
 /// The problems to show, with causes first, and those that one of them explains.
 pub fn separate(reported: impl Iterator<Item = Problem>) -> (Vec<Problem>, Vec<Problem>) {

@@ -5,7 +5,6 @@
 //! they describe. containerd then starts empty, and the next pass does the `restore`.
 
 mod aside;
-pub mod bolt;
 mod inventory;
 mod restore;
 
@@ -14,12 +13,12 @@ use std::fs::{File, TryLockError};
 use std::path::PathBuf;
 
 use anyhow::Context;
+use common::disk::bolt::{self, Item};
 use common::disk::durable;
 use common::problem::Problem;
 use common::report::{Outcome, Reporter};
 
 pub use self::aside::reminder;
-use self::bolt::Item;
 pub use self::inventory::Inventory;
 pub use self::restore::restore_images;
 use crate::code::Code;

@@ -12,13 +12,12 @@ use anyhow::{Context, ensure};
 use common::disk::durable;
 use common::problem::Problem;
 use common::report::Reporter;
-use common::text;
+use common::{child, text};
 use tokio::task::{JoinHandle, spawn_blocking};
 
 use super::files;
 use crate::code::Code;
 use crate::containerd::{Blob, Containerd, Image, Lease, NAMESPACE};
-use crate::process;
 
 const FIRST_PAUSE: Duration = Duration::from_secs(30);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60 * 60);
@@ -216,7 +215,7 @@ async fn fetch(containerd: &Containerd, source: &Source) -> anyhow::Result<()> {
         ctr.arg("--address").arg(&containerd.socket).args(["--namespace", NAMESPACE]);
         ctr.args(["content", "fetch", "--hosts-dir"]).arg(&hosts).args(flags).args(["--", &name]);
         // It prints its progress ten times a second.
-        process::output(ctr.stdout(Stdio::null()), FETCH_TIMEOUT).await
+        child::output(ctr.stdout(Stdio::null()), FETCH_TIMEOUT).await
     };
     match run(&[]).await {
         // CRI accepts plain HTTP from a registry on the node itself. The ctr of containerd 1.6 must be told to.

@@ -9,7 +9,6 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use common::disk::durable;
-use rustix::fs::{CWD, RenameFlags};
 use rustix::io::Errno;
 
 /// The extended attributes that change what a container sees or may do. Others, such as SELinux labels,
@@ -172,9 +171,7 @@ impl Usage {
 
 /// Whether `size` more bytes fit on the disk of `folder`. Work that is not urgent must also leave the reserve.
 pub fn has_room(folder: &Path, size: u64, is_urgent: bool) -> io::Result<bool> {
-    let disk = rustix::fs::statvfs(folder)?;
-    let reserve = if is_urgent { 0 } else { disk.f_blocks / 100 * RESERVE_PERCENT };
-    Ok(disk.f_bavail.saturating_sub(reserve).saturating_mul(disk.f_frsize) > size)
+    Ok(common::disk::room(folder, if is_urgent { 0 } else { RESERVE_PERCENT })? > size)
 }
 
 /// Where the damaged files of `layer` can go, unless it has been mended too often.
@@ -194,17 +191,11 @@ pub fn place_to_set_aside(layer: &Path) -> io::Result<Option<PathBuf>> {
 ///
 /// At any moment the layer is either all old, or all new and on the disk. Containers that run keep the old.
 pub fn replace(layer: &Path, fresh: &Path, aside: &Path) -> io::Result<()> {
-    sync_filesystem(fresh)?;
+    durable::sync_filesystem(fresh)?;
     durable::create_folder(durable::parent(layer), 0o700)?;
     durable::create_folder(layer, 0o755)?;
     durable::rename(fresh, aside)?;
-    rustix::fs::renameat_with(CWD, aside, CWD, layer, RenameFlags::EXCHANGE)?;
-    durable::sync(durable::parent(layer))
-}
-
-/// One call for the whole filesystem costs far less than one for each file of a layer.
-pub fn sync_filesystem(folder: &Path) -> io::Result<()> {
-    Ok(rustix::fs::syncfs(fs_err::File::open(folder)?.file())?)
+    durable::exchange(aside, layer)
 }
 
 #[cfg(test)]

@@ -17,6 +17,7 @@ use std::io;
 use std::path::PathBuf;
 
 use anyhow::Context as _;
+use common::disk::durable;
 use common::problem::Problem;
 use common::program::Context;
 use common::time::Boot;
@@ -102,7 +103,7 @@ impl<'a> Layers<'a> {
         }
 
         self.fetcher.retain(|name| self.record.layers.get(name).is_some_and(Entry::has_problem));
-        if crate::run::obstacle(self.context, self.dry_run).is_none() {
+        if self.context.obstacle(self.dry_run).is_none() {
             self.fetcher.start(containerd, &self.context.reporter);
         }
         problems.extend(self.restart_pods(&cri).await?);
@@ -123,7 +124,7 @@ impl<'a> Layers<'a> {
         }
         if new > 0 && !self.dry_run {
             let folder = containerd.paths.snapshots();
-            spawn_blocking(move || files::sync_filesystem(&folder))
+            spawn_blocking(move || durable::sync_filesystem(&folder))
                 .await?
                 .context("cannot sync new layers")?;
             let message = format!("Synced {} to the disk.", text::count(new, "new layer"));

@@ -6,7 +6,6 @@ use futures::future::join_all;
 use super::Layers;
 use crate::code::Code;
 use crate::pods::{Cri, Pod};
-use crate::run::obstacle;
 
 impl Layers<'_> {
     /// Returns why any was not restarted.
@@ -25,7 +24,7 @@ impl Layers<'_> {
     }
 
     async fn restart(&self, cri: &Cri, pod: &Pod) -> Result<(), Problem> {
-        let result = match obstacle(self.context, self.dry_run) {
+        let result = match self.context.obstacle(self.dry_run) {
             Some(why) => Err(why.into()),
             None => cri.restart(pod).await.map_err(|error| error.to_string()),
         };

@@ -10,6 +10,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context as _, bail, ensure};
+use common::disk::bolt::{self, Item};
 use common::disk::{self, durable};
 use common::grpc::{self, socket};
 use common::problem::Problem;
@@ -25,8 +26,6 @@ use tonic::transport::Channel;
 use crate::code::Code;
 use crate::containerd::{self, NAMESPACE};
 use crate::databases::Inventory;
-use crate::databases::bolt::{self, Item};
-use crate::run::obstacle;
 
 /// The second containerd runs without CRI, and without all that acts by itself: the garbage collector,
 /// the restarting of containers, and what makes folders, sockets or mounts outside its own folder.
@@ -71,7 +70,7 @@ pub fn diagnose() -> Option<Problem> {
 /// For when containerd does not answer. `None` if there is no duplicate, or else what is left to a person.
 pub async fn clear(context: &Context, dry_run: bool) -> Option<Vec<Problem>> {
     let duplicates = Duplicates::find()?;
-    let why = match obstacle(context, dry_run) {
+    let why = match context.obstacle(dry_run) {
         Some(why) => why.into(),
         None => match duplicates.remove(context).await {
             Ok(()) => return Some(Vec::new()),

@@ -12,7 +12,6 @@ use proto::cri::{Container, ContainerState, PodSandbox, PodSandboxState};
 use crate::code::Code;
 use crate::containerd::Containerd;
 use crate::pods::Cri;
-use crate::run::obstacle;
 
 /// One attempt to run a pod's sandbox, or one of its containers.
 #[derive(Debug)]
@@ -38,7 +37,7 @@ pub async fn clear(containerd: &Containerd, context: &Context, dry_run: bool) ->
     let attempts = attempts(&sandboxes, &containers);
     let mut problems = Vec::new();
     for Attempt { id, pod, container, .. } in out_of_order(&attempts) {
-        let removed = match (obstacle(context, dry_run), container) {
+        let removed = match (context.obstacle(dry_run), container) {
             (Some(why), _) => Err(why.to_owned()),
             (None, Some(_)) => cri.remove_container(id).await.map_err(|error| error.to_string()),
             (None, None) => cri.remove_sandbox(id).await.map_err(|error| error.to_string()),

@@ -1,9 +1,8 @@
-//! Finds damage in a bbolt file, by walking every page that is in use.
+//! Finds damage in a bbolt file, such as the databases of containerd and etcd, by walking every page that is in use.
 //!
 //! Only what a sound file can never hold counts as damage. No page is read twice and every offset is
 //! checked, so no content can make the walk panic or hang.
 
-use std::collections::HashSet;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
@@ -57,12 +56,14 @@ pub fn find_damage(file: &File, mut visit: impl FnMut(Item<'_>)) -> io::Result<O
     if meta.version != VERSION {
         return Err(io::Error::other(format!("it has the unknown format {}", meta.version)));
     }
-    let mut pages = Pages { file, meta, length, seen: HashSet::new() };
+    let size = meta.page_size.max(HEADER_SIZE as u64);
+    let count = usize::try_from(meta.page_count.min(length / size)).map_err(io::Error::other)?;
+    let mut pages = Pages { file, size, is_seen: vec![false; count] };
     let mut damaged = None;
     if meta.freelist != NO_FREELIST {
         let free = pages.read(meta.freelist)?.and_then(|page| free_pages(&page));
         // A page that is free counts as read, so it is damage if the walk comes to it.
-        if !free.is_some_and(|free| free.into_iter().all(|page| pages.seen.insert(page))) {
+        if !free.is_some_and(|free| free.into_iter().all(|page| pages.claim(page))) {
             damaged = Some(meta.freelist);
         }
     }
@@ -148,16 +149,20 @@ fn parse_meta(bytes: &[u8]) -> Option<Meta> {
 
 struct Pages<'a> {
     file: &'a File,
-    meta: Meta,
-    length: u64,
-    seen: HashSet<u64>,
+    size: u64,
+    is_seen: Vec<bool>,
 }
 
 impl Pages<'_> {
+    /// Whether this is the first use of the page. One past the end of the file is never read, so it may be free.
+    fn claim(&mut self, number: u64) -> bool {
+        let is_seen = usize::try_from(number).ok().and_then(|it| self.is_seen.get_mut(it));
+        is_seen.is_none_or(|is_seen| !std::mem::replace(is_seen, true))
+    }
+
     /// The page with those that it overflows into. `None` if it is out of range, is not that page, or is used twice.
     fn read(&mut self, number: u64) -> io::Result<Option<Vec<u8>>> {
-        let size = self.meta.page_size.max(HEADER_SIZE as u64);
-        let end = self.meta.page_count.min(self.length / size);
+        let (size, end) = (self.size, self.is_seen.len() as u64);
         if number >= end {
             return Ok(None);
         }
@@ -166,7 +171,7 @@ impl Pages<'_> {
         let count = 1 + u32_at(&header, 12).map_or(0, u64::from);
         let is_valid = u64_at(&header, 0) == Some(number)
             && count <= end - number
-            && (number..number + count).all(|page| self.seen.insert(page));
+            && (number..number + count).all(|page| self.claim(page));
         if !is_valid {
             return Ok(None);
         }
@@ -262,7 +267,7 @@ mod tests {
 
     const PAGE: usize = 4096;
     /// containerd 1.6 wrote this while it imported the end-to-end tests' image.
-    const SOUND: &[u8] = include_bytes!("../../tests/meta.db");
+    const SOUND: &[u8] = include_bytes!("../../tests/bolt.db");
 
     fn damage(content: &[u8]) -> Option<String> {
         let mut file = tempfile::tempfile().unwrap();

@@ -1,0 +1,47 @@
+//! Reads etcd's database, which holds the keys as they were after one entry of the WAL.
+
+use std::io;
+use std::path::Path;
+
+use common::disk::bolt::{self, Item};
+use common::disk::durable;
+use prost::Message;
+use proto::etcd::KeyValue;
+
+#[derive(Clone, Debug, Default)]
+pub struct Database {
+    pub damage: Option<String>,
+    /// The last entry that is applied to it. It is 0 for one that is missing or empty, which etcd makes anew.
+    pub index: u64,
+    pub members: usize,
+    pub size: u64,
+}
+
+impl Database {
+    /// Nothing may write to the file meanwhile.
+    pub fn read(path: &Path) -> io::Result<Self> {
+        let Some(file) = durable::missing_is_fine(fs_err::File::open(path))? else {
+            return Ok(Self::default());
+        };
+        let mut this = Self { size: file.metadata()?.len(), ..Self::default() };
+        if this.size == 0 {
+            return Ok(this);
+        }
+        let mut has_invalid_value = false;
+        let damage = bolt::find_damage(file.file(), |Item { path, name, value }| {
+            let ([bucket], Some(value)) = (path, value) else { return };
+            match (bucket.as_str(), name) {
+                ("key", _) => has_invalid_value |= KeyValue::decode(value).is_err(),
+                ("members", _) => this.members += 1,
+                ("meta", "consistent_index") => {
+                    this.index = value.try_into().map_or(0, u64::from_be_bytes)
+                }
+                _ => {}
+            }
+        })?;
+        let damage =
+            damage.or_else(|| has_invalid_value.then(|| "it holds an invalid value".into()));
+        this.damage = damage.map(|damage| format!("the database is damaged: {damage}"));
+        Ok(this)
+    }
+}

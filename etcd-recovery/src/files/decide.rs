@@ -1,0 +1,138 @@
+//! Decides which files are copied, and which are put back.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use common::problem::Problem;
+
+use super::formats::{self, State};
+use super::look::Found;
+use crate::code::Code;
+
+/// The last good text of each file.
+pub type Copies = BTreeMap<PathBuf, String>;
+
+/// The other half of a key's pair.
+fn partner<'a>(path: &Path, found: &'a Found) -> Option<&'a PathBuf> {
+    let extensions: &[&str] = match path.extension()?.to_str()? {
+        "key" => &["crt", "pub"],
+        "crt" | "pub" => &["key"],
+        _ => return None,
+    };
+    extensions.iter().find_map(|it| Some(found.get_key_value(&path.with_extension(it))?.0))
+}
+
+fn is_mismatched(path: &Path, found: &Found) -> bool {
+    let [certificate, key] = ["crt", "key"].map(|it| found.get(&path.with_extension(it)));
+    certificate
+        .zip(key)
+        .is_some_and(|(certificate, key)| formats::is_wrong_key(&certificate.text, &key.text))
+}
+
+/// The files whose copies are to be made or replaced. The halves of a pair are copied together, and only if they match.
+pub fn to_copy<'a>(
+    found: &'a Found,
+    copies: &Copies,
+) -> impl Iterator<Item = (&'a PathBuf, &'a String)> {
+    let is_whole = |path: &PathBuf| found.get(path).is_some_and(|file| file.state == State::Whole);
+    let is_fit = move |path: &PathBuf| {
+        is_whole(path) && partner(path, found).is_none_or(is_whole) && !is_mismatched(path, found)
+    };
+    let changed = found
+        .iter()
+        .map(|(path, file)| (path, &file.text))
+        .filter(|(path, text)| copies.get(*path) != Some(text));
+    changed.filter(move |(path, _)| is_fit(path)).collect::<Vec<_>>().into_iter()
+}
+
+pub fn torn(found: &Found) -> impl Iterator<Item = &PathBuf> {
+    found.iter().filter(|(_, file)| file.state == State::Torn).map(|(path, _)| path)
+}
+
+/// The files to write to mend the torn `path`, in this order, or else why it cannot be mended.
+///
+/// The torn one comes last, so that a cut in between leaves the repair to be made again.
+pub fn to_restore<'a>(
+    path: &'a PathBuf,
+    found: &'a Found,
+    copies: &'a Copies,
+) -> Result<Vec<(&'a PathBuf, &'a String)>, &'static str> {
+    // A new cluster has none of the old one's keys and certificates. Its manifests may be the same.
+    let is_credential = |path: &Path| {
+        path.extension().is_some_and(|it| ["crt", "key", "conf"].iter().any(|kind| it == *kind))
+    };
+    let is_same_cluster = found
+        .iter()
+        .any(|(path, file)| is_credential(path) && copies.get(path) == Some(&file.text));
+    let halves = partner(path, found).into_iter().chain([path]);
+    let files: Option<Vec<_>> = halves.map(|half| Some((half, copies.get(half)?))).collect();
+    let mut files = files.ok_or("there is no copy of it")?;
+    files.retain(|(half, copy)| found.get(*half).is_some_and(|file| file.text != **copy));
+    if is_same_cluster { Ok(files) } else { Err("its copy may be of an earlier cluster") }
+}
+
+pub fn torn_problem(path: &Path, why: &str) -> Problem {
+    let message = format!(
+        "{} is empty or cut short, so what needs it cannot start. It was not put back, because {why}.",
+        path.display()
+    );
+    let remedy = "Copy it from a backup. Or remove it, a certificate together with its key, and make it again with `kubeadm init phase`.";
+    Problem::error(Code::TornControlPlaneFile, path.display(), message, remedy)
+}
+
+/// The certificates that parse, beside a key that parses and is not theirs. Neither is changed.
+pub fn mismatches<'a>(
+    found: &'a Found,
+    copies: &'a Copies,
+) -> impl Iterator<Item = (&'a PathBuf, Problem)> {
+    // A pair that is as it was copied has been checked before.
+    let has_changed = move |path: &Path| copies.get(path) != found.get(path).map(|file| &file.text);
+    let certificates = found.keys().filter(|path| path.extension().is_some_and(|it| it == "crt"));
+    let changed = certificates
+        .filter(move |path| has_changed(path) || has_changed(&path.with_extension("key")));
+    changed.filter(|path| is_mismatched(path, found)).map(|path| {
+        let message = format!("{} does not match its key, so what needs it cannot start.", path.display());
+        let remedy = "Put the right pair there. Or empty the certificate, and the last good pair is put back.";
+        (path, Problem::error(Code::TornControlPlaneFile, path.display(), message, remedy))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::files::look::File;
+
+    fn found(files: &[(&str, &str)]) -> Found {
+        let file = |text: &str| File {
+            text: text.into(),
+            state: if text.is_empty() { State::Torn } else { State::Whole },
+        };
+        files.iter().map(|(path, text)| (path.into(), file(text))).collect()
+    }
+
+    fn restored(files: &[(&str, &str)]) -> Result<Vec<String>, &'static str> {
+        let copies =
+            ["a.crt", "a.key", "ca.crt", "pod.yaml"].map(|name| (name.into(), "old".into())).into();
+        let found = found(files);
+        let files = to_restore(torn(&found).next().unwrap(), &found, &copies)?;
+        Ok(files.iter().map(|(path, _)| path.display().to_string()).collect())
+    }
+
+    #[test]
+    fn a_new_key_goes_back_with_its_torn_certificate_and_is_not_copied() {
+        let files = [("a.crt", ""), ("a.key", "new"), ("ca.crt", "old")];
+        assert_eq!(restored(&files).unwrap(), ["a.key", "a.crt"]);
+        assert_eq!(restored(&[("a.crt", ""), ("a.key", "old")]).unwrap(), ["a.crt"]);
+        let found = found(&files);
+        assert_eq!(
+            to_copy(&found, &Copies::new()).map(|(path, _)| path).collect::<Vec<_>>(),
+            [Path::new("ca.crt")]
+        );
+    }
+
+    #[test]
+    fn nothing_of_an_earlier_cluster_goes_back() {
+        let files = [("a.crt", "new"), ("a.key", "new"), ("ca.crt", ""), ("pod.yaml", "old")];
+        assert!(restored(&files).unwrap_err().contains("earlier cluster"));
+    }
+}

@@ -1,0 +1,69 @@
+//! The stored copies of the files, and writing a file back.
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use common::disk::durable;
+use common::disk::stored::Format;
+use serde::{Deserialize, Serialize};
+
+use super::decide::Copies;
+
+const FORMAT: Format = Format { version: 1, size_limit: 16 << 20 };
+
+/// It is one file, so that a cut cannot leave a key's copy without its certificate's.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Store {
+    pub files: Copies,
+    /// What each renewal has replaced, oldest first: a certificate with its key, or a kubeconfig.
+    pub before_renewal: Vec<Copies>,
+}
+
+impl Store {
+    fn path() -> PathBuf {
+        crate::state_folder().join("files.json")
+    }
+
+    pub fn read() -> anyhow::Result<Self> {
+        let store = durable::missing_is_fine(FORMAT.read(&Self::path()));
+        let why = || format!("cannot read {}; if it is damaged, remove it", Self::path().display());
+        Ok(store.with_context(why)?.unwrap_or_default())
+    }
+
+    pub fn write(&self) -> io::Result<()> {
+        FORMAT.save(&Self::path(), 0o700, self)
+    }
+}
+
+/// Where the content of `path` goes before it is replaced. It must not lie among the manifests, where the kubelet would read it.
+pub fn place_to_set_aside(path: &Path) -> PathBuf {
+    crate::state_folder().join("set-aside").join(path.strip_prefix("/").unwrap_or(path))
+}
+
+pub fn set_aside(path: &Path) -> io::Result<()> {
+    let place = place_to_set_aside(path);
+    durable::create_folder(&crate::state_folder(), 0o700)?;
+    durable::create_folder(durable::parent(&place), 0o700)?;
+    durable::write(&place, &fs_err::read(path)?)
+}
+
+/// Writes into the file itself, so that it keeps its owner, mode and label, and a pod that mounts it sees the change.
+///
+/// A cut in the middle leaves it torn, and so it is mended at the next boot.
+pub fn overwrite(path: &Path, text: &str) -> io::Result<()> {
+    let mut file = fs_err::OpenOptions::new().write(true).truncate(true).open(path)?;
+    file.write_all(text.as_bytes())?;
+    file.sync_all()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn format_1_opens_whole() {
+        crate::testing::check_opens_whole::<Store>(FORMAT, "files-format-1.json");
+    }
+}

@@ -1,0 +1,269 @@
+//! Gives etcd data that it can start with.
+//!
+//! `plan` lists the possible repairs, and `permission` says which the daemon may make by itself. `build`
+//! makes one beside the old data, and has etcd run on it in a `trial`. Only then does the old data go `aside`.
+
+pub mod aside;
+mod build;
+mod permission;
+mod plan;
+mod trial;
+
+use std::io;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context as _, anyhow, bail};
+use common::disk::durable;
+use common::disk::lock::Lock;
+use common::problem::Problem;
+use common::program::Context;
+use common::systemd;
+use k8s_openapi::jiff::Timestamp;
+use tokio::task::spawn_blocking;
+use uuid::Uuid;
+
+use self::build::{Builder, Stage};
+use self::permission::{Evidence, Obstacle};
+use self::plan::{Plan, Source};
+use self::trial::Found;
+use crate::cli::Settings;
+use crate::cluster::{Cluster, Identity};
+use crate::code::Code;
+use crate::data::{self, Data, snap, wal};
+use crate::member::Member;
+use crate::snapshots::{Snapshot, Snapshots};
+use crate::tools::Tools;
+
+/// The files of a plan are no good, so the next plan is tried. Any other error ends the repair, since it
+/// must not lead to one that loses more.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Unfit(String);
+
+/// All that is known of an etcd that is stopped.
+pub struct Repair<'a> {
+    member: &'a Member,
+    data: Data,
+    snapshots: Vec<Snapshot>,
+    cluster: Option<Cluster>,
+    tools: Option<Tools>,
+    node_name: String,
+    /// etcd cannot start while this is held.
+    lock: Option<Lock>,
+}
+
+impl<'a> Repair<'a> {
+    pub async fn examine(
+        settings: &Settings,
+        member: &'a Member,
+        lock: Option<Lock>,
+    ) -> anyhow::Result<Self> {
+        let snapshots = Snapshots::of(settings).list()?;
+        let (folder, wanted) =
+            (member.folder(), snapshots.iter().map(|it| it.record.index).collect());
+        systemd::extend_start();
+        let data = spawn_blocking(move || Data::read(&folder, &wanted)).await??;
+        let is_of_data =
+            |it: &Cluster| data.identity.is_some_and(|identity| identity.cluster == it.id);
+        let cluster = Cluster::read().ok().flatten().filter(is_of_data);
+        let (tools, node_name) = (Tools::read()?, settings.node.resolve().unwrap_or_default());
+        Ok(Self { member, data, snapshots, cluster, tools, node_name, lock })
+    }
+
+    pub fn damage(&self) -> Option<String> {
+        self.data.damage()
+    }
+
+    /// The problem as it is before any repair. `why` continues "Nothing was changed, because".
+    pub fn problem(&self, damage: &str, why: &str, remedy: &str) -> Problem {
+        let plan = self.plans().and_then(|plans| {
+            plans
+                .first()
+                .and_then(|plan| self.evidence().against_loss(plan, &[]))
+                .map_or(Ok(()), Err)
+        });
+        plan.err().unwrap_or_else(|| Obstacle::new(why, remedy)).problem(self.member, damage)
+    }
+
+    /// Makes the first repair that works, or returns the problem that is left.
+    ///
+    /// With no `damage`, etcd keeps failing on data that looks whole. Only a trial with that data can prove it damaged.
+    pub async fn run(
+        mut self,
+        context: &Context,
+        damage: Option<String>,
+    ) -> anyhow::Result<Option<Problem>> {
+        let plans = match (self.plans(), &damage) {
+            (Ok(plans), Some(_)) => plans,
+            (Ok(plans), None)
+                if self.has_same_etcd() && plans.first().is_some_and(Plan::changes_nothing) =>
+            {
+                plans
+            }
+            (Err(obstacle), Some(damage)) => {
+                return Ok(Some(obstacle.problem(self.member, damage)));
+            }
+            (_, None) => return Ok(None),
+        };
+        self.hold_lock()?;
+        let (mut damage, mut failures) = (damage, Vec::new());
+        for plan in &plans {
+            let refuse = |obstacle: Obstacle| {
+                Ok(damage.as_ref().map(|it| obstacle.problem(self.member, it)))
+            };
+            if plan.is_lossy && !self.has_same_etcd() {
+                return refuse(Obstacle::restore_by_hand(
+                    "a restore loses changes, and etcd's image has changed since it last ran",
+                ));
+            }
+            if let Some(obstacle) = self.evidence().against_loss(plan, &[]) {
+                return refuse(obstacle);
+            }
+            context.reporter.set_status(&format!("repairing etcd from {}", plan.describe()));
+            match self.builder()?.build(plan).await.map_err(anyhow::Error::downcast::<Unfit>) {
+                Ok((stage, found)) => {
+                    let Some(damage) = &damage else { return Ok(None) };
+                    if let Some(obstacle) = self.evidence().against_loss(plan, &found.nodes) {
+                        return refuse(obstacle);
+                    }
+                    let cause = format!("etcd could not start with its data ({damage}).");
+                    return self.finish(context, plan, &stage, &found, &cause).map(|()| None);
+                }
+                Err(Ok(Unfit(why))) => {
+                    tracing::warn!("etcd cannot be repaired from {}: {why}", plan.describe());
+                    failures.push(format!("{}: {why}", plan.describe()));
+                    damage.get_or_insert(why);
+                }
+                Err(Err(error)) if damage.is_none() => return Err(error),
+                Err(Err(error)) => {
+                    return refuse(Obstacle::new(
+                        format!("the repair failed ({error:#})"),
+                        "Fix that cause, and run `etcd-recovery run --once`.",
+                    ));
+                }
+            }
+        }
+        let why = format!("no repair works ({})", failures.join("; "));
+        Ok(damage.map(|damage| Obstacle::restore_by_hand(why).problem(self.member, &damage)))
+    }
+
+    /// `restore ID`. A person answers for the loss, so only another member stands in the way.
+    pub async fn restore(mut self, context: &Context, snapshot: Snapshot) -> anyhow::Result<()> {
+        if let Some(Obstacle { why, remedy, .. }) = self.evidence().other_members() {
+            bail!("{why}, and a restore here would split it from them. {remedy}");
+        }
+        self.hold_lock()?;
+        let plan = Plan::restore(Source::Snapshot(snapshot));
+        let (stage, found) =
+            self.builder()?.build(&plan).await.context("cannot restore that snapshot")?;
+        self.finish(context, &plan, &stage, &found, "An administrator has asked for a restore.")
+    }
+
+    fn plans(&self) -> Result<Vec<Plan>, Obstacle> {
+        self.evidence().against_repair().map_or(Ok(()), Err)?;
+        if self.tools.is_none() {
+            return Err(Obstacle::restore_by_hand(
+                "etcd-recovery has never seen etcd run, and so lacks its tools",
+            ));
+        }
+        let kept =
+            self.snapshots.iter().filter(|it| Some(it.record.identity) == self.data.identity);
+        let kept_snaps: Vec<_> = kept.flat_map(|it| snap::list(&it.folder)).flatten().collect();
+        let plans = plan::plans(&self.data, &self.snapshots, &kept_snaps);
+        if plans.is_empty() {
+            Err(Obstacle::restore_by_hand("there is no snapshot of this data"))
+        } else {
+            Ok(plans)
+        }
+    }
+
+    fn evidence(&self) -> Evidence<'_> {
+        Evidence {
+            member: self.member,
+            data: &self.data,
+            cluster: self.cluster.as_ref(),
+            node_name: &self.node_name,
+        }
+    }
+
+    /// After an upgrade, the copy of etcd may fail on data that is sound.
+    fn has_same_etcd(&self) -> bool {
+        self.tools.as_ref().is_some_and(|tools| tools.image == self.member.image)
+    }
+
+    fn builder(&self) -> anyhow::Result<Builder<'_>> {
+        let tools = self
+            .tools
+            .as_ref()
+            .context("etcd-recovery has never seen etcd run, and so lacks its tools")?;
+        let restored = Cluster::read().ok().flatten().map(|it| it.restored_revision);
+        let known = self.snapshots.iter().map(|it| it.record.revision).chain(restored).max();
+        Ok(Builder { member: self.member, tools, known_revision: known.unwrap_or(0) })
+    }
+
+    /// A database that is missing has no lock, so it gets an empty file, which is the same to etcd.
+    fn hold_lock(&mut self) -> anyhow::Result<()> {
+        if self.lock.is_none() {
+            let database = data::database_path(&self.member.folder());
+            durable::create_folder(&self.member.folder(), 0o700)?;
+            durable::create_folder(durable::parent(&database), 0o700)?;
+            fs_err::OpenOptions::new().append(true).create(true).open(&database)?;
+            self.lock = Some(
+                Lock::acquire(&database, Duration::ZERO)
+                    .map_err(|_| anyhow!("etcd has started meanwhile"))?,
+            );
+        }
+        Ok(())
+    }
+
+    fn finish(
+        &self,
+        context: &Context,
+        plan: &Plan,
+        stage: &Stage,
+        found: &Found,
+        cause: &str,
+    ) -> anyhow::Result<()> {
+        let mut identity = self.data.identity;
+        let (code, outcome) = if plan.is_lossy {
+            let of_source = plan.snapshot().map(|it| it.record.identity).or(identity);
+            identity = of_source.map(|it| Identity { log: Uuid::new_v4(), ..it });
+            Cluster::update(|cluster| cluster.restored_revision = found.revision)?;
+            let end = last_write(&self.member.folder())
+                .map_or("the damage".into(), |time| format!("{time:.0}"));
+            let lost = match plan.snapshot().filter(|_| plan.replay.is_none()) {
+                Some(snapshot) => {
+                    format!("The changes from {} to {end} are lost.", snapshot.taken())
+                }
+                None if plan.replay.is_none() => {
+                    format!("Changes in the last second before {end} may be lost.")
+                }
+                None => format!("The changes at the end of the WAL, up to {end}, are lost."),
+            };
+            (Code::EtcdRestored, format!("It was restored from {}. {lost}", plan.describe()))
+        } else {
+            (
+                Code::EtcdDamaged,
+                format!("It was made again from {}, and nothing is lost.", plan.describe()),
+            )
+        };
+        identity.map(|identity| identity.write(&stage.member())).transpose()?;
+        let place = aside::next_place(self.member);
+        let message = format!("{cause} {outcome} The old data is in {}.", place.display());
+        aside::swap(self.member, stage, &message).context("cannot put the new data in place")?;
+        let action = if plan.is_lossy { "restore" } else { "replay" };
+        context.reporter.repaired(
+            action,
+            "etcd-data",
+            Problem::repaired(code, self.member.data_dir.display(), message),
+        );
+        Ok(())
+    }
+}
+
+/// When etcd last wrote to its WAL.
+fn last_write(member: &Path) -> io::Result<Timestamp> {
+    let last = wal::files(member)?.pop().ok_or(io::ErrorKind::NotFound)?;
+    last.path.metadata()?.modified()?.try_into().map_err(io::Error::other)
+}

@@ -1,0 +1,55 @@
+//! Decides which snapshots are kept.
+
+use super::Snapshot;
+
+const DAY: i64 = 24 * 60 * 60;
+
+/// Those of `all`, which is newest first, that are no longer needed. Seven stay at most.
+///
+/// They are the newest two, the first of each of the last two days and of the last two weeks that have any,
+/// and the last of the cluster that was on this node before.
+pub fn surplus(all: &[Snapshot]) -> Vec<&Snapshot> {
+    let cluster = all.first().map(|newest| newest.record.identity.cluster);
+    let (ours, earlier): (Vec<_>, Vec<_>) =
+        all.iter().partition(|it| Some(it.record.identity.cluster) == cluster);
+    let first_of_each = |period: i64| {
+        let groups = ours
+            .chunk_by(move |one, other| one.record.taken / period == other.record.taken / period);
+        groups.filter_map(|group| group.last()).take(2)
+    };
+    let kept = ours.iter().take(2).chain(first_of_each(DAY)).chain(first_of_each(7 * DAY));
+    let kept: Vec<_> = kept.chain(earlier.first()).map(|it| it.id).collect();
+    all.iter().filter(|it| !kept.contains(&it.id)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use uuid::Uuid;
+
+    use super::*;
+    use crate::cluster::Identity;
+    use crate::snapshots::Record;
+
+    fn add(all: &mut Vec<Snapshot>, id: u64, hour: i64, cluster: u128) {
+        let record = Record {
+            taken: hour * 3600,
+            identity: Identity { cluster: Uuid::from_u128(cluster), log: Uuid::nil() },
+            ..Record::default()
+        };
+        all.insert(0, Snapshot { id, record, ..Snapshot::default() });
+        let gone: Vec<_> = surplus(all).iter().map(|it| it.id).collect();
+        all.retain(|it| !gone.contains(&it.id));
+    }
+
+    #[test]
+    fn hourly_snapshots_leave_several_ages_and_a_new_cluster_keeps_the_old_ones_last() {
+        let mut all = Vec::new();
+        (0..=420).for_each(|hour| add(&mut all, hour, hour.cast_signed(), 1));
+        let ids = |all: &[Snapshot]| all.iter().map(|it| it.id).collect::<Vec<_>>();
+        assert_eq!(ids(&all), [420, 419, 17 * 24, 16 * 24, 14 * 24, 7 * 24]);
+
+        // Its clock is far behind.
+        (421..=425).for_each(|id| add(&mut all, id, 0, 2));
+        assert_eq!(ids(&all), [425, 424, 421, 420]);
+    }
+}

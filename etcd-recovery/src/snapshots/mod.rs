@@ -1,0 +1,142 @@
+//! The folder of snapshots.
+//!
+//! Each is a numbered folder that appears whole or not at all. It holds `db`, as `etcdctl snapshot save`
+//! would write it, a `.snap` file of the same time, and a record.
+
+mod keep;
+pub mod schedule;
+mod take;
+
+use std::io::{self, Read, Write};
+use std::path::{Path, PathBuf};
+
+use common::disk::stored::Format;
+use common::disk::{durable, small_file, tree};
+use k8s_openapi::jiff::Timestamp;
+use ring::digest::{self, SHA256, SHA256_OUTPUT_LEN};
+use serde::{Deserialize, Serialize};
+
+use crate::cli::Settings;
+use crate::cluster::Identity;
+use crate::data::wal::Mark;
+
+const FORMAT: Format = Format { version: 1, size_limit: 64 << 10 };
+const RECORD: &str = "snapshot.json";
+/// With less than this free, the kubelet evicts pods and deletes images.
+pub const RESERVE_PERCENT: u64 = 15;
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Record {
+    pub identity: Identity,
+    /// The digest of the cluster's CA certificate.
+    pub authority: String,
+    /// In seconds since 1970. The clock may have been wrong, so only the IDs give the order.
+    pub taken: i64,
+    /// The snapshot has every change up to this one, and perhaps a few more.
+    pub revision: i64,
+    /// The last entry of the WAL that it has.
+    pub index: u64,
+    pub mark: Option<Mark>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Snapshot {
+    pub id: u64,
+    pub folder: PathBuf,
+    pub size: u64,
+    pub record: Record,
+}
+
+impl Snapshot {
+    pub fn database(&self) -> PathBuf {
+        self.folder.join("db")
+    }
+
+    pub fn taken(&self) -> Timestamp {
+        Timestamp::from_second(self.record.taken).unwrap_or_default()
+    }
+
+    /// Writes the database to `output` without the digest at its end, and returns whether that digest is right.
+    pub fn unpack(&self, output: &mut impl Write) -> io::Result<bool> {
+        let mut input = fs_err::File::open(self.database())?;
+        let mut database = (&mut input).take(self.size.saturating_sub(SHA256_OUTPUT_LEN as u64));
+        let (mut hash, mut buffer) = (digest::Context::new(&SHA256), vec![0; 256 << 10]);
+        while let Some(read @ [_, ..]) =
+            database.read(&mut buffer).map(|length| buffer.get(..length))?
+        {
+            hash.update(read);
+            output.write_all(read)?;
+        }
+        let mut stated = Vec::new();
+        input.read_to_end(&mut stated)?;
+        Ok(stated == hash.finish().as_ref())
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Snapshots {
+    pub folder: PathBuf,
+}
+
+impl Snapshots {
+    pub fn of(settings: &Settings) -> Self {
+        Self {
+            folder: settings
+                .snapshot_dir
+                .clone()
+                .unwrap_or_else(|| crate::state_folder().join("snapshots")),
+        }
+    }
+
+    /// Newest first. One whose record or database cannot be read is left out, and is never removed.
+    pub fn list(&self) -> io::Result<Vec<Snapshot>> {
+        let read = |(id, folder): (u64, PathBuf)| {
+            let size = folder.join("db").metadata().ok()?.len();
+            Some(Snapshot { id, size, record: FORMAT.read(&folder.join(RECORD)).ok()?, folder })
+        };
+        Ok(self.numbered_folders()?.into_iter().filter_map(read).collect())
+    }
+
+    fn numbered_folders(&self) -> io::Result<Vec<(u64, PathBuf)>> {
+        let mut folders = Vec::new();
+        for entry in durable::missing_is_fine(fs_err::read_dir(&self.folder))?.into_iter().flatten()
+        {
+            let entry = entry?;
+            folders.extend(
+                entry.file_name().to_str().and_then(|it| Some((it.parse().ok()?, entry.path()))),
+            );
+        }
+        folders.sort_by(|one, other| other.cmp(one));
+        Ok(folders)
+    }
+
+    /// Where a snapshot is while it is written or removed. What a cut has left there is cleared first.
+    fn unfinished(&self) -> io::Result<PathBuf> {
+        let folder = self.folder.join(".relight-unfinished");
+        tree::remove(&folder).map(|()| folder)
+    }
+
+    fn remove(&self, snapshot: &Snapshot) -> io::Result<()> {
+        durable::rename(&snapshot.folder, &self.unfinished()?)?;
+        self.unfinished().map(drop)
+    }
+}
+
+/// For [`Record::authority`]. It is the same for a certificate in any layout, and empty if there is none.
+pub fn authority(kubernetes_dir: &Path) -> String {
+    let content = small_file::read(&kubernetes_dir.join("pki/ca.crt"), 1 << 20).unwrap_or_default();
+    let digest = common::pem::block(&content, common::pem::CERTIFICATE)
+        .map(|der| digest::digest(&SHA256, &der));
+    digest.iter().flat_map(AsRef::as_ref).map(|byte| format!("{byte:02x}")).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn format_1_opens_whole() {
+        crate::testing::check_opens_whole::<Record>(FORMAT, "snapshot-format-1.json");
+    }
+}

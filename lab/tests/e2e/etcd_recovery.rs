@@ -1,0 +1,317 @@
+//! etcd-recovery, with a real etcd and kubeadm alone. `machine.rs` has it beside a kubelet.
+
+use anyhow::{Context, Result, ensure};
+use relight_lab::wait;
+
+use crate::lone_containerd::Process;
+use crate::lone_etcd::{Etcd, with_etcd};
+
+crate::runner::tests! {
+    Beside: each_kind_of_damage_is_repaired_with_the_least_loss,
+        what_etcd_mends_by_itself_is_left_alone,
+        an_old_clusters_snapshots_keep_up_with_its_wal,
+        a_wal_is_never_replayed_across_a_restore,
+        other_members_other_nodes_and_a_reset_forbid_a_repair,
+        a_crash_loop_is_ended_and_a_killed_repair_or_snapshot_leaves_nothing_half_made,
+        torn_files_are_put_back_and_no_others,
+        expired_certificates_are_renewed;
+}
+
+const ONCE: &str = "etcd-recovery run --once";
+const SAVE: &str = "rm -rf saved; mkdir saved; cp -a var/lib/etcd relight saved/";
+const LOAD: &str = "rm -r var/lib/etcd relight; cp -a saved/etcd var/lib/; cp -a saved/relight .";
+const DATA: &str = "find var/lib/etcd -type f -printf '%i %s %T@ %p\\n' | sort";
+const LOSSLESS: &str = "nothing is lost";
+
+/// Starts the service, and waits for a snapshot of what etcd has now.
+fn serve(it: &Etcd, flags: &str) -> Result<Process> {
+    let service = it.spawn(&format!("etcd-recovery run {flags}"), "service.log")?;
+    await_snapshot(it).map(|()| service)
+}
+
+fn await_snapshot(it: &Etcd) -> Result<()> {
+    wait::until("there is a snapshot", || it.sh(r#"etcd-recovery list | grep " $(revision) ""#))
+        .map(drop)
+}
+
+/// Makes `damage` in the saved data, has it repaired, and starts etcd.
+fn repair(it: &mut Etcd, damage: &str, words: &str) -> Result<()> {
+    it.kill();
+    it.sh(&format!("{LOAD}; {damage}"))?;
+    let data = it.sh(DATA)?;
+    it.try_sh("etcd-recovery status")?.expect(3, "EtcdDamaged")?;
+    it.try_sh(&format!("{ONCE} --dry-run"))?.expect(3, "dry run")?;
+    it.prints(DATA, &data)?;
+    it.try_sh(ONCE)?.expect(0, words)?;
+    let kept = it.sh(DATA)?.replace("relight-set-aside/1/", "");
+    ensure!(
+        data.lines().all(|file| kept.contains(file)),
+        "the old data is not kept:\n{data}\n\n{kept}"
+    );
+    it.start()
+}
+
+fn each_kind_of_damage_is_repaired_with_the_least_loss() -> Result<()> {
+    with_etcd(|it| {
+        it.sh("write early 30")?;
+        // It is killed, as in a cut.
+        drop(serve(it, "")?);
+        it.sh("write late 30; ctl del /registry/secrets/early/1; ctl defrag")?;
+        let (keys, revision) = (it.sh("keys")?, it.sh("revision")?);
+        it.kill();
+        it.sh(SAVE)?;
+        for (damage, words) in [
+            ("zero $db 4", "snapshot 1 and the WAL"),
+            ("garble $db; rm $member/snap/*.snap", LOSSLESS),
+            (": >$db", LOSSLESS),
+            ("rm $db; truncate -s -9 relight/*/snapshots/1/db", "made again from the WAL"),
+        ] {
+            repair(it, damage, words).and_then(|()| it.prints("keys", &keys)).context(damage)?;
+        }
+        for (damage, words, count) in [
+            // etcd would take this for the end of the WAL, and then ignore writes.
+            ("zero $(wal) 3", "restored from its own database", "59"),
+            ("rm -r $member/wal", "restored from its own database", "59"),
+            ("garble $(wal); garble $db", "restored from snapshot 1. The changes from 20", "30"),
+        ] {
+            repair(it, damage, words).context(damage)?;
+            it.prints("ctl get --prefix --keys-only /registry/secrets | grep -c .", count)?;
+            it.sh(&format!("test $(revision) -gt $((1000 * {revision}))"))?;
+            it.try_sh(&format!("ctl get --rev {revision} none"))?.expect(1, "compacted")?;
+        }
+        it.try_sh("etcd-recovery status")?.expect(0, "EtcdDataSetAside").map(drop)
+    })
+}
+
+/// `ROUNDS` sets the number of kills. docs/benchmarks.md uses that.
+fn what_etcd_mends_by_itself_is_left_alone() -> Result<()> {
+    // The first two pages each hold the number of a transaction, at byte 64.
+    const NEWER_META_PAGE: &str =
+        "zero $db $(($(od -An -tu8 -j 64 -N 8 $db) < $(od -An -tu8 -j 4160 -N 8 $db)))";
+    const TORN_RECORD: &str = r#"python3 -c 'import sys
+file = open(sys.argv[1], "r+b"); end = (len(file.read(1 << 25).rstrip(b"\0")) + 7) // 8 * 8
+file.seek(end); file.write((2000).to_bytes(8, "little") + b"\x08\x02\x10")' $(wal)"#;
+    let rounds = std::env::var("ROUNDS").map_or(Ok(3), |it| it.parse())?;
+    with_etcd(|it| {
+        it.sh(&format!("write first 30; {ONCE}"))?;
+        for mended in [NEWER_META_PAGE, TORN_RECORD, "garble $(ls $member/snap/*.snap | tail -n 1)"]
+        {
+            // Each commit of the database makes the older meta page as good as the newer.
+            let keys = it.sh("ctl snapshot save unused.db >/dev/null 2>&1; write more 1; ctl snapshot save unused.db >/dev/null 2>&1; keys")?;
+            it.kill();
+            let data = it.sh(&format!("{mended}; {DATA}"))?;
+            it.try_sh(ONCE)?.expect(3, "EtcdUnreachable")?;
+            it.prints(DATA, &data).and_then(|()| it.start()).context(mended)?;
+            it.prints("keys", &keys)?;
+        }
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..rounds {
+            let _load = it.run_beside("exec >/dev/null 2>&1; while :; do write a 9 & write b 9 & write c 9; ctl compact $(revision); done")?;
+            // The moment of the kill is the test's input.
+            std::thread::sleep(std::time::Duration::from_millis(random.u64(100..600)));
+            it.kill();
+            let data = it.sh(DATA)?;
+            it.try_sh(ONCE)?.expect(3, "EtcdUnreachable")?;
+            it.prints(DATA, &data).and_then(|()| it.start())?;
+        }
+        Ok(())
+    })
+}
+
+fn an_old_clusters_snapshots_keep_up_with_its_wal() -> Result<()> {
+    // A write with a lease that does not exist fails, after it has gone into the WAL.
+    const FILL_WAL: &str = "head -c 1400000 /dev/zero | tr '\\0' x >big
+        until [ $(ls $member/wal/*.wal | wc -l) = 3 ]; do ! ctl put --lease 1 big <big 2>/dev/null; done";
+    with_etcd(|it| {
+        let service = serve(it, "--snapshot-delay 1h")?;
+        it.sh(FILL_WAL)?;
+        it.sh("write a 25")?;
+        wait::until("there is a second snapshot", || it.sh("test -e relight/*/snapshots/2"))?;
+        drop(service);
+        let keys = it.sh("write b 45; keys")?;
+        it.kill();
+        // etcd removes its oldest file like this.
+        it.sh(&format!("rm $(wal 3); {SAVE}"))?;
+        for (damage, words) in [
+            ("garble $db", "snapshot 2 and the WAL"),
+            ("truncate -s 9 $member/snap/*.snap", "its own database and the WAL"),
+        ] {
+            repair(it, damage, words).and_then(|()| it.prints("keys", &keys)).context(damage)?;
+        }
+        Ok(())
+    })
+}
+
+fn a_wal_is_never_replayed_across_a_restore() -> Result<()> {
+    with_etcd(|it| {
+        it.sh("write kept 3; etcd-recovery snapshot; write undone 3; etcd-recovery snapshot")?;
+        it.try_sh("etcd-recovery restore 1")?.expect(1, "add --yes")?;
+        it.sh("etcd-recovery restore 1 --yes")?;
+        it.start()?;
+        it.prints("ctl get --prefix --keys-only /registry/secrets | grep -c .", "3")?;
+        // The new WAL gets entries of the same indexes as both snapshots have.
+        let first_revision = it.sh("write new 15; revision")?;
+        it.kill();
+        it.try_sh(&format!(": >$db; rm $member/snap/*.snap; {ONCE}"))?
+            .expect(3, "a restore loses changes")?;
+
+        it.sh("etcd-recovery restore 1 --yes")?;
+        it.start()?;
+        it.sh(&format!("test $(revision) -gt {first_revision}")).map(drop)
+    })
+}
+
+fn other_members_other_nodes_and_a_reset_forbid_a_repair() -> Result<()> {
+    fn refuses(it: &mut Etcd, damage: &str, words: &str) -> Result<()> {
+        it.kill();
+        let data = it.sh(&format!("{SAVE}; {damage}; {DATA}"))?;
+        it.try_sh(ONCE)?.expect(3, words)?;
+        it.prints(DATA, &data)?;
+        it.sh(LOAD).and_then(|_| it.start())
+    }
+    const BOTH: &str = "garble $db; garble $(wal)";
+    with_etcd(|it| {
+        let service = serve(it, "")?;
+        it.sh(&format!("kill {}", service.0.id()))?;
+        wait::until("it has stopped", || it.sh("grep 'isCurrent.*false' relight/*/cluster.json"))?;
+        refuses(it, BOTH, "nothing proves that etcd has only this member")?;
+
+        drop(serve(it, "")?);
+        it.sh("ctl put /registry/minions/node2 node; ctl defrag")?;
+        refuses(it, "garble $(wal)", "another Node, node2")?;
+        it.sh(ONCE)?;
+        refuses(it, BOTH, "another Node, node2")?;
+        it.kill();
+        it.try_sh(&format!("garble $db; {ONCE}"))?.expect(0, LOSSLESS)?;
+        it.start()?;
+
+        // Only the WAL and the database know of this member.
+        it.sh("ctl member add node2 --learner --peer-urls https://192.0.2.10:2390; ctl defrag")?;
+        refuses(it, "garble $db", "etcd has other members")?;
+        refuses(it, "garble $(wal)", "etcd has other members")?;
+        it.try_sh("etcd-recovery restore 1 --yes")?.expect(1, "other members")?;
+
+        // This is what `kubeadm reset` and `kubeadm init` do.
+        it.kill();
+        it.sh(&format!("rm -r var/lib/etcd/* etc/kubernetes/*; {ONCE}; test ! -e $member"))?;
+        it.sh("setup 'certs all' 'kubeconfig all' 'etcd local'")?;
+        it.start()?;
+        it.try_sh("etcd-recovery restore 1 --yes")?.expect(1, "earlier cluster")?;
+        refuses(it, BOTH, "EtcdDamaged")?;
+
+        it.kill();
+        it.try_sh("ip address del 192.0.2.10 dev lo; etcd-recovery status")?
+            .expect(3, "AddressChanged")
+            .map(drop)
+    })
+}
+
+fn a_crash_loop_is_ended_and_a_killed_repair_or_snapshot_leaves_nothing_half_made() -> Result<()> {
+    let kill_at = |command: &str, moment: &str| {
+        format!(
+            "setsid {command} 2>>killed.log & until [ -e {moment} ] || ! kill -0 $! 2>/dev/null; do :; done; kill -KILL -$! || true; wait"
+        )
+    };
+    with_etcd(|it| {
+        let service = serve(it, "--snapshot-delay 0s")?;
+        it.sh("ctl put /registry/leases/a b; ctl put /registry/events/a b; ctl put /registry/minions/node1 again")?;
+        it.sh("write a 1")?;
+        await_snapshot(it)?;
+        it.prints("ls relight/*/snapshots", "1\n2")?;
+        let keys = it.sh("write b 25; ctl defrag >/dev/null; keys")?;
+        it.kill();
+        it.sh("zero $db 4")?;
+        wait::until("etcd starts", || it.start())?;
+        it.prints("keys", &keys)?;
+        drop(service);
+
+        for moment in [
+            "snapshots/.relight-unfinished",
+            "snapshots/.relight-unfinished/db",
+            "snapshots/.relight-unfinished/snapshot.json",
+        ] {
+            it.sh(&kill_at("etcd-recovery snapshot", &format!("relight/etcd-recovery/{moment}")))?;
+        }
+        it.sh("for file in relight/*/snapshots/*/db; do etcdutl snapshot restore $file --data-dir restored 2>/dev/null; rm -r restored; done")?;
+        it.kill();
+        it.sh(&format!("rm -r var/lib/etcd/relight-set-aside; garble $db; {SAVE}"))?;
+        for moment in [
+            "relight-replay",
+            "relight-replay/member/snap/db",
+            "relight-replay/member/wal/0.tmp",
+            "relight-replay/repair.txt",
+            "relight-set-aside/1",
+        ] {
+            it.sh(&format!(
+                "{LOAD}; {}; {ONCE} || true",
+                kill_at(ONCE, &format!("var/lib/etcd/{moment}"))
+            ))?;
+            it.start().and_then(|()| it.prints("keys", &keys)).context(moment)?;
+            it.kill();
+        }
+
+        // An etcd that starts during a repair has the old database open. It must not go on with that.
+        it.sh(&format!("{LOAD}; {ONCE}; rm -r var/lib/etcd/relight-set-aside $member/wal"))?;
+        let repair = it.spawn(ONCE, "once.log")?;
+        it.sh(&format!(
+            "until [ -e var/lib/etcd/relight-restore ]; do :; done; kill -STOP {}",
+            repair.0.id()
+        ))?;
+        let mut early = it.launch()?;
+        wait::until("etcd has opened it", || {
+            it.sh(&format!("ls -l /proc/{}/fd | grep snap/db", early.0.id()))
+        })?;
+        it.sh(&format!("kill -CONT {}", repair.0.id()))?;
+        wait::until("it is ended", || early.0.try_wait()?.context("it runs")).map(drop)
+    })
+}
+
+const FILES: &str = "cd etc/kubernetes; find . -type f -printf '%i %m ' -exec sha256sum {} \\;";
+
+fn torn_files_are_put_back_and_no_others() -> Result<()> {
+    with_etcd(|it| {
+        it.sh("echo 'kind: KubeletConfiguration' >var/lib/kubelet/config.yaml; echo 'kind: Pod' >etc/kubernetes/manifests/mine.yaml")?;
+        let (_service, files) = (serve(it, "")?, it.sh(FILES)?);
+        // A cut in a renewal leaves a new key beside an empty certificate.
+        it.sh("cp $pki/ca.key $pki/apiserver.key; : >$pki/apiserver.crt; : >etc/kubernetes/manifests/etcd.yaml
+               truncate -s -300 etc/kubernetes/admin.conf; truncate -s 0 var/lib/kubelet/config.yaml; truncate -s 99 var/lib/kubelet/config.yaml")?;
+        wait::until("they are put back", || {
+            it.prints(FILES, &files).and_then(|()| {
+                it.prints("cat var/lib/kubelet/config.yaml", "kind: KubeletConfiguration")
+            })
+        })?;
+        it.sh("cmp $pki/ca.key relight/*/set-aside$pki/apiserver.key")?;
+
+        it.sh("cd etc/kubernetes; echo 'kind: Changed' >manifests/mine.yaml; rm super-admin.conf; echo 'users: [' >scheduler.conf")?;
+        wait::until("the copies follow", || {
+            it.sh("grep -q Changed relight/*/files.json; ! grep -q super-admin.conf relight/*/files.json")
+        })?;
+        let files = it.sh(FILES)?;
+        it.sh(&format!(": >etc/kubernetes/manifests/mine.yaml; {ONCE}"))?;
+        it.prints(FILES, &files)?;
+        it.try_sh(&format!(": >etc/kubernetes/super-admin.conf; {ONCE}"))?
+            .expect(3, "there is no copy")
+            .map(drop)
+    })
+}
+
+fn expired_certificates_are_renewed() -> Result<()> {
+    const EXPIRE: &str = r#"
+        echo 'certificateValidityPeriod: 1s' >>kubeadm.yaml; rm $pki/apiserver.* etc/kubernetes/scheduler.conf etc/kubernetes/kubelet.conf
+        setup 'certs apiserver' 'kubeconfig scheduler' 'kubeconfig kubelet'
+        awk '/client-.*-data/ { print $2 | "base64 -d"; close("base64 -d") }' etc/kubernetes/kubelet.conf >var/lib/kubelet/pki/kubelet-client-current.pem"#;
+    const NAMES: &str = "openssl x509 -noout -subject -ext subjectAltName -in $pki/apiserver.crt
+        openssl x509 -noout -subject -in var/lib/kubelet/pki/kubelet-client-current.pem";
+    with_etcd(|it| {
+        let names = it.sh(&format!("{EXPIRE}; {NAMES}"))?;
+        wait::until("they have expired", || {
+            it.prints("etcd-recovery status | grep -c CertificateExpired", "3")
+        })?;
+        it.try_sh(&format!("mv $pki/ca.key .; {ONCE}"))?
+            .expect(3, "the CA's key is not on this node")?;
+        it.sh(&format!("mv ca.key $pki/; {ONCE}; etcd-recovery status"))?;
+        it.prints(NAMES, &names)?;
+        it.sh("openssl verify -CAfile $pki/ca.crt $pki/apiserver.crt var/lib/kubelet/pki/kubelet-client-current.pem")?;
+        it.prints("python3 -c 'import json, sys; print(len(json.load(sys.stdin)[\"beforeRenewal\"]))' <relight/etcd-recovery/files.json", "3")
+    })
+}
