@@ -12,6 +12,7 @@ pub const PRIVATE_KEY: &str = "PRIVATE KEY";
 pub struct Certificate {
     /// Such as `CN=system:node:edge-1,O=system:nodes`.
     pub subject: String,
+    pub issuer: String,
     pub not_before: SystemTime,
     pub not_after: SystemTime,
 }
@@ -23,6 +24,7 @@ pub fn certificate(content: &[u8]) -> Option<Certificate> {
         (certificate.tbs_certificate().subject(), certificate.tbs_certificate().validity());
     Some(Certificate {
         subject: subject.to_string(),
+        issuer: certificate.tbs_certificate().issuer().to_string(),
         not_before: SystemTime::UNIX_EPOCH.checked_add(validity.not_before.to_unix_duration())?,
         not_after: SystemTime::UNIX_EPOCH.checked_add(validity.not_after.to_unix_duration())?,
     })

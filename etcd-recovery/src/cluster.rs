@@ -20,8 +20,8 @@ const IDENTITY_FILE: &str = "relight-identity.json";
 pub struct Identity {
     /// It lasts through the daemon's own repairs.
     pub cluster: Uuid,
-    /// It changes in a restore, which begins a new WAL.
-    pub log: Uuid,
+    /// The revision at which the last restore left the data, or 0. Each restore begins a new WAL.
+    pub restored_revision: i64,
 }
 
 impl Identity {
@@ -32,8 +32,15 @@ impl Identity {
 
     /// Reads it, or gives the data a new one.
     pub fn assign(member: &Path) -> io::Result<Self> {
-        let new = Self { cluster: Uuid::new_v4(), log: Uuid::new_v4() };
-        Self::read(member).map_or_else(|| new.write(member).map(|()| new), Ok)
+        match FORMAT.read(&member.join(IDENTITY_FILE)) {
+            Err(error)
+                if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::InvalidData) =>
+            {
+                let new = Self { cluster: Uuid::new_v4(), restored_revision: 0 };
+                new.write(member).map(|()| new)
+            }
+            result => result,
+        }
     }
 
     pub fn write(self, member: &Path) -> io::Result<()> {
@@ -50,8 +57,6 @@ pub struct Cluster {
     pub nodes: Vec<String>,
     /// Whether the daemon has followed etcd to its end. If it stopped sooner, members and Nodes may have joined since.
     pub is_current: bool,
-    /// The highest revision that a restore has started from.
-    pub restored_revision: i64,
 }
 
 impl Cluster {

@@ -13,6 +13,9 @@ pub enum Code {
     /// etcd's old data was set aside in a repair, and still takes up space. Remove the folder that the
     /// message names once the cluster is well.
     EtcdDataSetAside,
+    /// etcd has other data than before, while the cluster's CA is the same. Unless you have restored a backup, etcd has
+    /// started empty. Mount its disk, or restore the snapshot that the message names.
+    EtcdDataReplaced,
     /// etcd does not answer, and its data shows no damage. Its log in `/var/log/pods` gives the cause.
     EtcdUnreachable,
     /// The node no longer has the address that etcd and the API server were set up with, so they cannot

@@ -3,7 +3,7 @@
 //! While the node is well, it keeps `snapshots` of etcd, a copy of etcd's `tools`, a record of the
 //! `cluster`, and copies of the control plane's `files`. When etcd is down, `data` reads its folder and
 //! says whether etcd can start. If not, `repair` builds a new folder and has etcd itself try it.
-//! `guard` is the loop around etcd, and `run` joins it with the one around the files.
+//! `guard` looks at etcd, and calls `upkeep` if it runs and `outage` if not. `run` joins that with the files.
 
 mod cli;
 mod client;
@@ -14,6 +14,7 @@ mod distribution;
 mod files;
 mod guard;
 mod member;
+mod outage;
 mod repair;
 mod run;
 mod snapshots;
@@ -21,6 +22,7 @@ mod status;
 #[cfg(test)]
 mod testing;
 mod tools;
+mod upkeep;
 mod verbs;
 
 use std::io;
@@ -36,8 +38,12 @@ use crate::code::Code;
 impl Daemon for Cli {
     type Code = Code;
 
-    const FOUND_BY_STATUS: &[Code] =
-        &[Code::EtcdDataSetAside, Code::EtcdUnreachable, Code::AddressChanged];
+    const FOUND_BY_STATUS: &[Code] = &[
+        Code::EtcdDataSetAside,
+        Code::EtcdDataReplaced,
+        Code::EtcdUnreachable,
+        Code::AddressChanged,
+    ];
 
     async fn execute(self, context: &Context) -> anyhow::Result<Outcome> {
         let Self { settings, verb } = self;

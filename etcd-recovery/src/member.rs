@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::net::{IpAddr, UdpSocket};
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use anyhow::{Context, ensure};
 use common::disk::{durable, small_file};
@@ -19,6 +20,8 @@ const SIZE_LIMIT: u64 = 1 << 20;
 #[derive(Clone, Debug)]
 pub struct Member {
     pub image: String,
+    /// When the manifest was written.
+    pub changed: SystemTime,
     /// On the node. It holds the folder `member`.
     pub data_dir: PathBuf,
     /// On the node, if etcd uses TLS. kubeadm puts a client's certificate beside it.
@@ -74,7 +77,12 @@ impl Member {
     pub fn read(kubernetes_dir: &Path) -> anyhow::Result<Option<Self>> {
         let path = kubernetes_dir.join("manifests/etcd.yaml");
         let content = durable::missing_is_fine(small_file::read(&path, SIZE_LIMIT))?;
-        let member = content.map(|content| Self::parse(&text::decode(&content)));
+        let member = content.map(|content| {
+            anyhow::Ok(Self {
+                changed: fs_err::metadata(&path)?.modified()?,
+                ..Self::parse(&text::decode(&content))?
+            })
+        });
         member.transpose().with_context(|| format!("cannot use {}", path.display()))
     }
 
@@ -105,6 +113,7 @@ impl Member {
         };
         Ok(Self {
             image: container.image.clone(),
+            changed: SystemTime::UNIX_EPOCH,
             data_dir: on_node("data-dir")
                 .context("it has no --data-dir=PATH on a hostPath volume")?,
             authority: on_node("trusted-ca-file"),

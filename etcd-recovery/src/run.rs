@@ -16,6 +16,8 @@ use crate::distribution;
 use crate::files::Files;
 use crate::guard::Guard;
 
+const DISTRIBUTION_INTERVAL: Duration = Duration::from_secs(60);
+
 pub async fn run(
     context: &Context,
     settings: &Settings,
@@ -28,20 +30,20 @@ pub async fn run(
         let credential = Credential::new(reporter, &settings.api.kubeconfig);
         api::report_on_node(context, &credential, &settings.node.resolve()?);
     }
-    if let Some(other) = distribution::other(settings) {
-        reporter.set_status(&other.message);
-        of_etcd.set([other]);
-        reporter.pass_succeeded();
-        systemd::ready();
-        if !flags.once {
-            stop.or(systemd::idle(std::future::pending::<()>())).await;
-        }
-        return Ok(Outcome::Fine);
-    }
-
     let mut files = Files::new(context, settings, flags.dry_run);
     let mut guard = Guard::new(context, settings, flags.dry_run, snapshot_delay);
     let work = async {
+        // kubeadm may yet be run on a node that has another distribution's folder left.
+        while let Some(other) = distribution::other(settings) {
+            reporter.set_status(&other.message);
+            of_etcd.set([other]);
+            reporter.pass_succeeded();
+            systemd::ready();
+            if flags.once {
+                return Outcome::Fine;
+            }
+            tokio::time::sleep(DISTRIBUTION_INTERVAL).await;
+        }
         // The files come first, because etcd's manifest says where its data is.
         report(&mut of_files, "the control plane's files", files.look().await);
         if flags.once {
@@ -56,7 +58,7 @@ pub async fn run(
     // A snapshot or a repair can outlast the watchdog's period. Each of their steps has its own limit.
     let outcome = stop.or(systemd::idle(work)).await;
     if context.is_service {
-        guard.stop()?;
+        guard.lose_sight()?;
     }
     outcome.map_or_else(|| Outcome::stopped(flags.once, "the pass was done"), Ok)
 }

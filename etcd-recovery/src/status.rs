@@ -11,7 +11,7 @@ use crate::data::process::{self, State};
 use crate::member::Member;
 use crate::repair::{Repair, aside};
 use crate::snapshots::Snapshots;
-use crate::{distribution, files, guard, run};
+use crate::{distribution, files, guard, run, upkeep};
 
 #[derive(Debug, Serialize)]
 struct Item {
@@ -62,7 +62,7 @@ async fn add_etcd(
     settings: &Settings,
     member: &Member,
 ) -> anyhow::Result<()> {
-    let state = match guard::ask(member, None).await {
+    let state = match upkeep::ask(member, None).await {
         Ok((_, status)) => {
             format!("answers, with a database of {}", text::size(status.db_size.unsigned_abs()))
         }
@@ -82,7 +82,9 @@ async fn add_etcd(
         Item { part: "etcd", state },
         Item { part: "snapshots", state: format!("{}{newest}", snapshots.len()) },
     ]);
-    report.problems.extend(aside::reminder(member));
+    report.problems.extend(
+        Snapshots::of(settings).of_replaced_data()?.into_iter().chain(aside::reminder(member)),
+    );
     Ok(())
 }
 

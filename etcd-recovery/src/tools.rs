@@ -4,6 +4,7 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use common::disk::stored::Format;
@@ -16,6 +17,7 @@ use crate::member::Member;
 use crate::snapshots::RESERVE_PERCENT;
 
 const FORMAT: Format = Format { version: 1, size_limit: 64 << 10 };
+const UPGRADE_TIME: Duration = Duration::from_secs(60);
 const RECORD: &str = "tools.json";
 /// Some images of 3.5 have only the second, which can restore too.
 const RESTORERS: [&str; 2] = ["etcdutl", "etcdctl"];
@@ -38,7 +40,9 @@ impl Tools {
     /// Copies the executables of the etcd that runs, unless that has been done for its image and `version`.
     pub fn save(member: &Member, version: String) -> anyhow::Result<()> {
         let tools = Self { image: member.image.clone(), version };
-        if Self::read().ok().flatten().as_ref() == Some(&tools) {
+        // In an upgrade, the old etcd still answers for a moment after the manifest has changed.
+        let is_changing = member.changed.elapsed().is_ok_and(|age| age < UPGRADE_TIME);
+        if Self::read().ok().flatten().is_some_and(|saved| saved == tools || is_changing) {
             return Ok(());
         }
         let id = process::users(&member.folder())?.pop().context("cannot find etcd's process")?;
@@ -63,6 +67,13 @@ impl Tools {
             fs_err::copy(from, new.join(name))?;
             durable::sync(&new.join(name))?;
         }
+        let mut trial = std::process::Command::new(new.join("etcd"));
+        let ended = trial
+            .arg("--version")
+            .env_clear()
+            .output()
+            .context("its copy cannot be run; is the disk mounted noexec?")?;
+        ensure!(ended.status.success(), "its copy ends with {}", ended.status);
         FORMAT.write(&new.join(RECORD), &tools)?;
         durable::create_folder(&folder, 0o700)?;
         durable::exchange(&new, &folder)?;

@@ -18,7 +18,7 @@ use crate::data::{self, process};
 use crate::member::Member;
 use crate::repair::Repair;
 use crate::snapshots::{self, Snapshot, Snapshots};
-use crate::{distribution, guard};
+use crate::{distribution, guard, upkeep};
 
 /// etcd waits for its clients for a few seconds when it is told to stop.
 const STOP_TIMEOUT: Duration = Duration::from_secs(60);
@@ -70,10 +70,10 @@ pub fn list(settings: &Settings, output: Output) -> anyhow::Result<Outcome> {
 
 pub async fn snapshot(context: &Context, settings: &Settings) -> anyhow::Result<Outcome> {
     let (member, _lock) = (member(settings)?, guard::lock(false).await?);
-    let (etcd, status) = guard::ask(&member, None).await.context("etcd does not answer")?;
-    guard::record(context, &member, &etcd).await?;
-    guard::save_tools(&member, status).await?;
-    let snapshot = guard::take_snapshot(context, settings, &member, &etcd, "by-hand").await?;
+    let (etcd, status) = upkeep::ask(&member, None).await.context("etcd does not answer")?;
+    upkeep::record(context, &member, &etcd).await?;
+    upkeep::save_tools(&member, status).await?;
+    let snapshot = upkeep::take_snapshot(context, settings, &member, &etcd, "by-hand").await?;
     report::print(&format!("{}\n", snapshot.id))?;
     Ok(Outcome::Fine)
 }
@@ -100,7 +100,7 @@ pub async fn restore(
         is_confirmed,
         "every change to the cluster since {taken} would be lost; to go on, add --yes"
     );
-    if let Ok((etcd, _)) = guard::ask(&member, None).await {
+    if let Ok((etcd, _)) = upkeep::ask(&member, None).await {
         ensure!(
             etcd.count_members().await? == 1,
             "etcd has other members, and a restore here would split it from them"

@@ -14,7 +14,8 @@ pub struct Database {
     /// The last entry that is applied to it. It is 0 for one that is missing or empty, which etcd makes anew.
     pub index: u64,
     pub members: usize,
-    pub size: u64,
+    /// The revision up to which its history is dropped.
+    pub compacted_revision: i64,
 }
 
 impl Database {
@@ -23,8 +24,8 @@ impl Database {
         let Some(file) = durable::missing_is_fine(fs_err::File::open(path))? else {
             return Ok(Self::default());
         };
-        let mut this = Self { size: file.metadata()?.len(), ..Self::default() };
-        if this.size == 0 {
+        let mut this = Self::default();
+        if file.metadata()?.len() == 0 {
             return Ok(this);
         }
         let mut has_invalid_value = false;
@@ -35,6 +36,10 @@ impl Database {
                 ("members", _) => this.members += 1,
                 ("meta", "consistent_index") => {
                     this.index = value.try_into().map_or(0, u64::from_be_bytes)
+                }
+                ("meta", "scheduledCompactRev") => {
+                    this.compacted_revision =
+                        value.first_chunk().copied().map_or(0, i64::from_be_bytes)
                 }
                 _ => {}
             }

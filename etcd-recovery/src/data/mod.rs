@@ -16,12 +16,18 @@ use std::path::{Path, PathBuf};
 use self::db::Database;
 use self::log::Log;
 use self::snap::Snap;
+use self::wal::Segment;
 use crate::cluster::Identity;
+
+/// What a restore adds to the revision. No cluster makes so many changes between two snapshots.
+pub const REVISION_BUMP: i64 = 1_000_000_000;
 
 #[derive(Clone, Debug, Default)]
 pub struct Data {
     pub database: Database,
     pub log: Log,
+    /// Whether there is any sign that the WAL has lost entries at its end.
+    pub log_may_be_short: bool,
     pub snaps: Vec<Snap>,
     /// There is one if the daemon has seen etcd run with this data.
     pub identity: Option<Identity>,
@@ -52,17 +58,31 @@ impl Data {
         let read = files.iter().skip(wal::start(files.iter(), index(&snaps)).unwrap_or(0));
         let segments = read.map(|file| wal::read(file, Some(file) == files.last(), wanted));
         let log = Log::of(segments.collect::<io::Result<_>>()?);
-        Ok(Self {
-            database: Database::read(&database_path(member))?,
-            log,
-            snaps,
-            identity: Identity::read(member),
-        })
+        let (mut database, identity) =
+            (Database::read(&database_path(member))?, Identity::read(member));
+        // A restore marks its revision as compacted. With the WAL that it began, an older database would be served as it is.
+        let restored = identity.map_or(0, |it| it.restored_revision);
+        if database.index > 0
+            && database.damage.is_none()
+            && database.compacted_revision < restored - REVISION_BUMP / 2
+        {
+            database = Database {
+                damage: Some("the database is from before the last restore".into()),
+                ..Database::default()
+            };
+        }
+        let is_beyond_log = |snap: &Snap| snap.index > log.last_index();
+        // A torn write can leave a part after the end too, but only a database that is whole would prove that harmless.
+        let has_more = || log.segments.last().map_or(Ok(false), Segment::has_more);
+        let log_may_be_short = database.index > log.last_index()
+            || snaps.last().is_some_and(is_beyond_log)
+            || (database.damage.is_some() || database.index == 0) && has_more()?;
+        Ok(Self { database, log, log_may_be_short, snaps, identity })
     }
 
     /// Why etcd would fail, or would run and be wrong. What it mends by itself is no damage.
     pub fn damage(&self) -> Option<String> {
-        let Self { database, log, snaps, identity } = self;
+        let Self { database, log, snaps, identity, .. } = self;
         if let Some(damage) = database.damage.as_ref().or(log.damage.as_ref()) {
             return Some(damage.clone());
         }
@@ -78,14 +98,9 @@ impl Data {
         } else if database.index < start {
             Some("the database is older than the newest .snap file")
         } else {
-            self.log_is_short().then_some("the WAL ends before the database does")
+            (database.index > log.last_index()).then_some("the WAL ends before the database does")
         };
         damage.map(String::from)
-    }
-
-    /// Whether the WAL has lost entries that were once applied.
-    pub fn log_is_short(&self) -> bool {
-        self.database.index > self.log.last_index()
     }
 }
 

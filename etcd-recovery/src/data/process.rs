@@ -5,6 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::Duration;
 
+use common::disk::durable::missing_is_fine;
 use common::disk::lock::Lock;
 use rustix::process::{Pid, Signal};
 
@@ -17,33 +18,54 @@ pub enum State {
 }
 
 pub fn state(member: &Path) -> io::Result<State> {
-    match Lock::acquire(&super::database_path(member), Duration::ZERO) {
-        Ok(lock) => Ok(State::Stopped(Some(lock))),
-        Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(State::Running),
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(State::Stopped(None)),
-        Err(error) => Err(error),
-    }
+    let lock = match Lock::acquire(&super::database_path(member), Duration::ZERO) {
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(State::Running),
+        lock => missing_is_fine(lock)?,
+    };
+    // An etcd whose database was removed or replaced under it runs on, and still has its WAL's folder open.
+    let is_running =
+        missing_is_fine(with_open(&member.join("wal")))?.is_some_and(|it| !it.is_empty());
+    Ok(if is_running { State::Running } else { State::Stopped(lock) })
 }
 
 /// The processes named etcd that have the database in `member` open. The name alone would not do: any pod can take it.
 pub fn users(member: &Path) -> io::Result<Vec<Pid>> {
-    let identity = |path: &Path| path.metadata().map(|it| (it.dev(), it.ino()));
-    let database = identity(&super::database_path(member))?;
+    with_open(&super::database_path(member))
+}
+
+fn with_open(path: &Path) -> io::Result<Vec<Pid>> {
+    let wanted = identity(path)?;
     let has_it_open = |process: &Path| {
         let mut files = std::fs::read_dir(process.join("fd")).into_iter().flatten().flatten();
-        files.any(|file| identity(&file.path()).is_ok_and(|it| it == database))
+        files.any(|file| identity(&file.path()).is_ok_and(|it| it == wanted))
     };
-    let user = |entry: fs_err::DirEntry| {
+    named("etcd", has_it_open)
+}
+
+/// The processes that have this name, of which the kernel keeps 15 bytes, and whose folder in `/proc` passes `test`.
+pub fn named(name: &str, test: impl Fn(&Path) -> bool) -> io::Result<Vec<Pid>> {
+    let line = format!("{name:.15}\n");
+    let process = |entry: fs_err::DirEntry| {
         let id = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
-        let is_etcd = std::fs::read(entry.path().join("comm")).is_ok_and(|name| name == b"etcd\n");
-        (is_etcd && has_it_open(&entry.path())).then_some(id)
+        let has_name =
+            std::fs::read(entry.path().join("comm")).is_ok_and(|it| it == line.as_bytes());
+        (has_name && test(&entry.path())).then_some(id)
     };
-    Ok(fs_err::read_dir("/proc")?.flatten().filter_map(user).collect())
+    Ok(fs_err::read_dir("/proc")?.flatten().filter_map(process).collect())
 }
 
 pub fn signal_users(member: &Path, signal: Signal) -> io::Result<()> {
-    users(member)?.into_iter().try_for_each(|id| match rustix::process::kill_process(id, signal) {
+    send(users(member)?, signal)
+}
+
+pub fn send(processes: Vec<Pid>, signal: Signal) -> io::Result<()> {
+    processes.into_iter().try_for_each(|id| match rustix::process::kill_process(id, signal) {
         Err(rustix::io::Errno::SRCH) => Ok(()),
         result => Ok(result?),
     })
+}
+
+/// The device and the inode.
+pub fn identity(path: &Path) -> io::Result<(u64, u64)> {
+    fs_err::metadata(path).map(|it| (it.dev(), it.ino()))
 }

@@ -4,7 +4,7 @@
 //! and each file begins with the checksum at which the one before ended.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::{self, BufReader, Read};
+use std::io::{self, BufReader, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
 use common::disk::durable;
@@ -36,6 +36,8 @@ pub struct Mark {
 pub struct Segment {
     pub file: File,
     pub damage: Option<String>,
+    /// The offset after the last record that was read.
+    pub end: u64,
     pub first_checksum: u32,
     pub last_checksum: u32,
     pub last_index: u64,
@@ -70,7 +72,15 @@ pub fn start<'a>(
     files.rposition(|file| file.index <= index)
 }
 
-/// A last record that is torn is no damage in the log's last file, since etcd drops it by itself.
+/// Why the reading of a file has stopped.
+#[derive(PartialEq)]
+enum End {
+    Clean,
+    /// At a record that was only partly written. etcd drops that by itself, if this is the last file.
+    Torn,
+    Invalid,
+}
+
 pub fn read(file: &File, is_last: bool, wanted: &BTreeSet<u64>) -> io::Result<Segment> {
     let opened = fs_err::File::open(&file.path)?;
     let length = opened.metadata()?.len();
@@ -80,6 +90,20 @@ pub fn read(file: &File, is_last: bool, wanted: &BTreeSet<u64>) -> io::Result<Se
 }
 
 impl Segment {
+    /// Whether the file has anything after the point at which etcd stops reading it.
+    pub fn has_more(&self) -> io::Result<bool> {
+        let (mut file, mut buffer) = (fs_err::File::open(&self.file.path)?, vec![0; BUFFER_SIZE]);
+        file.seek(SeekFrom::Start(self.end))?;
+        while let Some(read @ [_, ..]) =
+            file.read(&mut buffer).map(|length| buffer.get(..length))?
+        {
+            if read.iter().fold(0, |all, byte| all | byte) != 0 {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
     fn read(
         &mut self,
         mut input: impl Read,
@@ -88,33 +112,34 @@ impl Segment {
         wanted: &BTreeSet<u64>,
     ) -> io::Result<()> {
         let (mut offset, mut records, mut bytes) = (0, 0, Vec::new());
-        let is_torn = loop {
+        let end = loop {
             // A frame is 8 bytes with the record's size and its padding, and then the record.
             let mut header = [0; 8];
             if length - offset < 8 {
-                break (offset < length).then_some(true);
+                break if offset == length { End::Clean } else { End::Torn };
             }
             input.read_exact(&mut header)?;
             let header = u64::from_le_bytes(header);
             if header == 0 {
-                break None;
+                break End::Clean;
             }
             let (size, padding) =
                 (header << 8 >> 8, if header >> 63 == 1 { header >> 56 & 7 } else { 0 });
             if size + padding > length - offset - 8 {
-                break Some(true);
+                break End::Torn;
             }
             bytes.clear();
             input.by_ref().take(size + padding).read_to_end(&mut bytes)?;
+            self.end = offset + 8 + size + padding;
             let record = usize::try_from(size).ok().and_then(|size| bytes.get(..size));
             if record.and_then(|record| self.add(record, records == 0, wanted)).is_none() {
-                break Some(has_empty_sector(&bytes, offset + 8));
+                break if has_empty_sector(&bytes, offset + 8) { End::Torn } else { End::Invalid };
             }
-            (offset, records) = (offset + 8 + size + padding, records + 1);
+            (offset, records) = (self.end, records + 1);
         };
         let name = self.file.path.file_name().unwrap_or_default().display();
         // etcd syncs a file's first three records before it gives the file its name.
-        if records < 3 || is_torn.is_some_and(|is_torn| !(is_torn && is_last)) {
+        if records < 3 || end == End::Invalid || end == End::Torn && !is_last {
             self.damage = Some(format!("the WAL file {name} is invalid from byte {offset} on"));
         }
         Ok(())

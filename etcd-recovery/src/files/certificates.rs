@@ -119,7 +119,11 @@ impl Expired {
             found.contains_key(&self.authority.with_extension("key")),
             "the CA's key is not on this node"
         );
-        ensure!(authority.is_some_and(|it| now < it.not_after), "its CA has expired too");
+        let authority = authority.filter(|it| it.subject == self.certificate.issuer);
+        ensure!(
+            now < authority.context("another CA has signed it")?.not_after,
+            "its CA has expired too"
+        );
 
         let root = crate::scratch_folder()?;
         let copy_of = |path: &Path| {

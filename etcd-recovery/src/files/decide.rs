@@ -30,10 +30,7 @@ fn is_mismatched(path: &Path, found: &Found) -> bool {
 }
 
 /// The files whose copies are to be made or replaced. The halves of a pair are copied together, and only if they match.
-pub fn to_copy<'a>(
-    found: &'a Found,
-    copies: &Copies,
-) -> impl Iterator<Item = (&'a PathBuf, &'a String)> {
+pub fn to_copy(found: &Found, copies: &Copies) -> Copies {
     let is_whole = |path: &PathBuf| found.get(path).is_some_and(|file| file.state == State::Whole);
     let is_fit = move |path: &PathBuf| {
         is_whole(path) && partner(path, found).is_none_or(is_whole) && !is_mismatched(path, found)
@@ -42,11 +39,41 @@ pub fn to_copy<'a>(
         .iter()
         .map(|(path, file)| (path, &file.text))
         .filter(|(path, text)| copies.get(*path) != Some(text));
-    changed.filter(move |(path, _)| is_fit(path)).collect::<Vec<_>>().into_iter()
+    changed
+        .filter(|(path, _)| is_fit(path))
+        .map(|(path, text)| (path.clone(), text.clone()))
+        .collect()
 }
 
-pub fn torn(found: &Found) -> impl Iterator<Item = &PathBuf> {
-    found.iter().filter(|(_, file)| file.state == State::Torn).map(|(path, _)| path)
+/// A file that was never whole counts only if kubeadm makes it. Others may be empty or binary on purpose.
+pub fn torn<'a>(found: &'a Found, copies: &Copies) -> Vec<&'a PathBuf> {
+    const OF_KUBEADM: &str = "admin apiserver apiserver-etcd-client apiserver-kubelet-client ca config controller-manager \
+        etcd front-proxy-ca front-proxy-client healthcheck-client kube-apiserver kube-controller-manager kube-scheduler \
+        kubelet peer sa scheduler server super-admin";
+    let is_needed = |path: &Path| {
+        copies.contains_key(path)
+            || OF_KUBEADM.split(' ').any(|it| path.file_stem() == Some(it.as_ref()))
+    };
+    found
+        .iter()
+        .filter(|(path, file)| file.state == State::Torn && is_needed(path))
+        .map(|(path, _)| path)
+        .collect()
+}
+
+/// Whether the copies are of the cluster that the node has now, if that can be told.
+///
+/// `kubeadm reset` removes all keys and certificates, and a new cluster has none that is the same. Its manifests may be.
+pub fn is_same_cluster(found: &Found, copies: &Copies) -> Option<bool> {
+    let is_credential = |path: &Path| {
+        path.ends_with("kubelet.conf")
+            || path.extension().is_some_and(|it| it == "crt" || it == "key")
+    };
+    let whole =
+        found.iter().filter(|(path, file)| file.state == State::Whole && is_credential(path));
+    whole
+        .filter_map(|(path, file)| Some(*copies.get(path)? == file.text))
+        .reduce(|one, other| one || other)
 }
 
 /// The files to write to mend the torn `path`, in this order, or else why it cannot be mended.
@@ -57,18 +84,15 @@ pub fn to_restore<'a>(
     found: &'a Found,
     copies: &'a Copies,
 ) -> Result<Vec<(&'a PathBuf, &'a String)>, &'static str> {
-    // A new cluster has none of the old one's keys and certificates. Its manifests may be the same.
-    let is_credential = |path: &Path| {
-        path.extension().is_some_and(|it| ["crt", "key", "conf"].iter().any(|kind| it == *kind))
-    };
-    let is_same_cluster = found
-        .iter()
-        .any(|(path, file)| is_credential(path) && copies.get(path) == Some(&file.text));
     let halves = partner(path, found).into_iter().chain([path]);
     let files: Option<Vec<_>> = halves.map(|half| Some((half, copies.get(half)?))).collect();
     let mut files = files.ok_or("there is no copy of it")?;
     files.retain(|(half, copy)| found.get(*half).is_some_and(|file| file.text != **copy));
-    if is_same_cluster { Ok(files) } else { Err("its copy may be of an earlier cluster") }
+    if is_same_cluster(found, copies) == Some(true) {
+        Ok(files)
+    } else {
+        Err("its copy may be of an earlier cluster")
+    }
 }
 
 pub fn torn_problem(path: &Path, why: &str) -> Problem {
@@ -76,7 +100,7 @@ pub fn torn_problem(path: &Path, why: &str) -> Problem {
         "{} is empty or cut short, so what needs it cannot start. It was not put back, because {why}.",
         path.display()
     );
-    let remedy = "Copy it from a backup. Or remove it, a certificate together with its key, and make it again with `kubeadm init phase`.";
+    let remedy = "If it has a copy, `etcd-recovery run --once` puts that back. If not, remove it, a certificate together with its key, and make it again with `kubeadm init phase`.";
     Problem::error(Code::TornControlPlaneFile, path.display(), message, remedy)
 }
 
@@ -92,7 +116,7 @@ pub fn mismatches<'a>(
         .filter(move |path| has_changed(path) || has_changed(&path.with_extension("key")));
     changed.filter(|path| is_mismatched(path, found)).map(|path| {
         let message = format!("{} does not match its key, so what needs it cannot start.", path.display());
-        let remedy = "Put the right pair there. Or empty the certificate, and the last good pair is put back.";
+        let remedy = "Put the right pair there. Or empty the certificate and run `etcd-recovery run --once`, which puts the last good pair back.";
         (path, Problem::error(Code::TornControlPlaneFile, path.display(), message, remedy))
     })
 }
@@ -114,7 +138,7 @@ mod tests {
         let copies =
             ["a.crt", "a.key", "ca.crt", "pod.yaml"].map(|name| (name.into(), "old".into())).into();
         let found = found(files);
-        let files = to_restore(torn(&found).next().unwrap(), &found, &copies)?;
+        let files = to_restore(torn(&found, &copies)[0], &found, &copies)?;
         Ok(files.iter().map(|(path, _)| path.display().to_string()).collect())
     }
 
@@ -125,7 +149,7 @@ mod tests {
         assert_eq!(restored(&[("a.crt", ""), ("a.key", "old")]).unwrap(), ["a.crt"]);
         let found = found(&files);
         assert_eq!(
-            to_copy(&found, &Copies::new()).map(|(path, _)| path).collect::<Vec<_>>(),
+            to_copy(&found, &Copies::new()).into_keys().collect::<Vec<_>>(),
             [Path::new("ca.crt")]
         );
     }

@@ -14,17 +14,20 @@ use serde_json::Value;
 pub enum State {
     Whole,
     Torn,
-    /// It does not parse, but ends as an editor leaves a file. It is the administrator's.
+    /// It does not parse, and nothing shows that a cut did that. It is the administrator's.
     Mistaken,
 }
 
-/// `length` is that of the file, which may have other line ends than `text`.
-pub fn state(path: &Path, text: &str, length: usize) -> State {
+/// `length` is that of the file, which may have other line ends than `text`. `copy` is its last good text.
+pub fn state(path: &Path, text: &str, length: usize, copy: Option<&String>) -> State {
+    // The kernel writes a file in whole pages, so that is where a cut ends one.
+    let is_cut_short =
+        length.is_multiple_of(4096) || copy.is_some_and(|copy| copy.starts_with(text));
     if text.trim().is_empty() || text.contains('\0') {
         State::Torn
     } else if parses(path, text) {
         State::Whole
-    } else if !text.ends_with('\n') || length.is_multiple_of(512) {
+    } else if is_cut_short {
         State::Torn
     } else {
         State::Mistaken
@@ -35,7 +38,7 @@ fn parses(path: &Path, text: &str) -> bool {
     let has = |label| pem::block(text.as_bytes(), label).is_some();
     match path.extension().and_then(|it| it.to_str()) {
         Some("crt") => has(pem::CERTIFICATE),
-        Some("key") => has(pem::PRIVATE_KEY),
+        Some("key") => has(pem::PRIVATE_KEY) || text.contains(",ENCRYPTED"),
         Some("pub") => has("PUBLIC KEY"),
         Some("env") => true,
         // A kubeconfig that is cut short in a key is still YAML.
@@ -43,8 +46,8 @@ fn parses(path: &Path, text: &str) -> bool {
             let is_whole = |field, label| {
                 embedded(&it, field).is_none_or(|data| pem::block(&data, label).is_some())
             };
-            let has_users =
-                it.get("users").is_some() || it.get("kind").is_some_and(|kind| kind != "Config");
+            let has_users = it.get("users").is_some_and(Value::is_array)
+                || it.get("kind").is_some_and(|kind| kind != "Config");
             has_users
                 && is_whole("client-certificate-data", pem::CERTIFICATE)
                 && is_whole("client-key-data", pem::PRIVATE_KEY)
@@ -58,9 +61,13 @@ pub fn yaml(text: &str) -> Option<Value> {
     serde_saphyr::from_multiple::<Value>(text).ok()?.into_iter().next().filter(Value::is_object)
 }
 
-/// A field of a kubeconfig's first user, decoded. It is empty if it is not base64.
+/// A field of the user in a kubeconfig's current context, decoded. It is empty if it is not base64.
 pub fn embedded(kubeconfig: &Value, field: &str) -> Option<Vec<u8>> {
-    let text = kubeconfig.pointer("/users/0/user")?.get(field)?.as_str()?;
+    let named = |list: &str, name: &Value| {
+        kubeconfig.get(list)?.as_array()?.iter().find(|it| it.get("name") == Some(name))
+    };
+    let user = named("contexts", kubeconfig.get("current-context")?)?.pointer("/context/user")?;
+    let text = named("users", user)?.get("user")?.get(field)?.as_str()?;
     Some(
         base64::prelude::BASE64_STANDARD
             .decode(text.split_whitespace().collect::<String>())
@@ -86,17 +93,26 @@ mod tests {
 
     #[test]
     fn a_typing_mistake_is_not_a_tear() {
-        let state = |name: &str, text: &str| state(Path::new(name), text, text.len());
-        assert_eq!(state("a.yaml", "kind: Pod"), State::Whole);
-        assert_eq!(state("a.yaml", "kind: [Pod\n"), State::Mistaken);
-        for torn in ["", "\n", "kind: [Po", "kind: Pod\n\0\0\0\0"] {
-            assert_eq!(state("a.yaml", torn), State::Torn, "{torn:?}");
+        let copy = "kind: [Pod]\n".to_owned();
+        let state = |text: &str| state(Path::new("a.yaml"), text, text.len(), Some(&copy));
+        assert_eq!(state("kind: Pod"), State::Whole);
+        for mistaken in ["kind: [Job", "# kind: Pod"] {
+            assert_eq!(state(mistaken), State::Mistaken, "{mistaken:?}");
         }
-        assert_eq!(state("a.conf", "users: [{user: {token: a}}]\n"), State::Whole);
-        assert_eq!(
-            state("a.conf", "users:\n- user:\n    client-key-data: LS0tLS1CRUdJTi"),
-            State::Torn
-        );
-        assert_eq!(state("a.crt", "-----BEGIN CERTIFICATE-----\nMIID"), State::Torn);
+        for torn in
+            ["", "\n", "kind: [Po", "kind: Pod\n\0\0\0\0", &format!("{:4096}", "kind: [Job")]
+        {
+            assert_eq!(state(torn), State::Torn, "{torn:?}");
+        }
+    }
+
+    #[test]
+    fn a_kubeconfig_that_ends_within_its_key_does_not_parse() {
+        let start = "current-context: c\ncontexts: [{name: c, context: {user: u}}]\nusers:\n- name: u\n  user:\n";
+        assert!(parses(Path::new("a.conf"), &format!("{start}    token: a")));
+        assert!(!parses(
+            Path::new("a.conf"),
+            &format!("{start}    client-key-data: LS0tLS1CRUdJTi")
+        ));
     }
 }

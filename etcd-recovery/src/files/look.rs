@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use common::disk::{durable, small_file};
 use common::text;
 
+use super::decide::Copies;
 use super::formats::{self, State};
 use crate::cli::Settings;
 
@@ -34,7 +35,7 @@ pub fn folders(settings: &Settings) -> [(PathBuf, &'static [&'static str]); 5] {
     ]
 }
 
-pub fn look(settings: &Settings) -> io::Result<Found> {
+pub fn look(settings: &Settings, copies: &Copies) -> io::Result<Found> {
     let mut found = Found::new();
     for (folder, endings) in folders(settings) {
         for entry in durable::missing_is_fine(fs_err::read_dir(folder))?.into_iter().flatten() {
@@ -42,14 +43,14 @@ pub fn look(settings: &Settings) -> io::Result<Found> {
             let is_kept =
                 |name: &str| !name.starts_with('.') && endings.iter().any(|it| name.ends_with(it));
             if path.file_name().and_then(|it| it.to_str()).is_some_and(is_kept) && path.is_file() {
-                found.extend(read(&path)?.map(|file| (path, file)));
+                found.extend(read(&path, copies.get(&path))?.map(|file| (path, file)));
             }
         }
     }
     Ok(found)
 }
 
-pub fn read(path: &Path) -> io::Result<Option<File>> {
+pub fn read(path: &Path, copy: Option<&String>) -> io::Result<Option<File>> {
     let content = match small_file::read(path, SIZE_LIMIT) {
         Err(error)
             if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::FileTooLarge) =>
@@ -59,5 +60,5 @@ pub fn read(path: &Path) -> io::Result<Option<File>> {
         content => content?,
     };
     let text = text::decode(&content);
-    Ok(Some(File { state: formats::state(path, &text, content.len()), text }))
+    Ok(Some(File { state: formats::state(path, &text, content.len(), copy), text }))
 }

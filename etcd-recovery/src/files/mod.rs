@@ -1,27 +1,29 @@
 //! Keeps the control plane's files whole: its manifests, kubeconfigs, keys and certificates.
 //!
 //! kubeadm and most editors do not sync what they write. Each `look` syncs what has changed, and puts it in
-//! the `store`. `decide` says what goes back from there, and `certificates` renews what has expired.
+//! the `store`. `decide` says what goes back from there. `renewal` replaces the `certificates` that have expired.
 
 mod certificates;
 mod decide;
 mod formats;
 mod look;
+mod renewal;
 mod store;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
-use common::disk::durable;
 use common::disk::folder_watch::FolderWatch;
+use common::disk::{durable, expected_mounts};
 use common::problem::Problem;
 use common::program::Context;
-use common::{systemd, text};
+use common::text;
 
-use self::certificates::Expired;
 use self::formats::State;
 use self::look::Found;
+use self::renewal::Renewal;
 use self::store::Store;
 use crate::cli::Settings;
 use crate::code::Code;
@@ -29,103 +31,77 @@ use crate::code::Code;
 const RESCAN_INTERVAL: Duration = Duration::from_secs(60);
 /// A file that is being replaced is missing or empty for a moment.
 const SETTLING_TIME: Duration = Duration::from_secs(5);
-/// A renewal makes a key, which takes a slow node seconds.
-const RENEWAL_RETRY_INTERVAL: Duration = Duration::from_secs(10 * 60);
-/// Three renewals of every certificate.
-const MOST_KEPT_RENEWALS: usize = 36;
 
 pub struct Files<'a> {
     context: &'a Context,
     settings: &'a Settings,
     dry_run: bool,
     watch: FolderWatch,
-    /// Since when each file has been torn, missing or mismatched. It is `None` before the first look.
-    odd_since: Option<BTreeMap<PathBuf, Instant>>,
-    failed_renewals: BTreeMap<PathBuf, (Instant, Problem)>,
+    /// No cut can have torn these, so whatever becomes of them is somebody's doing, and is only reported.
+    seen_whole: BTreeSet<PathBuf>,
+    /// Since when each file has been torn, missing or mismatched.
+    odd_since: BTreeMap<PathBuf, Instant>,
+    /// Why a repair has failed, and when. Its own write would wake the next look at once.
+    failures: BTreeMap<PathBuf, (Instant, String)>,
+    renewal: Renewal<'a>,
 }
 
 impl<'a> Files<'a> {
     pub fn new(context: &'a Context, settings: &'a Settings, dry_run: bool) -> Self {
-        let watch = FolderWatch::with_writes();
         Self {
             context,
             settings,
             dry_run,
-            watch,
-            odd_since: None,
-            failed_renewals: BTreeMap::new(),
+            watch: FolderWatch::with_writes(),
+            seen_whole: BTreeSet::new(),
+            odd_since: BTreeMap::new(),
+            failures: BTreeMap::new(),
+            renewal: Renewal { context, settings, dry_run, failures: BTreeMap::new() },
         }
     }
 
     /// Waits until it is time for the next look.
     pub async fn pause(&mut self) {
-        let is_settling =
-            self.odd_since.iter().flatten().any(|(_, since)| since.elapsed() < SETTLING_TIME);
+        let is_settling = self.odd_since.values().any(|since| since.elapsed() < SETTLING_TIME);
         self.watch.changed(if is_settling { SETTLING_TIME } else { RESCAN_INTERVAL }).await;
     }
 
     /// Returns the problems that are left.
     pub async fn look(&mut self) -> anyhow::Result<Vec<Problem>> {
         look::folders(self.settings).iter().for_each(|(folder, _)| self.watch.add(folder));
-        let (found, stored) = (look::look(self.settings)?, Store::read()?);
-        let mismatches: Vec<_> = decide::mismatches(&found, &stored.files).collect();
-        let missing = stored.files.keys().filter(|path| !found.contains_key(*path));
-        let settled = self.settle(
-            decide::torn(&found).chain(missing).chain(mismatches.iter().map(|(path, _)| *path)),
-        );
+        let stored = Store::read()?;
+        let mut found = look::look(self.settings, &stored.files)?;
+        let is_of_earlier_cluster = decide::is_same_cluster(&found, &stored.files) == Some(false);
+        let mut store = if is_of_earlier_cluster { Store::default() } else { stored.clone() };
 
-        let mismatches = mismatches.into_iter().filter(|(path, _)| settled.contains(*path));
-        let mut problems: Vec<_> =
-            mismatches.map(|(_, problem)| problem).chain(self.watch.failure()).collect();
         // The repairs come before the copies, which a full disk would stop.
-        for path in decide::torn(&found).filter(|path| settled.contains(*path)) {
-            problems.extend(
-                self.restore(path, &found, &stored)
-                    .err()
-                    .map(|why| decide::torn_problem(path, &why)),
-            );
+        if self.restore_torn(&found, &store) {
+            found = look::look(self.settings, &store.files)?;
         }
-        let mut store = stored.clone();
-        store.files.retain(|path, _| found.contains_key(path) || !settled.contains(path));
-        let found = look::look(self.settings)?;
-        if !self.dry_run {
-            let changed =
-                found.iter().filter(|(path, file)| store.files.get(*path) != Some(&file.text));
-            changed
-                .filter(|(_, file)| file.state != State::Torn)
-                .try_for_each(|(path, _)| sync(path))?;
-            let copies: Vec<_> = decide::to_copy(&found, &store.files).collect();
-            store.files.extend(copies.into_iter().map(|(path, text)| (path.clone(), text.clone())));
-            // What another CA has signed must never come back, as after `kubeadm reset`.
-            let authority = self.settings.kubernetes_dir.join("pki/ca.crt");
-            if store.files.get(&authority) != stored.files.get(&authority) {
-                store.before_renewal.clear();
-            }
-            if store != stored {
-                store.write()?;
-            }
-        }
+        let mut problems = self.settled_problems(&found, &mut store)?;
+        let kept = self.keep(&found, &mut store, &stored);
         problems.extend(
-            self.mend_certificates(with_kubelets_certificate(self.settings, found)?, store).await?,
+            self.renewal
+                .mend(&with_kubelets_certificate(self.settings, found)?, &mut store)
+                .await?,
         );
-        Ok(problems)
+        problems.extend(
+            kept.err().map(|error| crate::run::failure("the copies of the files", &error.into())),
+        );
+        Ok(problems.into_iter().chain(self.watch.failure()).collect())
     }
 
-    /// Notes which files are `odd` now, and returns those that have been so for long enough. At the first look, all have.
-    fn settle<'p>(&mut self, odd: impl Iterator<Item = &'p PathBuf>) -> BTreeSet<PathBuf> {
-        let now = Instant::now();
-        let since = |path: &PathBuf| match &self.odd_since {
-            Some(earlier) => earlier.get(path).copied().unwrap_or(now),
-            None => now.checked_sub(SETTLING_TIME).unwrap_or(now),
-        };
-        let odd: BTreeMap<_, _> = odd.map(|path| (path.clone(), since(path))).collect();
-        let settled = odd
-            .iter()
-            .filter(|(_, since)| now - **since >= SETTLING_TIME)
-            .map(|(path, _)| path.clone())
-            .collect();
-        self.odd_since = Some(odd);
-        settled
+    /// Returns whether it has tried any repair.
+    fn restore_torn(&mut self, found: &Found, store: &Store) -> bool {
+        self.failures.retain(|_, (failed, _)| failed.elapsed() < RESCAN_INTERVAL);
+        let mut due = decide::torn(found, &store.files);
+        due.retain(|path| !self.seen_whole.contains(*path) && !self.failures.contains_key(*path));
+        for path in &due {
+            if let Err(why) = self.restore(path, found, store) {
+                self.failures.insert((*path).clone(), (Instant::now(), why));
+            }
+        }
+        !due.is_empty()
     }
 
     /// The error says why the torn `path` was not put back.
@@ -133,16 +109,10 @@ impl<'a> Files<'a> {
         let files = decide::to_restore(path, found, &store.files)?;
         self.context.obstacle(self.dry_run).map_or(Ok(()), Err)?;
         for (file, copy) in files {
-            let Some(now) =
-                look::read(file).map_err(|it| it.to_string())?.filter(|now| now.text != *copy)
-            else {
-                continue;
-            };
-            if found.get(file).is_none_or(|seen| seen.text != now.text) {
-                return Err("it has just changed".into());
-            }
-            let (name, has_content) =
-                (file.display(), !now.text.trim_matches(['\0', '\n']).is_empty());
+            // If both halves of a pair were torn, the first one's repair has mended both.
+            let now = look::read(file, Some(copy)).map_err(|it| it.to_string())?;
+            let Some(now) = now.filter(|now| now.text != *copy) else { continue };
+            let name = file.display();
             let mut message = match now.state {
                 State::Torn => format!(
                     "{name} was empty or cut short, and was put back from its last good copy."
@@ -152,10 +122,9 @@ impl<'a> Files<'a> {
                     path.display()
                 ),
             };
-            if has_content {
-                store::set_aside(file).map_err(|it| it.to_string())?;
-                message +=
-                    &format!(" What it held is in {}.", store::place_to_set_aside(file).display());
+            if !now.text.trim_matches(['\0', '\n']).is_empty() {
+                let place = store::set_aside(file).map_err(|it| it.to_string())?;
+                message += &format!(" What it held is in {}.", place.display());
             }
             store::overwrite(file, copy).map_err(|it| it.to_string())?;
             self.context.reporter.repaired(
@@ -167,91 +136,76 @@ impl<'a> Files<'a> {
         Ok(())
     }
 
-    async fn mend_certificates(
-        &mut self,
-        found: Found,
-        mut store: Store,
-    ) -> anyhow::Result<Vec<Problem>> {
-        let (now, obstacle) = (SystemTime::now(), self.context.obstacle(self.dry_run));
-        let due = store
-            .before_renewal
-            .iter()
-            .filter(|it| obstacle.is_none() && certificates::is_due_back(it, &found, now));
-        for (path, text) in due.flatten() {
-            store::overwrite(path, text)?;
-            let message = format!(
-                "{} was renewed while the clock was ahead. The earlier one is valid now, and was put back.",
-                path.display()
-            );
-            self.context.reporter.repaired(
-                "restore",
-                "clock-went-back",
-                Problem::repaired(Code::CertificatesPutBack, path.display(), message),
-            );
-        }
+    /// Returns the problems that have lasted, and drops the copies of the files that have stayed away.
+    fn settled_problems(&mut self, found: &Found, store: &mut Store) -> io::Result<Vec<Problem>> {
+        let torn = decide::torn(found, &store.files).into_iter().map(|path| {
+            let why =
+                self.failures.get(path).map_or("it was changed while the node ran", |(_, why)| why);
+            (path, decide::torn_problem(path, why))
+        });
+        let odd: Vec<_> = torn.chain(decide::mismatches(found, &store.files)).collect();
+        let missing = store.files.keys().filter(|path| !found.contains_key(*path));
+        let since = |path: &PathBuf| {
+            (path.clone(), self.odd_since.get(path).copied().unwrap_or_else(Instant::now))
+        };
+        self.odd_since = odd.iter().map(|(path, _)| *path).chain(missing).map(since).collect();
+        let has_lasted =
+            |path: &Path| self.odd_since.get(path).is_some_and(|it| it.elapsed() >= SETTLING_TIME);
 
-        let mut problems = Vec::new();
-        self.failed_renewals.retain(|_, (failed, _)| failed.elapsed() < RENEWAL_RETRY_INTERVAL);
-        for expired in certificates::expired(self.settings, &found, now) {
-            if let Some(why) = obstacle {
-                problems.push(expired.problem(why));
-            } else if let Some((_, problem)) = self.failed_renewals.get(&expired.path) {
-                problems.push(problem.clone());
-            } else if let Err(error) = self.renew(&expired, &found, &mut store, now).await {
-                let problem = expired.problem(&format!("{error:#}"));
-                self.failed_renewals.insert(expired.path, (Instant::now(), problem.clone()));
-                problems.push(problem);
+        let lasting = odd
+            .into_iter()
+            .filter(|(path, _)| has_lasted(path) || !self.seen_whole.contains(*path));
+        let problems = lasting.map(|(_, problem)| problem).collect();
+        for path in
+            self.odd_since.keys().filter(|path| has_lasted(path) && !found.contains_key(*path))
+        {
+            if expected_mounts::missing(durable::parent(path))?.is_none() {
+                store.files.remove(path);
             }
         }
+        self.seen_whole.extend(
+            found.iter().filter(|(_, it)| it.state != State::Torn).map(|(path, _)| path.clone()),
+        );
         Ok(problems)
     }
 
-    async fn renew(
-        &self,
-        expired: &Expired,
-        found: &Found,
-        store: &mut Store,
-        now: SystemTime,
-    ) -> anyhow::Result<()> {
-        systemd::extend_start();
-        let renewed = expired.renew(self.settings, found, now).await?;
-        let earlier = expired.files(found);
-        if !store.before_renewal.contains(&earlier) {
-            store.before_renewal.push(earlier);
-            store
-                .before_renewal
-                .drain(..store.before_renewal.len().saturating_sub(MOST_KEPT_RENEWALS));
-            store.write()?;
+    /// Syncs what has changed, and copies what is whole. `stored` is what the store's file has now.
+    fn keep(&self, found: &Found, store: &mut Store, stored: &Store) -> io::Result<()> {
+        if self.dry_run {
+            return Ok(());
         }
-        // The key comes before the certificate. After a cut in between, that is still expired, and is renewed again.
-        renewed.iter().rev().try_for_each(|(path, text)| store::overwrite(path, text))?;
-        let name = expired.path.display();
-        let message = format!(
-            "{name} expired on {}, and was renewed. The old one is kept, in case the clock is wrong.",
-            expired.since()
-        );
-        self.context.reporter.repaired(
-            "renew",
-            "expired",
-            Problem::repaired(Code::CertificateExpired, name, message),
-        );
-        Ok(())
+        for (path, file) in found {
+            if file.state != State::Torn && store.files.get(path) != Some(&file.text) {
+                durable::missing_is_fine(
+                    durable::sync(path).and_then(|()| durable::sync(durable::parent(path))),
+                )?;
+            }
+        }
+        let copies = decide::to_copy(found, &store.files);
+        store.files.extend(copies);
+        // What another CA has signed must never come back.
+        let authority = self.settings.kubernetes_dir.join("pki/ca.crt");
+        if store.files.get(&authority) != stored.files.get(&authority) {
+            store.before_renewal.clear();
+        }
+        if store == stored { Ok(()) } else { store.write() }
     }
 }
 
 /// For `status`: a few words on the files, and their problems as they are before any repair.
 pub fn status(settings: &Settings) -> anyhow::Result<(String, Vec<Problem>)> {
     const NOT_TRIED: &str = "that has not been tried yet";
-    let (found, store) = (look::look(settings)?, Store::read()?);
+    let copies = Store::read()?.files;
+    let found = look::look(settings, &copies)?;
     let torn = |path: &PathBuf| {
         decide::torn_problem(
             path,
-            decide::to_restore(path, &found, &store.files).err().unwrap_or(NOT_TRIED),
+            decide::to_restore(path, &found, &copies).err().unwrap_or(NOT_TRIED),
         )
     };
-    let mut problems: Vec<_> = decide::torn(&found).map(torn).collect();
-    problems.extend(decide::mismatches(&found, &store.files).map(|(_, problem)| problem));
-    let copied = found.keys().filter(|path| store.files.contains_key(*path)).count();
+    let mut problems: Vec<_> = decide::torn(&found, &copies).into_iter().map(torn).collect();
+    problems.extend(decide::mismatches(&found, &copies).map(|(_, problem)| problem));
+    let copied = found.keys().filter(|path| copies.contains_key(*path)).count();
     let summary = format!("{}, of which {copied} have a copy", text::count(found.len(), "file"));
     let expired = certificates::expired(
         settings,
@@ -262,16 +216,9 @@ pub fn status(settings: &Settings) -> anyhow::Result<(String, Vec<Problem>)> {
     Ok((summary, problems))
 }
 
-/// That one is not copied, since the kubelet keeps its earlier ones.
-fn with_kubelets_certificate(settings: &Settings, mut found: Found) -> anyhow::Result<Found> {
+/// That one is not copied. The kubelet keeps its earlier ones, and orphan-reaper goes back to one if it is torn.
+fn with_kubelets_certificate(settings: &Settings, mut found: Found) -> io::Result<Found> {
     let path = certificates::of_kubelet(settings);
-    found.extend(look::read(&path)?.map(|file| (path, file)));
+    found.extend(look::read(&path, None)?.map(|file| (path, file)));
     Ok(found)
-}
-
-fn sync(path: &Path) -> std::io::Result<()> {
-    durable::missing_is_fine(
-        durable::sync(path).and_then(|()| durable::sync(durable::parent(path))),
-    )
-    .map(drop)
 }

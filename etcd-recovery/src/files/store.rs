@@ -37,21 +37,34 @@ impl Store {
     }
 }
 
-/// Where the content of `path` goes before it is replaced. It must not lie among the manifests, where the kubelet would read it.
-pub fn place_to_set_aside(path: &Path) -> PathBuf {
-    crate::state_folder().join("set-aside").join(path.strip_prefix("/").unwrap_or(path))
+/// Keeps what `path` holds, and returns where. That is not among the manifests, where the kubelet would read it.
+pub fn set_aside(path: &Path) -> io::Result<PathBuf> {
+    let (content, folder) = (fs_err::read(path)?, crate::state_folder().join("set-aside"));
+    let name = path.file_name().unwrap_or_default().display();
+    // The same content gets the same name, so repeated tries leave one file.
+    let place = folder.join(format!("{name}.{:08x}", crc32c::crc32c(&content)));
+    durable::create_folder(&crate::state_folder(), 0o700)?;
+    durable::create_folder(&folder, 0o700)?;
+    durable::write(&place, &content).map(|()| place)
 }
 
-pub fn set_aside(path: &Path) -> io::Result<()> {
-    let place = place_to_set_aside(path);
-    durable::create_folder(&crate::state_folder(), 0o700)?;
-    durable::create_folder(durable::parent(&place), 0o700)?;
-    durable::write(&place, &fs_err::read(path)?)
+/// Writes a new file and points the link `path` at it, as the kubelet does with its certificate.
+pub fn relink(path: &Path, text: &str) -> io::Result<()> {
+    let file = path.with_file_name(format!(
+        "kubelet-client-relight-{:08x}.pem",
+        crc32c::crc32c(text.as_bytes())
+    ));
+    durable::write(&file, text.as_bytes())?;
+    let link = path.with_file_name(".relight-link");
+    durable::missing_is_fine(fs_err::remove_file(&link))?;
+    fs_err::os::unix::fs::symlink(file, &link)?;
+    fs_err::rename(link, path)?;
+    durable::sync(durable::parent(path))
 }
 
 /// Writes into the file itself, so that it keeps its owner, mode and label, and a pod that mounts it sees the change.
 ///
-/// A cut in the middle leaves it torn, and so it is mended at the next boot.
+/// A cut in the middle leaves it torn, and so its last good copy is put back at the next boot.
 pub fn overwrite(path: &Path, text: &str) -> io::Result<()> {
     let mut file = fs_err::OpenOptions::new().write(true).truncate(true).open(path)?;
     file.write_all(text.as_bytes())?;

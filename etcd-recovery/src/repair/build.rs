@@ -14,14 +14,14 @@ use tokio::task::spawn_blocking;
 use super::Unfit;
 use super::plan::{Plan, Replay, Source};
 use super::trial::{self, Found};
-use crate::data::{self, Data};
+use crate::data::{self, Data, REVISION_BUMP};
 use crate::member::Member;
 use crate::tools::Tools;
 
-/// No cluster makes this many changes between two snapshots. etcd's own guide gives the same number.
-const REVISION_BUMP: i64 = 1_000_000_000;
 /// etcd sets aside two files of its WAL at once, and the database grows in a replay.
 const SPARE_ROOM: u64 = 256 << 20;
+pub const REPLAY_STAGE: &str = "relight-replay";
+pub const RESTORE_STAGE: &str = "relight-restore";
 const RESTORE_TIMEOUT: Duration = Duration::from_secs(15 * 60);
 
 /// A data folder that is being made. It is removed when it is dropped, unless it has been moved away.
@@ -64,10 +64,8 @@ impl Builder<'_> {
             Source::Snapshot(snapshot) => (Some(snapshot.database()), snapshot.record.revision),
             Source::Nothing => (None, 0),
         };
-        let (replayed, restored) = (
-            Stage::new(self.member, "relight-replay")?,
-            Stage::new(self.member, "relight-restore")?,
-        );
+        let (replayed, restored) =
+            (Stage::new(self.member, REPLAY_STAGE)?, Stage::new(self.member, RESTORE_STAGE)?);
         let files = database.iter().chain(plan.replay.iter().flat_map(|replay| &replay.wal));
         let size = files.map(|file| Ok(fs_err::metadata(file)?.len())).sum::<io::Result<u64>>()?;
         let needed = 2 * size + SPARE_ROOM;

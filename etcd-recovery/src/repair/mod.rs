@@ -10,18 +10,17 @@ mod plan;
 mod trial;
 
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context as _, anyhow, bail};
-use common::disk::durable;
+use anyhow::{Context as _, anyhow, bail, ensure};
 use common::disk::lock::Lock;
+use common::disk::{durable, expected_mounts};
 use common::problem::Problem;
 use common::program::Context;
 use common::systemd;
 use k8s_openapi::jiff::Timestamp;
 use tokio::task::spawn_blocking;
-use uuid::Uuid;
 
 use self::build::{Builder, Stage};
 use self::permission::{Evidence, Obstacle};
@@ -46,6 +45,8 @@ pub struct Repair<'a> {
     member: &'a Member,
     data: Data,
     snapshots: Vec<Snapshot>,
+    /// The disk of the snapshots, if it is not mounted.
+    missing_mount: Option<PathBuf>,
     cluster: Option<Cluster>,
     tools: Option<Tools>,
     node_name: String,
@@ -68,7 +69,9 @@ impl<'a> Repair<'a> {
             |it: &Cluster| data.identity.is_some_and(|identity| identity.cluster == it.id);
         let cluster = Cluster::read().ok().flatten().filter(is_of_data);
         let (tools, node_name) = (Tools::read()?, settings.node.resolve().unwrap_or_default());
-        Ok(Self { member, data, snapshots, cluster, tools, node_name, lock })
+        let missing_mount =
+            expected_mounts::missing(&Snapshots::of(settings).folder)?.map(|(point, _)| point);
+        Ok(Self { member, data, snapshots, missing_mount, cluster, tools, node_name, lock })
     }
 
     pub fn damage(&self) -> Option<String> {
@@ -77,75 +80,99 @@ impl<'a> Repair<'a> {
 
     /// The problem as it is before any repair. `why` continues "Nothing was changed, because".
     pub fn problem(&self, damage: &str, why: &str, remedy: &str) -> Problem {
-        let plan = self.plans().and_then(|plans| {
-            plans
-                .first()
-                .and_then(|plan| self.evidence().against_loss(plan, &[]))
-                .map_or(Ok(()), Err)
-        });
-        plan.err().unwrap_or_else(|| Obstacle::new(why, remedy)).problem(self.member, damage)
+        let obstacle = match self.plans() {
+            Ok(plans) => plans.first().and_then(|plan| self.against(plan, &[])),
+            Err(obstacle) => Some(obstacle),
+        };
+        obstacle.unwrap_or_else(|| Obstacle::new(why, remedy)).problem(self.member, damage)
     }
 
-    /// Makes the first repair that works, or returns the problem that is left.
-    ///
-    /// With no `damage`, etcd keeps failing on data that looks whole. Only a trial with that data can prove it damaged.
+    /// For an etcd that keeps failing on data that looks whole: why a second etcd fails on a copy, if it does.
+    pub async fn try_as_it_is(&self) -> anyhow::Result<Option<String>> {
+        let plan = self.plans().ok().and_then(|plans| plans.into_iter().next());
+        let Some(plan) = plan.filter(|plan| plan.changes_nothing() && self.has_same_etcd()) else {
+            return Ok(None);
+        };
+        match self.builder()?.build(&plan).await {
+            Ok(_) => Ok(None),
+            Err(error) => error.downcast().map(|Unfit(why)| Some(why)),
+        }
+    }
+
+    /// Makes the first repair that works, or returns the problem that is left. It adds to `builds` if it copies any data.
     pub async fn run(
         mut self,
         context: &Context,
-        damage: Option<String>,
-    ) -> anyhow::Result<Option<Problem>> {
-        let plans = match (self.plans(), &damage) {
-            (Ok(plans), Some(_)) => plans,
-            (Ok(plans), None)
-                if self.has_same_etcd() && plans.first().is_some_and(Plan::changes_nothing) =>
-            {
-                plans
-            }
-            (Err(obstacle), Some(damage)) => {
-                return Ok(Some(obstacle.problem(self.member, damage)));
-            }
-            (_, None) => return Ok(None),
+        damage: &str,
+        builds: &mut u32,
+    ) -> Option<Problem> {
+        let failed = |error: anyhow::Error| {
+            Obstacle::new(
+                format!("the repair failed ({error:#})"),
+                "Fix that cause, and run `etcd-recovery run --once`.",
+            )
         };
-        self.hold_lock()?;
-        let (mut damage, mut failures) = (damage, Vec::new());
+        let obstacle = self
+            .first_that_works(context, damage, builds)
+            .await
+            .unwrap_or_else(|error| Some(failed(error)));
+        obstacle.map(|obstacle| obstacle.problem(self.member, damage))
+    }
+
+    async fn first_that_works(
+        &mut self,
+        context: &Context,
+        damage: &str,
+        builds: &mut u32,
+    ) -> anyhow::Result<Option<Obstacle>> {
+        let plans = match self.plans() {
+            Ok(plans) => plans,
+            Err(obstacle) => return Ok(Some(obstacle)),
+        };
+        let mut failures = Vec::new();
         for plan in &plans {
-            let refuse = |obstacle: Obstacle| {
-                Ok(damage.as_ref().map(|it| obstacle.problem(self.member, it)))
-            };
-            if plan.is_lossy && !self.has_same_etcd() {
-                return refuse(Obstacle::restore_by_hand(
-                    "a restore loses changes, and etcd's image has changed since it last ran",
-                ));
+            if let Some(obstacle) = self.against(plan, &[]) {
+                return Ok(Some(obstacle));
             }
-            if let Some(obstacle) = self.evidence().against_loss(plan, &[]) {
-                return refuse(obstacle);
-            }
+            self.hold_lock()?;
+            *builds += u32::from(failures.is_empty());
             context.reporter.set_status(&format!("repairing etcd from {}", plan.describe()));
-            match self.builder()?.build(plan).await.map_err(anyhow::Error::downcast::<Unfit>) {
+            match self.builder()?.build(plan).await {
                 Ok((stage, found)) => {
-                    let Some(damage) = &damage else { return Ok(None) };
-                    if let Some(obstacle) = self.evidence().against_loss(plan, &found.nodes) {
-                        return refuse(obstacle);
+                    let obstacle = self.against(plan, &found.nodes);
+                    if obstacle.is_none() {
+                        let cause = format!("etcd could not start with its data ({damage}).");
+                        self.finish(context, plan, &stage, &found, &cause)?;
                     }
-                    let cause = format!("etcd could not start with its data ({damage}).");
-                    return self.finish(context, plan, &stage, &found, &cause).map(|()| None);
+                    return Ok(obstacle);
                 }
-                Err(Ok(Unfit(why))) => {
+                Err(error) => {
+                    let Unfit(why) = error.downcast()?;
                     tracing::warn!("etcd cannot be repaired from {}: {why}", plan.describe());
                     failures.push(format!("{}: {why}", plan.describe()));
-                    damage.get_or_insert(why);
-                }
-                Err(Err(error)) if damage.is_none() => return Err(error),
-                Err(Err(error)) => {
-                    return refuse(Obstacle::new(
-                        format!("the repair failed ({error:#})"),
-                        "Fix that cause, and run `etcd-recovery run --once`.",
-                    ));
                 }
             }
         }
-        let why = format!("no repair works ({})", failures.join("; "));
-        Ok(damage.map(|damage| Obstacle::restore_by_hand(why).problem(self.member, &damage)))
+        Ok(Some(Obstacle::restore_by_hand(format!("no repair works ({})", failures.join("; ")))))
+    }
+
+    /// What stands in the way of `plan`. `nodes` are those in its result, once that is built.
+    fn against(&self, plan: &Plan, nodes: &[String]) -> Option<Obstacle> {
+        if !plan.is_lossy {
+            None
+        } else if let Some(point) = &self.missing_mount {
+            let why = format!(
+                "a restore loses changes, and the snapshots on {} may allow a better repair",
+                point.display()
+            );
+            Some(Obstacle::new(why, "Mount that disk."))
+        } else if !self.has_same_etcd() {
+            Some(Obstacle::restore_by_hand(
+                "a restore loses changes, and etcd's image has changed since it last ran",
+            ))
+        } else {
+            self.evidence().against_loss(plan, nodes)
+        }
     }
 
     /// `restore ID`. A person answers for the loss, so only another member stands in the way.
@@ -197,7 +224,7 @@ impl<'a> Repair<'a> {
             .tools
             .as_ref()
             .context("etcd-recovery has never seen etcd run, and so lacks its tools")?;
-        let restored = Cluster::read().ok().flatten().map(|it| it.restored_revision);
+        let restored = self.data.identity.map(|it| it.restored_revision);
         let known = self.snapshots.iter().map(|it| it.record.revision).chain(restored).max();
         Ok(Builder { member: self.member, tools, known_revision: known.unwrap_or(0) })
     }
@@ -228,8 +255,7 @@ impl<'a> Repair<'a> {
         let mut identity = self.data.identity;
         let (code, outcome) = if plan.is_lossy {
             let of_source = plan.snapshot().map(|it| it.record.identity).or(identity);
-            identity = of_source.map(|it| Identity { log: Uuid::new_v4(), ..it });
-            Cluster::update(|cluster| cluster.restored_revision = found.revision)?;
+            identity = of_source.map(|it| Identity { restored_revision: found.revision, ..it });
             let end = last_write(&self.member.folder())
                 .map_or("the damage".into(), |time| format!("{time:.0}"));
             let lost = match plan.snapshot().filter(|_| plan.replay.is_none()) {
@@ -237,9 +263,13 @@ impl<'a> Repair<'a> {
                     format!("The changes from {} to {end} are lost.", snapshot.taken())
                 }
                 None if plan.replay.is_none() => {
-                    format!("Changes in the last second before {end} may be lost.")
+                    format!(
+                        "The changes that it did not have yet are lost. Those are normally of less than a second before {end}."
+                    )
                 }
-                None => format!("The changes at the end of the WAL, up to {end}, are lost."),
+                None => format!(
+                    "The WAL seems to have lost its end, so changes before {end} may be lost."
+                ),
             };
             (Code::EtcdRestored, format!("It was restored from {}. {lost}", plan.describe()))
         } else {
@@ -251,6 +281,11 @@ impl<'a> Repair<'a> {
         identity.map(|identity| identity.write(&stage.member())).transpose()?;
         let place = aside::next_place(self.member);
         let message = format!("{cause} {outcome} The old data is in {}.", place.display());
+        let database = data::database_path(&self.member.folder());
+        ensure!(
+            self.lock.as_ref().is_some_and(|lock| lock.covers(&database)),
+            "somebody has replaced etcd's data meanwhile"
+        );
         aside::swap(self.member, stage, &message).context("cannot put the new data in place")?;
         let action = if plan.is_lossy { "restore" } else { "replay" };
         context.reporter.repaired(

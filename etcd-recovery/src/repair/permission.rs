@@ -74,7 +74,7 @@ impl Evidence<'_> {
     /// What stands in the way of any repair.
     pub fn against_repair(&self) -> Option<Obstacle> {
         let Data { database, log, .. } = self.data;
-        let is_alone = log.count_members() == Some(1) && !self.data.log_is_short()
+        let is_alone = log.count_members() == Some(1) && !self.data.log_may_be_short
             || database.damage.is_none() && database.members == 1
             || self.cluster.is_some_and(|it| it.is_current && it.members == 1);
         let too_often = || {
@@ -93,14 +93,12 @@ impl Evidence<'_> {
             .or_else(|| (aside::count(self.member) >= aside::MOST_REPAIRS).then(too_often))
     }
 
-    /// What stands in the way of `plan`, if it loses writes. `nodes` are those in its result, once that is built.
+    /// What stands in the way of `plan`, which loses writes. `nodes` are those in its result, once that is built.
     pub fn against_loss(&self, plan: &Plan, nodes: &[String]) -> Option<Obstacle> {
         let is_other =
             |name: &String| ![self.node_name, self.member.name()].contains(&name.as_str());
         let seen = self.cluster.iter().flat_map(|cluster| &cluster.nodes);
-        let why = if !plan.is_lossy {
-            return None;
-        } else if let Some(other) = seen.chain(nodes).find(|name| is_other(name)) {
+        let why = if let Some(other) = seen.chain(nodes).find(|name| is_other(name)) {
             format!("a restore loses changes, and the cluster has another Node, {other}")
         } else if matches!(plan.source, Source::Own)
             || self.cluster.is_some_and(|it| it.is_current && it.nodes.len() == 1)

@@ -58,20 +58,37 @@ impl Plan {
     }
 }
 
+/// The possible repairs, in the order in which they are tried:
+///
+/// 1. Replays that lose nothing.
+/// 2. Snapshots that are newer than all else that is left.
+/// 3. etcd's own database.
+/// 4. Replays of a WAL that has lost its end.
+/// 5. The other snapshots.
+///
 /// `snapshots` are newest first, and `kept_snaps` are the `.snap` files that were kept with them.
 pub fn plans(data: &Data, snapshots: &[Snapshot], kept_snaps: &[Snap]) -> Vec<Plan> {
-    let Data { database, log, snaps, identity } = data;
-    let has_own = database.damage.is_none() && database.index > 0;
+    let Data { database, log, snaps, identity, .. } = data;
+    let own_index = Some(database.index).filter(|index| *index > 0 && database.damage.is_none());
+    let reached = log.last_index().max(own_index.unwrap_or(0));
+    let is_ahead =
+        |it: &&Snapshot| Some(it.record.identity) == *identity && it.record.index > reached;
+    let ours = snapshots
+        .iter()
+        .filter(|it| identity.is_some_and(|ours| ours.cluster == it.record.identity.cluster));
+    let (ahead, behind): (Vec<_>, Vec<_>) = ours.partition(is_ahead);
+
     // Only the mark proves that a snapshot and this WAL belong together. After a restore, the indexes begin anew.
     let is_of_log =
         |it: &&Snapshot| it.record.mark.is_some() && it.record.mark == log.mark(it.record.index);
-    let own = (has_own && !data.log_is_short()).then_some((Source::Own, database.index));
+    let own =
+        own_index.filter(|index| *index <= log.last_index()).map(|index| (Source::Own, index));
     let saved = snapshots
         .iter()
         .filter(is_of_log)
         .map(|it| (Source::Snapshot(it.clone()), it.record.index));
     let nothing = log.is_whole_history().then_some((Source::Nothing, 0));
-
+    let is_lossy = data.log_may_be_short || !ahead.is_empty();
     let replay = |(source, index): (Source, u64)| {
         let usable = snaps.iter().chain(kept_snaps).filter(|it| it.index <= index && log.knows(it));
         let snap = usable.max_by_key(|snap| snap.index);
@@ -79,26 +96,66 @@ pub fn plans(data: &Data, snapshots: &[Snapshot], kept_snaps: &[Snap]) -> Vec<Pl
         let wal = files.iter().map(|segment| segment.file.path.clone()).collect();
         let replay =
             Replay { snap: snap.map(|it| it.path.clone()), wal, last_index: log.last_index() };
-        let is_lossy = data.log_is_short() || snapshots.iter().any(|it| is_ahead(it, data));
         Some(Plan { source, replay: Some(replay), is_lossy })
     };
     let replays = own.into_iter().chain(saved).chain(nothing).filter_map(replay);
-    let (lossless, lossy): (Vec<_>, Vec<_>) = replays.partition(|plan| !plan.is_lossy);
+    let (lossy, lossless): (Vec<_>, Vec<_>) = replays.partition(|plan| plan.is_lossy);
 
-    let ours = snapshots
-        .iter()
-        .filter(|it| identity.is_some_and(|ours| ours.cluster == it.record.identity.cluster));
-    let (ahead, behind): (Vec<_>, Vec<_>) = ours.partition(|it| is_ahead(it, data));
-    let restore = |it: &Snapshot| Plan::restore(Source::Snapshot(it.clone()));
-    let restores = has_own.then(|| Plan::restore(Source::Own)).into_iter();
-    let restores = restores
-        .chain(ahead.into_iter().map(restore))
-        .chain(lossy)
-        .chain(behind.into_iter().map(restore));
-    lossless.into_iter().chain(restores).collect()
+    let restores = |snapshots: &[&Snapshot]| {
+        snapshots.iter().map(|it| Plan::restore(Source::Snapshot((*it).clone()))).collect()
+    };
+    let own = Vec::from_iter(own_index.map(|_| Plan::restore(Source::Own)));
+    [lossless, restores(&ahead), own, lossy, restores(&behind)].concat()
 }
 
-/// Whether the snapshot was taken of this data, and has writes that the WAL has lost since.
-fn is_ahead(snapshot: &Snapshot, data: &Data) -> bool {
-    Some(snapshot.record.identity) == data.identity && snapshot.record.index > data.log.last_index()
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cluster::Identity;
+    use crate::data::db::Database;
+    use crate::data::log::Log;
+    use crate::data::wal::{Mark, Segment};
+    use crate::snapshots::Record;
+
+    /// The WAL has the entries up to 50, and snapshot 1 is at 40. A plan that loses writes ends in "!".
+    fn order(own_index: u64, checksum_of_snapshot: u32, newest_index: u64) -> Vec<String> {
+        let mark = |checksum| Mark { term: 2, checksum };
+        let segment =
+            Segment { last_index: 50, marks: [(40, mark(7))].into(), ..Segment::default() };
+        let data = Data {
+            database: Database { index: own_index, ..Database::default() },
+            log: Log::of(vec![segment]),
+            log_may_be_short: own_index > 50,
+            identity: Some(Identity::default()),
+            ..Data::default()
+        };
+        let snapshot = |(id, index)| {
+            let record =
+                Record { index, mark: Some(mark(checksum_of_snapshot)), ..Record::default() };
+            Snapshot { id, record, ..Snapshot::default() }
+        };
+        let plans = plans(&data, &[(2, newest_index), (1, 40)].map(snapshot), &[]);
+        plans
+            .iter()
+            .map(|plan| format!("{}{}", plan.describe(), if plan.is_lossy { "!" } else { "" }))
+            .collect()
+    }
+
+    #[test]
+    fn the_repair_that_loses_least_comes_first() {
+        assert_eq!(
+            order(0, 7, 45),
+            ["snapshot 1 and the WAL", "the WAL", "snapshot 2!", "snapshot 1!"]
+        );
+        assert_eq!(
+            order(60, 7, 90)[..3],
+            ["snapshot 2!", "its own database!", "snapshot 1 and the WAL!"]
+        );
+        assert_eq!(order(95, 7, 90)[0], "its own database!");
+    }
+
+    #[test]
+    fn a_snapshot_of_another_wal_is_not_replayed() {
+        assert_eq!(order(0, 8, 45), ["the WAL", "snapshot 2!", "snapshot 1!"]);
+    }
 }

@@ -20,6 +20,18 @@ const POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// etcd wants a port in every URL, and makes it part of the socket's name.
 const CLIENT_SOCKET: &str = "client:0";
 
+/// If etcd ends with one of these, the node is to blame.
+const NOT_OF_DATA: [&str; 8] = [
+    "out of memory",
+    "cannot allocate",
+    "no space left",
+    "quota exceeded",
+    "input/output error",
+    "too many open files",
+    "permission denied",
+    "not permitted",
+];
+
 #[derive(Debug)]
 pub struct Found {
     pub revision: i64,
@@ -56,7 +68,8 @@ pub async fn run(tools: &Tools, member: &Member, data_dir: &Path) -> anyhow::Res
             let (status, log) = (status?, text::decode(&fs_err::read(&log)?));
             let why = format!("etcd ended with {status}: {}", text::brief(log.lines().next().unwrap_or_default()));
             // A signal, such as the kernel sends when memory is short, says nothing of the data.
-            return Err(if status.code().is_some() { Unfit(why).into() } else { anyhow!(why) });
+            let blames_data = status.code().is_some() && !NOT_OF_DATA.iter().any(|words| log.contains(words));
+            return Err(if blames_data { Unfit(why).into() } else { anyhow!(why) });
         }
     };
     let found = found.with_context(|| format!("etcd has not started in {TIME_LIMIT:?}"))?;

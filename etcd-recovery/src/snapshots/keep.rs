@@ -4,10 +4,10 @@ use super::Snapshot;
 
 const DAY: i64 = 24 * 60 * 60;
 
-/// Those of `all`, which is newest first, that are no longer needed. Seven stay at most.
+/// Those of `all`, which is newest first, that are no longer needed. Eight stay at most.
 ///
 /// They are the newest two, the first of each of the last two days and of the last two weeks that have any,
-/// and the last of the cluster that was on this node before.
+/// and the last of each of the two clusters that were on this node before.
 pub fn surplus(all: &[Snapshot]) -> Vec<&Snapshot> {
     let cluster = all.first().map(|newest| newest.record.identity.cluster);
     let (ours, earlier): (Vec<_>, Vec<_>) =
@@ -17,8 +17,11 @@ pub fn surplus(all: &[Snapshot]) -> Vec<&Snapshot> {
             .chunk_by(move |one, other| one.record.taken / period == other.record.taken / period);
         groups.filter_map(|group| group.last()).take(2)
     };
+    let last_of_each =
+        earlier.chunk_by(|one, other| one.record.identity.cluster == other.record.identity.cluster);
+    let last_of_each = last_of_each.filter_map(|group| group.first());
     let kept = ours.iter().take(2).chain(first_of_each(DAY)).chain(first_of_each(7 * DAY));
-    let kept: Vec<_> = kept.chain(earlier.first()).map(|it| it.id).collect();
+    let kept: Vec<_> = kept.chain(last_of_each.take(2)).map(|it| it.id).collect();
     all.iter().filter(|it| !kept.contains(&it.id)).collect()
 }
 
@@ -33,7 +36,7 @@ mod tests {
     fn add(all: &mut Vec<Snapshot>, id: u64, hour: i64, cluster: u128) {
         let record = Record {
             taken: hour * 3600,
-            identity: Identity { cluster: Uuid::from_u128(cluster), log: Uuid::nil() },
+            identity: Identity { cluster: Uuid::from_u128(cluster), restored_revision: 0 },
             ..Record::default()
         };
         all.insert(0, Snapshot { id, record, ..Snapshot::default() });

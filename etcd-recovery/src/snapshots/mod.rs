@@ -7,17 +7,21 @@ mod keep;
 pub mod schedule;
 mod take;
 
+use std::io::ErrorKind::{InvalidData, NotADirectory, NotFound};
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
 use common::disk::stored::Format;
 use common::disk::{durable, small_file, tree};
+use common::problem::Problem;
 use k8s_openapi::jiff::Timestamp;
 use ring::digest::{self, SHA256, SHA256_OUTPUT_LEN};
 use serde::{Deserialize, Serialize};
 
+pub use self::take::DamagedWhileRunning;
 use crate::cli::Settings;
 use crate::cluster::Identity;
+use crate::code::Code;
 use crate::data::wal::Mark;
 
 const FORMAT: Format = Format { version: 1, size_limit: 64 << 10 };
@@ -89,13 +93,34 @@ impl Snapshots {
         }
     }
 
-    /// Newest first. One whose record or database cannot be read is left out, and is never removed.
+    /// Newest first. One whose record or database is missing or damaged is left out, and is never removed.
     pub fn list(&self) -> io::Result<Vec<Snapshot>> {
-        let read = |(id, folder): (u64, PathBuf)| {
-            let size = folder.join("db").metadata().ok()?.len();
-            Some(Snapshot { id, size, record: FORMAT.read(&folder.join(RECORD)).ok()?, folder })
+        let mut snapshots = Vec::new();
+        for (id, folder) in self.numbered_folders()? {
+            let size = fs_err::metadata(folder.join("db")).map(|it| it.len());
+            match size.and_then(|size| Ok((size, FORMAT.read(&folder.join(RECORD))?))) {
+                Ok((size, record)) => snapshots.push(Snapshot { id, folder, size, record }),
+                Err(error) if matches!(error.kind(), NotFound | NotADirectory | InvalidData) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(snapshots)
+    }
+
+    /// Says so if etcd has begun anew under the same CA, as it does when its folder or its disk is missing.
+    pub fn of_replaced_data(&self) -> io::Result<Option<Problem>> {
+        let all = self.list()?;
+        let Some(Record { identity, authority, .. }) = all.first().map(|it| &it.record) else {
+            return Ok(None);
         };
-        Ok(self.numbered_folders()?.into_iter().filter_map(read).collect())
+        let earlier = all.iter().find(|it| {
+            it.record.identity.cluster != identity.cluster && it.record.authority == *authority
+        });
+        Ok(earlier.map(|Snapshot { id, folder, .. }| {
+            let message = format!("etcd's data has been replaced since snapshot {id}, or etcd has started empty.");
+            let remedy = format!("If you did not mean that, mount its disk or run `etcd-recovery restore {id}`. If you did, remove that snapshot.");
+            Problem::warning(Code::EtcdDataReplaced, folder.display(), message, remedy)
+        }))
     }
 
     fn numbered_folders(&self) -> io::Result<Vec<(u64, PathBuf)>> {

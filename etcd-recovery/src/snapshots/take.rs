@@ -9,6 +9,7 @@ use common::text;
 use k8s_openapi::jiff::Timestamp;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
+use uuid::Uuid;
 
 use super::{FORMAT, RECORD, RESERVE_PERCENT, Record, Snapshot, Snapshots, keep};
 use crate::client::{CALL_TIMEOUT, Etcd};
@@ -19,6 +20,10 @@ use crate::data::wal::{self, Mark};
 
 /// One large sync at the end would hold up etcd's own.
 const SYNC_INTERVAL: usize = 8 << 20;
+
+#[derive(Debug, thiserror::Error)]
+#[error("etcd runs, but {0}")]
+pub struct DamagedWhileRunning(String);
 
 impl Snapshots {
     /// The caller holds the daemon's lock.
@@ -35,7 +40,7 @@ impl Snapshots {
         durable::create_folder(&self.folder, 0o700)?;
         let folder = self.unfinished()?;
         let status = etcd.status().await?;
-        self.make_room(status.db_size.unsigned_abs())?;
+        self.make_room(status.db_size.unsigned_abs(), identity.cluster)?;
         durable::create_folder(&folder, 0o700)?;
 
         let revision = status.header.unwrap_or_default().revision;
@@ -55,10 +60,10 @@ impl Snapshots {
         Ok(Snapshot { folder, ..snapshot })
     }
 
-    /// Removes the oldest snapshots if that makes enough room, and never the newest.
-    fn make_room(&self, size: u64) -> anyhow::Result<()> {
+    /// Removes the oldest snapshots of `cluster` if that makes enough room, and never the newest.
+    fn make_room(&self, size: u64, cluster: Uuid) -> anyhow::Result<()> {
         let all = self.list()?;
-        let mut spare = all.iter().skip(1);
+        let mut spare = all.iter().skip(1).filter(|it| it.record.identity.cluster == cluster);
         while disk::room(&self.folder, RESERVE_PERCENT)? < size {
             let free = disk::room(&self.folder, 0)? + spare.clone().map(|it| it.size).sum::<u64>();
             let reserve = disk::size(&self.folder)? / 100 * RESERVE_PERCENT;
@@ -105,7 +110,7 @@ fn check_and_record(member: &Path, mut snapshot: Snapshot) -> anyhow::Result<Sna
     ensure!(snapshot.unpack(&mut io::sink())?, "it does not match its digest");
     let database = Database::read(&snapshot.database())?;
     if let Some(damage) = database.damage {
-        bail!("etcd runs, but {damage}");
+        bail!(DamagedWhileRunning(damage));
     }
     (snapshot.record.index, snapshot.record.mark) = (database.index, mark(member, database.index)?);
     FORMAT.write(&snapshot.folder.join(RECORD), &snapshot.record)?;

@@ -194,7 +194,8 @@ fn other_members_other_nodes_and_a_reset_forbid_a_repair() -> Result<()> {
         // This is what `kubeadm reset` and `kubeadm init` do.
         it.kill();
         it.sh(&format!("rm -r var/lib/etcd/* etc/kubernetes/*; {ONCE}; test ! -e $member"))?;
-        it.sh("setup 'certs all' 'kubeconfig all' 'etcd local'")?;
+        it.sh("setup 'certs all' 'kubeconfig all' 'etcd local'; mv $pki/ca.crt .; : >$pki/ca.crt")?;
+        it.sh(&format!("! {ONCE}; ! {ONCE}; test ! -s $pki/ca.crt; mv ca.crt $pki/"))?;
         it.start()?;
         it.try_sh("etcd-recovery restore 1 --yes")?.expect(1, "earlier cluster")?;
         refuses(it, BOTH, "EtcdDamaged")?;
@@ -271,23 +272,25 @@ const FILES: &str = "cd etc/kubernetes; find . -type f -printf '%i %m ' -exec sh
 fn torn_files_are_put_back_and_no_others() -> Result<()> {
     with_etcd(|it| {
         it.sh("echo 'kind: KubeletConfiguration' >var/lib/kubelet/config.yaml; echo 'kind: Pod' >etc/kubernetes/manifests/mine.yaml")?;
-        let (_service, files) = (serve(it, "")?, it.sh(FILES)?);
+        let files = it.sh(&format!("{ONCE}; {FILES}"))?;
         // A cut in a renewal leaves a new key beside an empty certificate.
         it.sh("cp $pki/ca.key $pki/apiserver.key; : >$pki/apiserver.crt; : >etc/kubernetes/manifests/etcd.yaml
-               truncate -s -300 etc/kubernetes/admin.conf; truncate -s 0 var/lib/kubelet/config.yaml; truncate -s 99 var/lib/kubelet/config.yaml")?;
-        wait::until("they are put back", || {
-            it.prints(FILES, &files).and_then(|()| {
-                it.prints("cat var/lib/kubelet/config.yaml", "kind: KubeletConfiguration")
-            })
-        })?;
-        it.sh("cmp $pki/ca.key relight/*/set-aside$pki/apiserver.key")?;
+               truncate -s -300 etc/kubernetes/admin.conf; zero var/lib/kubelet/config.yaml 0")?;
+        it.try_sh("etcd-recovery status")?.expect(3, "TornControlPlaneFile")?;
+        let _service = serve(it, "")?;
+        wait::until("they are put back", || it.prints(FILES, &files))?;
+        it.prints("cat var/lib/kubelet/config.yaml", "kind: KubeletConfiguration")?;
+        it.sh("cmp $pki/ca.key relight/*/set-aside/apiserver.key.*")?;
 
         it.sh("cd etc/kubernetes; echo 'kind: Changed' >manifests/mine.yaml; rm super-admin.conf; echo 'users: [' >scheduler.conf")?;
         wait::until("the copies follow", || {
             it.sh("grep -q Changed relight/*/files.json; ! grep -q super-admin.conf relight/*/files.json")
         })?;
         let files = it.sh(FILES)?;
-        it.sh(&format!(": >etc/kubernetes/manifests/mine.yaml; {ONCE}"))?;
+        // Somebody may be writing it, so the service only reports it.
+        it.sh(": >etc/kubernetes/manifests/mine.yaml")?;
+        wait::until("it is reported", || it.sh("grep 'changed while the node ran' service.log"))?;
+        it.sh(ONCE)?;
         it.prints(FILES, &files)?;
         it.try_sh(&format!(": >etc/kubernetes/super-admin.conf; {ONCE}"))?
             .expect(3, "there is no copy")

@@ -1,0 +1,141 @@
+//! While etcd answers: keeps the record of the cluster, the tools and the snapshots up to date.
+
+use std::time::Duration;
+
+use anyhow::Context as _;
+use common::problem::Problem;
+use common::program::Context;
+use common::text;
+use common::time::Backoff;
+use proto::etcd::StatusResponse;
+use tokio::task::spawn_blocking;
+use tokio::time::Instant;
+
+use crate::cli::Settings;
+use crate::client::Etcd;
+use crate::cluster::{Cluster, Identity};
+use crate::code::Code;
+use crate::member::Member;
+use crate::snapshots::schedule::Schedule;
+use crate::snapshots::{self, DamagedWhileRunning, Snapshot, Snapshots};
+use crate::tools::Tools;
+
+/// A snapshot that fails may have written the whole database first.
+const FIRST_PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(60);
+const LONGEST_PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(60 * 60);
+
+pub struct Upkeep {
+    schedule: Schedule,
+    /// Why the last try failed, and when the next may be made.
+    failure: Option<(Problem, Instant)>,
+    pauses: Backoff,
+}
+
+impl Upkeep {
+    pub fn new(snapshot_delay: Duration) -> Self {
+        let pauses = Backoff::between(FIRST_PAUSE_AFTER_FAILURE, LONGEST_PAUSE_AFTER_FAILURE);
+        Self { schedule: Schedule::new(snapshot_delay), failure: None, pauses }
+    }
+
+    pub fn problem(&self) -> Option<Problem> {
+        self.failure.as_ref().map(|(problem, _)| problem.clone())
+    }
+
+    /// Waits until a snapshot may be due for a change. It is safe to cancel.
+    pub async fn changed(&mut self) {
+        match self.failure {
+            None => self.schedule.changed().await,
+            Some(_) => std::future::pending().await,
+        }
+    }
+
+    pub async fn snapshot_if_due(
+        &mut self,
+        context: &Context,
+        settings: &Settings,
+        member: &Member,
+        etcd: &Etcd,
+        identity: Identity,
+        status: StatusResponse,
+    ) {
+        if self.failure.as_ref().is_some_and(|(_, next_try)| Instant::now() < *next_try) {
+            return;
+        }
+        let snapshots = Snapshots::of(settings);
+        let work = async {
+            // A snapshot is of use even without the tools.
+            let tools = save_tools(member, status).await;
+            let newest = snapshots.list()?.into_iter().next();
+            if let Some(reason) =
+                self.schedule.reason(etcd, &member.folder(), identity, newest.as_ref())?
+            {
+                take_snapshot(context, settings, member, etcd, reason).await?;
+            }
+            tools
+        };
+        let Err(error) = work.await else {
+            self.failure = None;
+            return self.pauses.reset();
+        };
+        let (remedy, command) = if error.is::<DamagedWhileRunning>() {
+            (
+                "Restart etcd soon. Its data is then made again with no loss, for as long as its WAL reaches the last snapshot.",
+                "systemctl reboot",
+            )
+        } else {
+            (
+                "Fix that cause. It is tried again within an hour, or at once with this command.",
+                "systemctl restart etcd-recovery",
+            )
+        };
+        let message = format!(
+            "etcd's snapshots cannot be kept up ({error:#}), so a repair may lose more, or fail."
+        );
+        let problem =
+            Problem::error(Code::SnapshotFailed, snapshots.folder.display(), message, remedy);
+        self.failure = Some((problem.with_command(command), Instant::now() + self.pauses.pause()));
+    }
+}
+
+/// Asks for etcd's status, over `known` or else a new connection.
+pub async fn ask(member: &Member, known: Option<Etcd>) -> anyhow::Result<(Etcd, StatusResponse)> {
+    let etcd = known.map_or_else(|| Etcd::of(member), Ok)?;
+    etcd.status().await.map(|status| (etcd, status))
+}
+
+/// Notes how many members and which Nodes the cluster has.
+pub async fn record(context: &Context, member: &Member, etcd: &Etcd) -> anyhow::Result<Identity> {
+    let identity = Identity::assign(&member.folder())?;
+    let members = etcd.count_members().await?;
+    // A second member is recorded first. Until it has started, etcd has no leader and does not list its keys.
+    Cluster::update(|it| it.members = it.members.max(members))?;
+    let nodes = etcd.nodes().await?;
+    Cluster::update(|it| {
+        let is_current = context.is_service || it.is_current && it.id == identity.cluster;
+        *it = Cluster { id: identity.cluster, members, nodes, is_current };
+    })?;
+    Ok(identity)
+}
+
+pub async fn save_tools(member: &Member, status: StatusResponse) -> anyhow::Result<()> {
+    let member = member.clone();
+    spawn_blocking(move || Tools::save(&member, status.version))
+        .await?
+        .context("cannot keep etcd's tools")
+}
+
+pub async fn take_snapshot(
+    context: &Context,
+    settings: &Settings,
+    member: &Member,
+    etcd: &Etcd,
+    reason: &str,
+) -> anyhow::Result<Snapshot> {
+    let (folder, authority) = (member.folder(), snapshots::authority(&settings.kubernetes_dir));
+    let snapshot =
+        Snapshots::of(settings).take(etcd, &folder, Identity::assign(&folder)?, authority).await?;
+    let message =
+        format!("Took snapshot {} of etcd, of {}.", snapshot.id, text::size(snapshot.size));
+    context.reporter.changed("snapshot", reason, snapshot.folder.display(), message);
+    Ok(snapshot)
+}
