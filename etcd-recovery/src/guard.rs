@@ -100,9 +100,10 @@ impl<'a> Guard<'a> {
         if is_first_look && !dry_run {
             aside::clear_unfinished(&member)?;
         }
+        let mut is_repaired = false;
         if let State::Stopped(lock) = process::state(&member.folder())? {
             if self.outage.is_due(&member, is_first_look)? {
-                self.outage.check(context, settings, &member, lock, dry_run).await?;
+                is_repaired = self.outage.check(context, settings, &member, lock, dry_run).await?;
             }
             self.last_seen = Instant::now();
         }
@@ -119,6 +120,8 @@ impl<'a> Guard<'a> {
                 }
                 self.upkeep.problem()
             }
+            // The kubelet has yet to start it.
+            Err(_) if is_repaired => None,
             Err(error) => {
                 self.outage.problem.clone().or_else(|| Some(unreachable(&member, &error)))
             }

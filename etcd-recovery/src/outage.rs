@@ -49,7 +49,7 @@ impl Outage {
         Ok(self.at_last_check != listing && (is_at_rest || is_first_look))
     }
 
-    /// `lock` is that of etcd's database.
+    /// Returns whether it has made a repair. `lock` is that of etcd's database.
     pub async fn check(
         &mut self,
         context: &Context,
@@ -57,13 +57,13 @@ impl Outage {
         member: &Member,
         lock: Option<Lock>,
         dry_run: bool,
-    ) -> anyhow::Result<()> {
+    ) -> anyhow::Result<bool> {
         (self.at_last_check, self.checks) = (self.at_last_look.clone(), self.checks + 1);
         if systemd::is_starting() {
             systemd::extend_start();
             let folder = member.folder();
             if spawn_blocking(move || Data::looks_whole(&folder)).await?? {
-                return Ok(());
+                return Ok(false);
             }
         }
         let (repair, obstacle) =
@@ -85,6 +85,7 @@ impl Outage {
             (Some(damage), None) if self.builds < MOST_BUILDS => {
                 self.problem = repair.run(context, &damage, &mut self.builds).await;
                 self.proved.take_if(|_| self.problem.is_none());
+                return Ok(self.problem.is_none());
             }
             (Some(damage), None) => {
                 let remedy = "To try once more, run `etcd-recovery run --once`.";
@@ -94,7 +95,7 @@ impl Outage {
             }
             (None, _) => {}
         }
-        Ok(())
+        Ok(false)
     }
 }
 

@@ -14,6 +14,7 @@ use crate::data::{snap, wal};
 
 /// etcd keeps five files of its WAL, unless it needs more for its newest `.snap` file.
 const MOST_NEWER_WAL_FILES: usize = 2;
+const PAUSE_AFTER_ERROR: Duration = Duration::from_secs(2);
 
 #[derive(Debug)]
 pub struct Schedule {
@@ -53,12 +54,15 @@ impl Schedule {
         Ok(wal_is_leaving(member, newest)?.then_some("wal-growth"))
     }
 
-    /// Waits until [`Self::reason`] may have a new answer because of a change. It is safe to cancel.
+    /// Waits until [`Self::reason`] may have a new answer because of a change, or until etcd may have stopped. It is safe to cancel.
     pub async fn changed(&mut self) {
         if let Some((id, watch)) = &mut self.watch {
             // After an error, the next look begins the watch again from the same revision.
             self.change = matches!(watch.await, Ok(Ok(()))).then_some((*id, Instant::now()));
             self.watch = None;
+            if self.change.is_none() {
+                return tokio::time::sleep(PAUSE_AFTER_ERROR).await;
+            }
         }
         let due = self.change.and_then(|(_, seen)| seen.checked_add(self.delay));
         match due.filter(|due| *due + Duration::from_secs(1) > Instant::now()) {

@@ -26,6 +26,7 @@ const LOSSLESS: &str = "nothing is lost";
 /// Starts the service, and waits for a snapshot of what etcd has now.
 fn serve(it: &Etcd, flags: &str) -> Result<Process> {
     let service = it.spawn(&format!("etcd-recovery run {flags}"), "service.log")?;
+    wait::until("it follows etcd", || it.sh("grep 'isCurrent.*true' relight/*/cluster.json"))?;
     await_snapshot(it).map(|()| service)
 }
 
@@ -53,15 +54,15 @@ fn repair(it: &mut Etcd, damage: &str, words: &str) -> Result<()> {
 
 fn each_kind_of_damage_is_repaired_with_the_least_loss() -> Result<()> {
     with_etcd(|it| {
-        it.sh("write early 30")?;
+        it.sh("write early 8")?;
         // It is killed, as in a cut.
         drop(serve(it, "")?);
-        it.sh("write late 30; ctl del /registry/secrets/early/1; ctl defrag")?;
+        it.sh("write late 8; ctl del /registry/secrets/early/1; ctl defrag")?;
         let (keys, revision) = (it.sh("keys")?, it.sh("revision")?);
         it.kill();
         it.sh(SAVE)?;
         for (damage, words) in [
-            ("zero $db 4", "snapshot 1 and the WAL"),
+            ("zero $db 2 9", "snapshot 1 and the WAL"),
             ("garble $db; rm $member/snap/*.snap", LOSSLESS),
             (": >$db", LOSSLESS),
             ("rm $db; truncate -s -9 relight/*/snapshots/1/db", "made again from the WAL"),
@@ -70,9 +71,9 @@ fn each_kind_of_damage_is_repaired_with_the_least_loss() -> Result<()> {
         }
         for (damage, words, count) in [
             // etcd would take this for the end of the WAL, and then ignore writes.
-            ("zero $(wal) 3", "restored from its own database", "59"),
-            ("rm -r $member/wal", "restored from its own database", "59"),
-            ("garble $(wal); garble $db", "restored from snapshot 1. The changes from 20", "30"),
+            ("zero $(wal) 3", "restored from its own database", "15"),
+            ("rm -r $member/wal", "restored from its own database", "15"),
+            ("garble $(wal); garble $db", "restored from snapshot 1. The changes from 20", "8"),
         ] {
             repair(it, damage, words).context(damage)?;
             it.prints("ctl get --prefix --keys-only /registry/secrets | grep -c .", count)?;
@@ -93,7 +94,7 @@ file = open(sys.argv[1], "r+b"); end = (len(file.read(1 << 25).rstrip(b"\0")) + 
 file.seek(end); file.write((2000).to_bytes(8, "little") + b"\x08\x02\x10")' $(wal)"#;
     let rounds = std::env::var("ROUNDS").map_or(Ok(3), |it| it.parse())?;
     with_etcd(|it| {
-        it.sh(&format!("write first 30; {ONCE}"))?;
+        it.sh(&format!("write first 12; {ONCE}"))?;
         for mended in [NEWER_META_PAGE, TORN_RECORD, "garble $(ls $member/snap/*.snap | tail -n 1)"]
         {
             // Each commit of the database makes the older meta page as good as the newer.
@@ -125,10 +126,10 @@ fn an_old_clusters_snapshots_keep_up_with_its_wal() -> Result<()> {
     with_etcd(|it| {
         let service = serve(it, "--snapshot-delay 1h")?;
         it.sh(FILL_WAL)?;
-        it.sh("write a 25")?;
+        it.sh("write a 7")?;
         wait::until("there is a second snapshot", || it.sh("test -e relight/*/snapshots/2"))?;
         drop(service);
-        let keys = it.sh("write b 45; keys")?;
+        let keys = it.sh("write b 12; keys")?;
         it.kill();
         // etcd removes its oldest file like this.
         it.sh(&format!("rm $(wal 3); {SAVE}"))?;
@@ -150,7 +151,7 @@ fn a_wal_is_never_replayed_across_a_restore() -> Result<()> {
         it.start()?;
         it.prints("ctl get --prefix --keys-only /registry/secrets | grep -c .", "3")?;
         // The new WAL gets entries of the same indexes as both snapshots have.
-        let first_revision = it.sh("write new 15; revision")?;
+        let first_revision = it.sh("write new 10; revision")?;
         it.kill();
         it.try_sh(&format!(": >$db; rm $member/snap/*.snap; {ONCE}"))?
             .expect(3, "a restore loses changes")?;
@@ -214,15 +215,20 @@ fn a_crash_loop_is_ended_and_a_killed_repair_or_snapshot_leaves_nothing_half_mad
         )
     };
     with_etcd(|it| {
+        it.sh(ONCE)?;
         let service = serve(it, "--snapshot-delay 0s")?;
         it.sh("ctl put /registry/leases/a b; ctl put /registry/events/a b; ctl put /registry/minions/node1 again")?;
         it.sh("write a 1")?;
         await_snapshot(it)?;
         it.prints("ls relight/*/snapshots", "1\n2")?;
-        let keys = it.sh("write b 25; ctl defrag >/dev/null; keys")?;
+        let keys = it.sh("write b 8; ctl defrag >/dev/null; keys")?;
         it.kill();
-        it.sh("zero $db 4")?;
-        wait::until("etcd starts", || it.start())?;
+        it.sh("zero $db 2 9")?;
+        // The service may be quicker than this start.
+        if it.start().is_err() {
+            wait::until("it is repaired", || it.sh("grep 'nothing is lost' service.log"))?;
+            it.start()?;
+        }
         it.prints("keys", &keys)?;
         drop(service);
 

@@ -38,13 +38,14 @@ apiVersion: kubeadm.k8s.io/v1beta4
 kind: ClusterConfiguration
 kubernetesVersion: $(kubeadm version -o short)
 encryptionAlgorithm: ECDSA-P256
+etcd: {local: {imageTag: 3.5.30-0}}
 END
     setup 'certs all' 'kubeconfig all' 'etcd local'
 "#;
 
-/// What the kubelet would run, but with a `.snap` file after every 20 writes, and with quicker elections.
+/// What the kubelet would run, but with a `.snap` file after every 5 writes, and with quicker elections.
 const ETCD: &str = "etcd $(sed -n 's/^ *- --/--/p' etc/kubernetes/manifests/etcd.yaml) \
-    --snapshot-count=20 --heartbeat-interval=20 --election-timeout=200 --log-level=error";
+    --snapshot-count=5 --heartbeat-interval=20 --election-timeout=200 --log-level=error";
 
 pub struct Etcd {
     process: Option<Process>,
@@ -67,10 +68,11 @@ pub fn with_etcd(test: impl FnOnce(&mut Etcd) -> Result<()>) -> Result<()> {
     let mut etcd = Etcd { process: None, holder: Process(holder), programs, folder };
     wait::until("the tmpfs is mounted", || Ok(fs_err::metadata(&mounted)?))?;
     etcd.sh(SETUP)?;
-    etcd.start()?;
-    etcd.sh("ctl put /registry/minions/node1 node")?;
-    test(&mut etcd).with_context(|| {
-        etcd.try_sh("tail -n 12 *.log | cut -c -600").map(|it| it.stdout).unwrap_or_default()
+    let started = etcd.start().and_then(|()| etcd.sh("ctl put /registry/minions/node1 node"));
+    started.and_then(|_| test(&mut etcd)).with_context(|| {
+        etcd.try_sh("grep -v -e '^ ' -e '^$' *.log | tail -n 12 | cut -c -600")
+            .map(|it| it.stdout)
+            .unwrap_or_default()
     })
 }
 
