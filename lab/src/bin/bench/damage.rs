@@ -2,6 +2,7 @@
 //!
 //! A simulated cut tears no sector and keeps the clock, so these faults are made by hand.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
@@ -110,7 +111,7 @@ pub fn on_stock(namespace: &Namespace<'_>) -> Result<()> {
     try_each(namespace, groups, &Lab::relight_units(), Duration::from_secs(100))
 }
 
-/// Every trial starts from the same disk.
+/// Every trial starts from the same disk. `FAULTS=words,words` chooses among the groups.
 fn try_each(
     namespace: &Namespace<'_>,
     groups: impl IntoIterator<Item = &'static [Fault]>,
@@ -122,11 +123,15 @@ fn try_each(
     let (cut_at, disk) = (Instant::now(), Lab::stage()?.with_file_name("bench-disk.img"));
     lab.save_disk(&disk)?;
 
-    let rounds = crate::rounds(5)?;
+    let (rounds, wanted) = (crate::rounds(5)?, std::env::var("FAULTS").unwrap_or_default());
     for faults in groups {
         let name = faults.iter().map(|fault| fault.name).collect::<Vec<_>>().join("; ");
         let also_masked = faults.iter().flat_map(|fault| fault.masked);
-        let all_masked: Vec<_> = masked.iter().chain(also_masked).copied().collect();
+        let all_masked =
+            Vec::from_iter(BTreeSet::from_iter(masked.iter().chain(also_masked).copied()));
+        if !wanted.split(',').any(|words| name.contains(words)) {
+            continue;
+        }
         let mut seconds = Vec::new();
         for _ in 0..rounds {
             lab.restore_disk(&disk)?;
