@@ -9,9 +9,9 @@ use crate::{Lab, Namespace};
 
 const FOLDER: &str = "/var/lib/lab-images";
 
-/// The registry is a folder that busybox's web server serves. This setting makes the server give
-/// the manifest's media type for a tag that ends in `.oci`.
-const REGISTRY_SETTINGS: &str = ".oci:application/vnd.oci.image.manifest.v1+json";
+/// The registry is a folder that busybox's web server serves. The server takes a media type only from
+/// the end of a name. So the tag ends in `.oci`, and the manifest's digest is a folder with such an index page.
+const REGISTRY_SETTINGS: &str = ".oci:application/vnd.oci.image.manifest.v1+json\nI:1.oci";
 const REGISTRY: &str = "127.0.0.1:5000";
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -37,9 +37,9 @@ impl NewImage {
             );
             let script = format!(
                 r#"cat >/etc/systemd/system/registry.service; cd {FOLDER}; echo '{REGISTRY_SETTINGS}' >httpd.conf
-                   mkdir -p v2/{name}/blobs; ln -s blobs v2/{name}/manifests
                    tar -xf {name}.tar --transform 's,blobs/sha256/,v2/{name}/blobs/sha256:,'
-                   ln -s $(grep -o 'sha256:[0-9a-f]*' index.json) v2/{name}/blobs/1.oci
+                   digest=$(grep -o 'sha256:[0-9a-f]*' index.json); cd v2/{name}; mkdir -p manifests/$digest
+                   ln blobs/$digest manifests/1.oci; ln blobs/$digest manifests/$digest/1.oci
                    ln -sf {FOLDER}/httpd.conf /etc/; systemctl enable --now registry; sync -f /"#
             );
             lab.sh_with(&script, &unit)?;
