@@ -17,9 +17,11 @@ use crate::pods::{Cri, START_TIME};
 /// One start that came to nothing may be of a pod that was deleted at once.
 const FAILURES_IN_A_ROW: u32 = 3;
 
+type Ids = BTreeSet<String>;
+
 /// CRI has begun to make a sandbox or a container.
 ///
-/// With a damaged sandbox image or `/etc/passwd`, that fails and leaves no container behind.
+/// With a damaged sandbox image or `/etc/passwd`, that fails and leaves no failed container behind.
 #[derive(Debug)]
 pub struct Start {
     id: String,
@@ -43,7 +45,7 @@ pub struct Symptoms {
     /// How many starts in a row have failed, by their top layer.
     failures: BTreeMap<String, u32>,
     /// The exited containers whose exit has been looked at.
-    seen_exits: BTreeSet<String>,
+    seen_exits: Ids,
     /// The layers that have a symptom, with the check that it calls for.
     due: BTreeMap<String, Effort>,
     /// The checks that symptoms have led to since the last pass with [`Scope::Retry`]. They are not repeated.
@@ -104,17 +106,18 @@ impl Symptoms {
         }
         let sandboxes = cri.sandboxes().await?.into_iter();
         let ready = sandboxes.filter(|it| it.state() == PodSandboxState::SandboxReady);
-        let containers = cri.containers().await?.into_iter().map(|it| it.id);
-        self.judge_starts(&ready.map(|it| it.id).chain(containers).collect(), Instant::now());
+        let containers = cri.containers().await?.into_iter().map(|it| it.id).collect();
+        self.judge_starts(&ready.map(|it| it.id).collect(), &containers, Instant::now());
         Ok(())
     }
 
-    /// `made` has the IDs of the ready sandboxes, and of all containers.
-    fn judge_starts(&mut self, made: &BTreeSet<String>, now: Instant) {
+    /// A sandbox whose program is damaged is ready for a moment too, so only one that has lasted counts.
+    fn judge_starts(&mut self, ready_sandboxes: &Ids, containers: &Ids, now: Instant) {
         for start in std::mem::take(&mut self.starts) {
-            if made.contains(&start.id) {
+            let is_over = now > start.began + START_TIME;
+            if containers.contains(&start.id) || is_over && ready_sandboxes.contains(&start.id) {
                 self.failures.remove(&start.top_layer);
-            } else if now > start.began + START_TIME {
+            } else if is_over {
                 *self.failures.entry(start.top_layer).or_default() += 1;
             } else {
                 self.starts.push(start);
@@ -137,14 +140,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_start_fails_if_nothing_comes_of_it_in_time_and_a_success_ends_the_row() {
+    fn a_start_fails_if_nothing_that_lasts_comes_of_it_and_a_success_ends_the_row() {
         let began = Instant::now();
         let start = |(id, top): (&str, &str)| Start { id: id.into(), top_layer: top.into(), began };
         let starts = [("1", "bad"), ("2", "bad"), ("3", "good"), ("4", "good")].map(start).into();
         let mut symptoms = Symptoms { starts, ..Symptoms::default() };
-        symptoms.judge_starts(&BTreeSet::new(), began + START_TIME);
+        symptoms.judge_starts(&["2".into()].into(), &Ids::new(), began + START_TIME);
         assert!(symptoms.failures.is_empty());
-        symptoms.judge_starts(&["4".into()].into(), began + 2 * START_TIME);
+        symptoms.judge_starts(&["4".into()].into(), &Ids::new(), began + 2 * START_TIME);
         assert_eq!(symptoms.failures, [("bad".into(), 2)].into());
     }
 }
