@@ -47,3 +47,7 @@ rules:
   - apiGroups: [storage.k8s.io]
     resources: [csistoragecapacities]
     verbs: [list, watch, create, patch, delete, deletecollection]
+  # A volume's record keeps the UID of its claim's namespace.
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [get]

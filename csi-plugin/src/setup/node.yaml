@@ -28,6 +28,38 @@ subjects:
     name: csi-node-NODE
     namespace: relight-system
 ---
+# The daemon keeps a count here, which only a restore of etcd takes back.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: csi-node-NODE
+  namespace: relight-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: csi-node-NODE
+  namespace: relight-system
+rules:
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [csi-node-NODE]
+    verbs: [get, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: csi-node-NODE
+  namespace: relight-system
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: csi-node-NODE
+subjects:
+  - kind: ServiceAccount
+    name: csi-node-NODE
+    namespace: relight-system
+---
 # The Node owns its CSIStorageCapacity objects, so the driver has to know its UID.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

@@ -31,12 +31,14 @@ spec:
             has(term.matchExpressions) && term.matchExpressions.exists(rule,
               rule.key == 'topology.relight.dev/node' && rule.operator == 'In' && rule.values == [variables.node]))))
     # A secret named by a PV is handed to the driver, and so to whoever holds the node.
-    - message: a new PV must be named for its claim, be labelled for its own node, and name no secret
+    # A PV that is made again after a restore of etcd cannot know its claim's UID.
+    - message: a new PV must be named for its claim or have policy Retain, be labelled for its own node, and name no secret
       reason: Forbidden
       expression: >-
         request.operation != 'CREATE' || (
-          has(object.spec.claimRef) && has(object.spec.claimRef.uid) &&
-          object.metadata.name == 'pvc-' + object.spec.claimRef.uid &&
+          has(object.spec.claimRef) &&
+          ((object.spec.claimRef.?uid.orValue('') == '' && object.spec.persistentVolumeReclaimPolicy == 'Retain') ||
+            object.metadata.name == 'pvc-' + object.spec.claimRef.?uid.orValue('none')) &&
           object.spec.csi.volumeHandle == object.metadata.name &&
           object.metadata.?labels[?'topology.relight.dev/node'].orValue('') == variables.node &&
           !has(object.spec.csi.nodePublishSecretRef) && !has(object.spec.csi.nodeStageSecretRef) &&
