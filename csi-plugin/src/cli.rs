@@ -22,7 +22,10 @@ Examples:
   csi-plugin status
 
   # Bring back a volume whose PV is lost
-  csi-plugin recover VOLUME | kubectl apply -f -";
+  csi-plugin recover VOLUME | kubectl apply -f -
+
+  # Bring back all volumes, in a cluster that was made anew
+  csi-plugin recover --all | kubectl apply -f -";
 
 #[derive(Debug, clap::Parser)]
 #[command(version, about, after_help = EXAMPLES)]
@@ -85,10 +88,19 @@ pub enum Verb {
     /// Create the cluster's objects and this node's credential
     Setup(Setup),
     /// Print a PV and a claim that bring back a volume whose own are lost
-    Recover {
-        /// The volume, as `status` names it
-        volume: String,
-    },
+    Recover(Recover),
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Recover {
+    /// The volume, as `status` names it
+    #[arg(required_unless_present = "all", conflicts_with = "all")]
+    pub volume: Option<String>,
+    /// Print them for every volume that has no PV, unless its claim was deleted
+    #[arg(long)]
+    all: bool,
+    #[command(flatten)]
+    pub own: OwnKubeconfig,
 }
 
 #[derive(Debug, clap::Args)]

@@ -79,6 +79,9 @@ pub enum Code {
     /// The scheduler is not told how much room this node has, so new claims may wait. The message gives
     /// the cause. After an upgrade, run `csi-plugin setup` again.
     CapacityNotPublished,
+    /// The daemon cannot check for PVs that a restore of etcd has lost, or cannot make one again. The
+    /// message gives the cause. After an upgrade, run `csi-plugin setup` again.
+    RestoreCheckFailed,
     /// The kubelet has lost the `vol_data.json` of a mounted volume, so the pod would stay Terminating.
     /// The daemon writes the file again within a minute.
     KubeletRecordLost,
@@ -95,6 +98,9 @@ pub enum Code {
     VolumeSpaceReserved,
     /// Repaired: a restored or copied quota volume was given its size limit again.
     VolumeLimitRestored,
+    /// Repaired: a PV that a restore of etcd had lost was made again, with policy Retain. Apply its claim
+    /// again, under the old name.
+    PvRestored,
     /// Repaired: a torn `pool.json` or `pools.json` was written again from the other.
     PoolFileRebuilt,
     /// Repaired: the kubelet's lost `vol_data.json` was written again.

@@ -96,6 +96,10 @@ impl Driver {
         self.0.sees_cluster.send_if_modified(|old| std::mem::replace(old, sees) != sees);
     }
 
+    pub fn sees_cluster(&self) -> bool {
+        *self.0.sees_cluster.borrow()
+    }
+
     /// Call this before a mount, with the volume locked. Returns whether it has newly marked the volume.
     ///
     /// While the provisioner cannot see the cluster, the PV may get a new claim that the record does not
@@ -103,7 +107,7 @@ impl Driver {
     /// that, until the provisioner has seen the PV in use again.
     pub fn mark_if_cluster_is_unseen(&self, pool: &Pool, id: &VolumeId) -> Result<bool> {
         match pool.find(id)? {
-            Some(volume) if volume.record.pv_uid.is_some() && !*self.0.sees_cluster.borrow() => {
+            Some(volume) if volume.record.pv_uid.is_some() && !self.sees_cluster() => {
                 match volume.folder.set_mark(Mark::UnseenUse, true) {
                     // A pod can add no data to a pool that is read-only.
                     Err(error) if error.kind() == io::ErrorKind::ReadOnlyFilesystem => Ok(false),

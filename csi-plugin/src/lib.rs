@@ -21,6 +21,7 @@ mod recover;
 mod run;
 mod setup;
 mod status;
+mod stop_mark;
 mod volume;
 
 use common::program::{Context, Daemon};
@@ -71,7 +72,7 @@ impl Daemon for Cli {
                 context.print_status(status::report(context, &settings, &own).await?, output)
             }
             Verb::Setup(setup) => setup::setup(context, &settings.node_name()?, &setup).await,
-            Verb::Recover { volume } => recover::print(context, &settings, &volume),
+            Verb::Recover(options) => recover::print(context, &settings, &options).await,
         }
     }
 }

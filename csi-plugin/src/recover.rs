@@ -1,23 +1,99 @@
-//! The `recover` verb, which prints a PV and a claim for a volume that has lost its own.
+//! The `recover` verb, which prints a PV and a claim for each volume that has lost its own.
 
 use anyhow::Context as _;
+use common::api::Credential;
 use common::program::Context;
 use common::report::{self, Outcome};
 use common::text;
-use serde_json::json;
+use k8s_openapi::api::core::v1::PersistentVolume;
+use serde_json::{Value, json};
 
-use crate::cli::Settings;
-use crate::pool::{Pools, VolumeId};
-use crate::provisioner::objects;
+use crate::cli::{Recover, Settings};
+use crate::pool::{Claim, Pools, Volume, VolumeId};
+use crate::provisioner::{node_pvs, objects};
 use crate::quantity;
 
-pub fn print(context: &Context, settings: &Settings, volume: &str) -> anyhow::Result<Outcome> {
+pub async fn print(
+    context: &Context,
+    settings: &Settings,
+    options: &Recover,
+) -> anyhow::Result<Outcome> {
     let node = settings.node_name()?;
     let pools = Pools::inspect(&settings.config(context));
-    let id = VolumeId::parse(volume)
-        .with_context(|| format!("{volume:?} is not a volume; `csi-plugin status` lists them"))?;
-    let pool = pools.holding(&id)?;
-    let volume = pool.get(&id)?;
+    let ids = if let Some(volume) = &options.volume {
+        let why = || format!("{volume:?} is not a volume; `csi-plugin status` lists them");
+        vec![VolumeId::parse(volume).with_context(why)?]
+    } else {
+        pools.main()?.check_others_are_available()?;
+        let credential = Credential::new(&context.reporter, &options.own.kubeconfig);
+        let pvs = node_pvs::list(&credential, &node).await.context(
+            "cannot find out which volumes have a PV; in a new cluster, run `csi-plugin setup` first",
+        )?;
+        let (ids, left_out) = choose(&pools, &pvs, &node)?;
+        left_out.iter().for_each(|why| tracing::warn!("{}", text::printable(why)));
+        ids
+    };
+    let mut items = Vec::new();
+    for id in &ids {
+        items.extend(manifests(&pools, id, &node)?);
+    }
+    let list = json!({"apiVersion": "v1", "kind": "List", "items": items});
+    report::print(&text::printable_json(&format!("{list:#}\n")))?;
+    Ok(Outcome::Fine)
+}
+
+/// The volumes for `--all`, and a message for each other volume that has no PV.
+pub fn choose(
+    pools: &Pools,
+    pvs: &[PersistentVolume],
+    node: &str,
+) -> anyhow::Result<(Vec<VolumeId>, Vec<String>)> {
+    let mut without_pv = pools.ids()?;
+    for id in pvs.iter().filter_map(|pv| objects::possible_handle(pv, node)) {
+        without_pv.remove(&id);
+    }
+    let (mut volumes, mut chosen, mut left_out) = (Vec::new(), Vec::new(), Vec::new());
+    for id in without_pv {
+        match pools.find(&id) {
+            Ok(volume) => volumes.extend(volume),
+            Err(error) => left_out.push(format!("The volume {id} is left out. {error}")),
+        }
+    }
+    let in_use = pvs.iter().filter(|pv| objects::phase(pv) != "Released");
+    let in_use = in_use.filter_map(objects::claim_of);
+    let in_use = in_use.filter_map(|it| Some((it.namespace.as_ref()?, it.name.as_ref()?)));
+    let wanted = volumes.iter().filter_map(last_claim).map(|it| (&it.namespace, &it.name));
+    let names: Vec<_> = in_use.chain(wanted).collect();
+    let is_shared = |claim: &Claim| {
+        names.iter().filter(|it| **it == (&claim.namespace, &claim.name)).count() > 1
+    };
+    for volume in &volumes {
+        let why = match last_claim(volume) {
+            None => "its claim was deleted or is not known",
+            Some(claim) if is_shared(claim) => "another volume has a claim of the same name",
+            Some(_) => {
+                chosen.push(volume.id.clone());
+                continue;
+            }
+        };
+        left_out.push(format!(
+            "The {} is left out, because {why}. To bring it back, see `csi-plugin recover {}`.",
+            volume.describe(),
+            volume.id
+        ));
+    }
+    Ok((chosen, left_out))
+}
+
+/// The claim that the volume was bound to when it was last seen, unless that was deleted.
+fn last_claim(Volume { record, .. }: &Volume) -> Option<&Claim> {
+    let is_kept = !record.history.released && !record.provisional;
+    record.claim.as_ref().filter(|claim| is_kept && !claim.uid.is_empty())
+}
+
+fn manifests(pools: &Pools, id: &VolumeId, node: &str) -> anyhow::Result<[Value; 2]> {
+    let pool = pools.holding(id)?;
+    let volume = pool.get(id)?;
 
     let mut claim = volume.record.claim.clone().unwrap_or_default();
     // The new claim will have a UID of its own. With the old one the PV would count as released.
@@ -34,10 +110,10 @@ pub fn print(context: &Context, settings: &Settings, volume: &str) -> anyhow::Re
     if claim.access_modes.is_empty() {
         claim.access_modes.push("ReadWriteOnce".into());
     }
-    let list = json!({"apiVersion": "v1", "kind": "List", "items": [
+    Ok([
         // The policy is Retain, so that a mistake during the recovery deletes nothing.
-        objects::persistent_volume(&volume, &claim, "Retain", pool.id, &node),
-        {
+        objects::persistent_volume(&volume, &claim, "Retain", pool.id, node),
+        json!({
             "apiVersion": "v1",
             "kind": "PersistentVolumeClaim",
             "metadata": {
@@ -52,8 +128,6 @@ pub fn print(context: &Context, settings: &Settings, volume: &str) -> anyhow::Re
                 "volumeMode": objects::volume_mode(&volume),
                 "resources": {"requests": {"storage": quantity::exact(volume.record.capacity_bytes)}},
             },
-        },
-    ]});
-    report::print(&text::printable_json(&format!("{list:#}\n")))?;
-    Ok(Outcome::Fine)
+        }),
+    ])
 }

@@ -19,14 +19,21 @@ use crate::cli::{Run, Settings};
 use crate::driver::Driver;
 use crate::names::DRIVER;
 use crate::pool::PoolConfig;
-use crate::{csi, housekeeping, provisioner};
+use crate::{csi, housekeeping, provisioner, stop_mark};
 
 const WATCHDOG_CALL_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub async fn run(context: &Context, settings: &Settings, run: &Run) -> anyhow::Result<Outcome> {
     let credential = Credential::new(&context.reporter, &run.own.kubeconfig);
-    Stop::listen()?.or(serve(context, settings, run, &credential)).await.transpose()?;
-    provisioner::capacity::delete_all(&credential, &settings.node_name()?).await;
+    let config = PoolConfig { dry_run: run.dry_run, ..settings.config(context) };
+    let driver = Driver::new(settings.node_name()?, config);
+    Stop::listen()?.or(serve(context, settings, run, &driver, &credential)).await.transpose()?;
+    if driver.sees_cluster()
+        && let Err(error) = stop_mark::set(driver.config())
+    {
+        tracing::warn!("cannot record that the daemon was stopped: {error}");
+    }
+    provisioner::capacity::delete_all(&credential, driver.node()).await;
     Ok(Outcome::Fine)
 }
 
@@ -34,10 +41,9 @@ async fn serve(
     context: &Context,
     settings: &Settings,
     run: &Run,
+    driver: &Driver,
     credential: &Credential,
 ) -> anyhow::Result<Infallible> {
-    let config = PoolConfig { dry_run: run.dry_run, ..settings.config(context) };
-    let driver = Driver::new(settings.node_name()?, config);
     let default_endpoint = settings.kubelet.plugin_folder(DRIVER).join("csi.sock");
     let endpoint = run.endpoint.clone().unwrap_or(default_endpoint);
     let plugin = Plugin { kind: "CSIPlugin", name: DRIVER, version: "1.0.0", endpoint: &endpoint };
@@ -51,13 +57,13 @@ async fn serve(
     let (note, notes) = watch::channel(String::from("Provisioning is starting."));
     let with_pv = RefCell::default();
     tokio::select! {
-        error = sockets.serve(csi::routes(&driver)) => Err(error),
-        never = provisioner::run(&driver, credential, &note, &with_pv) => match never {},
+        error = sockets.serve(csi::routes(driver)) => Err(error),
+        never = provisioner::run(driver, credential, &note, &with_pv) => match never {},
         never = systemd::alive_while(async || answers(&endpoint).await) => match never {},
-        never = housekeeping::run(&driver, notes, &with_pv) => match never {},
-        never = housekeeping::watch_directories(&driver) => match never {},
+        never = housekeeping::run(driver, notes, &with_pv) => match never {},
+        never = housekeeping::watch_directories(driver) => match never {},
         never = driver.failures().expire() => match never {},
-        never = housekeeping::notice_stalls(&driver) => match never {},
+        never = housekeeping::notice_stalls(driver) => match never {},
     }
 }
 

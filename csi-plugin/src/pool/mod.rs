@@ -31,7 +31,7 @@ use self::identity::unavailable;
 use self::layout::{DATA, LIVE, MOVED_TO};
 pub use self::layout::{Folder, Mark, Stage, Volume, volume_of};
 pub use self::pools::Pools;
-pub use self::record::{Backend, Claim, Filesystem, History, PROJECTS, Record};
+pub use self::record::{Backend, Claim, Filesystem, History, PROJECTS, Record, Tracking};
 pub use self::space::Space;
 use crate::code::Code;
 use crate::error::{Error, Result};

@@ -16,6 +16,8 @@ pub(super) const FORMAT: Format = Format { version: 1, size_limit: 64 << 10 };
 /// The format of a record that has a [`History`]. An older release refuses it, rather than drop the
 /// history.
 const WITH_HISTORY: Format = Format { version: 2, ..FORMAT };
+/// The format of a record that has a [`Tracking`].
+const WITH_TRACKING: Format = Format { version: 3, ..FORMAT };
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -38,6 +40,10 @@ pub struct Record {
     pub provisional: bool,
     #[serde(default, skip_serializing_if = "History::is_empty")]
     pub history: History,
+    /// It is set only while the volume's claim is not known to be deleted. Without it, the daemon never
+    /// makes the PV again by itself.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tracking: Option<Tracking>,
     /// These two are the volume's [marks](super::Mark), which are not stored in the file.
     #[serde(skip)]
     pub has_unseen_use: bool,
@@ -58,6 +64,18 @@ pub struct History {
     pub released: bool,
     /// The PVs that it had before, oldest first.
     pub former_pv_uids: Vec<String>,
+}
+
+/// What is needed to prove that a restore of etcd has lost the volume's PV, and whose the volume is.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Tracking {
+    /// The UID of the claim's namespace.
+    pub namespace_uid: String,
+    /// The UID of the ConfigMap that holds the node's count.
+    pub counter_uid: String,
+    /// A value that the count reached only after the PV was bound.
+    pub count: u64,
 }
 
 impl History {
@@ -133,7 +151,7 @@ impl Record {
 
     pub(super) fn read(path: &Path) -> Result<Self, String> {
         let record: Self =
-            WITH_HISTORY.read_since(FORMAT.version, path).map_err(|error| error.to_string())?;
+            WITH_TRACKING.read_since(FORMAT.version, path).map_err(|error| error.to_string())?;
         let sane = record.capacity_bytes > 0
             && i64::try_from(record.capacity_bytes).is_ok()
             && !matches!(record.backend, Backend::Quota { project } if !PROJECTS.contains(&project));
@@ -141,7 +159,12 @@ impl Record {
     }
 
     pub(super) fn write(&self, path: &Path) -> io::Result<()> {
-        if self.history.is_empty() { FORMAT } else { WITH_HISTORY }.write(path, self)
+        let format = match self.tracking {
+            Some(_) => WITH_TRACKING,
+            None if self.history.is_empty() => FORMAT,
+            None => WITH_HISTORY,
+        };
+        format.write(path, self)
     }
 }
 
@@ -166,6 +189,17 @@ mod tests {
         assert_eq!(fs::read_to_string(copy.path()).unwrap(), fs::read_to_string(fixture).unwrap());
     }
 
+    #[test]
+    fn format_3_opens_whole_and_is_written_as_it_was() {
+        let fixture = Path::new(FIXTURES).join("volume-v3.json");
+        let record = Record::read(&fixture).unwrap();
+        assert_eq!(record.tracking.as_ref().unwrap().count, 7);
+
+        let copy = tempfile::NamedTempFile::new().unwrap();
+        record.write(copy.path()).unwrap();
+        assert_eq!(fs::read_to_string(copy.path()).unwrap(), fs::read_to_string(fixture).unwrap());
+    }
+
     /// The kernel, mkfs and the JSON of `status` are given these names.
     #[test]
     fn back_ends_and_filesystems_print_as_their_plain_names() {
@@ -177,9 +211,9 @@ mod tests {
     }
 
     #[test]
-    fn a_fault_in_either_format_is_named_and_a_later_format_is_refused() {
+    fn a_fault_in_any_format_is_named_and_a_later_format_is_refused() {
         let file = tempfile::NamedTempFile::new().unwrap();
-        for (format, words) in [(1, "missing field"), (2, "missing field"), (3, "reads 2")] {
+        for (format, words) in [(1, "missing field"), (3, "missing field"), (4, "reads 3")] {
             fs::write(&file, format!(r#"{{"format": {format}}}"#)).unwrap();
             let error = Record::read(file.path()).unwrap_err();
             assert!(error.contains(words), "{format}: {error}");

@@ -6,15 +6,19 @@ use common::problem::Problem;
 use super::capacity::Capacity;
 use super::executor::Executor;
 use super::task::{Task, name_of};
+use super::{SETUP_COMMAND, SETUP_REMEDY};
 use crate::code::Code;
 use crate::error::{self, Error};
+
+/// The object of a problem with that check, which covers all volumes.
+const RESTORE_CHECK: &str = "restore-check";
 
 impl Executor<'_> {
     /// A failure also becomes an event on the claim or the PV, where its owner will look.
     pub async fn execute(self, task: &Task) -> anyhow::Result<()> {
         let (result, object, reason) = match task {
-            Task::Provision { claim, new_volume, policy } => {
-                (self.provision(claim, new_volume, policy).await, claim, "ProvisioningFailed")
+            Task::Provision { claim, new_volume, policy, pvs } => {
+                (self.provision(claim, new_volume, policy, pvs).await, claim, "ProvisioningFailed")
             }
             Task::Grow { claim, pv, id, size } => {
                 (self.grow(claim, pv, id, *size).await, claim, "VolumeResizeFailed")
@@ -32,6 +36,8 @@ impl Executor<'_> {
             Task::ResolveProvisional(id, claim) => {
                 return self.resolve_provisional(id, claim).await;
             }
+            Task::TrackVolumes { pvs, .. } => return self.track_volumes(pvs).await,
+            Task::CheckReservation(it) => return self.check_reservation(it).await,
             Task::PublishCapacity(capacity) => return self.publish_capacity(capacity).await,
             Task::DeleteCapacity(name) => return self.delete_capacity(name).await,
             Task::RejectClaim { claim, reason, why } => {
@@ -77,7 +83,16 @@ pub fn problem(task: &Task, error: &anyhow::Error) -> Option<Problem> {
             return Some(it.clone());
         }
         (Task::SyncRecord(_), Some(_)) => return None,
+        (Task::TrackVolumes { .. }, Some(_)) => return None,
         _ => {}
+    }
+    if let Task::TrackVolumes { .. } | Task::CheckReservation(_) = task {
+        match error.downcast_ref::<api::Error>().map(api::Error::code) {
+            Some(Some(403 | 404)) => return Some(restore_check_needs_setup(error)),
+            // The watches report an API server that cannot be used at all.
+            Some(None | Some(401)) => return None,
+            _ => {}
+        }
     }
     let (code, object, effect) = match task {
         Task::Provision { claim, .. } | Task::RejectClaim { claim, .. } => {
@@ -96,6 +111,9 @@ pub fn problem(task: &Task, error: &anyhow::Error) -> Option<Problem> {
             let effect = "The unused volume {} can be neither kept nor discarded";
             (Code::MaintenanceFailed, id.to_string(), effect)
         }
+        Task::TrackVolumes { .. } | Task::CheckReservation(_) => {
+            (Code::RestoreCheckFailed, RESTORE_CHECK.into(), "The check for lost PVs cannot finish")
+        }
         Task::PublishCapacity(Capacity { class: name, .. }) | Task::DeleteCapacity(name) => {
             let effect = "This node's capacity for {} cannot be updated";
             (Code::CapacityNotPublished, name.clone(), effect)
@@ -106,6 +124,19 @@ pub fn problem(task: &Task, error: &anyhow::Error) -> Option<Problem> {
         Some(error) => error.to_failure(code, object, effect),
         None => error::failure(code, object, effect, format!("{error:#}")),
     };
+    // A volume or a claim that this check holds up is reported by itself.
+    if problem.is(Code::RestoreCheckFailed) {
+        return Some(problem.only_warn_if(true).expected_at_boot());
+    }
     // A mistake in a claim is for its owner to correct, and says nothing about the node.
     Some(problem.only_warn_if(matches!(own, Some(Error::Invalid(_) | Error::BadSize(_)))))
+}
+
+fn restore_check_needs_setup(error: &anyhow::Error) -> Problem {
+    let message = format!(
+        "The daemon lacks a right or its ConfigMap, so it cannot make a PV again after a restore of etcd: {error:#}."
+    );
+    Problem::warning(Code::RestoreCheckFailed, RESTORE_CHECK, message, SETUP_REMEDY)
+        .with_command(SETUP_COMMAND)
+        .expected_at_boot()
 }

@@ -189,6 +189,11 @@ impl Binding {
                 released: self.is_released,
                 former_pv_uids,
             },
+            // A new claim may be in another namespace, and a deleted one must not be bound again.
+            tracking: old
+                .tracking
+                .clone()
+                .filter(|_| self.has_same_claim(old) && !self.is_released),
             ..old.clone()
         }
     }

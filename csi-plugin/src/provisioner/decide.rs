@@ -9,8 +9,10 @@ use kube::ResourceExt;
 
 use super::binding::{Binding, RelatedFacts};
 use super::capacity::{self, Capacity, CapacityState};
+use super::lost::{self, PvStates};
 use super::objects::{self, Duplicates, SELECTED_NODE, reference};
 use super::pool_summary::PoolSummary;
+use super::reserve::Reservation;
 use super::task::Task;
 use crate::error::Error;
 use crate::names::FINALIZER;
@@ -42,6 +44,7 @@ pub fn decide(view: &ClusterView<'_>) -> Vec<Task> {
     // These are built lazily, because most passes have no pending claim.
     let volumes = LazyCell::new(|| by_name(view));
     let reserved = LazyCell::new(|| reserved_claims(view));
+    let pv_states = LazyCell::new(|| lost::pv_states(&view.volumes, view.node));
     let mut tasks: Vec<_> =
         view.classes.iter().map(|class| publish_capacity(class, view)).collect();
     tasks.extend(capacities_without_class(view).map(Task::DeleteCapacity));
@@ -58,7 +61,7 @@ pub fn decide(view: &ClusterView<'_>) -> Vec<Task> {
         Some(name) => for_bound_claim(claim, (*volumes).get(name)?, view.node),
         None if volumes.contains_key(volume_name(claim).as_str()) => None,
         None if reserved.contains(&(&claim.metadata.namespace, &claim.metadata.name)) => None,
-        None => for_pending_claim(claim, view),
+        None => for_pending_claim(claim, view, &pv_states),
     }));
     for (id, owner) in &view.pool_summary.provisional {
         let awaited = view.claims.iter().any(|claim| awaits(claim, &owner.uid, view.node));
@@ -69,6 +72,16 @@ pub fn decide(view: &ClusterView<'_>) -> Vec<Task> {
     // These go last, because there is one for each PV after a start, and no pod waits for them.
     tasks.sort_by_key(|task| matches!(task, Task::SyncRecord(_)));
     tasks
+}
+
+/// The tasks that deal with lost PVs. `tracked` is the fingerprint of the PVs that were last compared
+/// with the pool.
+pub fn for_restores(pvs: &[&PersistentVolume], node: &str, tracked: Option<u64>) -> Vec<Task> {
+    let fingerprint = lost::fingerprint(pvs);
+    let track = (tracked != Some(fingerprint))
+        .then(|| Task::TrackVolumes { pvs: lost::pv_states(pvs, node), fingerprint });
+    let reservations = pvs.iter().filter_map(|pv| Reservation::of(pv));
+    track.into_iter().chain(reservations.map(Task::CheckReservation)).collect()
 }
 
 /// Whether `claim` is the one with `uid`, and still waits for a volume on `node`.
@@ -213,7 +226,11 @@ fn is_for_a_populator(claim: &PersistentVolumeClaim) -> bool {
     !matches!(group, None | Some("" | "snapshot.storage.k8s.io"))
 }
 
-fn for_pending_claim(claim: &PersistentVolumeClaim, view: &ClusterView<'_>) -> Option<Task> {
+fn for_pending_claim(
+    claim: &PersistentVolumeClaim,
+    view: &ClusterView<'_>,
+    pvs: &PvStates,
+) -> Option<Task> {
     if is_for_a_populator(claim) {
         return None;
     }
@@ -232,7 +249,8 @@ fn for_pending_claim(claim: &PersistentVolumeClaim, view: &ClusterView<'_>) -> O
     Some(match new_volume {
         Ok(new_volume) => {
             let policy = class.reclaim_policy.clone().unwrap_or_else(|| "Delete".into());
-            Task::Provision { claim: reference(claim), new_volume: Box::new(new_volume), policy }
+            let (new_volume, pvs) = (Box::new(new_volume), PvStates::clone(pvs));
+            Task::Provision { claim: reference(claim), new_volume, policy, pvs }
         }
         Err(why) => {
             Task::RejectClaim { claim: reference(claim), reason: "ProvisioningFailed", why }

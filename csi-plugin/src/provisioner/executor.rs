@@ -1,7 +1,9 @@
 //! What every task needs: the pool, the API server, and the requests that several tasks share.
 
 use common::api::{self, Credential};
-use k8s_openapi::api::core::v1::{ObjectReference, PersistentVolume, PersistentVolumeClaim as Pvc};
+use k8s_openapi::api::core::v1::{
+    Namespace, ObjectReference, PersistentVolume, PersistentVolumeClaim as Pvc,
+};
 use kube::Api;
 use kube::api::{Patch, PatchParams};
 use serde_json::{Value, json};
@@ -32,6 +34,13 @@ impl Executor<'_> {
 
     pub async fn get_claim(self, namespace: &str, name: &str) -> Result<Option<Pvc>> {
         api::request(self.claims(namespace).await?.get_opt(name)).await
+    }
+
+    /// It is `None` if the namespace has gone, or is being deleted.
+    pub async fn namespace_uid(self, name: &str) -> Result<Option<String>> {
+        let namespaces = Api::<Namespace>::all(self.credential.client().await?);
+        let found = api::request(namespaces.get_opt(name)).await?.map(|it| it.metadata);
+        Ok(found.filter(|it| it.deletion_timestamp.is_none()).and_then(|it| it.uid))
     }
 
     pub async fn patch_metadata(self, pv: &str, metadata: Value) -> Result<()> {

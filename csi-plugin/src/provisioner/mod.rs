@@ -9,16 +9,19 @@ mod binding;
 pub mod capacity;
 mod decide;
 mod executor;
+mod lost;
 pub mod node_pvs;
 pub mod objects;
 mod pool_summary;
 mod provision;
 mod reclaim;
+mod reserve;
 mod schedule;
 mod sync_record;
 mod task;
 #[cfg(test)]
 mod tests;
+mod track;
 
 use std::cell::RefCell;
 use std::collections::HashSet;
@@ -86,6 +89,7 @@ pub async fn run(
     let mut poller = PoolPoller::new(driver);
     let mut schedule = Schedule::new(driver.reporter());
     let (mut synced, mut synced_since) = (SyncedPvs::new(), Instant::now());
+    let mut tracked = None;
     let mut running = FuturesUnordered::new();
     let [mut watch_problem, mut capacity_problem] =
         [(); 2].map(|()| driver.reporter().open_problems());
@@ -120,6 +124,9 @@ pub async fn run(
                     let seen = (binding.pv.resource_version.clone(), binding.related);
                     synced.insert(binding.uid().into(), seen);
                 }
+                if let (Task::TrackVolumes { fingerprint, .. }, Ok(())) = (&task, &result) {
+                    tracked = Some(*fingerprint);
+                }
                 schedule.finish(&task, result, Instant::now());
                 None
             }
@@ -142,6 +149,7 @@ pub async fn run(
             // The cluster that comes back may have been restored from a backup.
             schedule.forget_finished();
             synced.clear();
+            tracked = None;
         }
         // Planning is rate-limited, unless due tasks are waiting for a plan while slots are free.
         let is_starved = schedule.needs_new_plan() && running.len() <= MAX_RUNNING_TASKS / 2;
@@ -171,7 +179,7 @@ pub async fn run(
         let rest =
             RECHECK_DELAY_PER_PV.saturating_mul(volumes.len().try_into().unwrap_or(u32::MAX));
         if synced_since.elapsed() > RECHECK_INTERVAL + rest {
-            (synced, synced_since) = (SyncedPvs::new(), Instant::now());
+            (synced, synced_since, tracked) = (SyncedPvs::new(), Instant::now(), None);
         }
         let safe_mode = driver.config().deletion_hold();
         let view = ClusterView {
@@ -184,7 +192,9 @@ pub async fn run(
             synced: &synced,
             safe_mode: safe_mode.as_deref(),
         };
-        schedule.plan(decide::decide(&view), Instant::now());
+        let mut tasks = decide::for_restores(&view.volumes, node, tracked);
+        tasks.extend(decide::decide(&view));
+        schedule.plan(tasks, Instant::now());
     }
 }
 

@@ -4,13 +4,15 @@ use k8s_openapi::api::core::v1::ObjectReference;
 
 use super::binding::{Binding, RelatedFacts};
 use super::capacity::{Capacity, CapacityState};
+use super::lost::PvStates;
+use super::reserve::Reservation;
 use crate::pool::{Claim, VolumeId};
 use crate::volume::create::NewVolume;
 
 #[derive(Debug)]
 pub enum Task {
     /// Makes a claim's volume, and then its PV.
-    Provision { claim: ObjectReference, new_volume: Box<NewVolume>, policy: String },
+    Provision { claim: ObjectReference, new_volume: Box<NewVolume>, policy: String, pvs: PvStates },
     /// Says why the claim will wait until a person changes something.
     RejectClaim { claim: ObjectReference, reason: &'static str, why: String },
     /// Grows a volume to its claim's request.
@@ -25,6 +27,10 @@ pub enum Task {
     RemoveFinalizer(Binding),
     /// Keeps a provisional volume if it has a PV, and discards it if its claim is gone.
     ResolveProvisional(VolumeId, Claim),
+    /// Makes the PVs again that a restore has lost, and records what will prove the next restore.
+    TrackVolumes { pvs: PvStates, fingerprint: u64 },
+    /// Withdraws a PV that was made again, if its namespace has gone.
+    CheckReservation(Reservation),
     /// Tells the scheduler how much room this node has for one class.
     PublishCapacity(Capacity),
     /// Deletes the capacity of this name, whose class has gone.
@@ -54,6 +60,11 @@ impl Task {
             | Self::HoldDeletion(pv, _)
             | Self::RemoveFinalizer(pv) => pv.uid().into(),
             Self::ResolveProvisional(_, claim) => claim.uid.clone(),
+            Self::TrackVolumes { .. } => "tracking".into(),
+            // The PVs of one namespace share a subject, so that it is polled once for all of them.
+            Self::CheckReservation(it) => {
+                format!("namespace {} {}", it.namespace, it.namespace_uid)
+            }
             Self::PublishCapacity(capacity) => format!("capacity {}", capacity.class_uid),
             Self::DeleteCapacity(name) => format!("capacity {name}"),
         }
@@ -68,6 +79,8 @@ impl Task {
             }
             Self::RemoveFinalizer(_) => Goal::Named("remove finalizer"),
             Self::ResolveProvisional(..) => Goal::Named("resolve"),
+            Self::TrackVolumes { .. } => Goal::Named("track"),
+            Self::CheckReservation(it) => Goal::Message(name_of(&it.pv)),
             Self::RejectClaim { why, .. } | Self::HoldDeletion(_, why) => {
                 Goal::Message(why.clone())
             }

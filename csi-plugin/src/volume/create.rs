@@ -107,6 +107,7 @@ fn build(
             pv_uid: None,
             provisional,
             history: Default::default(),
+            tracking: None,
             has_unseen_use: false,
             has_unrecorded_change: false,
         };

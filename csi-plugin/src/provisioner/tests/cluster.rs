@@ -25,6 +25,8 @@ pub struct Store {
     pub racing: Vec<Value>,
     /// Every request is refused, as with a revoked token.
     pub is_revoked: bool,
+    /// Requests for the object of this name are forbidden.
+    pub forbidden: Option<&'static str>,
     version: u64,
 }
 
@@ -111,6 +113,7 @@ impl Store {
     fn answer(&mut self, method: &str, name: &str, body: Value) -> Result<Value, u16> {
         match method {
             _ if self.is_revoked => Err(401),
+            _ if self.forbidden == Some(name) => Err(403),
             "GET" => self.objects.get(name).cloned().ok_or(404),
             "DELETE" => self.objects.remove(name).ok_or(404),
             "PATCH" => {

@@ -2,6 +2,7 @@
 
 mod cluster;
 mod guards;
+mod lost_pvs;
 mod restores;
 
 use std::collections::BTreeMap;

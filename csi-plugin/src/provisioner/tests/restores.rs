@@ -9,7 +9,7 @@ const OLDER: &str = "older than its volume";
 
 impl Cluster {
     /// What the Node service does before a mount.
-    async fn mount(&self) {
+    pub(super) async fn mount(&self) {
         let driver = self.driver.clone();
         let mark = move |pool: &_, id: &_| driver.mark_if_cluster_is_unseen(pool, id);
         assert!(self.driver.change(&id(), mark).await.unwrap());
