@@ -3,13 +3,16 @@
 use anyhow::{Context, Result, ensure};
 use relight_lab::manifests::{claim, mounting, pod, with};
 use relight_lab::{Lab, NODE, Namespace, wait};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::claims::{POOL, volume_of};
 
 crate::runner::tests! {
     OnStockNode: a_restored_etcd_deletes_no_newer_data_and_no_capacity_is_left_behind;
 }
+
+/// The claims that are made after the copy of etcd. Each is named for what happens to it or its PV.
+const LATER: [&str; 3] = ["reapplied", "removed", "deleted"];
 
 fn a_restored_etcd_deletes_no_newer_data_and_no_capacity_is_left_behind(
     namespace: &Namespace<'_>,
@@ -50,15 +53,18 @@ fn restore_etcd(namespace: &Namespace<'_>) -> Result<()> {
     lab.kubectl(&format!("patch pv {released} {terminating} {bound} {retain}"))?;
     rebind(&released, "first-heir")?;
     lab.sh("systemctl start csi-plugin")?;
+    namespace.apply(&LATER.map(scheduled_claim))?;
+    namespace.apply(&[mounting(pod("reapplied"), "reapplied")])?;
     namespace.kubectl("delete pod terminating")?;
     await_released(lab, &terminating)?;
     rebind(&terminating, "second-heir")?;
     namespace.apply(&["first-heir", "second-heir"].map(|name| mounting(pod(name), name)))?;
     namespace.kubectl("delete pvc lost")?;
-    namespace.await_ready(3)?;
-    for pod in ["first-heir", "second-heir", "bound"] {
+    namespace.await_ready(4)?;
+    for pod in ["first-heir", "second-heir", "bound", "reapplied"] {
         namespace.exec(pod, "echo newer | dd of=/data/file conv=fsync")?;
     }
+    let later = track_later_volumes(namespace)?;
     let finalizers = &lab.get(&format!("pv/{bound}"))?["metadata"]["finalizers"];
     ensure!(finalizers.as_array().is_some_and(|all| all.len() == 2), "a patch left {finalizers}");
     wait::until("the volume has gone", || {
@@ -67,9 +73,12 @@ fn restore_etcd(namespace: &Namespace<'_>) -> Result<()> {
 
     lab.cut()?;
     lab.restore_etcd()?;
+    // This claim is there before the daemon can make its PV again.
+    namespace.apply(&[scheduled_claim("reapplied")])?;
     lab.boot()?;
     lab.await_node()?;
     namespace.kubectl("delete pod/terminating pod/bound pvc/bound")?;
+    namespace.apply(&[mounting(pod("reapplied"), "reapplied")])?;
     for id in [&released, &terminating, &bound] {
         lab.await_log("csi-plugin", &format!("The PV {id} is older"))?;
         let file = lab.sh(&format!(
@@ -82,6 +91,8 @@ fn restore_etcd(namespace: &Namespace<'_>) -> Result<()> {
     let status = lab.try_sh("csi-plugin status")?;
     status.expect(3, &format!("the volume {lost} is not in the pool"))?;
 
+    bring_back_later_volumes(namespace, &later)?;
+
     // Run the commands that `status` gives.
     let status = lab.try_sh("csi-plugin status")?.stdout;
     for (_, command) in status.lines().filter_map(|line| line.split_once("Run: kubectl ")) {
@@ -89,6 +100,72 @@ fn restore_etcd(namespace: &Namespace<'_>) -> Result<()> {
     }
     namespace.clear()?;
     lab.try_sh("csi-plugin status")?.expect(0, "0 volumes").map(drop)
+}
+
+/// A claim that gets its volume without a pod.
+fn scheduled_claim(name: &str) -> Value {
+    let selected = json!({"volume.kubernetes.io/selected-node": NODE});
+    with(claim(name, "16Mi"), "metadata.annotations", selected)
+}
+
+/// Returns the volumes of [`LATER`], once their records are up to date.
+fn track_later_volumes(namespace: &Namespace<'_>) -> Result<[String; 3]> {
+    let lab = namespace.lab;
+    let [reapplied, removed, deleted] = LATER.map(|name| {
+        wait::until(&format!("the record of {name} has its namespace's UID"), || {
+            let id = volume_of(namespace, name)?;
+            lab.sh(&format!("grep -q namespaceUid {POOL}/live/{id}/volume.json")).map(|_| id)
+        })
+    });
+    let deleted = deleted?;
+    set_policy(lab, &deleted, "Retain")?;
+    namespace.kubectl("delete pvc deleted")?;
+    wait::until("the deletion is recorded", || {
+        lab.sh(&format!(r#"grep -q '"released": true' {POOL}/live/{deleted}/volume.json"#))
+    })?;
+    Ok([reapplied?, removed?, deleted])
+}
+
+fn bring_back_later_volumes(namespace: &Namespace<'_>, later: &[String; 3]) -> Result<()> {
+    let (lab, [reapplied, removed, deleted]) = (namespace.lab, later);
+    lab.await_log("csi-plugin", &format!("had lost the PV {removed}"))?;
+    let spec = &lab.get(&format!("pv/{removed}"))?["spec"];
+    ensure!(
+        spec["claimRef"]["name"] == "removed" && spec["persistentVolumeReclaimPolicy"] == "Retain",
+        "{spec}"
+    );
+    namespace.await_ready(1)?;
+    ensure!(volume_of(namespace, "reapplied")? == *reapplied, "the claim got another volume");
+    ensure!(namespace.exec("reapplied", "cat /data/file")? == "newer");
+
+    // What a person has deleted comes back only by a command.
+    lab.kubectl(&format!("delete pv {removed}"))?;
+    wait::until("the daemon has given up the removed PV", || {
+        lab.sh(&format!("! grep -q tracking {POOL}/live/{removed}/volume.json"))
+    })?;
+    for (id, arguments) in [(removed, "--all"), (deleted, deleted.as_str())] {
+        lab.try_sh("csi-plugin status")?.expect(3, &format!("csi-plugin recover {id}"))?;
+        let list = lab.sh(&format!("csi-plugin recover {arguments} 2>/dev/null"))?;
+        let items = &serde_json::from_str::<Value>(&list)?["items"];
+        ensure!(items[0]["metadata"]["name"] == **id && items[2].is_null(), "{list}");
+        lab.kubectl_with(&["apply", "-f", "-"], list.as_bytes())?;
+    }
+
+    // Let the data go with the claims. The daemon must have seen each PV bound before that.
+    for id in later {
+        wait::until(&format!("the new PV {id} is recorded"), || {
+            let pv = lab.get(&format!("pv/{id}"))?;
+            ensure!(pv["metadata"]["annotations"]["relight.dev/revision"].is_string(), "{pv}");
+            Ok(())
+        })?;
+        set_policy(lab, id, "Delete")?;
+    }
+    Ok(())
+}
+
+fn set_policy(lab: &Lab, pv: &str, policy: &str) -> Result<()> {
+    let patch = json!({"spec": {"persistentVolumeReclaimPolicy": policy}});
+    lab.kubectl(&format!("patch pv {pv} -p {patch}")).map(drop)
 }
 
 fn await_released(lab: &Lab, pv: &str) -> Result<()> {
