@@ -8,6 +8,7 @@ use crate::lone_etcd::{Etcd, with_etcd};
 
 crate::runner::tests! {
     Beside: each_kind_of_damage_is_repaired_with_the_least_loss,
+        after_seeded_damage_etcd_takes_writes_and_has_all_that_a_whole_wal_has,
         what_etcd_mends_by_itself_is_left_alone,
         an_old_clusters_snapshots_keep_up_with_its_wal,
         a_wal_is_never_replayed_across_a_restore,
@@ -84,7 +85,50 @@ fn each_kind_of_damage_is_repaired_with_the_least_loss() -> Result<()> {
     })
 }
 
-/// `ROUNDS` sets the number of kills. docs/benchmarks.md uses that.
+/// docs/benchmarks.md raises these with `ROUNDS`.
+fn rounds(default: u64) -> Result<u64> {
+    Ok(std::env::var("ROUNDS").map_or(Ok(default), |it| it.parse())?)
+}
+
+fn after_seeded_damage_etcd_takes_writes_and_has_all_that_a_whole_wal_has() -> Result<()> {
+    const FILES: [&str; 3] = ["$db", "$(wal)", "$(ls $member/snap/*.snap | tail -n 1)"];
+    const HARMS: [&str; 4] = [
+        "zero $file $page",
+        "dd if=/dev/urandom of=$file bs=4096 seek=$page count=1 conv=notrunc status=none",
+        "truncate -s $((page * 4096)) $file",
+        "rm $file",
+    ];
+    with_etcd(|it| {
+        it.sh("write early 12")?;
+        drop(serve(it, "")?);
+        let keys = it.sh("write late 12; keys")?;
+        it.kill();
+        it.sh(SAVE)?;
+        for seed in 0..rounds(4)? {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let (chosen, mut damage) = (random.u8(1..8), String::new());
+            for (_, file) in FILES.iter().enumerate().filter(|(bit, _)| chosen >> bit & 1 == 1) {
+                // The WAL is mostly room that is not used yet.
+                let pages = r#"$(python3 -c 'import sys; print(len(open(sys.argv[1], "rb").read(1 << 20).rstrip(b"\0")) // 4096 + 1)' $file)"#;
+                let (page, harm) = (random.u16(..), HARMS[random.usize(..HARMS.len())]);
+                damage += &format!("file={file}; page=$(({page} % {pages})); {harm}; ");
+            }
+            let said = it.try_sh(&format!("{LOAD}; {damage}{ONCE}"))?.stderr;
+            let has_kept_its_word = it.start().and_then(|()| {
+                let must_have_all = !damage.contains("(wal)") || said.contains(LOSSLESS);
+                if must_have_all {
+                    it.prints("keys", &keys)
+                } else {
+                    it.sh("ctl get /registry/secrets/early/12 | grep -q xxx").map(drop)
+                }
+            });
+            has_kept_its_word.with_context(|| format!("seed {seed}: {damage}\n{said}"))?;
+            it.kill();
+        }
+        Ok(())
+    })
+}
+
 fn what_etcd_mends_by_itself_is_left_alone() -> Result<()> {
     // The first two pages each hold the number of a transaction, at byte 64.
     const NEWER_META_PAGE: &str =
@@ -92,7 +136,6 @@ fn what_etcd_mends_by_itself_is_left_alone() -> Result<()> {
     const TORN_RECORD: &str = r#"python3 -c 'import sys
 file = open(sys.argv[1], "r+b"); end = (len(file.read(1 << 25).rstrip(b"\0")) + 7) // 8 * 8
 file.seek(end); file.write((2000).to_bytes(8, "little") + b"\x08\x02\x10")' $(wal)"#;
-    let rounds = std::env::var("ROUNDS").map_or(Ok(3), |it| it.parse())?;
     with_etcd(|it| {
         it.sh(&format!("write first 12; {ONCE}"))?;
         for mended in [NEWER_META_PAGE, TORN_RECORD, "garble $(ls $member/snap/*.snap | tail -n 1)"]
@@ -106,7 +149,7 @@ file.seek(end); file.write((2000).to_bytes(8, "little") + b"\x08\x02\x10")' $(wa
             it.prints("keys", &keys)?;
         }
         let mut random = fastrand::Rng::with_seed(1);
-        for _ in 0..rounds {
+        for _ in 0..rounds(3)? {
             let _load = it.run_beside("exec >/dev/null 2>&1; while :; do write a 9 & write b 9 & write c 9; ctl compact $(revision); done")?;
             // The moment of the kill is the test's input.
             std::thread::sleep(std::time::Duration::from_millis(random.u64(100..600)));

@@ -27,7 +27,7 @@ const PRELUDE: &str = r#"
 "#;
 
 const SETUP: &str = r#"
-    ip link set lo up; ip address add 192.0.2.10 dev lo; mkdir -p var/lib/kubelet/pki
+    ip link set lo up; ip address add 192.0.2.10 dev lo; mkdir -p var/lib/kubelet/pki var/lib/kubelet/pods
     cat >kubeadm.yaml <<END
 apiVersion: kubeadm.k8s.io/v1beta4
 kind: InitConfiguration

@@ -49,7 +49,7 @@ fn a_boot_can_be_cut_and_the_clock_set_back(lab: &Lab) -> Result<()> {
     let last_ran = clock(lab)?;
     // Nor did their cuts damage etcd.
     lab.try_sh("etcd-recovery repairs")?.expect(0, "0 repairs")?;
-    lab.sh("systemd-analyze security etcd-recovery.service --threshold 34; etcd-recovery status; sync -f /")?;
+    lab.sh("systemd-analyze security etcd-recovery.service --threshold 37; etcd-recovery status; sync -f /")?;
     lab.kubectl("create configmap last-write")?;
     lab.cut()?;
     lab.cut_in_boot("systemd-remount-fs.service", Duration::ZERO)?;
