@@ -62,12 +62,16 @@ impl Outage {
         if systemd::is_starting() {
             systemd::extend_start();
             let folder = member.folder();
-            if spawn_blocking(move || Data::looks_whole(&folder)).await?? {
+            let data = spawn_blocking(move || Data::read_newest(&folder)).await??;
+            if data.damage().is_none() && data.database.with_zeros.is_empty() {
                 return Ok(false);
             }
         }
-        let (repair, obstacle) =
+        let (mut repair, obstacle) =
             (Repair::examine(settings, member, lock).await?, context.obstacle(dry_run));
+        if obstacle.is_none() && self.checks == 1 {
+            repair.judge_zeros().await?;
+        }
         let mut damage = repair.damage();
         // What a trial has shown may not hold for the data as it is now, so each repair needs a new one.
         let needs_trial = self.checks == CHECKS_BEFORE_TRIAL || self.proved.is_some();

@@ -43,10 +43,10 @@ impl Data {
         Self::read_from(member, |_| 0, wanted)
     }
 
-    /// Whether all is well, judged without the old files of the WAL. They can be five times as large as the rest.
-    pub fn looks_whole(member: &Path) -> io::Result<bool> {
-        let newest = |snaps: &[Snap]| snaps.last().map_or(0, |snap| snap.index);
-        Ok(Self::read_from(member, newest, &BTreeSet::new())?.damage().is_none())
+    /// Leaves out the old files of the WAL, which can be five times as large as the rest. Damage that this
+    /// finds needs a full [`Self::read`] to be sure.
+    pub fn read_newest(member: &Path) -> io::Result<Self> {
+        Self::read_from(member, |snaps| snaps.last().map_or(0, |snap| snap.index), &BTreeSet::new())
     }
 
     fn read_from(

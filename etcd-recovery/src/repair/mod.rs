@@ -29,6 +29,7 @@ use self::trial::Found;
 use crate::cli::Settings;
 use crate::cluster::{Cluster, Identity};
 use crate::code::Code;
+use crate::data::db::Database;
 use crate::data::{self, Data, snap, wal};
 use crate::member::Member;
 use crate::snapshots::{Snapshot, Snapshots};
@@ -87,6 +88,33 @@ impl<'a> Repair<'a> {
         obstacle.unwrap_or_else(|| Obstacle::new(why, remedy)).problem(self.member, damage)
     }
 
+    /// Finds out whether runs of zeros in the database are damage, by comparing those values with a replay.
+    pub async fn judge_zeros(&mut self) -> anyhow::Result<()> {
+        let mut suspects = self.data.database.with_zeros.clone();
+        let newest =
+            self.snapshots.iter().find(|it| Some(it.record.identity) == self.data.identity);
+        suspects
+            .retain(|revision, _| newest.is_none_or(|it| !it.record.with_zeros.contains(revision)));
+        if suspects.is_empty() || self.damage().is_some() {
+            return Ok(());
+        }
+        let mut plans = self.plans().unwrap_or_default().into_iter();
+        let Some(plan) = plans.find(|plan| !plan.is_lossy && !plan.changes_nothing()) else {
+            return Ok(());
+        };
+        let (stage, _) = self
+            .builder()?
+            .build(&plan)
+            .await
+            .context("cannot compare the database with a replay")?;
+        let replayed = Database::checksums(&data::database_path(&stage.member()), &suspects)?;
+        if replayed.iter().any(|(revision, checksum)| suspects.get(revision) != Some(checksum)) {
+            self.data.database.damage =
+                Some("the database is damaged: a part of an object has become zeros".into());
+        }
+        Ok(())
+    }
+
     /// For an etcd that keeps failing on data that looks whole: why a second etcd fails on a copy, if it does.
     pub async fn try_as_it_is(&self) -> anyhow::Result<Option<String>> {
         let plan = self.plans().ok().and_then(|plans| plans.into_iter().next());
@@ -141,7 +169,7 @@ impl<'a> Repair<'a> {
                 Ok((stage, found)) => {
                     let obstacle = self.against(plan, &found.nodes);
                     if obstacle.is_none() {
-                        let cause = format!("etcd could not start with its data ({damage}).");
+                        let cause = format!("etcd could not use its data ({damage}).");
                         self.finish(context, plan, &stage, &found, &cause)?;
                     }
                     return Ok(obstacle);

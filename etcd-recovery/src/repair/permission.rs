@@ -34,7 +34,7 @@ impl Obstacle {
 
     pub fn problem(self, member: &Member, damage: &str) -> Problem {
         let message = format!(
-            "etcd cannot start with its data ({damage}), so the cluster has no API here. Nothing was changed, because {}.",
+            "etcd cannot use its data ({damage}), so the cluster has no API here. Nothing was changed, because {}.",
             self.why
         );
         let problem =

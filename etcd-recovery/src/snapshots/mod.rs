@@ -42,6 +42,8 @@ pub struct Record {
     /// The last entry of the WAL that it has.
     pub index: u64,
     pub mark: Option<Mark>,
+    /// The revisions of the values in it that have runs of zeros, up to a thousand.
+    pub with_zeros: Vec<i64>,
 }
 
 #[derive(Clone, Debug, Default)]

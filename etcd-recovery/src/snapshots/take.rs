@@ -113,6 +113,7 @@ fn check_and_record(member: &Path, mut snapshot: Snapshot) -> anyhow::Result<Sna
         bail!(DamagedWhileRunning(damage));
     }
     (snapshot.record.index, snapshot.record.mark) = (database.index, mark(member, database.index)?);
+    snapshot.record.with_zeros = database.with_zeros.into_keys().take(1000).collect();
     FORMAT.write(&snapshot.folder.join(RECORD), &snapshot.record)?;
     Ok(snapshot)
 }

@@ -9,6 +9,7 @@ use crate::lone_etcd::{Etcd, with_etcd};
 crate::runner::tests! {
     Beside: each_kind_of_damage_is_repaired_with_the_least_loss,
         after_seeded_damage_etcd_takes_writes_and_has_all_that_a_whole_wal_has,
+        a_lost_page_within_a_large_value_is_told_from_a_value_of_zeros,
         what_etcd_mends_by_itself_is_left_alone,
         an_old_clusters_snapshots_keep_up_with_its_wal,
         a_wal_is_never_replayed_across_a_restore,
@@ -126,6 +127,26 @@ fn after_seeded_damage_etcd_takes_writes_and_has_all_that_a_whole_wal_has() -> R
             it.kill();
         }
         Ok(())
+    })
+}
+
+fn a_lost_page_within_a_large_value_is_told_from_a_value_of_zeros() -> Result<()> {
+    const LOSE_PAGE: &str = r#"zero $db $(python3 -c 'import sys; print(open(sys.argv[1], "rb").read().index(b"y" * 8192) // 4096 + 1)' $db)"#;
+    with_etcd(|it| {
+        it.sh(&format!(
+            "{ONCE}; head -c 20000 /dev/zero | tee zeros | tr '\\0' y | ctl put /registry/large"
+        ))?;
+        let keys =
+            it.sh("ctl put /registry/zeros <zeros >/dev/null; ctl defrag >/dev/null; keys")?;
+        it.kill();
+        let data = it.sh(DATA)?;
+        it.try_sh(ONCE)?.expect(3, "EtcdUnreachable")?;
+        it.prints(DATA, &data)?;
+        it.try_sh(&format!("{LOSE_PAGE}; {ONCE}"))?
+            .expect(0, "has become zeros")?
+            .expect(0, LOSSLESS)?;
+        it.start()?;
+        it.prints("keys", &keys)
     })
 }
 
