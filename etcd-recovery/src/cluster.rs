@@ -17,6 +17,7 @@ const IDENTITY_FILE: &str = "relight-identity.json";
 ///
 /// It lies in etcd's folder `member`, so it goes with the data: in `kubeadm reset`, or in a restore by other means.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Identity {
     /// It lasts through the daemon's own repairs.
     pub cluster: Uuid,

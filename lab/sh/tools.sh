@@ -129,7 +129,7 @@ all_tools() {
 }
 
 print_etcd_programs() (
-  # shellcheck source-path=SCRIPTDIR source=machine/create.sh
+  # shellcheck source=/dev/null # lab/lab has it checked
   source "$HERE/sh/machine/create.sh"
   folder=$TOOLS/system-$(cksum <<<"$PACKAGES" | cut -d' ' -f1)/usr/bin
   [ -x "$folder/etcd" ] || die "etcd comes with the machine; run 'LAB_NODE=machine lab/lab tools' first"

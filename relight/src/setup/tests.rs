@@ -70,7 +70,9 @@ fn each_distribution_is_recognised_and_gets_its_settings_and_its_administrators_
         let report = setup(&node, "").unwrap();
         assert_eq!(report.summary, format!("This {name} node is set up. csi-plugin is well."));
         let mut expected = vec![format!("csi-plugin setup --kubeconfig {admin}")];
-        expected.extend(crate::daemon::ALL.map(|it| format!("systemctl enable --now {it}")));
+        let enabled =
+            crate::daemon::ALL.into_iter().filter(|it| *it != "etcd-recovery" || name == "kubeadm");
+        expected.extend(enabled.map(|it| format!("systemctl enable --now {it}")));
         expected.push("sync --file-system /etc /usr".into());
         assert_eq!(node.take_changes(), expected);
         if name == "kubeadm" {

@@ -99,7 +99,7 @@ fn a_daemon_that_hangs_fails_or_prints_nonsense_is_one_problem_each() {
     node.program("csi-plugin", r#"echo '{"summary": "", "items": []}'; exit 3"#);
 
     let (report, _) = report(&node.host);
-    assert_eq!(states(&report)[4..6], [State::Unknown, State::Ok]);
+    assert_eq!(states(&report)[5..7], [State::Unknown, State::Ok]);
     assert_eq!(codes(&report.problems), ["CommandTimedOut", "CommandFailed", "CommandFailed"]);
     assert_eq!(
         report.problems[1].message,
