@@ -55,6 +55,9 @@ pub enum Code {
     /// A volume has no PV, so no pod can use it. Its data is kept. `csi-plugin recover` prints a PV and
     /// a claim for it.
     VolumeWithoutPv,
+    /// A PV that was made again after a restore of etcd still waits for its claim. Apply a claim that
+    /// fits it, under the old name. If you do not want the data, delete the PV.
+    PvAwaitsClaim,
     /// A PV is bound, and its volume is not on the node. Restore the volume's folder from a backup. If
     /// the data is gone for good, delete the claim.
     VolumeMissing,

@@ -69,7 +69,7 @@ pub fn choose(
     };
     for volume in &volumes {
         let why = match last_claim(volume) {
-            None => "its claim was deleted or is not known",
+            None => "its claim was deleted or is not known, or its namespace has gone",
             Some(claim) if is_shared(claim) => "another volume has a claim of the same name",
             Some(_) => {
                 chosen.push(volume.id.clone());

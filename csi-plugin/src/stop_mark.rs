@@ -1,7 +1,7 @@
 //! An empty file that says that the daemon was stopped while the cluster was running.
 //!
-//! A claim may have been deleted since, and a restore of etcd would leave no trace of that. So no
-//! PV is made again until the daemon has compared the cluster with the pool once more.
+//! A claim may have been deleted since, and a restore of etcd would leave no trace of that. So a
+//! volume whose PV the daemon next finds lost is held for a person to decide.
 
 use std::io;
 use std::path::PathBuf;

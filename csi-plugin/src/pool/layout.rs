@@ -97,8 +97,25 @@ impl Folder {
         Ok(Record {
             has_unseen_use: marks & Mark::UnseenUse as u32 != 0,
             has_unrecorded_change: marks & Mark::UnrecordedChange as u32 != 0,
-            ..Record::read(&self.record_file())?
+            ..Record::read(&self.record_file()).map_err(|error| error.to_string())?
         })
+    }
+
+    /// Whether the record is missing or invalid. An error that may pass does not count.
+    pub(super) fn has_damaged_record(&self) -> bool {
+        use io::ErrorKind::*;
+        self.0.is_symlink()
+            || Record::read(&self.record_file()).is_err_and(|error| {
+                matches!(
+                    error.kind(),
+                    NotFound
+                        | NotADirectory
+                        | IsADirectory
+                        | InvalidData
+                        | InvalidInput
+                        | FileTooLarge
+                )
+            })
     }
 
     /// Writes `volume.json`. It changes no [`Mark`].

@@ -119,6 +119,14 @@ impl Pools {
         }
     }
 
+    /// Like [`Self::find`], and takes a volume whose record is damaged for an absent one.
+    pub fn find_unless_damaged(&self, id: &VolumeId) -> Result<Option<Volume>> {
+        match self.find(id) {
+            Err(_) if self.holding(id)?.folder(Stage::Live, id).has_damaged_record() => Ok(None),
+            found => found,
+        }
+    }
+
     /// The live volumes of all the available pools.
     pub fn ids(&self) -> Result<BTreeSet<VolumeId>> {
         let mut ids = BTreeSet::new();

@@ -60,7 +60,7 @@ pub struct History {
     pub revision: u64,
     /// The data is to outlive its claim: the policy is Retain, or a second PV names the volume.
     pub retained: bool,
-    /// The claim has been deleted, or is Terminating.
+    /// The claim has been deleted or is Terminating, or its namespace has gone.
     pub released: bool,
     /// The PVs that it had before, oldest first.
     pub former_pv_uids: Vec<String>,
@@ -76,6 +76,8 @@ pub struct Tracking {
     pub counter_uid: String,
     /// A value that the count reached only after the PV was bound.
     pub count: u64,
+    /// A restore has lost the PV, and a person must say whether the claim is to have this data.
+    pub held: bool,
 }
 
 impl History {
@@ -149,13 +151,13 @@ impl Record {
         self.history.revision.max(has_later_claim.into())
     }
 
-    pub(super) fn read(path: &Path) -> Result<Self, String> {
-        let record: Self =
-            WITH_TRACKING.read_since(FORMAT.version, path).map_err(|error| error.to_string())?;
+    pub(super) fn read(path: &Path) -> io::Result<Self> {
+        let record: Self = WITH_TRACKING.read_since(FORMAT.version, path)?;
         let sane = record.capacity_bytes > 0
             && i64::try_from(record.capacity_bytes).is_ok()
             && !matches!(record.backend, Backend::Quota { project } if !PROJECTS.contains(&project));
-        if sane { Ok(record) } else { Err("its size or project is out of range".into()) }
+        let why = "its size or project is out of range";
+        if sane { Ok(record) } else { Err(io::Error::new(io::ErrorKind::InvalidData, why)) }
     }
 
     pub(super) fn write(&self, path: &Path) -> io::Result<()> {
@@ -215,7 +217,7 @@ mod tests {
         let file = tempfile::NamedTempFile::new().unwrap();
         for (format, words) in [(1, "missing field"), (3, "missing field"), (4, "reads 3")] {
             fs::write(&file, format!(r#"{{"format": {format}}}"#)).unwrap();
-            let error = Record::read(file.path()).unwrap_err();
+            let error = Record::read(file.path()).unwrap_err().to_string();
             assert!(error.contains(words), "{format}: {error}");
         }
     }

@@ -10,7 +10,7 @@ use super::{SETUP_COMMAND, SETUP_REMEDY};
 use crate::code::Code;
 use crate::error::{self, Error};
 
-/// The object of a problem with that check, which covers all volumes.
+/// The object of a problem with the check for lost PVs, which covers all volumes.
 const RESTORE_CHECK: &str = "restore-check";
 
 impl Executor<'_> {
@@ -19,6 +19,9 @@ impl Executor<'_> {
         let (result, object, reason) = match task {
             Task::Provision { claim, new_volume, policy, pvs } => {
                 (self.provision(claim, new_volume, policy, pvs).await, claim, "ProvisioningFailed")
+            }
+            Task::HoldClaim(claim, why) => {
+                (Err(Error::Invalid(why.clone()).into()), claim, "ProvisioningFailed")
             }
             Task::Grow { claim, pv, id, size } => {
                 (self.grow(claim, pv, id, *size).await, claim, "VolumeResizeFailed")
@@ -82,20 +85,13 @@ pub fn problem(task: &Task, error: &anyhow::Error) -> Option<Problem> {
         (_, Some(it)) if it.is(Code::PvOutdated) || it.is(Code::VolumeMissing) => {
             return Some(it.clone());
         }
-        (Task::SyncRecord(_), Some(_)) => return None,
-        (Task::TrackVolumes { .. }, Some(_)) => return None,
+        (Task::SyncRecord(_) | Task::TrackVolumes { .. }, Some(_)) => return None,
         _ => {}
     }
-    if let Task::TrackVolumes { .. } | Task::CheckReservation(_) = task {
-        match error.downcast_ref::<api::Error>().map(api::Error::code) {
-            Some(Some(403 | 404)) => return Some(restore_check_needs_setup(error)),
-            // The watches report an API server that cannot be used at all.
-            Some(None | Some(401)) => return None,
-            _ => {}
-        }
-    }
     let (code, object, effect) = match task {
-        Task::Provision { claim, .. } | Task::RejectClaim { claim, .. } => {
+        Task::Provision { claim, .. }
+        | Task::RejectClaim { claim, .. }
+        | Task::HoldClaim(claim, _) => {
             (Code::ProvisioningFailed, name_of(claim), "The claim {} cannot be served")
         }
         Task::Grow { claim, .. } => {
@@ -112,7 +108,7 @@ pub fn problem(task: &Task, error: &anyhow::Error) -> Option<Problem> {
             (Code::MaintenanceFailed, id.to_string(), effect)
         }
         Task::TrackVolumes { .. } | Task::CheckReservation(_) => {
-            (Code::RestoreCheckFailed, RESTORE_CHECK.into(), "The check for lost PVs cannot finish")
+            return restore_check_problem(error);
         }
         Task::PublishCapacity(Capacity { class: name, .. }) | Task::DeleteCapacity(name) => {
             let effect = "This node's capacity for {} cannot be updated";
@@ -124,19 +120,26 @@ pub fn problem(task: &Task, error: &anyhow::Error) -> Option<Problem> {
         Some(error) => error.to_failure(code, object, effect),
         None => error::failure(code, object, effect, format!("{error:#}")),
     };
-    // A volume or a claim that this check holds up is reported by itself.
-    if problem.is(Code::RestoreCheckFailed) {
-        return Some(problem.only_warn_if(true).expected_at_boot());
-    }
     // A mistake in a claim is for its owner to correct, and says nothing about the node.
     Some(problem.only_warn_if(matches!(own, Some(Error::Invalid(_) | Error::BadSize(_)))))
 }
 
-fn restore_check_needs_setup(error: &anyhow::Error) -> Problem {
-    let message = format!(
-        "The daemon lacks a right or its ConfigMap, so it cannot make a PV again after a restore of etcd: {error:#}."
-    );
-    Problem::warning(Code::RestoreCheckFailed, RESTORE_CHECK, message, SETUP_REMEDY)
-        .with_command(SETUP_COMMAND)
-        .expected_at_boot()
+/// It is only a warning, because a volume or a claim that the check holds up is reported by itself.
+fn restore_check_problem(error: &anyhow::Error) -> Option<Problem> {
+    let problem = match error.downcast_ref::<api::Error>() {
+        Some(refusal) if matches!(refusal.code(), Some(403 | 404)) => {
+            let message = format!(
+                "The daemon lacks a right or its ConfigMap, so it cannot make a PV again after a restore of etcd: {error:#}."
+            );
+            Problem::warning(Code::RestoreCheckFailed, RESTORE_CHECK, message, SETUP_REMEDY)
+                .with_command(SETUP_COMMAND)
+        }
+        // The watches report an API server that cannot be used at all.
+        Some(failure) if matches!(failure.code(), None | Some(401)) => return None,
+        _ => {
+            let (effect, why) = ("The check for lost PVs cannot finish", format!("{error:#}"));
+            error::failure(Code::RestoreCheckFailed, RESTORE_CHECK, effect, why).only_warn_if(true)
+        }
+    };
+    Some(problem.expected_at_boot())
 }

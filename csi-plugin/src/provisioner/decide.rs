@@ -12,7 +12,7 @@ use super::capacity::{self, Capacity, CapacityState};
 use super::lost::{self, PvStates};
 use super::objects::{self, Duplicates, SELECTED_NODE, reference};
 use super::pool_summary::PoolSummary;
-use super::reserve::Reservation;
+use super::reserve::{self, Reservation};
 use super::task::Task;
 use crate::error::Error;
 use crate::names::FINALIZER;
@@ -60,8 +60,12 @@ pub fn decide(view: &ClusterView<'_>) -> Vec<Task> {
     tasks.extend(claims.into_iter().filter_map(|claim| match objects::bound_to(claim) {
         Some(name) => for_bound_claim(claim, (*volumes).get(name)?, view.node),
         None if volumes.contains_key(volume_name(claim).as_str()) => None,
-        None if reserved.contains(&(&claim.metadata.namespace, &claim.metadata.name)) => None,
-        None => for_pending_claim(claim, view, &pv_states),
+        None => match reserved.get(&(&claim.metadata.namespace, &claim.metadata.name)) {
+            Some(pv) => {
+                reserve::misfit(claim, pv).map(|why| Task::HoldClaim(reference(claim), why))
+            }
+            None => for_pending_claim(claim, view, &pv_states),
+        },
     }));
     for (id, owner) in &view.pool_summary.provisional {
         let awaited = view.claims.iter().any(|claim| awaits(claim, &owner.uid, view.node));
@@ -134,10 +138,10 @@ fn by_name<'a>(view: &ClusterView<'a>) -> HashMap<&'a str, &'a PersistentVolume>
 /// The claims that a PV is reserved for by name. Such a claim must not be given a new, empty volume.
 fn reserved_claims<'a>(
     view: &ClusterView<'a>,
-) -> HashSet<(&'a Option<String>, &'a Option<String>)> {
-    let owners = view.volumes.iter().filter_map(|pv| objects::claim_of(pv));
-    let by_name_alone = owners.filter(|owner| owner.uid.as_deref().is_none_or(str::is_empty));
-    by_name_alone.map(|owner| (&owner.namespace, &owner.name)).collect()
+) -> HashMap<(&'a Option<String>, &'a Option<String>), &'a PersistentVolume> {
+    let owners = view.volumes.iter().filter_map(|pv| Some((objects::claim_of(pv)?, *pv)));
+    let by_name_alone = owners.filter(|(owner, _)| owner.uid.as_deref().is_none_or(str::is_empty));
+    by_name_alone.map(|(owner, pv)| ((&owner.namespace, &owner.name), pv)).collect()
 }
 
 /// `duplicate` is another PV that names the same volume.

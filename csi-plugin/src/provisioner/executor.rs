@@ -1,5 +1,8 @@
 //! What every task needs: the pool, the API server, and the requests that several tasks share.
 
+use std::cell::RefCell;
+use std::collections::HashSet;
+
 use common::api::{self, Credential};
 use k8s_openapi::api::core::v1::{
     Namespace, ObjectReference, PersistentVolume, PersistentVolumeClaim as Pvc,
@@ -20,6 +23,8 @@ pub struct Executor<'a> {
     pub driver: &'a Driver,
     pub credential: &'a Credential,
     pub barrier: &'a WatchBarrier,
+    /// The UIDs of the bound claims that a Pod owns. They are not tracked, and are read only once.
+    pub ephemeral_claims: &'a RefCell<HashSet<String>>,
 }
 
 impl Executor<'_> {

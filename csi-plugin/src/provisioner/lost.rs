@@ -20,6 +20,8 @@ pub struct Counter {
     pub uid: String,
     pub resource_version: Option<String>,
     pub count: u64,
+    /// Identifies the claims that the count was last raised for.
+    pub raised_for: String,
 }
 
 impl Counter {
@@ -78,22 +80,31 @@ pub struct Evidence<'a> {
     pub was_stopped: bool,
 }
 
-/// Why the PV must not be made again. It is `None` only if a restore is proven to have lost it.
-pub fn doubt(
-    record: &Record,
-    tracking: &Tracking,
-    evidence: &Evidence<'_>,
-) -> Option<&'static str> {
+/// What has happened to the PV of a tracked volume.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    /// A restore has lost it.
+    Lost,
+    /// A restore has lost it, but its claim may have been deleted while the daemon could not record that.
+    InDoubt,
+    Deleted,
+    NamespaceGone,
+    OtherCluster,
+}
+
+pub fn verdict(record: &Record, tracking: &Tracking, evidence: &Evidence<'_>) -> Verdict {
     let Some(counter) = evidence.counter.filter(|it| it.uid == tracking.counter_uid) else {
-        return Some("this may be another cluster");
+        return Verdict::OtherCluster;
     };
-    if !counter.is_behind(tracking) {
-        Some("it was deleted")
+    if evidence.namespace_uid != Some(&tracking.namespace_uid) {
+        Verdict::NamespaceGone
+    } else if tracking.held {
+        Verdict::InDoubt
+    } else if !counter.is_behind(tracking) {
+        Verdict::Deleted
     } else if evidence.was_stopped || record.has_unseen_use || record.has_unrecorded_change {
-        Some("its claim may have been deleted while the daemon could not record that")
-    } else if evidence.namespace_uid != Some(&tracking.namespace_uid) {
-        Some("the namespace that its claim was in has gone")
+        Verdict::InDoubt
     } else {
-        None
+        Verdict::Lost
     }
 }

@@ -85,7 +85,8 @@ pub async fn run(
     });
 
     let barrier = WatchBarrier::default();
-    let executor = Executor { driver, credential, barrier: &barrier };
+    let ephemeral_claims = &RefCell::default();
+    let executor = Executor { driver, credential, barrier: &barrier, ephemeral_claims };
     let mut poller = PoolPoller::new(driver);
     let mut schedule = Schedule::new(driver.reporter());
     let (mut synced, mut synced_since) = (SyncedPvs::new(), Instant::now());

@@ -10,6 +10,7 @@ use kube::ResourceExt;
 
 use super::binding::{Binding, RelatedFacts};
 use super::objects::{self, DELETION, REFUSED};
+use super::reserve;
 use crate::code::Code;
 use crate::error;
 use crate::pool::Pools;
@@ -42,7 +43,9 @@ pub fn problems(pvs: &[PersistentVolume], node: &str, pools: &Pools) -> Vec<Prob
         // A record that cannot be read is reported with its volume.
         let record = pools.find(&binding.id).map(|volume| volume.map(|volume| volume.record));
         let mismatch = record.ok().and_then(|record| binding.problem(record.as_ref()));
-        mismatch.or_else(|| not_deleted(pv).filter(|_| binding.is_local))
+        mismatch
+            .or_else(|| not_deleted(pv).filter(|_| binding.is_local))
+            .or_else(|| reserve::waiting(pv))
     };
     pvs.iter().filter_map(problem).collect()
 }

@@ -29,10 +29,8 @@ impl Executor<'_> {
         let (id, node) = (VolumeId::for_name(&new_volume.name), self.driver.node());
         let (owner, wanted) = (new_volume.claim.clone().unwrap_or_default(), new_volume.clone());
         let create = move |pool: &Pool, id: &_| Ok((create::create(pool, id, &wanted)?, pool.id));
-        let made = match self.check_no_volume_is_lost(&owner, pvs).await {
-            Ok(()) => self.driver.change(&id, create).await,
-            Err(error) => Err(error),
-        };
+        self.check_no_volume_is_lost(&owner, pvs).await?;
+        let made = self.driver.change(&id, create).await;
         // These errors are this node's, so the claim goes back to the scheduler. The others are
         // mistakes in the claim, or mean that its volume is here already.
         if let Err(Error::NoRoom(_) | Error::NoPool(_) | Error::Io(_)) = made {

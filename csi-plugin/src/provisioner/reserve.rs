@@ -2,7 +2,7 @@
 
 use common::api;
 use common::problem::Problem;
-use k8s_openapi::api::core::v1::{ObjectReference, PersistentVolume};
+use k8s_openapi::api::core::v1::{ObjectReference, PersistentVolume, PersistentVolumeClaim};
 use kube::ResourceExt;
 use kube::api::{DeleteParams, PostParams, Preconditions};
 
@@ -11,10 +11,12 @@ use super::lost::PvStates;
 use super::objects;
 use crate::code::Code;
 use crate::error::{Error, Result};
-use crate::pool::{Claim, Pool, Pools, VolumeId};
+use crate::pool::{Claim, Pool, Pools, Volume, VolumeId};
 
-/// An annotation on a PV that was made again. It has the UID of the namespace of the PV's claim.
-const NAMESPACE_UID: &str = "relight.dev/namespace-uid";
+/// An annotation on a PV that was made again. It has `NAME/UID` of the namespace of the PV's claim.
+const NAMESPACE: &str = "relight.dev/namespace";
+/// An annotation on a claim. It names a held volume whose data the claim is to do without.
+const IGNORE_VOLUME: &str = "relight.dev/ignore-volume";
 
 /// A PV that was made again, and still waits for its claim.
 #[derive(Debug)]
@@ -25,13 +27,64 @@ pub struct Reservation {
 }
 
 impl Reservation {
+    /// It is `None` too if an administrator has pointed the PV at another namespace.
     pub fn of(pv: &PersistentVolume) -> Option<Self> {
-        let namespace_uid = pv.annotations().get(NAMESPACE_UID)?.clone();
-        let claim = objects::claim_of(pv).filter(|it| it.uid.as_deref().is_none_or(str::is_empty));
-        let namespace =
-            claim.filter(|_| pv.metadata.deletion_timestamp.is_none())?.namespace.clone()?;
-        Some(Self { pv: objects::reference(pv), namespace, namespace_uid })
+        let (namespace, uid) = pv.annotations().get(NAMESPACE)?.split_once('/')?;
+        let claim = objects::claim_of(pv)?;
+        let waits = claim.uid.as_deref().is_none_or(str::is_empty)
+            && claim.namespace.as_deref() == Some(namespace)
+            && pv.metadata.deletion_timestamp.is_none();
+        waits.then(|| Self {
+            pv: objects::reference(pv),
+            namespace: namespace.into(),
+            namespace_uid: uid.into(),
+        })
     }
+}
+
+/// The warning for a PV that was made again, and still waits for its claim.
+pub fn waiting(pv: &PersistentVolume) -> Option<Problem> {
+    let (name, namespace) = (pv.name_any(), Reservation::of(pv)?.namespace);
+    let claim = objects::claim_of(pv)?.name.as_ref()?;
+    let message = format!(
+        "The PV {name} was made again after a restore of etcd, and waits for the claim {namespace}/{claim}."
+    );
+    let remedy = format!(
+        "Apply that claim, with {}. If you do not want the data, delete the PV.",
+        terms(pv)?
+    );
+    Some(Problem::warning(Code::PvAwaitsClaim, name, message, remedy))
+}
+
+/// Why Kubernetes will not bind `claim` to the PV that was made again for it.
+pub fn misfit(claim: &PersistentVolumeClaim, pv: &PersistentVolume) -> Option<String> {
+    Reservation::of(pv)?;
+    let (wants, has) = (claim.spec.as_ref()?, pv.spec.as_ref()?);
+    let is_block = |mode: &Option<String>| mode.as_deref() == Some("Block");
+    let has_mode = |mode: &String| has.access_modes.iter().flatten().any(|it| it == mode);
+    let what = if objects::requested(claim) > objects::storage(has.capacity.as_ref()) {
+        "a larger size"
+    } else if !wants.access_modes.iter().flatten().all(has_mode) {
+        "another access mode"
+    } else if is_block(&wants.volume_mode) != is_block(&has.volume_mode) {
+        "another volume mode"
+    } else {
+        return None;
+    };
+    Some(format!(
+        "it asks for {what} than the PV {}, which has its data; make the claim again with {}, or delete that PV to get an empty volume",
+        pv.name_any(),
+        terms(pv)?
+    ))
+}
+
+/// What a claim may ask for, if it is to be bound to `pv`.
+fn terms(pv: &PersistentVolume) -> Option<String> {
+    let spec = pv.spec.as_ref()?;
+    let size = &spec.capacity.as_ref()?.get("storage")?.0;
+    let access = spec.access_modes.as_deref().unwrap_or_default().join(" or ");
+    let mode = spec.volume_mode.as_deref().unwrap_or("Filesystem");
+    Some(format!("at most {size}, access mode {access} and volume mode {mode}"))
 }
 
 impl Executor<'_> {
@@ -46,7 +99,8 @@ impl Executor<'_> {
         let claim = Claim { uid: String::new(), ..claim.clone() };
         let pv = objects::persistent_volume(&volume, &claim, "Retain", pool, self.driver.node());
         let mut pv: PersistentVolume = serde_json::from_value(pv)?;
-        pv.annotations_mut().insert(NAMESPACE_UID.into(), tracking.namespace_uid.clone());
+        let namespace = format!("{}/{}", claim.namespace, tracking.namespace_uid);
+        pv.annotations_mut().insert(NAMESPACE.into(), namespace);
         api::request(self.volumes().await?.create(&PostParams::default(), &pv)).await?;
 
         let message = format!(
@@ -65,35 +119,69 @@ impl Executor<'_> {
         if self.namespace_uid(namespace).await?.as_ref() == Some(namespace_uid) {
             return Ok(());
         }
+        let name = pv.name.as_deref().unwrap_or_default();
+        if let Some(why) = self.driver.config().deletion_hold() {
+            anyhow::bail!(
+                "the namespace {namespace} has gone, and the PV {name} is not deleted, because of this: {why}"
+            );
+        }
+        // A full pool must not keep the PV on offer.
+        let recorded = self.disown(&VolumeId::for_name(name)).await;
         let (uid, resource_version) = (pv.uid.clone(), pv.resource_version.clone());
         let unchanged =
             DeleteParams::default().preconditions(Preconditions { uid, resource_version });
-        let name = pv.name.as_deref().unwrap_or_default();
         ignore_not_found(api::request(self.volumes().await?.delete(name, &unchanged)).await)?;
         let message =
             format!("deleted the PV {name} and kept its data: the namespace {namespace} has gone");
         self.driver.reporter().changed("withdraw", "namespace-deleted", name, message);
-        Ok(())
+        Ok(recorded?)
     }
 
     /// Fails while a volume with no PV is tracked for a claim of this name. That lasts until
-    /// [`Self::track_volumes`] has made the PV again, or has found that it must not.
-    pub(super) async fn check_no_volume_is_lost(self, new: &Claim, pvs: &PvStates) -> Result<()> {
-        let (new, pvs) = (new.clone(), PvStates::clone(pvs));
-        let check = move |pools: &Pools| {
-            let without_pv = pools.ids()?.into_iter().filter(|id| !pvs.contains_key(id));
-            let is_namesake = |old: &Claim| old.namespace == new.namespace && old.name == new.name;
-            let lost = without_pv.filter_map(|id| pools.find(&id).ok()?).find(|volume| {
-                volume.record.tracking.is_some()
-                    && volume.record.claim.as_ref().is_some_and(is_namesake)
-            });
-            lost.map_or(Ok(()), |volume| {
-                Err(Error::Blocked(format!(
-                    "the volume {} may hold its data, so it waits until the daemon has checked for a restore of etcd",
-                    volume.id
-                )))
-            })
+    /// [`Self::track_volumes`] has settled the volume or, if it is held, until a person has chosen.
+    pub(super) async fn check_no_volume_is_lost(
+        self,
+        new: &Claim,
+        pvs: &PvStates,
+    ) -> anyhow::Result<()> {
+        let (claim, pvs) = (new.clone(), PvStates::clone(pvs));
+        let lost = self.driver.read(move |pools| lost_volumes(pools, &claim, &pvs)).await;
+        let unreadable = |error| {
+            Error::Blocked(format!("a volume that may hold its data cannot be read: {error}"))
         };
-        self.driver.read(check).await
+        for Volume { id, record, .. } in lost.map_err(unreadable)? {
+            let recover = format!("`csi-plugin recover {id} | kubectl apply -f -`");
+            let Claim { namespace, name, .. } = new;
+            let why = if record.tracking.is_some_and(|it| it.held) {
+                let claim = self.get_claim(namespace, name).await?.unwrap_or_default();
+                if claim.annotations().get(IGNORE_VOLUME).is_some_and(|it| it == id.as_str()) {
+                    self.untrack(&id).await?;
+                    continue;
+                }
+                format!(
+                    "a restore of etcd has lost the PV of its volume {id}. To use that data, run {recover} on the node. \
+                     For an empty volume, run `kubectl annotate --overwrite -n {namespace} pvc {name} {IGNORE_VOLUME}={id}`"
+                )
+            } else {
+                format!(
+                    "the volume {id} may hold its data, so it waits until the daemon has checked for a restore of etcd. \
+                     If that check needs `csi-plugin setup`, first run {recover} on the node, or the claim may get an empty volume"
+                )
+            };
+            return Err(Error::Blocked(why).into());
+        }
+        Ok(())
     }
+}
+
+/// The volumes that have no PV, and are tracked for a claim with the name of `new`.
+fn lost_volumes(pools: &Pools, new: &Claim, pvs: &PvStates) -> Result<Vec<Volume>> {
+    let is_namesake = |old: &Claim| old.namespace == new.namespace && old.name == new.name;
+    let mut lost = Vec::new();
+    for id in pools.ids()?.iter().filter(|id| !pvs.contains_key(id)) {
+        lost.extend(pools.find_unless_damaged(id)?.filter(|Volume { record, .. }| {
+            record.tracking.is_some() && record.claim.as_ref().is_some_and(is_namesake)
+        }));
+    }
+    Ok(lost)
 }

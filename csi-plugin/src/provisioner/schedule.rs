@@ -121,6 +121,7 @@ impl Schedule {
             _ if result.is_err() => entry.backoff.pause(),
             Task::PublishCapacity(it) if it.state != CapacityState::Missing => REFRESH_INTERVAL,
             Task::RejectClaim { .. } => REFRESH_INTERVAL,
+            Task::CheckReservation(_) => entry.backoff.pause().max(WATCH_DELAY),
             _ => WATCH_DELAY,
         };
         entry.not_before = Some(now + pause);
@@ -148,6 +149,7 @@ impl Schedule {
 mod tests {
     use super::*;
     use crate::provisioner::capacity::Capacity;
+    use crate::provisioner::reserve::Reservation;
 
     fn publish_capacity(class: &str, bytes: u64) -> Task {
         Task::PublishCapacity(Capacity {
@@ -226,6 +228,19 @@ mod tests {
                 .len(),
             1
         );
+    }
+
+    #[test]
+    fn a_reservation_that_still_waits_is_checked_less_and_less_often() {
+        let (mut schedule, now) = (Schedule::default(), Instant::now());
+        let task = || {
+            let (pv, namespace, namespace_uid) = Default::default();
+            Task::CheckReservation(Reservation { pv, namespace, namespace_uid })
+        };
+        schedule.admit(vec![task()], 5, now);
+        (0..20).for_each(|_| schedule.finish(&task(), Ok(()), now));
+        assert!(schedule.admit(vec![task()], 5, now + MAX_BACKOFF / 3).is_empty());
+        assert_eq!(schedule.admit(vec![task()], 5, now + MAX_BACKOFF).len(), 1);
     }
 
     #[test]

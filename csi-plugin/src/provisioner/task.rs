@@ -15,6 +15,8 @@ pub enum Task {
     Provision { claim: ObjectReference, new_volume: Box<NewVolume>, policy: String, pvs: PvStates },
     /// Says why the claim will wait until a person changes something.
     RejectClaim { claim: ObjectReference, reason: &'static str, why: String },
+    /// Says why a claim does not fit its PV. It always fails, so that the problem stays open.
+    HoldClaim(ObjectReference, String),
     /// Grows a volume to its claim's request.
     Grow { claim: ObjectReference, pv: String, id: VolumeId, size: u64 },
     /// Compares the PV with its volume's record, and records what is new.
@@ -54,6 +56,7 @@ impl Task {
         match self {
             Self::Provision { claim, .. }
             | Self::Grow { claim, .. }
+            | Self::HoldClaim(claim, _)
             | Self::RejectClaim { claim, .. } => claim.uid.clone().unwrap_or_default(),
             Self::SyncRecord(pv)
             | Self::Reclaim(pv)
@@ -81,9 +84,9 @@ impl Task {
             Self::ResolveProvisional(..) => Goal::Named("resolve"),
             Self::TrackVolumes { .. } => Goal::Named("track"),
             Self::CheckReservation(it) => Goal::Message(name_of(&it.pv)),
-            Self::RejectClaim { why, .. } | Self::HoldDeletion(_, why) => {
-                Goal::Message(why.clone())
-            }
+            Self::RejectClaim { why, .. }
+            | Self::HoldClaim(_, why)
+            | Self::HoldDeletion(_, why) => Goal::Message(why.clone()),
             Self::Grow { size, .. } => Goal::Size(*size),
             Self::PublishCapacity(it) if it.state == CapacityState::Missing => {
                 Goal::Named("publish")

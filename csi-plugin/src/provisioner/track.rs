@@ -1,6 +1,8 @@
 //! The task that keeps the records' [`Tracking`] and the node's count up to date, and that finds the
 //! volumes whose PV is lost. [`super::lost`] has the rules.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
 use common::api;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::api::{Patch, PatchParams};
@@ -8,30 +10,36 @@ use kube::{Api, ResourceExt};
 use serde_json::json;
 
 use super::executor::Executor;
-use super::lost::{self, Counter, Evidence, PvState, PvStates};
+use super::lost::{self, Counter, Evidence, PvState, PvStates, Verdict};
 use crate::error::Result;
 use crate::names::NAMESPACE;
-use crate::pool::{Claim, Pool, Pools, Record, Tracking, VolumeId};
+use crate::pool::{Claim, Pool, Pools, Record, Tracking, Volume, VolumeId};
 use crate::stop_mark;
 
-/// The key of the count in the ConfigMap.
+/// The keys in the ConfigMap.
 const COUNT: &str = "count";
+const RAISED_FOR: &str = "raisedFor";
+
+/// A bound volume that is to be tracked.
+#[derive(Hash)]
+struct Untracked<'a> {
+    id: &'a VolumeId,
+    claim_uid: &'a str,
+    namespace_uid: String,
+}
 
 impl Executor<'_> {
     pub(super) async fn track_volumes(self, pvs: &PvStates) -> anyhow::Result<()> {
-        let counter = self.get_counter().await;
-        if counter.as_ref().is_err_and(|error| error.code() != Some(404)) {
-            return Ok(counter.map(drop)?);
-        }
+        let counter = self.get_counter().await?;
         let config = self.driver.config().clone();
-        let read = move |pools: &Pools| Ok((all_records(pools)?, stop_mark::is_set(&config)?));
-        let (records, was_stopped) = self.driver.read(read).await?;
+        let read = move |pools: &Pools| Ok((all_volumes(pools)?, stop_mark::is_set(&config)?));
+        let (volumes, was_stopped) = self.driver.read(read).await?;
 
         // Raising the count wipes out the sign of a restore, so every volume is settled first. One
         // that fails does not hold up the others.
         let mut settled = Ok(());
-        for (id, record) in &records {
-            let result = self.settle(id, record, pvs.get(id), counter.as_ref().ok(), was_stopped);
+        for Volume { id, record, .. } in &volumes {
+            let result = self.settle(id, record, pvs.get(id), counter.as_ref(), was_stopped);
             settled = settled.and(result.await);
         }
         settled?;
@@ -40,30 +48,31 @@ impl Executor<'_> {
             self.driver.read(move |_| Ok(stop_mark::clear(&config)?)).await?;
         }
 
-        let counter = counter?;
-        let is_current = |tracking: &&Tracking| tracking.counter_uid == counter.uid;
-        let untracked = records.iter().filter_map(|(id, record)| {
-            let PvState::Bound { claim_uid } = pvs.get(id)? else { return None };
-            let is_tracked = record.tracking.as_ref().filter(is_current).is_some();
-            Some((id, live_claim(record, claim_uid).filter(|_| !is_tracked)?))
-        });
-        let untracked: Vec<_> = untracked.collect();
-        let tracked = records.iter().filter_map(|(_, record)| record.tracking.as_ref());
-        let highest = tracked.filter(is_current).fold(counter.count, |max, it| max.max(it.count));
-        if untracked.is_empty() && highest == counter.count {
-            return Ok(());
+        let Some(mut counter) = counter else {
+            let message = format!("there is no ConfigMap {NAMESPACE}/{}", self.counter_name());
+            return Err(api::Error::Refused { code: 404, message }.into());
+        };
+        let untracked = self.find_untracked(&volumes, pvs, &counter).await?;
+        let tracked = volumes.iter().filter_map(|volume| volume.record.tracking.as_ref());
+        let ahead = tracked.filter(|it| counter.is_behind(it)).map(|it| it.count).max();
+        // If these records could not be written last time, the count that was raised for them will do.
+        let batch = BuildHasherDefault::<DefaultHasher>::default().hash_one(&untracked).to_string();
+        let is_new_batch = !untracked.is_empty() && batch != counter.raised_for;
+        if ahead.is_some() || is_new_batch {
+            // The cluster comes first. A record that was ahead of it would look like a restore.
+            counter.count = ahead.unwrap_or(counter.count).saturating_add(1);
+            counter.raised_for = batch;
+            self.save_counter(&counter).await?;
         }
-        // The cluster comes first. A record that was ahead of it would look like a restore.
-        let counter = Counter { count: highest.saturating_add(1), ..counter.clone() };
-        self.save_counter(&counter).await?;
-        for (id, claim) in untracked {
-            self.track(id, claim, &counter).await?;
+        let mut saved = Ok(());
+        for volume in untracked {
+            saved = saved.and(self.track(volume, &counter).await);
         }
-        Ok(())
+        Ok(saved?)
     }
 
-    /// Makes a tracked volume's PV again if it is lost. If it has gone in any other way, this ends the
-    /// tracking, so that no later restore brings it back.
+    /// Makes a tracked volume's PV again if it is lost, or holds the volume if that is in doubt. If the
+    /// PV has gone in any other way, this ends the tracking, so that no later restore brings it back.
     async fn settle(
         self,
         id: &VolumeId,
@@ -79,58 +88,120 @@ impl Executor<'_> {
             return Ok(self.untrack(id).await?);
         }
         // The watch may lag, or may still show the cluster as it was before a restore.
-        let is_seen = pv.is_some() && !counter.is_some_and(|it| it.is_behind(tracking));
-        if is_seen || self.get_pv(id.as_str()).await?.is_some() {
+        let may_be_lost = pv.is_none() || counter.is_some_and(|it| it.is_behind(tracking));
+        if !may_be_lost || self.get_pv(id.as_str()).await?.is_some() {
             return Ok(());
         }
         let namespace_uid = self.namespace_uid(&claim.namespace).await?;
         let evidence = Evidence { counter, namespace_uid: namespace_uid.as_deref(), was_stopped };
-        let Some(why) = lost::doubt(record, tracking, &evidence) else {
-            return self.make_pv_again(id).await;
+        let (saved, why) = match lost::verdict(record, tracking, &evidence) {
+            Verdict::Lost => return self.make_pv_again(id).await,
+            Verdict::InDoubt if tracking.held => return Ok(()),
+            Verdict::InDoubt => (self.hold(id).await, "its claim may have been deleted unseen"),
+            Verdict::Deleted => (self.untrack(id).await, "it was deleted"),
+            Verdict::NamespaceGone => (self.disown(id).await, "its claim's namespace has gone"),
+            Verdict::OtherCluster => (self.untrack(id).await, "this may be another cluster"),
         };
-        self.untrack(id).await?;
+        saved?;
         tracing::info!("the PV {id} is not made again, because {why}");
         Ok(())
     }
 
-    async fn track(self, id: &VolumeId, claim: &Claim, counter: &Counter) -> anyhow::Result<()> {
-        let Some(namespace_uid) = self.namespace_uid(&claim.namespace).await? else {
-            return Ok(());
-        };
-        // The claim is read second. If it is still there, that namespace was its own.
-        let found = self.get_claim(&claim.namespace, &claim.name).await?;
-        let found = found.filter(|it| it.metadata.deletion_timestamp.is_none());
-        let Some(claim_uid) = found.and_then(|it| it.metadata.uid) else { return Ok(()) };
-        let (counter_uid, count) = (counter.uid.clone(), counter.count);
-        let save = move |pool: &Pool, id: &VolumeId| match pool.find(id)? {
-            Some(volume) if live_claim(&volume.record, &claim_uid).is_some() => {
-                let tracking = Some(Tracking { namespace_uid, counter_uid, count });
-                Ok(volume.folder.save(&Record { tracking, ..volume.record })?)
+    async fn find_untracked<'v>(
+        self,
+        volumes: &'v [Volume],
+        pvs: &PvStates,
+        counter: &Counter,
+    ) -> Result<Vec<Untracked<'v>>, api::Error> {
+        let is_current = |it: &Tracking| it.counter_uid == counter.uid && !it.held;
+        let bound = volumes.iter().filter_map(|Volume { id, record, .. }| {
+            let PvState::Bound { claim_uid } = pvs.get(id)? else { return None };
+            let is_tracked = record.tracking.as_ref().is_some_and(is_current);
+            Some((id, live_claim(record, claim_uid).filter(|_| !is_tracked)?))
+        });
+        let (known_ephemeral, mut untracked) = (self.ephemeral_claims.take(), Vec::new());
+        for (id, claim) in bound {
+            if known_ephemeral.contains(&claim.uid) {
+                self.ephemeral_claims.borrow_mut().insert(claim.uid.clone());
+                continue;
             }
-            _ => Ok(()),
-        };
-        Ok(self.driver.change(id, save).await?)
+            let Some(namespace_uid) = self.namespace_uid(&claim.namespace).await? else { continue };
+            // The claim is read second. If it is still there, that namespace was its own.
+            let Some(found) = self.get_claim(&claim.namespace, &claim.name).await? else {
+                continue;
+            };
+            if found.owner_references().iter().any(|owner| owner.kind == "Pod") {
+                self.ephemeral_claims.borrow_mut().insert(claim.uid.clone());
+            } else if found.metadata.uid.as_ref() == Some(&claim.uid)
+                && found.metadata.deletion_timestamp.is_none()
+            {
+                untracked.push(Untracked { id, claim_uid: &claim.uid, namespace_uid });
+            }
+        }
+        Ok(untracked)
     }
 
-    async fn untrack(self, id: &VolumeId) -> Result<()> {
-        let save = |pool: &Pool, id: &VolumeId| match pool.find(id)? {
-            Some(volume) => Ok(volume.folder.save(&Record { tracking: None, ..volume.record })?),
-            None => Ok(()),
+    async fn track(self, volume: Untracked<'_>, counter: &Counter) -> Result<()> {
+        let Untracked { id, claim_uid, namespace_uid } = volume;
+        let (claim_uid, counter_uid) = (claim_uid.to_owned(), counter.uid.clone());
+        let tracking = Tracking { namespace_uid, counter_uid, count: counter.count, held: false };
+        let edit = move |record: &mut Record| {
+            if live_claim(record, &claim_uid).is_some() {
+                record.tracking = Some(tracking);
+            }
+        };
+        self.edit_record(id, edit).await
+    }
+
+    async fn hold(self, id: &VolumeId) -> Result<()> {
+        self.edit_record(id, |record| record.tracking.iter_mut().for_each(|it| it.held = true))
+            .await
+    }
+
+    pub(super) async fn untrack(self, id: &VolumeId) -> Result<()> {
+        self.edit_record(id, |record| record.tracking = None).await
+    }
+
+    /// Records that the claim has gone with its namespace. A later namespace of that name may be
+    /// somebody else's, so `recover --all` must leave the volume out.
+    pub(super) async fn disown(self, id: &VolumeId) -> Result<()> {
+        self.edit_record(id, |it| (it.tracking, it.history.released) = (None, true)).await
+    }
+
+    async fn edit_record(
+        self,
+        id: &VolumeId,
+        edit: impl FnOnce(&mut Record) + Send + 'static,
+    ) -> Result<()> {
+        let save = |pool: &Pool, id: &VolumeId| {
+            let Some(volume) = pool.find(id)? else { return Ok(()) };
+            let mut record = volume.record.clone();
+            edit(&mut record);
+            if record != volume.record {
+                volume.folder.save(&record)?;
+            }
+            Ok(())
         };
         self.driver.change(id, save).await
     }
 
-    async fn get_counter(self) -> Result<Counter, api::Error> {
-        let map = api::request(self.config_maps().await?.get(&self.counter_name())).await?;
-        let count = map.data.as_ref().and_then(|data| data.get(COUNT)?.parse().ok()).unwrap_or(0);
-        let (uid, resource_version) = (map.uid().unwrap_or_default(), map.resource_version());
-        Ok(Counter { uid, resource_version, count })
+    async fn get_counter(self) -> Result<Option<Counter>, api::Error> {
+        let map = api::request(self.config_maps().await?.get_opt(&self.counter_name())).await?;
+        Ok(map.map(|map| {
+            let value = |key: &str| map.data.as_ref()?.get(key).cloned();
+            Counter {
+                uid: map.uid().unwrap_or_default(),
+                resource_version: map.resource_version(),
+                count: value(COUNT).and_then(|it| it.parse().ok()).unwrap_or(0),
+                raised_for: value(RAISED_FOR).unwrap_or_default(),
+            }
+        }))
     }
 
     async fn save_counter(self, counter: &Counter) -> Result<(), api::Error> {
         let patch = Patch::Merge(json!({
             "metadata": {"uid": counter.uid, "resourceVersion": counter.resource_version},
-            "data": {COUNT: counter.count.to_string()},
+            "data": {COUNT: counter.count.to_string(), RAISED_FOR: counter.raised_for},
         }));
         let (maps, name) = (self.config_maps().await?, self.counter_name());
         api::request(maps.patch(&name, &PatchParams::default(), &patch)).await.map(drop)
@@ -145,11 +216,10 @@ impl Executor<'_> {
     }
 }
 
-/// It fails while any pool is unavailable, because that pool may have a volume whose PV is lost.
-fn all_records(pools: &Pools) -> Result<Vec<(VolumeId, Record)>> {
+/// It fails while a pool or a volume cannot be read, because that may hide a volume whose PV is lost.
+fn all_volumes(pools: &Pools) -> Result<Vec<Volume>> {
     pools.main()?.check_others_are_available()?;
-    let volumes = pools.ids()?.into_iter().filter_map(|id| pools.find(&id).ok()?);
-    Ok(volumes.map(|volume| (volume.id, volume.record)).collect())
+    pools.ids()?.iter().filter_map(|id| pools.find_unless_damaged(id).transpose()).collect()
 }
 
 /// The record's claim, if it has this UID and is not known to be deleted.

@@ -134,6 +134,8 @@ fn bring_back_later_volumes(namespace: &Namespace<'_>, later: &[String; 3]) -> R
         spec["claimRef"]["name"] == "removed" && spec["persistentVolumeReclaimPolicy"] == "Retain",
         "{spec}"
     );
+    let waits = format!("The PV {removed} was made again after a restore of etcd, and waits");
+    lab.try_sh("csi-plugin status")?.expect(3, &waits)?;
     namespace.await_ready(1)?;
     ensure!(volume_of(namespace, "reapplied")? == *reapplied, "the claim got another volume");
     ensure!(namespace.exec("reapplied", "cat /data/file")? == "newer");

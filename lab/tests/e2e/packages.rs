@@ -100,6 +100,12 @@ fn each_installs_alone_upgrades_under_load_and_erases(namespace: &Namespace<'_>)
         }
         is_undisturbed()?;
 
+        if daemon == "csi-plugin" {
+            // The record is written once more, a few seconds after its volume is bound.
+            let is_tracked =
+                format!("grep -q namespaceUid {}/live/*/volume.json", crate::claims::POOL);
+            wait::until("the volume is tracked", || lab.sh(&is_tracked))?;
+        }
         let data = "find /var/lib/relight -type f -printf '%p %i %s\\n' | sort";
         let kept = lab.sh(data)?;
         lab.sh(&format!("{erase} relight-{daemon}; {is_off}; test ! -e /usr/bin/{daemon}"))?;

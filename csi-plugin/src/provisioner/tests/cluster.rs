@@ -75,8 +75,12 @@ impl Cluster {
     /// Runs the task, and polls the store in place of a watch.
     pub async fn execute(&self, task: &Task) -> Result<(), String> {
         let barrier = WatchBarrier::default();
-        let executor =
-            Executor { driver: &self.driver, credential: &self.credential, barrier: &barrier };
+        let executor = Executor {
+            driver: &self.driver,
+            credential: &self.credential,
+            barrier: &barrier,
+            ephemeral_claims: &Default::default(),
+        };
         let watch = async {
             loop {
                 tokio::time::sleep(Duration::from_millis(1)).await;

@@ -3,7 +3,8 @@
 use std::fs;
 
 use super::*;
-use crate::pool::Record;
+use crate::driver::Driver;
+use crate::pool::{PoolConfig, Record};
 use crate::provisioner::act;
 use crate::{recover, stop_mark};
 
@@ -55,6 +56,17 @@ impl Cluster {
         self.store().put(claim("first", "2"));
         self.reconcile().await.unwrap();
         assert_eq!(self.pvs()[0].metadata.name.as_deref(), Some("pvc-2"));
+    }
+
+    async fn with_reserved_pv() -> Self {
+        let (cluster, backup) = Self::with_tracked_volume().await;
+        cluster.restore(&backup);
+        cluster.track().await.unwrap();
+        cluster
+    }
+
+    fn in_volume(&self, name: &str) -> std::path::PathBuf {
+        self.folder.path().join("pool/live").join(PV).join(name)
     }
 
     async fn recover_all(&self) -> (Vec<VolumeId>, String) {
@@ -142,6 +154,8 @@ async fn nothing_is_bound_in_another_namespace_or_cluster() {
         let (cluster, mut backup) = Cluster::with_tracked_volume().await;
         backup.get_mut(replaced).unwrap()["metadata"]["uid"] = "another".into();
         cluster.restore(&backup);
+        cluster.track().await.unwrap();
+        assert_eq!(cluster.recover_all().await.0.len(), usize::from(replaced == COUNTER));
         cluster.assert_not_made_again().await;
     }
 }
@@ -154,8 +168,10 @@ async fn a_pv_that_waits_for_its_claim_goes_with_its_namespace_and_the_data_stay
         cluster.track().await.unwrap();
         cluster.assert_reserved();
     }
+    assert!(cluster.problems().await.contains("waits for the claim n/first"));
     cluster.terminate("n");
     cluster.track().await.unwrap();
+    assert!(cluster.recover_all().await.1.contains("its namespace has gone"));
     cluster.assert_not_made_again().await;
 }
 
@@ -230,4 +246,125 @@ async fn recover_all_takes_each_volume_without_a_pv_unless_it_was_deleted_or_is_
     let (chosen, left_out) = cluster.recover_all().await;
     assert!(chosen.is_empty() && left_out.contains("its claim was deleted"), "{left_out}");
     assert!(left_out.contains("The volume copy is left out."), "{left_out}");
+}
+
+#[tokio::test]
+async fn after_a_stop_the_claim_waits_until_a_person_has_chosen() {
+    for wants_data in [true, false] {
+        let (cluster, backup) = Cluster::with_tracked_volume().await;
+        stop_mark::set(cluster.driver.config()).unwrap();
+        cluster.restore(&backup);
+        cluster.store().put(claim("first", "2"));
+        for _ in 0..3 {
+            cluster.track().await.unwrap();
+            let why = cluster.reconcile().await.unwrap_err();
+            assert!(why.contains("recover pvc-1") && why.contains("ignore-volume=pvc-1"), "{why}");
+            assert!(cluster.pvs().is_empty());
+        }
+        if wants_data {
+            let mut pv = Cluster::with_reserved_pv().await.backup()[PV].clone();
+            pv["metadata"]["uid"] = "recovered".into();
+            cluster.store().put(pv);
+            cluster.bind("first", "2");
+            cluster.reconcile().await.unwrap();
+            cluster.track().await.unwrap();
+            assert!(!cluster.record().await.tracking.unwrap().held);
+        } else {
+            let annotations = json!({"relight.dev/ignore-volume": PV});
+            cluster.patch("first", json!({"metadata": {"annotations": annotations}}));
+            cluster.reconcile().await.unwrap();
+            assert_eq!(cluster.pvs()[0].metadata.name.as_deref(), Some("pvc-2"));
+            assert!(cluster.has_data() && cluster.record().await.tracking.is_none());
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_pv_is_not_withdrawn_in_a_dry_run_or_once_it_points_at_another_namespace() {
+    let mut cluster = Cluster::with_reserved_pv().await;
+    cluster.terminate("n");
+    cluster.patch(PV, json!({"spec": {"claimRef": {"namespace": "other"}}}));
+    cluster.track().await.unwrap();
+    cluster.assert_reserved();
+
+    cluster.patch(PV, json!({"spec": {"claimRef": {"namespace": "n"}}}));
+    let config = PoolConfig { dry_run: true, ..cluster.driver.config().clone() };
+    cluster.driver = Driver::new("here".into(), config);
+    assert!(cluster.track().await.unwrap_err().contains("dry run"));
+    cluster.assert_reserved();
+}
+
+#[tokio::test]
+async fn a_claim_that_does_not_fit_its_pv_is_told_why() {
+    let cluster = Cluster::with_reserved_pv().await;
+    for (spec, words) in [
+        (json!({"resources": {"requests": {"storage": "1Gi"}}}), "a larger size"),
+        (json!({"accessModes": ["ReadWriteOncePod"]}), "another access mode"),
+        (json!({"volumeMode": "Block"}), "another volume mode"),
+    ] {
+        cluster.store().put(claim("first", "2"));
+        cluster.reconcile().await.unwrap();
+        cluster.patch("first", json!({"spec": spec}));
+        assert!(cluster.reconcile().await.unwrap_err().contains(words));
+    }
+}
+
+#[tokio::test]
+async fn a_claim_that_a_pod_owns_is_not_tracked() {
+    let cluster = Cluster::with_volume().await;
+    cluster.store().put(object("Namespace", "n", "namespace"));
+    cluster.store().put(object("ConfigMap", COUNTER, "counter"));
+    let owner = json!({"apiVersion": "v1", "kind": "Pod", "name": "p", "uid": "p"});
+    cluster.patch("first", json!({"metadata": {"ownerReferences": [owner]}}));
+    let before = cluster.backup();
+    cluster.track().await.unwrap();
+    assert!(cluster.record().await.tracking.is_none() && cluster.backup() == before);
+}
+
+#[tokio::test]
+async fn a_record_that_cannot_be_written_holds_up_no_other_and_raises_the_count_no_further() {
+    let cluster = Cluster::with_volume().await;
+    cluster.store().put(object("Namespace", "n", "namespace"));
+    cluster.store().put(object("ConfigMap", COUNTER, "counter"));
+    cluster.store().put(claim("second", "2"));
+    cluster.reconcile().await.unwrap();
+    cluster.patch("pvc-2", json!({"status": {"phase": "Bound"}}));
+    let temporary = cluster.in_volume(".volume.json.new");
+    fs::create_dir(&temporary).unwrap();
+    for _ in 0..5 {
+        cluster.track().await.unwrap_err();
+    }
+    assert_eq!(cluster.backup()[COUNTER]["data"]["count"], "2");
+    let second = fs::read_to_string(cluster.in_volume("../pvc-2/volume.json")).unwrap();
+    assert!(second.contains("namespaceUid"));
+
+    // A power cut in the middle of the write leaves this file, and the next pass replaces it.
+    fs::remove_dir(&temporary).unwrap();
+    fs::write(&temporary, "{").unwrap();
+    cluster.track().await.unwrap();
+    assert!(cluster.record().await.tracking.unwrap().count == 2 && !temporary.exists());
+}
+
+#[tokio::test]
+async fn a_volume_that_cannot_be_read_blocks_new_ones_unless_its_record_is_damaged() {
+    let (cluster, backup) = Cluster::with_tracked_volume().await;
+    cluster.restore(&backup);
+    cluster.store().put(claim("first", "2"));
+    fs::create_dir(cluster.in_volume("moved-to")).unwrap();
+    cluster.track().await.unwrap_err();
+    assert!(cluster.reconcile().await.unwrap_err().contains("cannot be read"));
+    assert!(cluster.backup()["first"]["metadata"]["annotations"][objects::SELECTED_NODE] == "here");
+
+    fs::write(cluster.in_volume("volume.json"), "").unwrap();
+    cluster.assert_not_made_again().await;
+}
+
+#[tokio::test]
+async fn with_a_backup_from_before_setup_the_claim_is_told_to_recover_first() {
+    let (cluster, backup) = Cluster::with_tracked_volume().await;
+    cluster.restore(&backup);
+    cluster.store().forbidden = Some(COUNTER);
+    cluster.store().put(claim("first", "2"));
+    cluster.track().await.unwrap_err();
+    assert!(cluster.reconcile().await.unwrap_err().contains("first run `csi-plugin recover pvc-1"));
 }
