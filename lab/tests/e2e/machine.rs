@@ -50,10 +50,9 @@ fn a_boot_can_be_cut_and_the_clock_set_back(lab: &Lab) -> Result<()> {
     lab.sh("sync -f /")?;
     lab.cut()?;
     lab.cut_in_boot("systemd-remount-fs.service", Duration::ZERO)?;
-    lab.boot_in_the_past(BEHIND, &[CLOCK_GUARD])?;
-    // Without clock-guard, the dead sandboxes look newer than the new ones.
-    lab.await_log("runtime-recovery", "a dead sandbox of the pod kube-system/etcd-")?;
-    wait::until("etcd runs", || lab.sh("curl -fs http://127.0.0.1:2381/health"))?;
+    lab.boot_in_the_past(BEHIND, &["kubelet", CLOCK_GUARD])?;
+    // The folder stands in for the kubelet, which makes it when it starts.
+    lab.sh("mkdir /sys/fs/cgroup/kubepods")?;
     lab.try_sh("clock-guard run --once")?.expect(3, "ClockBehind")?;
     let (before, behind, after) = (host_clock()?, clock(lab)?, host_clock()?);
     ensure!(
