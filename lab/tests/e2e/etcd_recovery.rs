@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use relight_lab::wait;
 
-use crate::lone_containerd::Process;
+use crate::lone::Process;
 use crate::lone_etcd::{Etcd, with_etcd};
 
 crate::runner::tests! {
@@ -237,7 +237,7 @@ fn other_members_other_nodes_and_a_reset_forbid_a_repair() -> Result<()> {
     const BOTH: &str = "garble $db; garble $(wal)";
     with_etcd(|it| {
         let service = serve(it, "")?;
-        it.sh(&format!("kill {}", service.0.id()))?;
+        it.sh(&format!("kill {}", service.id()))?;
         wait::until("it has stopped", || it.sh("grep 'isCurrent.*false' relight/*/cluster.json"))?;
         refuses(it, BOTH, "nothing proves that etcd has only this member")?;
 
@@ -326,14 +326,14 @@ fn a_crash_loop_is_ended_and_a_killed_repair_or_snapshot_leaves_nothing_half_mad
         let repair = it.spawn(ONCE, "once.log")?;
         it.sh(&format!(
             "until [ -e var/lib/etcd/relight-restore ]; do :; done; kill -STOP {}",
-            repair.0.id()
+            repair.id()
         ))?;
         let mut early = it.launch()?;
         wait::until("etcd has opened it", || {
-            it.sh(&format!("ls -l /proc/{}/fd | grep snap/db", early.0.id()))
+            it.sh(&format!("ls -l /proc/{}/fd | grep snap/db", early.id()))
         })?;
-        it.sh(&format!("kill -CONT {}", repair.0.id()))?;
-        wait::until("it is ended", || early.0.try_wait()?.context("it runs")).map(drop)
+        it.sh(&format!("kill -CONT {}", repair.id()))?;
+        wait::until("it is ended", || early.has_ended()?.then_some(()).context("it runs")).map(drop)
     })
 }
 

@@ -1,14 +1,12 @@
-//! A real etcd with no node around it, set up by the real kubeadm. It has a network of its own, and all its
-//! files are on a tmpfs that only it and the test's scripts see.
+//! A real etcd with no node around it, set up by the real kubeadm.
 
-use std::process::{Command, Stdio};
+use std::ops::Deref;
+use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
-use relight_lab::command::{self, Output};
-use relight_lab::{Lab, SCRIPT, wait};
-use tempfile::TempDir;
+use anyhow::{Result, ensure};
+use relight_lab::{SCRIPT, command, wait};
 
-use crate::lone_containerd::Process;
+use crate::lone::{Place, Process};
 
 /// Every script runs in the temporary folder, and starts with this.
 const PRELUDE: &str = r#"
@@ -27,7 +25,7 @@ const PRELUDE: &str = r#"
 "#;
 
 const SETUP: &str = r#"
-    ip link set lo up; ip address add 192.0.2.10 dev lo; mkdir -p var/lib/kubelet/pki var/lib/kubelet/pods
+    ip address add 192.0.2.10 dev lo; mkdir -p var/lib/kubelet/pki var/lib/kubelet/pods
     cat >kubeadm.yaml <<END
 apiVersion: kubeadm.k8s.io/v1beta4
 kind: InitConfiguration
@@ -49,31 +47,25 @@ const ETCD: &str = "etcd $(sed -n 's/^ *- --/--/p' etc/kubernetes/manifests/etcd
 
 pub struct Etcd {
     process: Option<Process>,
-    /// It holds the namespaces.
-    holder: Process,
-    programs: String,
-    folder: TempDir,
+    place: Place,
+}
+
+impl Deref for Etcd {
+    type Target = Place;
+
+    fn deref(&self) -> &Place {
+        &self.place
+    }
 }
 
 /// Runs `test` with a new etcd, which runs and has the Node `node1`.
 pub fn with_etcd(test: impl FnOnce(&mut Etcd) -> Result<()>) -> Result<()> {
-    let folder = tempfile::tempdir()?;
-    let hold = r#"mount -t tmpfs -o size=3g none "$0"; : >"$0/mounted"; exec sleep infinity"#;
-    let holder = Command::new("unshare")
-        .args(["--mount", "--net", "sh", "-ec", hold])
-        .arg(folder.path())
-        .spawn()?;
-    let mounted = format!("/proc/{}/root{}/mounted", holder.id(), folder.path().display());
     let programs = command::run(Command::new(SCRIPT).arg("etcd-programs"), b"")?;
-    let mut etcd = Etcd { process: None, holder: Process(holder), programs, folder };
-    wait::until("the tmpfs is mounted", || Ok(fs_err::metadata(&mounted)?))?;
-    etcd.sh(SETUP)?;
+    let mut etcd = Etcd { process: None, place: Place::new(PRELUDE)? };
+    etcd.sh(&format!("ln -s {programs} bin/{SETUP}"))?;
     let started = etcd.start().and_then(|()| etcd.sh("ctl put /registry/minions/node1 node"));
-    started.and_then(|_| test(&mut etcd)).with_context(|| {
-        etcd.try_sh("grep -v -e '^ ' -e '^$' *.log | tail -n 12 | cut -c -600")
-            .map(|it| it.stdout)
-            .unwrap_or_default()
-    })
+    let result = started.and_then(|_| test(&mut etcd));
+    etcd.explain(result)
 }
 
 impl Etcd {
@@ -86,8 +78,7 @@ impl Etcd {
     pub fn start(&mut self) -> Result<()> {
         let mut process = self.launch()?;
         let has_started = wait::until("etcd answers", || {
-            let has_ended = process.0.try_wait()?.is_some();
-            if has_ended {
+            if process.has_ended()? {
                 Ok(false)
             } else {
                 self.sh("test -n \"$(ss -Htl sport = :2379)\"; ctl --command-timeout=1s get none")
@@ -101,63 +92,5 @@ impl Etcd {
 
     pub fn kill(&mut self) {
         self.process = None;
-    }
-
-    pub fn spawn(&self, line: &str, log: &str) -> Result<Process> {
-        self.run_beside(&format!("exec {line} >>{log} 2>&1"))
-    }
-
-    pub fn run_beside(&self, script: &str) -> Result<Process> {
-        Ok(Process(self.shell(script)?.stdin(Stdio::null()).spawn()?))
-    }
-
-    /// Runs `script`, in which `etcd-recovery` and `ctl` reach only this etcd. It has to succeed.
-    pub fn sh(&self, script: &str) -> Result<String> {
-        command::run(&mut self.shell(script)?, b"")
-    }
-
-    pub fn try_sh(&self, script: &str) -> Result<Output> {
-        command::attempt(&mut self.shell(script)?, b"")
-    }
-
-    /// Fails unless `script` prints `expected`.
-    pub fn prints(&self, script: &str, expected: &str) -> Result<()> {
-        let found = self.sh(script)?;
-        ensure!(found == expected, "`{script}` printed:\n{found}\nand not:\n{expected}");
-        Ok(())
-    }
-
-    fn shell(&self, script: &str) -> Result<Command> {
-        let (folder, stage) = (self.folder.path(), Lab::stage()?);
-        let path = format!("{}/usr/bin:{}", stage.display(), std::env::var("PATH")?);
-        let links = format!(
-            "cd {}; [ -e bin ] || {{ mkdir bin; ln -s {} bin/; }}; PATH=$PWD/bin:$PATH:/usr/sbin",
-            folder.display(),
-            self.programs
-        );
-        let mut shell = Command::new(SCRIPT);
-        shell.args([
-            "aside",
-            "nsenter",
-            "--mount",
-            "--net",
-            "--target",
-            &self.holder.0.id().to_string(),
-        ]);
-        shell
-            .args(["sh", "-ec", &format!("{links}{PRELUDE}{script}")])
-            .env("PATH", path)
-            .env("RELIGHT_NODE_NAME", "node1");
-        for (variable, name) in [
-            ("RELIGHT_KUBERNETES_DIR", "etc/kubernetes"),
-            ("RELIGHT_KUBELET_ROOT", "var/lib/kubelet"),
-            ("RELIGHT_STATE_DIR", "relight"),
-            ("RELIGHT_STATUS_DIR", "status"),
-            ("RELIGHT_CONFIG_DIR", "settings"),
-            ("RELIGHT_KUBECONFIG", "no-kubeconfig"),
-        ] {
-            shell.env(variable, folder.join(name));
-        }
-        Ok(shell)
     }
 }

@@ -16,6 +16,7 @@ mod etcd_recovery;
 mod interface;
 mod kvm_device_plugin;
 mod lab_itself;
+mod lone;
 mod lone_containerd;
 mod lone_etcd;
 mod machine;

@@ -48,6 +48,9 @@ pub fn cuts(namespace: &Namespace<'_>) -> Result<()> {
         let verdict = if is_whole { "whole" } else { "BROKEN" };
         let layer = if is_empty { "the layer was empty" } else { "the layer was on the disk" };
         println!("  {source:?}, cut after {delay_ms} ms: {layer}; {verdict}");
+        if !is_whole {
+            println!("    see {}", lab.save_evidence(&name)?.display());
+        }
         passed += usize::from(is_whole);
         namespace.clear()?;
     }
