@@ -1,12 +1,12 @@
-//! A real containerd with no node around it. It has a mount namespace of its own, and all its files are in one
-//! temporary folder.
+//! A real containerd with no node around it.
 
-use std::process::{Child, Command, Stdio};
+use std::ops::Deref;
+use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
-use relight_lab::command::{self, Output};
-use relight_lab::{Lab, SCRIPT, wait};
-use tempfile::TempDir;
+use anyhow::{Context, Result};
+use relight_lab::{SCRIPT, command, wait};
+
+use crate::lone::{Place, Process};
 
 /// Every script runs in the temporary folder, and starts with this.
 const PRELUDE: &str = r#"
@@ -54,90 +54,39 @@ const IMAGE: &str = r#"
     tar -C oci -cf image.tar oci-layout index.json blobs
 "#;
 
-/// A process that is killed when this is dropped.
-pub struct Process(Child);
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-    }
-}
-
 pub struct Containerd {
     process: Option<Process>,
-    /// The folder with `containerd` and `ctr`.
-    programs: String,
-    folder: TempDir,
+    place: Place,
+}
+
+impl Deref for Containerd {
+    type Target = Place;
+
+    fn deref(&self) -> &Place {
+        &self.place
+    }
 }
 
 /// Runs `test` with a new containerd 1, and then with a new containerd 2. Neither has an image yet.
 pub fn with_each(test: fn(&mut Containerd) -> Result<()>) -> Result<()> {
     ["1", "2"].into_iter().try_for_each(|version| {
         let programs = command::run(Command::new(SCRIPT).args(["containerd", version]), b"")?;
-        let mut containerd = Containerd { process: None, programs, folder: tempfile::tempdir()? };
-        containerd.sh(&format!("{CONFIG}\n{IMAGE}"))?;
-        containerd.start()?;
-        test(&mut containerd).with_context(|| {
-            let logs = containerd
-                .try_sh("grep -v level=info *.log | tail -n 30")
-                .map(|it| it.stdout)
-                .unwrap_or_default();
-            format!("with containerd {version}:\n{logs}")
-        })
+        let mut containerd = Containerd { process: None, place: Place::new(PRELUDE)? };
+        containerd.sh(&format!("ln -s {programs}/* bin/\n{CONFIG}\n{IMAGE}"))?;
+        let result = containerd.start().and_then(|()| test(&mut containerd));
+        containerd.explain(result).with_context(|| format!("with containerd {version}"))
     })
 }
 
 impl Containerd {
     pub fn start(&mut self) -> Result<()> {
-        // Whatever it makes in /run, despite its settings, stays in its own namespace.
-        let script = "mount -t tmpfs none /run; exec containerd --config config.toml";
-        self.process =
-            Some(self.spawn(&format!("unshare --mount sh -ec '{script}'"), "containerd.log")?);
+        let line = "unshare --mount containerd --config config.toml";
+        self.process = Some(self.spawn(line, "containerd.log")?);
         wait::until("containerd answers", || self.sh("test -S socket; ctr version")).map(drop)
     }
 
     pub fn kill(&mut self) -> Result<()> {
         self.process = None;
         self.sh("rm -f socket").map(drop)
-    }
-
-    pub fn spawn(&self, line: &str, log: &str) -> Result<Process> {
-        Ok(Process(self.shell(&format!("exec {line} >>{log} 2>&1"))?.stdin(Stdio::null()).spawn()?))
-    }
-
-    /// Runs `script`, in which `runtime-recovery` and `ctr` reach only this containerd. It has to succeed.
-    pub fn sh(&self, script: &str) -> Result<String> {
-        command::run(&mut self.shell(script)?, b"")
-    }
-
-    pub fn try_sh(&self, script: &str) -> Result<Output> {
-        command::attempt(&mut self.shell(script)?, b"")
-    }
-
-    /// Fails unless `script` prints `expected`.
-    pub fn prints(&self, script: &str, expected: &str) -> Result<()> {
-        let found = self.sh(script)?;
-        ensure!(found == expected, "`{script}` printed:\n{found}\nand not:\n{expected}");
-        Ok(())
-    }
-
-    fn shell(&self, script: &str) -> Result<Command> {
-        let (folder, stage) = (self.folder.path(), Lab::stage()?);
-        let path =
-            format!("{}:{}/usr/bin:{}", self.programs, stage.display(), std::env::var("PATH")?);
-        let mut shell = Command::new(SCRIPT);
-        shell.args(["aside", "sh", "-ec", &format!("{PRELUDE}{script}")]);
-        shell.current_dir(folder).env("PATH", path);
-        for (variable, name) in [
-            ("RELIGHT_RUNTIME_ENDPOINT", "socket"),
-            ("RELIGHT_STATE_DIR", "relight"),
-            ("RELIGHT_STATUS_DIR", "status"),
-            ("RELIGHT_CONFIG_DIR", "settings"),
-            ("RELIGHT_KUBECONFIG", "no-kubeconfig"),
-        ] {
-            shell.env(variable, folder.join(name));
-        }
-        Ok(shell)
     }
 }

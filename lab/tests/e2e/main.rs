@@ -15,6 +15,7 @@ mod daemons;
 mod interface;
 mod kvm_device_plugin;
 mod lab_itself;
+mod lone;
 mod lone_containerd;
 mod machine;
 mod orphan_reaper;

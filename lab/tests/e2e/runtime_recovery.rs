@@ -14,6 +14,7 @@ crate::runner::tests! {
         after_a_reboot_only_layers_that_were_not_synced_are_checked,
         without_a_good_blob_nothing_changes_until_the_image_comes_again,
         a_pulled_images_lost_blobs_are_fetched_again_once_its_registry_answers,
+        on_a_nearly_full_disk_only_evident_damage_gets_a_copy,
         a_killed_repair_is_finished_by_the_next_run,
         damaged_databases_are_set_aside_and_the_images_come_back,
         databases_that_are_in_use_or_shared_are_left_alone,
@@ -174,6 +175,16 @@ END"#;
         it.try_sh(&format!(": >$blobs/$(digest <manifest); {ALL}"))?
             .expect(0, "manifest is missing or damaged")
             .map(drop)
+    })
+}
+
+fn on_a_nearly_full_disk_only_evident_damage_gets_a_copy() -> Result<()> {
+    with_each(|it| {
+        it.sh(&format!("{IMPORT}; mount -o remount,size=100m .; fallocate -l 80m filler"))?;
+        let files = it.sh(FILES)?;
+        it.try_sh(ALL)?.expect(0, "too little room for a second copy")?;
+        it.try_sh(&format!("{EMPTY_ALL}; {ALL}"))?.expect(0, "3 mended")?;
+        it.prints(FILES, &files)
     })
 }
 
