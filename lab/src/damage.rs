@@ -48,3 +48,47 @@ call("Create", call("Get", b"\x0a\x40" + old).replace(old, new))
     );
     lab.sh_with(&script, COPY)
 }
+
+/// Seeded damage to a member of etcd that is stopped.
+#[derive(Debug)]
+pub struct EtcdDamage {
+    /// It runs in the root folder of the disk.
+    pub script: String,
+    /// Such as "db: zeroed page, WAL: removed".
+    pub name: String,
+    pub harms_wal: bool,
+}
+
+impl EtcdDamage {
+    /// Harms one or more of the database, the last WAL file and, if there is one, the last `.snap` file.
+    pub fn seeded(seed: u64, has_snap: bool) -> Self {
+        const FILES: [(&str, &str); 3] =
+            [("db", "snap/db"), ("WAL", "wal/*.wal"), (".snap", "snap/*.snap")];
+        const HARMS: [(&str, &str); 4] = [
+            ("zeroed page", "overwrite </dev/zero"),
+            (
+                "garbled page",
+                "python3 -c \"import random, sys; sys.stdout.buffer.write(random.Random($page).randbytes(4096))\" | overwrite",
+            ),
+            ("cut short", "truncate -s $((page * 4096)) $file"),
+            ("removed", "rm $file"),
+        ];
+        // The WAL is mostly room that is not used yet, so only the pages up to a file's last data count.
+        let mut script = String::from(
+            r#"overwrite() { dd of=$file bs=4096 seek=$page count=1 iflag=fullblock conv=notrunc status=none; }
+               pages() { python3 -c 'import sys; print(len(open(sys.argv[1], "rb").read().rstrip(b"\0")) // 4096 + 1)' $file; }"#,
+        );
+        let mut random = fastrand::Rng::with_seed(seed);
+        let (chosen, mut names) = (random.u8(1..if has_snap { 8 } else { 4 }), Vec::new());
+        for (_, (file, pattern)) in
+            FILES.iter().enumerate().filter(|(bit, _)| chosen >> bit & 1 == 1)
+        {
+            let (page, (harm, command)) = (random.u16(..), HARMS[random.usize(..HARMS.len())]);
+            script += &format!(
+                "\nfile=$(ls var/lib/etcd/member/{pattern} | tail -n 1); page=$(({page} % $(pages))); {command}"
+            );
+            names.push(format!("{file}: {harm}"));
+        }
+        Self { script, name: names.join(", "), harms_wal: chosen & 2 != 0 }
+    }
+}

@@ -16,6 +16,7 @@ pub mod command;
 pub mod damage;
 pub mod database;
 pub mod demo;
+pub mod etcd_load;
 pub mod images;
 pub mod manifests;
 mod node;

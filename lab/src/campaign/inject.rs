@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use super::etcd_load::{self, Acknowledged};
 use super::load::{LABELLED, Load, VENDOR_UNIT};
 use super::plan::{Fault, Moment, Plan};
+use crate::etcd_load::{self, Acknowledged};
 use crate::images::Source;
 use crate::vendor::{self, Vendor};
 use crate::{Lab, NodeKind, SCRIPT, wait};

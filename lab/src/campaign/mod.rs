@@ -6,7 +6,6 @@
 
 mod checks;
 pub mod controls;
-mod etcd_load;
 mod exits;
 mod inject;
 mod load;

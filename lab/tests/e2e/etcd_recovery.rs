@@ -1,6 +1,7 @@
 //! etcd-recovery, with a real etcd and kubeadm alone. `machine.rs` has it beside a kubelet.
 
 use anyhow::{Context, Result, ensure};
+use relight_lab::damage::EtcdDamage;
 use relight_lab::wait;
 
 use crate::lone::Process;
@@ -92,13 +93,6 @@ fn rounds(default: u64) -> Result<u64> {
 }
 
 fn after_seeded_damage_etcd_takes_writes_and_has_all_that_a_whole_wal_has() -> Result<()> {
-    const FILES: [&str; 3] = ["$db", "$(wal)", "$(ls $member/snap/*.snap | tail -n 1)"];
-    const HARMS: [&str; 4] = [
-        "zero $file $page",
-        "dd if=/dev/urandom of=$file bs=4096 seek=$page count=1 conv=notrunc status=none",
-        "truncate -s $((page * 4096)) $file",
-        "rm $file",
-    ];
     with_etcd(|it| {
         it.sh("write early 12")?;
         drop(serve(it, "")?);
@@ -106,24 +100,16 @@ fn after_seeded_damage_etcd_takes_writes_and_has_all_that_a_whole_wal_has() -> R
         it.kill();
         it.sh(SAVE)?;
         for seed in 0..rounds(4)? {
-            let mut random = fastrand::Rng::with_seed(seed);
-            let (chosen, mut damage) = (random.u8(1..8), String::new());
-            for (_, file) in FILES.iter().enumerate().filter(|(bit, _)| chosen >> bit & 1 == 1) {
-                // The WAL is mostly room that is not used yet.
-                let pages = r#"$(python3 -c 'import sys; print(len(open(sys.argv[1], "rb").read(1 << 20).rstrip(b"\0")) // 4096 + 1)' $file)"#;
-                let (page, harm) = (random.u16(..), HARMS[random.usize(..HARMS.len())]);
-                damage += &format!("file={file}; page=$(({page} % {pages})); {harm}; ");
-            }
-            let said = it.try_sh(&format!("{LOAD}; {damage}{ONCE}"))?.stderr;
+            let EtcdDamage { script, name, harms_wal } = EtcdDamage::seeded(seed, true);
+            let said = it.try_sh(&format!("{LOAD}; {script}; {ONCE}"))?.stderr;
             let has_kept_its_word = it.start().and_then(|()| {
-                let must_have_all = !damage.contains("(wal)") || said.contains(LOSSLESS);
-                if must_have_all {
+                if !harms_wal || said.contains(LOSSLESS) {
                     it.prints("keys", &keys)
                 } else {
                     it.sh("ctl get /registry/secrets/early/12 | grep -q xxx").map(drop)
                 }
             });
-            has_kept_its_word.with_context(|| format!("seed {seed}: {damage}\n{said}"))?;
+            has_kept_its_word.with_context(|| format!("seed {seed}: {name}\n{said}"))?;
             it.kill();
         }
         Ok(())

@@ -8,6 +8,7 @@
 
 mod damage;
 mod devices;
+mod etcd;
 mod images;
 mod orphans;
 mod plugins;
@@ -45,8 +46,13 @@ const ALL: &[(&str, NodeKind, Benchmark)] = &[
     ("images-cuts-stock", NodeKind::Machine, images::cuts_on_stock),
     ("images-mend", NodeKind::Machine, images::mend_and_memory),
     ("images-boot", NodeKind::Machine, images::boot),
-    ("damage-relight", NodeKind::Machine, damage::with_relight),
-    ("damage-stock", NodeKind::Machine, damage::on_stock),
+    ("faults-relight", NodeKind::Machine, damage::with_relight),
+    ("faults-stock", NodeKind::Machine, damage::on_stock),
+    ("etcd-damage-relight", NodeKind::Machine, etcd::damage_with_relight),
+    ("etcd-damage-stock", NodeKind::Machine, etcd::damage_on_stock),
+    ("etcd-cuts", NodeKind::Machine, etcd::cuts),
+    ("etcd-steps", NodeKind::Machine, etcd::steps),
+    ("etcd-large", NodeKind::Machine, etcd::large),
     ("together-idle", NodeKind::Namespace, together::idle),
     ("together-boot", NodeKind::Namespace, together::boot),
     ("scale-volumes", NodeKind::Namespace, scale::volumes),

@@ -1,0 +1,215 @@
+//! Benchmarks of etcd-recovery on the machine: seeded damage, plain cuts, cuts within its own work, and
+//! its cost with a large database.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use relight_lab::damage::EtcdDamage;
+use relight_lab::{ETCD_RECOVERY, Lab, Namespace, etcd_load, spread, wait};
+
+use crate::images::kubelet_start;
+use crate::usage::Usage;
+
+const SNAPSHOTS: &str = "/var/lib/relight-state/etcd-recovery/snapshots";
+/// This is more than twice the time of a plain boot.
+const TIME_TO_RECOVER: Duration = Duration::from_secs(100);
+
+pub fn damage_with_relight(namespace: &Namespace<'_>) -> Result<()> {
+    damage(namespace, &[])
+}
+
+pub fn damage_on_stock(namespace: &Namespace<'_>) -> Result<()> {
+    damage(namespace, &Lab::relight_units())
+}
+
+/// Half of the trials start from the disk of a young cluster that was cut under load. The others start
+/// from that of an old one, whose WAL no longer goes back to its first write.
+fn damage(namespace: &Namespace<'_>, masked: &[&str]) -> Result<()> {
+    let (lab, half) = (namespace.lab, crate::rounds(40)? as u64 / 2);
+    let disk = Lab::stage()?.with_file_name("bench-disk.img");
+    let (mut plain, mut restored, mut passed) = (Vec::new(), Vec::new(), 0);
+    for (age, seeds) in [("young", 0..half), ("old", half..2 * half)] {
+        if age == "old" {
+            put(lab, 11_000, 36 << 10, Keep::OnlyInWal)?;
+            wait::until("etcd has dropped its first WAL file", || {
+                lab.sh("! ls /var/lib/etcd/member/wal/0000000000000000-*")
+            })?;
+        }
+        await_snapshot(lab)?;
+        let written = etcd_load::during(namespace, || lab.cut())?;
+        lab.save_disk(&disk)?;
+        for seed in seeds {
+            let damage = EtcdDamage::seeded(seed, age == "old");
+            lab.on_disk(&damage.script)?;
+            let trial = || -> Result<String> {
+                let seconds = boot(lab, masked)?;
+                let lost = written.take_lost(namespace)?;
+                ensure!(lost == 0 || damage.harms_wal, "{lost} writes are lost");
+                let repairs = lab.sh("etcd-recovery repairs -o json")?;
+                let repair =
+                    ["EtcdRestored", "EtcdDamaged"].into_iter().find(|it| repairs.contains(it));
+                restored.extend(repair.map(|_| seconds));
+                let (repair, count) = (repair.unwrap_or("no repair"), written.count());
+                Ok(format!("{repair}; {seconds:.0} s; {lost} of {count} writes lost"))
+            };
+            passed += report(lab, &format!("{age} {seed} ({})", damage.name), trial)?;
+            lab.cut()?;
+            lab.restore_disk(&disk)?;
+        }
+        plain.push(boot(lab, masked)?);
+        ensure!(written.take_lost(namespace)? == 0, "writes are lost with no damage");
+    }
+    println!("  the API is back, with all that a whole WAL has: {passed} of {}", 2 * half);
+    println!("  from power-on to the API with a repair, s: {}", spread::of(restored));
+    println!("    with no damage: {}", spread::of(plain));
+    Ok(fs_err::remove_file(disk)?)
+}
+
+/// Cuts the power while etcd is under load, and makes no other damage.
+pub fn cuts(namespace: &Namespace<'_>) -> Result<()> {
+    let (lab, rounds) = (namespace.lab, crate::rounds(30)?);
+    let (mut acknowledged, mut lost, mut boots) = (0, 0, Vec::new());
+    await_snapshot(lab)?;
+    for _ in 0..rounds {
+        let written = etcd_load::during(namespace, || lab.cut())?;
+        boots.push(boot(lab, &[])?);
+        acknowledged += written.count();
+        lost += written.take_lost(namespace)?;
+    }
+    println!("  writes lost in {rounds} cuts: {lost} of {acknowledged}");
+    println!("  from power-on to the API, s: {}", spread::of(boots));
+    println!("  {}", lab.sh("etcd-recovery repairs")?);
+    Ok(())
+}
+
+/// Stops a snapshot, a replay and a restore as soon as each of their files appears, and cuts the power.
+pub fn steps(Namespace { lab, .. }: &Namespace<'_>) -> Result<()> {
+    // The database has all writes a moment after the last, so that even a restore from it loses none.
+    const STOP_ETCD: &str =
+        "systemctl stop kubelet; pkill -KILL kube-; sleep 1; pkill -KILL -x etcd
+        rm -rf /var/lib/etcd/relight-set-aside";
+    let (replay, restore) = ("truncate -s 8K snap/db", "rm -r wal");
+    let mut passed = 0;
+    let steps = [
+        (None, ".relight-unfinished/db"),
+        (None, ".relight-unfinished/snapshot.json"),
+        (Some(replay), "relight-replay/member/snap/db"),
+        (Some(replay), "relight-replay/member/wal/0.tmp"),
+        (Some(replay), "relight-replay/repair.txt"),
+        (Some(restore), "relight-restore/member/snap/db"),
+        (Some(restore), "relight-restore/member/wal"),
+        (Some(restore), "relight-restore/repair.txt"),
+        (Some(restore), "relight-set-aside/1"),
+    ];
+    for (number, (damage, file)) in steps.into_iter().enumerate() {
+        await_snapshot(lab)?;
+        lab.kubectl(&format!("create configmap step{number}"))?;
+        let (folder, verb) = match damage {
+            None => (SNAPSHOTS, "snapshot"),
+            Some(damage) => {
+                lab.sh(&format!(
+                    "systemctl kill -s STOP {ETCD_RECOVERY}; {STOP_ETCD}; cd /var/lib/etcd/member; {damage}; sync -f /"
+                ))?;
+                ("/var/lib/etcd", "run --once")
+            }
+        };
+        // Its low priority lets the loop see a file that lasts only for a moment.
+        lab.cut_after(&format!(
+            "cd {folder}; setsid chrt --idle 0 etcd-recovery {verb} >/dev/null 2>&1 &
+             until [ -e {file} ]; do kill -0 $!; sleep 0.002; done; kill -STOP -$!"
+        ))?;
+        passed += report(lab, file, || {
+            let seconds = boot(lab, &[])?;
+            lab.kubectl(&format!("get configmap step{number}"))?;
+            wait::until("all is well", || lab.sh("etcd-recovery status"))?;
+            lab.sh(&format!(
+                "for file in {SNAPSHOTS}/*/db; do etcdutl snapshot status $file; done"
+            ))?;
+            Ok(format!("{seconds:.0} s"))
+        })?;
+    }
+    println!("  survived: {passed} of {}", steps.len());
+    Ok(())
+}
+
+/// The kubelet's start with a database of 100 MiB, and the memory that a snapshot of 1 GiB takes.
+pub fn large(Namespace { lab, .. }: &Namespace<'_>) -> Result<()> {
+    let grow_to = |mebibytes: u64| -> Result<()> {
+        let size = || {
+            Ok::<u64, anyhow::Error>(lab.sh("stat -c %s /var/lib/etcd/member/snap/db")?.parse()?)
+        };
+        lab.sh(&format!("systemctl stop {ETCD_RECOVERY}"))?;
+        while size()? < mebibytes << 20 {
+            put(lab, 500, 32 << 10, Keep::InDatabase)?;
+        }
+        lab.sh(&format!("rm -r {SNAPSHOTS}; systemctl start {ETCD_RECOVERY}"))?;
+        await_snapshot(lab)?;
+        let Usage { resident, peak, .. } = Usage::of(lab, ETCD_RECOVERY)?;
+        println!("  memory with {} MiB: {resident:.2} MiB, and at most {peak:.2}", size()? >> 20);
+        Ok(())
+    };
+    grow_to(100)?;
+    let stock = Lab::relight_units();
+    let others: Vec<_> = stock.iter().copied().filter(|it| *it != ETCD_RECOVERY).collect();
+    let mut samples = Vec::new();
+    for _ in 0..crate::rounds(10)? {
+        samples.push((kubelet_start(lab, &stock)?, kubelet_start(lab, &others)?));
+    }
+    println!("  the kubelet starts after, s: {}", spread::of(samples.iter().map(|it| it.1)));
+    println!("    on a stock node: {}", spread::of(samples.iter().map(|it| it.0)));
+    println!("    the difference: {}", spread::of(samples.iter().map(|it| it.1 - it.0)));
+    wait::until("the API serves", || lab.kubectl("get --raw /readyz"))?;
+    grow_to(1024)
+}
+
+/// Runs `trial` and prints its outcome. Returns 1 if it has passed.
+fn report(lab: &Lab, name: &str, trial: impl FnOnce() -> Result<String>) -> Result<u32> {
+    let outcome = trial();
+    match &outcome {
+        Ok(words) => println!("  {name}: {words}"),
+        Err(error) => {
+            println!("  {name}: FAILED, {error:#}; see {}", lab.save_evidence(name)?.display())
+        }
+    }
+    Ok(outcome.is_ok().into())
+}
+
+/// Returns the seconds from power-on until the API server takes a write.
+fn boot(lab: &Lab, masked: &[&str]) -> Result<f64> {
+    let powered_on = Instant::now();
+    lab.boot_without(masked)?;
+    wait::within(TIME_TO_RECOVER, "the API takes a write", || {
+        lab.kubectl("get --raw /readyz --request-timeout=5s")?;
+        lab.kubectl(&format!("annotate --overwrite namespace default boot={}", fastrand::u64(..)))
+    })?;
+    Ok(powered_on.elapsed().as_secs_f64())
+}
+
+fn await_snapshot(lab: &Lab) -> Result<()> {
+    wait::until("there is a snapshot", || lab.sh(&format!("ls {SNAPSHOTS}/*/db"))).map(drop)
+}
+
+enum Keep {
+    InDatabase,
+    /// A write with a lease that does not exist fails, after it has gone into the WAL.
+    OnlyInWal,
+}
+
+/// Writes `count` values of `size` bytes straight to etcd, which is much quicker than through the API server.
+fn put(lab: &Lab, count: u32, size: u32, keep: Keep) -> Result<()> {
+    const PUT: &str = r#"
+import concurrent.futures, grpc, os, sys
+count, size, lease = map(int, sys.argv[1:])
+files = (open("/etc/kubernetes/pki/etcd/" + name, "rb").read() for name in ("ca.crt", "healthcheck-client.key", "healthcheck-client.crt"))
+call = grpc.secure_channel("127.0.0.1:2379", grpc.ssl_channel_credentials(*files)).unary_unary("/etcdserverpb.KV/Put")
+length = bytes([size & 127 | 128, size >> 7 & 127 | 128, size >> 14])
+def put(_):
+    try:
+        call(b"\x0a\x10" + os.urandom(8).hex().encode() + b"\x12" + length + b"x" * size + bytes([0x18, lease]))
+    except grpc.RpcError as error:
+        assert lease, error
+list(concurrent.futures.ThreadPoolExecutor(16).map(put, range(count)))
+"#;
+    let lease = u8::from(matches!(keep, Keep::OnlyInWal));
+    lab.sh_with(&format!("python3 - {count} {size} {lease}"), PUT).map(drop)
+}
