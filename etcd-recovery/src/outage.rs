@@ -15,6 +15,7 @@ use crate::cli::Settings;
 use crate::data::Data;
 use crate::member::Member;
 use crate::repair::Repair;
+use crate::snapshots::Snapshots;
 
 /// The first check is for etcd's stop, and each further one for a start that has failed.
 const CHECKS_BEFORE_TRIAL: u32 = 4;
@@ -61,17 +62,14 @@ impl Outage {
         (self.at_last_check, self.checks) = (self.at_last_look.clone(), self.checks + 1);
         if systemd::is_starting() {
             systemd::extend_start();
-            let folder = member.folder();
-            let data = spawn_blocking(move || Data::read_newest(&folder)).await??;
-            if data.damage().is_none() && data.database.with_zeros.is_empty() {
+            let (folder, baseline) = (member.folder(), Snapshots::of(settings).baseline(member));
+            let data = spawn_blocking(move || Data::read_newest(&folder, baseline)).await??;
+            if data.damage().is_none() {
                 return Ok(false);
             }
         }
-        let (mut repair, obstacle) =
+        let (repair, obstacle) =
             (Repair::examine(settings, member, lock).await?, context.obstacle(dry_run));
-        if obstacle.is_none() && self.checks == 1 {
-            repair.judge_zeros().await?;
-        }
         let mut damage = repair.damage();
         // What a trial has shown may not hold for the data as it is now, so each repair needs a new one.
         let needs_trial = self.checks == CHECKS_BEFORE_TRIAL || self.proved.is_some();

@@ -13,6 +13,10 @@ use crate::{Namespace, SCRIPT, command, wait};
 const OBJECTS: usize = 4000;
 const OBJECTS_BEFORE_CUT: usize = 100;
 
+fn text() -> String {
+    "x".repeat(4096)
+}
+
 /// The ConfigMaps whose creation the API server has acknowledged.
 #[derive(Debug, Default)]
 pub struct Acknowledged(Vec<String>);
@@ -21,7 +25,7 @@ pub struct Acknowledged(Vec<String>);
 pub fn during(namespace: &Namespace<'_>, cut: impl FnOnce() -> Result<()>) -> Result<Acknowledged> {
     let object = |number| {
         let metadata = json!({"name": format!("load-{number}"), "labels": {"app": "load"}});
-        json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": {"text": "x".repeat(4096)}})
+        json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": {"text": text()}})
     };
     let objects: String = (0..OBJECTS).map(|number| object(number).to_string()).collect();
     let mut kubectl = Command::new(SCRIPT);
@@ -52,17 +56,22 @@ impl Acknowledged {
         self.0.len() as u64
     }
 
-    /// Counts the acknowledged ConfigMaps that are missing, and deletes the others.
+    /// Counts the acknowledged ConfigMaps that are missing or changed, and deletes them all.
     pub fn take_lost(&self, namespace: &Namespace<'_>) -> Result<u64> {
         if self.0.is_empty() {
             return Ok(0);
         }
-        let kept = namespace.kubectl("get configmaps -o name")?;
-        let kept: HashSet<_> = kept.lines().collect();
+        let whole =
+            namespace.list("configmaps")?.into_iter().filter(|it| it["data"]["text"] == text());
+        let kept: HashSet<_> = whole.map(|it| it["metadata"]["name"].clone()).collect();
         namespace.lab.kubectl(&format!(
             "delete --raw /api/v1/namespaces/{}/configmaps?labelSelector=app%3Dload",
             namespace.name
         ))?;
-        Ok(self.0.iter().filter(|name| !kept.contains(name.as_str())).count() as u64)
+        Ok(self
+            .0
+            .iter()
+            .filter(|it| !kept.contains(&json!(it.trim_start_matches("configmap/"))))
+            .count() as u64)
     }
 }

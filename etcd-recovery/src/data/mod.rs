@@ -7,6 +7,7 @@ pub mod db;
 pub mod log;
 pub mod process;
 pub mod snap;
+pub mod values;
 pub mod wal;
 
 use std::collections::BTreeSet;
@@ -16,6 +17,7 @@ use std::path::{Path, PathBuf};
 use self::db::Database;
 use self::log::Log;
 use self::snap::Snap;
+use self::values::Baseline;
 use self::wal::Segment;
 use crate::cluster::Identity;
 
@@ -39,27 +41,35 @@ pub fn database_path(member: &Path) -> PathBuf {
 
 impl Data {
     /// `wanted` are the entries whose marks the log is to have.
-    pub fn read(member: &Path, wanted: &BTreeSet<u64>) -> io::Result<Self> {
-        Self::read_from(member, |_| 0, wanted)
+    pub fn read(
+        member: &Path,
+        baseline: Option<Baseline>,
+        wanted: BTreeSet<u64>,
+    ) -> io::Result<Self> {
+        Self::read_from(member, |_| 0, baseline, wanted)
     }
 
-    /// Leaves out the old files of the WAL, which can be five times as large as the rest. Damage that this
-    /// finds needs a full [`Self::read`] to be sure.
-    pub fn read_newest(member: &Path) -> io::Result<Self> {
-        Self::read_from(member, |snaps| snaps.last().map_or(0, |snap| snap.index), &BTreeSet::new())
+    /// Leaves out the files of the WAL that neither etcd nor `baseline` needs, which can be five times as large
+    /// as the rest. Damage that this finds needs a full [`Self::read`] to be sure.
+    pub fn read_newest(member: &Path, baseline: Option<Baseline>) -> io::Result<Self> {
+        let needed = baseline.as_ref().map_or(u64::MAX, |it| it.index);
+        let first = |snaps: &[Snap]| snaps.last().map_or(0, |snap| snap.index.min(needed));
+        Self::read_from(member, first, baseline, BTreeSet::new())
     }
 
     fn read_from(
         member: &Path,
-        index: fn(&[Snap]) -> u64,
-        wanted: &BTreeSet<u64>,
+        first_index: impl FnOnce(&[Snap]) -> u64,
+        baseline: Option<Baseline>,
+        mut wanted: BTreeSet<u64>,
     ) -> io::Result<Self> {
+        wanted.extend(baseline.as_ref().map(|it| it.index));
         let (snaps, files) = (snap::list(&member.join("snap"))?, wal::files(member)?);
-        let read = files.iter().skip(wal::start(files.iter(), index(&snaps)).unwrap_or(0));
-        let segments = read.map(|file| wal::read(file, Some(file) == files.last(), wanted));
+        let read = files.iter().skip(wal::start(files.iter(), first_index(&snaps)).unwrap_or(0));
+        let segments = read.map(|file| wal::read(file, Some(file) == files.last(), &wanted));
         let log = Log::of(segments.collect::<io::Result<_>>()?);
         let (mut database, identity) =
-            (Database::read(&database_path(member))?, Identity::read(member));
+            (read_database(member, &log, baseline)?, Identity::read(member));
         // A restore marks its revision as compacted. With the WAL that it began, an older database would be served as it is.
         let restored = identity.map_or(0, |it| it.restored_revision);
         if database.index > 0
@@ -102,6 +112,28 @@ impl Data {
         };
         damage.map(String::from)
     }
+}
+
+/// Reads the database, and compares its values with those that are known to have been written.
+fn read_database(member: &Path, log: &Log, mut baseline: Option<Baseline>) -> io::Result<Database> {
+    let mut known =
+        baseline.as_mut().map(|it| std::mem::take(&mut it.checksums)).unwrap_or_default();
+    known.extend(log.segments.iter().flat_map(|segment| &segment.values));
+    known.sort_unstable();
+    let mut oldest_unknown: Option<i64> = None;
+    let mut database = Database::read(&database_path(member), |revision, checksum| {
+        if known.binary_search(&checksum).is_err() && oldest_unknown.is_none_or(|it| revision < it)
+        {
+            oldest_unknown = Some(revision);
+        }
+    })?;
+    let reach = baseline.map_or(0, |it| it.reach(log, database.index));
+    if let Some(revision) = oldest_unknown.filter(|revision| *revision <= reach) {
+        let damage =
+            format!("the database is damaged: the object of revision {revision} has changed");
+        database.damage.get_or_insert(damage);
+    }
+    Ok(database)
 }
 
 /// The two numbers of a name such as `0000000000000002-00000000000186a1.EXTENSION`.

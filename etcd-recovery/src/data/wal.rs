@@ -48,6 +48,8 @@ pub struct Segment {
     pub member_changes: Vec<(u64, u64, bool)>,
     /// Of the entries that were asked for, by index.
     pub marks: BTreeMap<u64, Mark>,
+    /// The checksums of the values that its entries write.
+    pub values: Vec<u32>,
 }
 
 /// The files in the folder `wal`, oldest first.
@@ -174,7 +176,7 @@ impl Segment {
             self.marks.insert(entry.index, Mark { term: entry.term, checksum });
         }
         match entry.r#type() {
-            entry::Type::Normal => {}
+            entry::Type::Normal => super::values::add_from_entry(&entry.data, &mut self.values),
             entry::Type::ConfChange => {
                 let change = ConfChange::decode(&*entry.data).ok()?;
                 let is_added = change.r#type() != conf_change::Type::RemoveNode;
@@ -214,7 +216,7 @@ mod tests {
     fn a_torn_end_is_damage_only_before_the_last_file() {
         let whole = read(SOUND, false);
         assert_eq!((whole.damage, whole.last_index, whole.member_changes.len()), (None, 7, 1));
-        assert_eq!(whole.marks[&5].term, 2);
+        assert_eq!((whole.marks[&5].term, whole.values.len()), (2, 3));
 
         let mut torn = SOUND.to_vec();
         torn[(SOUND.len() - 200) / 512 * 512..].fill(0);

@@ -143,7 +143,7 @@ impl Builder<'_> {
         let (member, old) = (stage.member(), fs_err::metadata(self.member.folder())?);
         let is_whole = blocking(move || {
             set_owner(&member, old.uid(), old.gid())?;
-            Ok(Data::read_newest(&member)?.damage().is_none())
+            Ok(Data::read_newest(&member, None)?.damage().is_none())
         });
         ensure!(is_whole.await?, Unfit("the result is damaged too".into()));
         Ok(found)

@@ -29,7 +29,6 @@ use self::trial::Found;
 use crate::cli::Settings;
 use crate::cluster::{Cluster, Identity};
 use crate::code::Code;
-use crate::data::db::Database;
 use crate::data::{self, Data, snap, wal};
 use crate::member::Member;
 use crate::snapshots::{Snapshot, Snapshots};
@@ -65,7 +64,8 @@ impl<'a> Repair<'a> {
         let (folder, wanted) =
             (member.folder(), snapshots.iter().map(|it| it.record.index).collect());
         systemd::extend_start();
-        let data = spawn_blocking(move || Data::read(&folder, &wanted)).await??;
+        let baseline = Snapshots::of(settings).baseline(member);
+        let data = spawn_blocking(move || Data::read(&folder, baseline, wanted)).await??;
         let is_of_data =
             |it: &Cluster| data.identity.is_some_and(|identity| identity.cluster == it.id);
         let cluster = Cluster::read().ok().flatten().filter(is_of_data);
@@ -86,33 +86,6 @@ impl<'a> Repair<'a> {
             Err(obstacle) => Some(obstacle),
         };
         obstacle.unwrap_or_else(|| Obstacle::new(why, remedy)).problem(self.member, damage)
-    }
-
-    /// Finds out whether runs of zeros in the database are damage, by comparing those values with a replay.
-    pub async fn judge_zeros(&mut self) -> anyhow::Result<()> {
-        let mut suspects = self.data.database.with_zeros.clone();
-        let newest =
-            self.snapshots.iter().find(|it| Some(it.record.identity) == self.data.identity);
-        suspects
-            .retain(|revision, _| newest.is_none_or(|it| !it.record.with_zeros.contains(revision)));
-        if suspects.is_empty() || self.damage().is_some() {
-            return Ok(());
-        }
-        let mut plans = self.plans().unwrap_or_default().into_iter();
-        let Some(plan) = plans.find(|plan| !plan.is_lossy && !plan.changes_nothing()) else {
-            return Ok(());
-        };
-        let (stage, _) = self
-            .builder()?
-            .build(&plan)
-            .await
-            .context("cannot compare the database with a replay")?;
-        let replayed = Database::checksums(&data::database_path(&stage.member()), &suspects)?;
-        if replayed.iter().any(|(revision, checksum)| suspects.get(revision) != Some(checksum)) {
-            self.data.database.damage =
-                Some("the database is damaged: a part of an object has become zeros".into());
-        }
-        Ok(())
     }
 
     /// For an etcd that keeps failing on data that looks whole: why a second etcd fails on a copy, if it does.

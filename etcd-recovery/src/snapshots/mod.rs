@@ -1,7 +1,7 @@
 //! The folder of snapshots.
 //!
 //! Each is a numbered folder that appears whole or not at all. It holds `db`, as `etcdctl snapshot save`
-//! would write it, a `.snap` file of the same time, and a record.
+//! would write it, a `.snap` file of the same time, the checksums of its values, and a record.
 
 mod keep;
 pub mod schedule;
@@ -22,10 +22,14 @@ pub use self::take::DamagedWhileRunning;
 use crate::cli::Settings;
 use crate::cluster::Identity;
 use crate::code::Code;
+use crate::data::values::Baseline;
 use crate::data::wal::Mark;
+use crate::member::Member;
 
 const FORMAT: Format = Format { version: 1, size_limit: 64 << 10 };
 const RECORD: &str = "snapshot.json";
+/// It has 4 bytes for each value, little-endian.
+const VALUES: &str = "values";
 /// With less than this free, the kubelet evicts pods and deletes images.
 pub const RESERVE_PERCENT: u64 = 15;
 
@@ -42,8 +46,8 @@ pub struct Record {
     /// The last entry of the WAL that it has.
     pub index: u64,
     pub mark: Option<Mark>,
-    /// The revisions of the values in it that have runs of zeros, up to a thousand.
-    pub with_zeros: Vec<i64>,
+    /// The checksum of its file `values`.
+    pub values_checksum: u32,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -107,6 +111,20 @@ impl Snapshots {
             }
         }
         Ok(snapshots)
+    }
+
+    /// What the newest snapshot of `member`'s data holds. Without it, the data is only checked less well.
+    pub fn baseline(&self, member: &Member) -> Option<Baseline> {
+        let identity = Identity::read(&member.folder())?;
+        let Snapshot { folder, record, .. } =
+            self.list().ok()?.into_iter().find(|it| it.record.identity == identity)?;
+        let bytes = fs_err::read(folder.join(VALUES)).ok()?;
+        (crc32c::crc32c(&bytes) == record.values_checksum).then(|| Baseline {
+            index: record.index,
+            mark: record.mark,
+            revision: record.revision,
+            checksums: bytes.as_chunks().0.iter().copied().map(u32::from_le_bytes).collect(),
+        })
     }
 
     /// Says so if etcd has begun anew under the same CA, as it does when its folder or its disk is missing.

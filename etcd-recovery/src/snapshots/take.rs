@@ -11,7 +11,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 use uuid::Uuid;
 
-use super::{FORMAT, RECORD, RESERVE_PERCENT, Record, Snapshot, Snapshots, keep};
+use super::{FORMAT, RECORD, RESERVE_PERCENT, Record, Snapshot, Snapshots, VALUES, keep};
 use crate::client::{CALL_TIMEOUT, Etcd};
 use crate::cluster::Identity;
 use crate::data::db::Database;
@@ -108,12 +108,15 @@ async fn write(etcd: &Etcd, member: &Path, mut snapshot: Snapshot) -> anyhow::Re
 
 fn check_and_record(member: &Path, mut snapshot: Snapshot) -> anyhow::Result<Snapshot> {
     ensure!(snapshot.unpack(&mut io::sink())?, "it does not match its digest");
-    let database = Database::read(&snapshot.database())?;
+    let mut values = Vec::new();
+    let database =
+        Database::read(&snapshot.database(), |_, checksum| values.extend(checksum.to_le_bytes()))?;
     if let Some(damage) = database.damage {
         bail!(DamagedWhileRunning(damage));
     }
     (snapshot.record.index, snapshot.record.mark) = (database.index, mark(member, database.index)?);
-    snapshot.record.with_zeros = database.with_zeros.into_keys().take(1000).collect();
+    snapshot.record.values_checksum = crc32c::crc32c(&values);
+    durable::write(&snapshot.folder.join(VALUES), &values)?;
     FORMAT.write(&snapshot.folder.join(RECORD), &snapshot.record)?;
     Ok(snapshot)
 }

@@ -10,7 +10,7 @@ use crate::lone_etcd::{Etcd, with_etcd};
 crate::runner::tests! {
     Beside: each_kind_of_damage_is_repaired_with_the_least_loss,
         after_seeded_damage_etcd_takes_writes_and_has_all_that_a_whole_wal_has,
-        a_lost_page_within_a_large_value_is_told_from_a_value_of_zeros,
+        damage_within_a_large_value_is_found_whether_it_is_older_than_the_snapshot_or_not,
         what_etcd_mends_by_itself_is_left_alone,
         an_old_clusters_snapshots_keep_up_with_its_wal,
         a_wal_is_never_replayed_across_a_restore,
@@ -116,23 +116,33 @@ fn after_seeded_damage_etcd_takes_writes_and_has_all_that_a_whole_wal_has() -> R
     })
 }
 
-fn a_lost_page_within_a_large_value_is_told_from_a_value_of_zeros() -> Result<()> {
-    const LOSE_PAGE: &str = r#"zero $db $(python3 -c 'import sys; print(open(sys.argv[1], "rb").read().index(b"y" * 8192) // 4096 + 1)' $db)"#;
+fn damage_within_a_large_value_is_found_whether_it_is_older_than_the_snapshot_or_not() -> Result<()>
+{
+    // It changes one byte in each copy of the value that is made of this letter.
+    let change = |letter: char| {
+        format!(
+            r#"python3 -c 'import sys; file = open(sys.argv[1], "r+b"); old = b"{letter}" * 8000
+data = file.read().replace(old + b"!", old + b"?"); file.seek(0); file.write(data)' $db"#
+        )
+    };
     with_etcd(|it| {
         it.sh(&format!(
-            "{ONCE}; head -c 20000 /dev/zero | tee zeros | tr '\\0' y | ctl put /registry/large"
+            r#"large() {{ printf '%08000d!' 0 | tr 0 $1; }}
+               large y | ctl put /registry/early; {ONCE}; head -c 20000 /dev/zero | ctl put /registry/zeros
+               printf 'mod("/registry/late") = "0"\n\nput /registry/late %s\n\n\n' $(large z) | ctl txn | grep SUCCESS
+               ctl defrag"#
         ))?;
-        let keys =
-            it.sh("ctl put /registry/zeros <zeros >/dev/null; ctl defrag >/dev/null; keys")?;
+        let keys = it.sh("keys")?;
         it.kill();
-        let data = it.sh(DATA)?;
+        let data = it.sh(&format!("{SAVE}; {DATA}"))?;
         it.try_sh(ONCE)?.expect(3, "EtcdUnreachable")?;
+        // A list of values that is itself damaged proves nothing.
+        it.try_sh(&format!("garble relight/*/snapshots/1/values; {ONCE}"))?
+            .expect(3, "EtcdUnreachable")?;
         it.prints(DATA, &data)?;
-        it.try_sh(&format!("{LOSE_PAGE}; {ONCE}"))?
-            .expect(0, "has become zeros")?
-            .expect(0, LOSSLESS)?;
-        it.start()?;
-        it.prints("keys", &keys)
+        ['y', 'z'].into_iter().try_for_each(|letter| {
+            repair(it, &change(letter), LOSSLESS).and_then(|()| it.prints("keys", &keys))
+        })
     })
 }
 

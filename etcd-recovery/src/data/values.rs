@@ -1,0 +1,70 @@
+//! Finds damage within a value of the database, where neither bbolt nor etcd has a checksum.
+//!
+//! Every value came either with a snapshot or through the WAL since. One that is in neither is damaged.
+
+use prost::Message;
+use proto::etcd::{PutRequest, RaftRequest, TxnRequest};
+
+use super::log::Log;
+use super::wal::Mark;
+
+/// What a snapshot of the same data holds.
+#[derive(Clone, Debug, Default)]
+pub struct Baseline {
+    /// The last entry of the WAL that it has.
+    pub index: u64,
+    pub mark: Option<Mark>,
+    /// It has every change up to this one.
+    pub revision: i64,
+    pub checksums: Vec<u32>,
+}
+
+impl Baseline {
+    /// The revision up to which a database that is applied up to `index` can hold no values but those in
+    /// this snapshot and in `log`.
+    pub fn reach(&self, log: &Log, index: u64) -> i64 {
+        let continues = self.mark.is_some() && self.mark == log.mark(self.index);
+        if index < self.index {
+            0
+        } else if continues && index <= log.last_index() {
+            i64::MAX
+        } else {
+            self.revision
+        }
+    }
+}
+
+pub fn checksum(value: &[u8]) -> u32 {
+    crc32c::crc32c(value)
+}
+
+/// Adds the checksum of each value that an entry of the WAL may have written.
+pub fn add_from_entry(data: &[u8], checksums: &mut Vec<u32>) {
+    fn add(put: Option<PutRequest>, txn: Option<TxnRequest>, checksums: &mut Vec<u32>) {
+        checksums.extend(put.map(|put| checksum(&put.value)));
+        for step in txn.into_iter().flat_map(|txn| txn.success.into_iter().chain(txn.failure)) {
+            add(step.put, step.txn, checksums);
+        }
+    }
+    // etcd 3.5 still has entries in the format of version 2. They write no such values.
+    if let Ok(RaftRequest { put, txn }) = RaftRequest::decode(data) {
+        add(put, txn, checksums);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::data::wal::Segment;
+
+    #[test]
+    fn newer_values_are_judged_only_by_a_wal_that_leads_from_the_snapshot_to_the_database() {
+        let mark = |checksum| Mark { term: 2, checksum };
+        let segment =
+            Segment { last_index: 50, marks: [(40, mark(7))].into(), ..Segment::default() };
+        let log = Log::of(vec![segment]);
+        let baseline = Baseline { index: 40, mark: Some(mark(7)), revision: 30, checksums: vec![] };
+        assert_eq!([39, 50, 51].map(|index| baseline.reach(&log, index)), [0, i64::MAX, 30]);
+        assert_eq!(Baseline { mark: Some(mark(8)), ..baseline }.reach(&log, 50), 30);
+    }
+}
