@@ -161,8 +161,7 @@ mod tests {
 
     #[test]
     fn a_pod_that_comes_or_goes_matters_and_its_status_does_not() {
-        let matters =
-            |key: &str, version| matters(&KeyValue { key: key.into(), version });
+        let matters = |key: &str, version| matters(&KeyValue { key: key.into(), version });
         assert!(matters("/registry/pods/a/b", 1) && matters("/registry/pods/a/b", 0));
         assert!(matters("/registry/secrets/a/b", 7) && matters("/registry/eventsinks/a", 7));
         assert!(!matters("/registry/pods/a/b", 2) && !matters("/registry/events/a/b", 1));

@@ -16,6 +16,8 @@ pub enum Code {
     /// Repaired: after its databases were set aside, containerd was given back its images. The message names
     /// any whose blobs were gone. The kubelet pulls those again.
     ImagesRestored,
+    /// Repaired: a power cut came while containerd stored a blob of an image. The blob was whole, and was moved to its place.
+    BlobRestored,
     /// `runtime-recovery` cannot finish its work, and keeps trying. Until then new layers may not be synced,
     /// and images may not be restored. Fix the cause that the message gives.
     RuntimeRecoveryFailed,

@@ -123,7 +123,7 @@ fn digest_of(content: &[u8]) -> String {
     format_digest(digest(&SHA256, content))
 }
 
-fn digest_of_file(path: &Path) -> io::Result<String> {
+pub fn digest_of_file(path: &Path) -> io::Result<String> {
     let mut file = fs_err::File::open(path)?;
     let (mut hash, mut buffer) = (Context::new(&SHA256), vec![0; 64 << 10]);
     while let Some(read @ [_, ..]) = file.read(&mut buffer).map(|length| buffer.get(..length))? {

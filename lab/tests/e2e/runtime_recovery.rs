@@ -12,6 +12,7 @@ use crate::lone_containerd::{Containerd, with_each};
 crate::runner::tests! {
     Beside: sound_layers_are_left_alone_and_each_kind_of_damage_is_mended,
         after_a_reboot_only_layers_that_were_not_synced_are_checked,
+        blobs_that_a_cut_has_kept_from_their_names_are_put_in_place,
         without_a_good_blob_nothing_changes_until_the_image_comes_again,
         a_pulled_images_lost_blobs_are_fetched_again_once_its_registry_answers,
         on_a_nearly_full_disk_only_evident_damage_gets_a_copy,
@@ -101,6 +102,27 @@ fn after_a_reboot_only_layers_that_were_not_synced_are_checked() -> Result<()> {
         drop(service);
         it.sh(&format!("{REBOOT}; {ONCE}"))?;
         it.prints("runtime-recovery status | grep -c ' synced '", "3")
+    })
+}
+
+fn blobs_that_a_cut_has_kept_from_their_names_are_put_in_place() -> Result<()> {
+    with_each(|it| {
+        it.sh(&format!("{ONCE}; {IMPORT}; {REBOOT}"))?;
+        let files = it.sh(FILES)?;
+        it.kill()?;
+        it.sh(&format!(
+            "ingest=${{blobs%/*/*}}/ingest; mkdir $ingest/partial; head -c 99 1.blob >$ingest/partial/data
+             for it in manifest 2.blob; do mkdir $ingest/$it; mv $blobs/$(digest <$it) $ingest/$it/data; done
+             {EMPTY_ALL}"
+        ))?;
+        let waiting = "find ${blobs%/*/*}/ingest -name data | cut -d/ -f4 | sort | xargs";
+        it.sh(&format!("{MEND} --dry-run; flock $meta {MEND}"))?;
+        it.prints(waiting, "2.blob manifest partial")?;
+        it.try_sh(MEND)?.expect(0, "into containerd's store")?;
+        it.prints(waiting, "partial")?;
+        it.start()?;
+        it.try_sh(ONCE)?.expect(0, "3 mended")?;
+        it.prints(FILES, &files)
     })
 }
 

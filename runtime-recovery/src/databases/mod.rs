@@ -2,15 +2,18 @@
 //!
 //! While containerd is well, each pass saves an `inventory` of its images. Before containerd starts, `bolt`
 //! checks both files. They refer to each other, so if either is damaged both go `aside`, with the data that
-//! they describe. containerd then starts empty, and the next pass does the `restore`.
+//! they describe. containerd then starts empty, and the next pass does the `restore`. If both are whole,
+//! `ingest` puts in place any blob that they list and that a cut has kept from its name.
 
 mod aside;
+mod ingest;
 mod inventory;
 mod restore;
 
 use std::collections::BTreeSet;
 use std::fs::{File, TryLockError};
-use std::path::PathBuf;
+use std::io;
+use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use common::disk::bolt::{self, Item};
@@ -42,9 +45,32 @@ struct Obstacle {
     remedy: String,
 }
 
-/// `run --once --databases`.
+enum Database {
+    /// containerd cannot open it until this is dropped.
+    Locked(File),
+    Missing,
+    InUse,
+}
+
+fn open(path: &Path) -> io::Result<Database> {
+    let Some(file) = durable::missing_is_fine(fs_err::File::open(path))? else {
+        return Ok(Database::Missing);
+    };
+    match file.file().try_lock() {
+        Ok(()) => Ok(Database::Locked(file.into_file())),
+        Err(TryLockError::WouldBlock) => Ok(Database::InUse),
+        Err(TryLockError::Error(error)) => Err(error),
+    }
+}
+
+/// `run --once --databases`. It does nothing until a pass has recorded where the databases are.
 pub fn mend(reporter: &Reporter, dry_run: bool) -> anyhow::Result<Outcome> {
-    let Some(damage) = Damage::find()? else { return Ok(Outcome::Fine) };
+    let Some(inventory) = Inventory::read(&Inventory::latest())? else { return Ok(Outcome::Fine) };
+    let paths = inventory.paths.clone();
+    let Some(damage) = Damage::find(inventory)? else {
+        ingest::finish(&paths, reporter, dry_run).context("cannot look for interrupted blobs")?;
+        return Ok(Outcome::Fine);
+    };
     let only_looking = || Obstacle {
         why: "this is a dry run".into(),
         remedy: "Without --dry-run, it would be set aside.".into(),
@@ -72,7 +98,8 @@ pub fn mend(reporter: &Reporter, dry_run: bool) -> anyhow::Result<Outcome> {
 /// For when containerd does not answer: the damage that explains it, if there is any.
 pub fn diagnose() -> Option<Problem> {
     let diagnosis = || -> anyhow::Result<_> {
-        let Some(damage) = Damage::find()? else { return Ok(None) };
+        let Some(inventory) = Inventory::read(&Inventory::latest())? else { return Ok(None) };
+        let Some(damage) = Damage::find(inventory)? else { return Ok(None) };
         let obstacle = damage.obstacle()?.unwrap_or_else(|| Obstacle {
             why: "that is done only before containerd starts".into(),
             remedy: REBOOT.into(),
@@ -85,19 +112,16 @@ pub fn diagnose() -> Option<Problem> {
 }
 
 impl Damage {
-    /// Finds nothing while containerd has a database open, or if no pass has yet recorded where they are.
-    fn find() -> anyhow::Result<Option<Self>> {
-        let Some(mut inventory) = Inventory::read(&Inventory::latest())? else { return Ok(None) };
+    /// Finds nothing while containerd has a database open.
+    fn find(mut inventory: Inventory) -> anyhow::Result<Option<Self>> {
         let (mut locked, mut found) = (Vec::new(), None);
         for path in aside::databases(&inventory.paths) {
-            // A missing file is no damage. Its disk may not be mounted, or a person may have removed it.
-            let Some(file) = durable::missing_is_fine(fs_err::File::open(&path))? else { continue };
-            let file = file.into_file();
-            match file.try_lock() {
-                Ok(()) => {}
-                Err(TryLockError::WouldBlock) => return Ok(None),
-                Err(TryLockError::Error(error)) => return Err(error.into()),
-            }
+            let file = match open(&path)? {
+                Database::Locked(file) => file,
+                // That is no damage. Its disk may not be mounted, or a person may have removed it.
+                Database::Missing => continue,
+                Database::InUse => return Ok(None),
+            };
             let is_meta = path == inventory.paths.database;
             let visit = |item: Item<'_>| {
                 let namespace = namespace_of(is_meta, item).filter(|it| *it != NAMESPACE);

@@ -45,9 +45,11 @@ pub fn cuts(namespace: &Namespace<'_>) -> Result<()> {
         emptied_before = emptied;
         lab.boot()?;
         let is_whole = becomes_whole(namespace, &image, &name);
+        let has_restored = lab.sh("journalctl -qb -g 'Moved the blob'").is_ok();
+        let blob = if has_restored { "; a blob had lost its name" } else { "" };
         let verdict = if is_whole { "whole" } else { "BROKEN" };
         let layer = if is_empty { "the layer was empty" } else { "the layer was on the disk" };
-        println!("  {source:?}, cut after {delay_ms} ms: {layer}; {verdict}");
+        println!("  {source:?}, cut after {delay_ms} ms: {layer}{blob}; {verdict}");
         if !is_whole {
             println!("    see {}", lab.save_evidence(&name)?.display());
         }
