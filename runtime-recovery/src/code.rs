@@ -7,14 +7,14 @@ pub enum Code {
     /// The node does not use containerd with the overlayfs snapshotter, so `runtime-recovery` does nothing.
     /// Disable it, or set `RELIGHT_RUNTIME_ENDPOINT` to the socket that the kubelet uses.
     UnsupportedRuntime,
-    /// One of containerd's databases is damaged, so containerd cannot run. At boot it is set aside, and the
+    /// One of containerd's databases is damaged, so containerd cannot run or has lost images. At boot it is set aside, and the
     /// images are restored. If it is only reported, the message says what stands in the way.
     DatabaseDamaged,
-    /// containerd's old databases and layers were set aside in a repair, and still take up space. Remove
-    /// the folders that the message names once the pods run.
+    /// containerd's old databases were set aside in a repair, and still take up space. If the message names
+    /// images, pull or import those again. Then remove the folders that it names.
     DatabasesSetAside,
     /// Repaired: after its databases were set aside, containerd was given back its images. The message names
-    /// any whose blobs were gone. The kubelet pulls those again.
+    /// any that could not be restored. The kubelet pulls those again.
     ImagesRestored,
     /// Repaired: a power cut came while containerd stored a blob of an image. The blob was whole, and was moved to its place.
     BlobRestored,
@@ -25,7 +25,7 @@ pub enum Code {
     /// unpacked again from its blob. If the blob is gone or damaged too, it is fetched from the registry that the
     /// image came from. If there is none, import the image again.
     LayerDamaged,
-    /// A layer's blob is gone or damaged, and its registry does not give it. Nothing is removed, and the fetch is
+    /// A layer's blob is gone or damaged, and its registry does not give it. The image is kept, and the fetch is
     /// tried again. If the registry needs a password, run the command that `status` gives for the layer, with `--user`.
     ImageNotFetched,
     /// A layer may be damaged, and cannot be checked. Most often its blob was discarded, or the disk is

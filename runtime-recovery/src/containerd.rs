@@ -75,7 +75,7 @@ impl Paths {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Image {
     pub name: String,
     pub labels: BTreeMap<String, String>,
@@ -95,6 +95,13 @@ pub struct Blob {
 /// is fixed instead, so that the next run finds one that was left behind.
 #[derive(Clone, Copy, Debug)]
 pub struct Lease(pub &'static str);
+
+impl Lease {
+    /// The name of the lease's own snapshot for `purpose`.
+    pub fn key(self, purpose: &str) -> String {
+        format!("{}-{purpose}", self.0)
+    }
+}
 
 /// A writable snapshot, which lasts as long as its lease.
 #[derive(Debug)]
@@ -285,7 +292,7 @@ impl Containerd {
     pub async fn layer_folder(&self, lease: Lease, layer: &str) -> anyhow::Result<PathBuf> {
         let message = snapshots::ViewSnapshotRequest {
             snapshotter: SNAPSHOTTER.into(),
-            key: format!("{}-view", lease.0),
+            key: lease.key(&format!("view-{layer}")),
             parent: layer.into(),
         };
         match call(self.snapshotter().view(leased(lease, message))).await {
@@ -302,11 +309,31 @@ impl Containerd {
     pub async fn prepare(&self, lease: Lease, key: &str, parent: &str) -> anyhow::Result<Scratch> {
         let message = snapshots::PrepareSnapshotRequest {
             snapshotter: SNAPSHOTTER.into(),
-            key: format!("{}-{key}", lease.0),
+            key: lease.key(key),
             parent: parent.into(),
         };
         let mounts = call(self.snapshotter().prepare(leased(lease, message))).await?.mounts;
         Ok(Scratch { folder: self.snapshot_folder(mounted_folder(&mounts, "upperdir="))?, mounts })
+    }
+
+    /// Removes the snapshot that was prepared with `key`, if there is one.
+    pub async fn remove_scratch(&self, lease: Lease, key: &str) -> Result<()> {
+        let message = snapshots::RemoveSnapshotRequest {
+            snapshotter: SNAPSHOTTER.into(),
+            key: lease.key(key),
+        };
+        ignoring(tonic::Code::NotFound, call(self.snapshotter().remove(request(message))).await)
+    }
+
+    /// Makes the snapshot that was prepared with the key `layer` that layer, unless it exists already.
+    pub async fn commit(&self, lease: Lease, layer: &str) -> Result<()> {
+        let message = snapshots::CommitSnapshotRequest {
+            snapshotter: SNAPSHOTTER.into(),
+            name: layer.into(),
+            key: lease.key(layer),
+        };
+        let committed = call(self.snapshotter().commit(leased(lease, message))).await;
+        ignoring(tonic::Code::AlreadyExists, committed)
     }
 
     /// Unpacks `blob` into `scratch`, and returns the digest of the archive that was in it.

@@ -22,6 +22,13 @@ pub struct Descriptor {
     pub size: i64,
 }
 
+impl Descriptor {
+    /// Whether it points to a list of manifests, one for each platform.
+    pub fn is_index(&self) -> bool {
+        self.media_type.contains(".index.") || self.media_type.contains(".list.")
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Layer {
     /// The name of its snapshot. It stands for this layer and all those below it.
@@ -34,8 +41,19 @@ pub struct Layer {
 /// An image as it is for one platform.
 #[derive(Debug)]
 pub struct Manifest {
-    pub architecture: String,
+    architecture: String,
     pub layers: Vec<Layer>,
+}
+
+impl Manifest {
+    /// Whether it is for this node's architecture.
+    pub fn is_native(&self) -> bool {
+        match std::env::consts::ARCH {
+            "x86_64" => self.architecture == "amd64",
+            "aarch64" => self.architecture == "arm64",
+            other => self.architecture == other,
+        }
+    }
 }
 
 /// An index, which has `manifests`, or a manifest, which has the other two.

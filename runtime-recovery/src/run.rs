@@ -232,7 +232,7 @@ impl Runner<'_> {
         let restored = if self.dry_run {
             Ok(())
         } else {
-            databases::restore_images(containerd, self.context).await
+            databases::restore_images(containerd, &self.context.reporter).await
         };
         let is_supported =
             containers.is_empty() || containers.iter().any(|it| it.snapshotter == SNAPSHOTTER);
@@ -246,13 +246,13 @@ impl Runner<'_> {
         restored?;
         systemd::ready();
         if !self.dry_run {
-            Inventory::save(containerd, &containers).await?;
+            Inventory::save(containerd, &containers, &self.layers.record).await?;
         }
         let mut problems = checked?;
         if is_supported {
             problems.extend(reserved::clear(containerd, self.context, self.dry_run).await);
         }
-        Ok(problems.into_iter().chain(databases::reminder(&containerd.paths)).collect())
+        Ok(problems.into_iter().chain(databases::problems(&containerd.paths)).collect())
     }
 }
 

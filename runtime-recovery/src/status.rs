@@ -13,6 +13,7 @@ use crate::cli::Settings;
 use crate::containerd::Containerd;
 use crate::databases;
 use crate::layers::catalog::{self, Snapshots};
+use crate::layers::problems::unreadable_images;
 use crate::layers::record::{Record, State};
 use crate::names::duplicate;
 
@@ -63,7 +64,13 @@ async fn report(containerd: &Containerd) -> anyhow::Result<Report<Item>> {
     let mut record =
         Record::read().with_context(|| format!("cannot read {}", Record::path().display()))?;
     record.update(&Boot::now()?.id, Snapshots::list(containerd).await?.layers());
-    let origins = catalog::origins(&containerd.paths.blobs(), &containerd.images().await?);
+    let (blobs, images) = (containerd.paths.blobs(), containerd.images().await?);
+    let origins = catalog::origins(&blobs, &images);
+    let mut problems: Vec<_> = record.problems().collect();
+    if record.has_unchecked_suspect() {
+        problems.extend(unreadable_images(&blobs, &images));
+    }
+    problems.extend(databases::problems(&containerd.paths));
     let mut layers: Vec<_> = record.layers.iter().collect();
     // The list can be long, so what matters comes last, next to the summary.
     layers.sort_by_key(|(_, entry)| {
@@ -75,9 +82,5 @@ async fn report(containerd: &Containerd) -> anyhow::Result<Report<Item>> {
         images: origins.get(name).iter().flat_map(|it| it.names()).map(String::from).collect(),
         set_aside: entry.set_aside.clone(),
     });
-    Ok(Report {
-        summary: format!("{}.", record.summary()),
-        items: items.collect(),
-        problems: record.problems().chain(databases::reminder(&containerd.paths)).collect(),
-    })
+    Ok(Report { summary: format!("{}.", record.summary()), items: items.collect(), problems })
 }

@@ -17,8 +17,8 @@ const FREELIST_PAGE: u16 = 0x10;
 const NO_FREELIST: u64 = u64::MAX;
 const BUCKET_ELEMENT: u32 = 0x01;
 const LONGEST_KEY: usize = 32768;
-/// More than the longest name of a namespace.
-const NAME_LIMIT: usize = 128;
+/// The visitor gets this many bytes of a key.
+pub const NAME_LIMIT: usize = 128;
 /// Deeper keys are checked, but the visitor does not get them. So their paths need not be kept whole.
 const DEPTH_LIMIT: usize = 8;
 
@@ -63,7 +63,8 @@ pub fn find_damage(file: &File, mut visit: impl FnMut(Item<'_>)) -> io::Result<O
     if meta.freelist != NO_FREELIST {
         let free = pages.read(meta.freelist)?.and_then(|page| free_pages(&page));
         // A page that is free counts as read, so it is damage if the walk comes to it.
-        if !free.is_some_and(|free| free.into_iter().all(|page| pages.claim(page))) {
+        let is_valid = |page| (2..meta.page_count).contains(&page) && pages.claim(page);
+        if !free.is_some_and(|free| free.into_iter().all(is_valid)) {
             damaged = Some(meta.freelist);
         }
     }
@@ -297,12 +298,16 @@ mod tests {
     }
 
     #[test]
-    fn a_page_that_is_both_free_and_in_use_is_damage() {
+    fn a_free_page_that_is_in_use_or_does_not_exist_is_damage() {
         let metas = [0, PAGE].map(|at| parse_meta(&SOUND[at + HEADER_SIZE..]).unwrap());
         let meta = metas.iter().max_by_key(|meta| meta.transaction).unwrap();
         let (mut content, list) = (SOUND.to_vec(), usize::try_from(meta.freelist).unwrap() * PAGE);
-        content[list + HEADER_SIZE..][..8].copy_from_slice(&meta.root.to_ne_bytes());
-        assert_eq!(damage(&content), Some(format!("its page {} is invalid", meta.root)));
+        for (free, invalid) in
+            [(meta.root, meta.root), (1, meta.freelist), (meta.page_count, meta.freelist)]
+        {
+            content[list + HEADER_SIZE..][..8].copy_from_slice(&free.to_ne_bytes());
+            assert_eq!(damage(&content), Some(format!("its page {invalid} is invalid")));
+        }
     }
 
     #[test]

@@ -18,6 +18,9 @@ crate::runner::tests! {
         on_a_nearly_full_disk_only_evident_damage_gets_a_copy,
         a_killed_repair_is_finished_by_the_next_run,
         damaged_databases_are_set_aside_and_the_images_come_back,
+        an_image_without_blobs_comes_back_with_its_layers_though_the_restore_is_killed,
+        an_image_that_cannot_come_back_is_named_and_its_remains_are_kept,
+        a_layer_that_only_one_database_lists_is_damage,
         databases_that_are_in_use_or_shared_are_left_alone,
         another_snapshotter_or_another_tools_container_is_left_alone;
     OnNode: an_image_that_arrives_just_before_a_cut_is_whole_afterwards,
@@ -111,15 +114,17 @@ fn blobs_that_a_cut_has_kept_from_their_names_are_put_in_place() -> Result<()> {
         let files = it.sh(FILES)?;
         it.kill()?;
         it.sh(&format!(
-            "ingest=${{blobs%/*/*}}/ingest; mkdir $ingest/partial; head -c 99 1.blob >$ingest/partial/data
+            "ingest=${{blobs%/*/*}}/ingest; mkdir $ingest/partial $ingest/moby; head -c 99 1.blob >$ingest/partial/data
+             cp 3.blob $ingest/moby/data; printf moby/1/layer >$ingest/moby/ref; mv $blobs/$(digest <3.blob) away
              for it in manifest 2.blob; do mkdir $ingest/$it; mv $blobs/$(digest <$it) $ingest/$it/data; done
              {EMPTY_ALL}"
         ))?;
         let waiting = "find ${blobs%/*/*}/ingest -name data | cut -d/ -f4 | sort | xargs";
         it.sh(&format!("{MEND} --dry-run; flock $meta {MEND}"))?;
-        it.prints(waiting, "2.blob manifest partial")?;
+        it.prints(waiting, "2.blob manifest moby partial")?;
         it.try_sh(MEND)?.expect(0, "into containerd's store")?;
-        it.prints(waiting, "partial")?;
+        it.prints(waiting, "moby partial")?;
+        it.sh("mv away $blobs/$(digest <3.blob)")?;
         it.start()?;
         it.try_sh(ONCE)?.expect(0, "3 mended")?;
         it.prints(FILES, &files)
@@ -186,17 +191,25 @@ END"#;
         it.prints(STORE, &damaged)?;
 
         it.sh("mv away registry/v2/app/blobs")?;
-        let _service = it.spawn("runtime-recovery run", "service.log")?;
+        let service = it.spawn("runtime-recovery run", "service.log")?;
         wait::until("the layers are mended", || it.sh("runtime-recovery status"))?;
         it.prints(FILES, &files)?;
         wait::until("the image is as it was", || it.prints(STORE, &sound))?;
 
-        // The other namespace's layers do not hide a folder that is missing.
-        it.sh(&format!("rm -r $layers/2; {ONCE}"))?;
+        // Neither the other namespace's layers nor a half-made folder hide one that is missing.
+        // Its blob has a record and no file.
+        drop(service);
+        it.sh(&format!(
+            "rm -r $layers/2 $blobs/$(digest <2.blob); mkdir -p $layers/new-1/fs; {ONCE}"
+        ))?;
         it.prints(FILES, &files)?;
-        it.try_sh(&format!(": >$blobs/$(digest <manifest); {ALL}"))?
-            .expect(0, "manifest is missing or damaged")
-            .map(drop)
+
+        it.sh(": >$blobs/$(digest <manifest)")?;
+        let suspect = "sed -i s/checked/suspect/ relight/runtime-recovery/layers.json";
+        for script in [ALL, &format!("{suspect}; {ONCE}"), "runtime-recovery status"] {
+            it.try_sh(script)?.expect(0, "manifest is missing or damaged")?;
+        }
+        Ok(())
     })
 }
 
@@ -239,7 +252,6 @@ fn zero(database: &str) -> String {
 }
 
 fn damaged_databases_are_set_aside_and_the_images_come_back() -> Result<()> {
-    const UNPACK: &str = "ctr snapshots unpack sha256:$(digest <manifest)";
     with_each(|it| {
         it.sh(&format!(
             "{IMPORT}; ctr images label example.test/app:1 io.cri-containerd.pinned=pinned; {ONCE}"
@@ -258,9 +270,9 @@ fn damaged_databases_are_set_aside_and_the_images_come_back() -> Result<()> {
             it.sh(MEND)?;
             ensure!(it.sh(DATA)?.lines().count() == data.lines().count(), "a file is lost");
             it.start()?;
-            it.try_sh(ONCE)?.expect(0, "Restored 1 image")?;
+            it.try_sh(&format!("{REBOOT}; {ONCE}"))?.expect(0, "Restored 1 image")?;
             it.prints("ctr images ls", &images)?;
-            it.sh(UNPACK)?;
+            it.prints("runtime-recovery status | grep -c ' synced '", "3")?;
             it.prints(FILES, &files)?;
         }
         it.kill()?;
@@ -274,14 +286,83 @@ fn damaged_databases_are_set_aside_and_the_images_come_back() -> Result<()> {
         it.try_sh(ONCE)?.expect(0, "Restored 1 image")?;
         it.kill()?;
 
-        // An image that lacks a blob is named, and left for the kubelet to pull.
+        // An image that has lost a layer's folder can be unpacked from its blobs, one of which is still in `ingest`.
         it.sh(&format!(
-            "rm -r root/*/relight-set-aside; : >$blobs/$(digest <3.blob); : >$meta; {MEND}"
+            "rm -r root/*/relight-set-aside $layers/2; ingest=${{blobs%/*/*}}/ingest/1; mkdir $ingest
+             mv $blobs/$(digest <2.blob) $ingest/data; : >$meta; {MEND}"
         ))?;
         it.start()?;
-        it.try_sh(ONCE)?.expect(0, "imported again: example.test/app:1")?;
-        it.prints("ctr images ls -q", "")?;
-        it.try_sh("runtime-recovery status")?.expect(0, "DatabasesSetAside").map(drop)
+        it.try_sh(ONCE)?.expect(0, "Restored 1 image")?;
+        it.sh("ctr snapshots unpack sha256:$(digest <manifest)")?;
+        it.prints(FILES, &files)?;
+        it.try_sh("runtime-recovery status")?.expect(0, "rm -r ").map(drop)
+    })
+}
+
+/// The files of the three layers, whatever the numbers of their folders.
+const ALL_FILES: &str =
+    "for layer in $layers/*/fs; do tar -C $layer --sort=name --mtime=@0 -c . | digest; done | sort";
+
+fn an_image_without_blobs_comes_back_with_its_layers_though_the_restore_is_killed() -> Result<()> {
+    with_each(|it| {
+        it.sh(&format!(
+            "{IMPORT}; for n in 1 2 3; do ctr content rm sha256:$(digest <$n.blob); done; {ONCE}"
+        ))?;
+        let files = it.sh(ALL_FILES)?;
+        it.kill()?;
+        it.sh(&format!("{}; rm -f $blobs/$(digest <3.blob); {MEND}", zero("$metadata")))?;
+        it.start()?;
+        // It dies when a new folder exists, and when an old one has been moved.
+        for moment in ["-e $layers/1", "! -e ${layers%/*}/relight-set-aside/1/snapshots/2/fs"] {
+            it.sh(&format!(
+                "{ONCE} 2>>once.log & until [ {moment} ] || ! kill -0 $!; do :; done
+                 kill -KILL $! || true; wait"
+            ))?;
+        }
+        wait::until("the image is back", || it.sh(&format!("{ONCE}; ctr images ls | grep app:1")))?;
+        it.prints(ALL_FILES, &files)?;
+        it.prints("ctr snapshots ls | grep -c Committed; ctr leases ls -q", "3")
+    })
+}
+
+fn an_image_that_cannot_come_back_is_named_and_its_remains_are_kept() -> Result<()> {
+    with_each(|it| {
+        // The second name is newer than the daemon's list.
+        it.sh(&format!("{IMPORT}; {ONCE}; ctr images tag example.test/app:1 example.test/new:1"))?;
+        it.kill()?;
+        it.sh(&format!("rm -r $layers/3; : >$blobs/$(digest <3.blob); : >$metadata; {MEND}"))?;
+        it.start()?;
+        let both = "example.test/app:1, example.test/new:1";
+        it.try_sh(ONCE)?.expect(0, &format!("imported again: {both}"))?;
+        it.prints("ctr images ls -q; ls ${layers%/*}/relight-set-aside/1/snapshots/1", "fs\nwork")?;
+        let status = it.sh("runtime-recovery status")?;
+        ensure!(status.contains(both) && !status.contains("rm -r"), "{status}");
+
+        it.sh(&format!("{IMPORT}; ctr images tag example.test/app:1 example.test/new:1; {ONCE}"))?;
+        it.try_sh("runtime-recovery status")?.expect(0, "rm -r ").map(drop)
+    })
+}
+
+fn a_layer_that_only_one_database_lists_is_damage() -> Result<()> {
+    with_each(|it| {
+        it.sh(&format!("{IMPORT}; ctr images rm --sync $(ctr images ls -q); cp $metadata old.db"))?;
+        let files = it.sh(&format!("{IMPORT} >/dev/null; {ONCE}; {ALL_FILES}"))?;
+        it.kill()?;
+
+        // If the repair is refused, containerd starts all the same, and the problem is still shown.
+        let running = "mkdir -p state/io.containerd.runtime.v2.task/k8s.io/id/rootfs
+            mount -t tmpfs none state/*.task/k8s.io/id/rootfs";
+        it.try_sh(&format!("cp old.db $metadata; unshare --mount sh -ec '{running}; {MEND}'"))?
+            .expect(3, "which meta.db lists")?;
+        it.try_sh("cat status/runtime-recovery.refusal")?.expect(0, "has lost images")?;
+
+        it.sh(&format!("mv status/runtime-recovery.refusal refusal; {MEND}"))?;
+        it.start()?;
+        it.try_sh(ONCE)?.expect(0, "Restored 1 image")?;
+        it.prints(ALL_FILES, &files)?;
+        it.try_sh("mv refusal status/runtime-recovery.refusal; runtime-recovery status")?
+            .expect(3, "has lost images")
+            .map(drop)
     })
 }
 

@@ -15,6 +15,8 @@ use crate::code::Code;
 use crate::containerd::Paths;
 
 const FOLDER: &str = "relight-set-aside";
+/// Beside the old `meta.db`, this names the images that a repair could not restore, one on each line.
+const LOST_IMAGES: &str = "lost-images.txt";
 /// With this many repairs still set aside, the next damage is left to a person.
 pub const MOST_REPAIRS: u32 = 3;
 
@@ -44,8 +46,8 @@ pub fn free_number(paths: &Paths) -> u32 {
 
 /// Moves everything, or on an error, nothing.
 ///
-/// The database `damaged` goes last. After a power cut in between, the next boot so finds the same damage,
-/// and moves the rest.
+/// The database `damaged` goes last. After a power cut in between, the next boot therefore finds the same
+/// damage, and moves the rest.
 pub fn move_all(paths: &Paths, damaged: &Path) -> io::Result<()> {
     let (mut items, number) = (items(paths), free_number(paths));
     items.sort_by_key(|item| item == damaged);
@@ -80,18 +82,45 @@ pub fn folders(paths: &Paths) -> String {
     existing.iter().map(|folder| text::shell_word(folder.display())).collect::<Vec<_>>().join(" ")
 }
 
-/// Says where the data of earlier repairs is, once it is no longer needed.
+/// Adds `names` to the images of which only what was set aside is left.
+pub fn note_lost_images(paths: &Paths, names: &[String]) -> io::Result<()> {
+    let folder = paths.database.with_file_name(FOLDER);
+    if names.is_empty() || !fs_err::exists(&folder)? {
+        return Ok(());
+    }
+    let mut all = lost_images(paths);
+    all.extend(names.iter().cloned());
+    let lines: String = all.into_iter().map(|name| name + "\n").collect();
+    durable::write(&folder.join(LOST_IMAGES), lines.as_bytes())
+}
+
+fn lost_images(paths: &Paths) -> BTreeSet<String> {
+    let list = fs_err::read_to_string(paths.database.with_file_name(FOLDER).join(LOST_IMAGES));
+    list.unwrap_or_default().lines().map(String::from).collect()
+}
+
+/// Says where the data of earlier repairs is, and whether it is still needed.
 pub fn reminder(paths: &Paths) -> Option<Problem> {
     // Until the images are restored, that data is their only copy.
     if Inventory::to_restore().exists() {
         return None;
     }
     let folders = Some(folders(paths)).filter(|folders| !folders.is_empty())?;
-    let problem = Problem::warning(
-        Code::DatabasesSetAside,
-        paths.database.display(),
-        "containerd's old databases and layers were set aside in a repair, and take up space.",
-        "Remove them once the pods run.",
-    );
-    Some(problem.with_command(format!("rm -r {folders}")))
+    let mut lost = lost_images(paths);
+    for image in Inventory::read(&Inventory::latest()).ok()??.images {
+        lost.remove(&image.name);
+    }
+    let problem = |message: &str, remedy: &str| {
+        Problem::warning(Code::DatabasesSetAside, paths.database.display(), message, remedy)
+    };
+    Some(if lost.is_empty() {
+        let message = "containerd's old databases were set aside in a repair, and take up space.";
+        problem(message, "Remove them once the pods run.").with_command(format!("rm -r {folders}"))
+    } else {
+        let names = text::brief(&Vec::from_iter(lost).join(", "));
+        problem(
+            &format!("A repair of containerd's databases could not restore {names}."),
+            &format!("Pull or import those images again. What is left of them is in {folders}."),
+        )
+    })
 }

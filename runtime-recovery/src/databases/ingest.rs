@@ -5,33 +5,27 @@
 //! that is still in `ingest`, where containerd's collector deletes it as soon as it starts.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
+use std::io;
+use std::path::{Path, PathBuf};
 
-use common::disk::bolt::{self, Item};
 use common::disk::durable::{self, missing_is_fine};
 use common::problem::Problem;
 use common::report::Reporter;
 
-use super::{Database, open};
 use crate::code::Code;
 use crate::containerd::{NAMESPACE, Paths};
 use crate::content::digest_of_file;
 
-/// Does nothing while containerd runs.
-pub fn finish(paths: &Paths, reporter: &Reporter, dry_run: bool) -> anyhow::Result<()> {
-    let files = files(paths)?;
-    if files.is_empty() {
-        return Ok(());
-    }
-    let Database::Locked(database) = open(&paths.database)? else { return Ok(()) };
-    let mut missing = BTreeSet::new();
-    bolt::find_damage(&database, |Item { path, name, .. }| {
-        if path == ["v1", NAMESPACE, "content", "blob"] {
-            missing.extend(paths.blobs().path(name).filter(|blob| !blob.exists()));
-        }
-    })?;
-    for file in files {
-        // The other files are downloads that containerd can resume, and may be large.
+/// `listed` has the digests of the blobs that should be in the store. containerd must not be running.
+pub fn finish(
+    paths: &Paths,
+    listed: &BTreeSet<String>,
+    reporter: &Reporter,
+    dry_run: bool,
+) -> io::Result<()> {
+    let places = listed.iter().filter_map(|digest| paths.blobs().path(digest));
+    let mut missing: BTreeSet<_> = places.filter(|place| !place.exists()).collect();
+    for file in candidates(paths)? {
         if missing.is_empty() {
             break;
         }
@@ -55,12 +49,24 @@ pub fn finish(paths: &Paths, reporter: &Reporter, dry_run: bool) -> anyhow::Resu
     Ok(())
 }
 
-/// The blobs that containerd was writing.
-fn files(paths: &Paths) -> anyhow::Result<Vec<PathBuf>> {
+/// The files that containerd was writing, and that may be whole blobs of Kubernetes' namespace.
+fn candidates(paths: &Paths) -> io::Result<Vec<PathBuf>> {
     let folders = missing_is_fine(fs_err::read_dir(paths.content.join("ingest")))?;
     let mut files = Vec::new();
     for folder in folders.into_iter().flatten() {
-        files.extend(Some(folder?.path().join("data")).filter(|file| file.is_file()));
+        let folder = folder?.path();
+        let Ok(data) = folder.join("data").metadata() else { continue };
+        let is_partial = note(&folder, "total").is_some_and(|it| it != data.len().to_string());
+        let is_foreign =
+            note(&folder, "ref").is_some_and(|it| it.split('/').next() != Some(NAMESPACE));
+        if data.is_file() && !is_partial && !is_foreign {
+            files.push(folder.join("data"));
+        }
     }
     Ok(files)
+}
+
+/// containerd does not sync these small files, so the cut may have left one empty or full of zeros.
+fn note(folder: &Path, name: &str) -> Option<String> {
+    fs_err::read_to_string(folder.join(name)).ok().filter(|it| !it.is_empty() && !it.contains('\0'))
 }

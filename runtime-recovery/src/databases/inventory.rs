@@ -1,15 +1,18 @@
-//! The stored list of containerd's images and blobs, from which a new database is filled.
+//! The stored list of containerd's images, blobs and layers, from which a new database is filled.
 
 use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
 
 use common::disk::stored::Format;
-use common::disk::{self, durable};
+use common::disk::{self, bolt, durable};
 use proto::containerd::services::containers::v1::Container;
 use serde::{Deserialize, Serialize};
 
+use super::folders::{self, Folders};
+use super::survey::Survey;
 use crate::containerd::{Blob, Containerd, Image, NAMESPACE, Paths, SNAPSHOTTER};
+use crate::layers::record::Record;
 
 const FORMAT: Format = Format { version: 1, size_limit: 64 << 20 };
 /// CRI puts this label on each of its sandboxes and containers.
@@ -30,6 +33,8 @@ pub struct Inventory {
     pub other_containers: BTreeSet<String>,
     pub images: Vec<Image>,
     pub blobs: Vec<Blob>,
+    #[serde(default, skip_serializing_if = "Folders::is_empty")]
+    pub folders: Folders,
 }
 
 impl Inventory {
@@ -52,8 +57,25 @@ impl Inventory {
         FORMAT.save(path, 0o700, self)
     }
 
+    /// Adds what has arrived since the last pass. Of such an image only the name is known, so it will count as lost.
+    pub fn add_newer(&mut self, survey: &Survey) {
+        self.other_namespaces
+            .extend(survey.namespaces.iter().filter(|it| *it != NAMESPACE).cloned());
+        let mut newer = survey.images.clone();
+        for Image { name, .. } in &self.images {
+            newer.remove(name.get(..bolt::NAME_LIMIT).unwrap_or(name));
+        }
+        self.images.extend(newer.into_iter().map(|name| Image { name, ..Image::default() }));
+    }
+
     /// Brings [`Self::latest`] up to date.
-    pub async fn save(containerd: &Containerd, containers: &[Container]) -> anyhow::Result<()> {
+    pub async fn save(
+        containerd: &Containerd,
+        containers: &[Container],
+        record: &Record,
+    ) -> anyhow::Result<()> {
+        let earlier = Self::read(&Self::latest()).ok().flatten();
+        let known = earlier.as_ref().map(|it| it.folders.clone()).unwrap_or_default();
         let snapshotters = containers.iter().map(|container| &container.snapshotter);
         let inventory = Self {
             paths: containerd.paths.clone(),
@@ -74,11 +96,12 @@ impl Inventory {
                 .filter(|it| !it.labels.contains_key(CRI_LABEL))
                 .map(|it| it.id.clone())
                 .collect(),
+            folders: folders::find(containerd, record, &known).await?,
             // An image's blobs are stored before the image, so this order finds the blobs of each.
             images: containerd.images().await?,
             blobs: containerd.blobs().await?,
         };
-        if Self::read(&Self::latest()).ok().flatten().as_ref() != Some(&inventory) {
+        if earlier.as_ref() != Some(&inventory) {
             inventory.write(&Self::latest())?;
         }
         Ok(())
@@ -91,12 +114,13 @@ mod tests {
 
     #[test]
     fn format_1_opens_whole() {
-        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/images-format-1.json");
-        let mut read = serde_json::to_value(Inventory::read(path.as_ref()).unwrap()).unwrap();
-        read["format"] = 1.into();
-        assert_eq!(
-            read,
-            serde_json::from_slice::<serde_json::Value>(&fs_err::read(path).unwrap()).unwrap()
-        );
+        for name in ["images-format-1.json", "images-format-1-with-folders.json"] {
+            let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests").join(name);
+            let mut read = serde_json::to_value(Inventory::read(&path).unwrap()).unwrap();
+            read["format"] = 1.into();
+            let stored: serde_json::Value =
+                serde_json::from_slice(&fs_err::read(path).unwrap()).unwrap();
+            assert_eq!(read, stored);
+        }
     }
 }

@@ -29,6 +29,10 @@ impl Snapshots {
         })
     }
 
+    pub fn has(&self, name: &str) -> bool {
+        self.0.contains_key(name)
+    }
+
     /// The snapshot `name` and those below it, from the top down.
     pub fn chain(&self, name: &str) -> impl Iterator<Item = &str> {
         let chain = std::iter::successors(self.0.get(name), |info| self.0.get(&info.parent));

@@ -12,6 +12,7 @@ use anyhow::{Context, ensure};
 use common::disk::durable;
 use common::problem::Problem;
 use common::report::Reporter;
+use common::time::Backoff;
 use common::{child, text};
 use tokio::task::{JoinHandle, spawn_blocking};
 
@@ -88,7 +89,7 @@ pub struct Fetcher {
     /// Why the last try failed, by layer.
     failures: BTreeMap<String, Problem>,
     next_try: Instant,
-    pause: Duration,
+    backoff: Backoff,
 }
 
 impl Fetcher {
@@ -98,7 +99,7 @@ impl Fetcher {
             task: None,
             failures: BTreeMap::new(),
             next_try: Instant::now(),
-            pause: FIRST_PAUSE,
+            backoff: Backoff::between(FIRST_PAUSE, LONGEST_PAUSE),
         }
     }
 
@@ -109,7 +110,7 @@ impl Fetcher {
     pub fn retain(&mut self, is_needed: impl Fn(&str) -> bool) {
         self.wanted.retain(|layer, sources| !sources.is_empty() && is_needed(layer));
         if self.wanted.is_empty() {
-            self.pause = FIRST_PAUSE;
+            self.backoff.reset();
         }
     }
 
@@ -126,8 +127,7 @@ impl Fetcher {
     pub async fn finish(&mut self) -> bool {
         let Some(task) = self.task.take() else { return false };
         self.failures = task.await.unwrap_or_default();
-        self.next_try = Instant::now() + self.pause;
-        self.pause = LONGEST_PAUSE.min(2 * self.pause);
+        self.next_try = Instant::now() + self.backoff.pause();
         true
     }
 
@@ -169,31 +169,35 @@ async fn fetch_all(
     failures
 }
 
-/// A fetch skips a blob that has a record or a file, whatever is in it. So a damaged one is moved out of
-/// the way, and goes back unless a good one has arrived.
+/// A fetch skips a blob that has a record or a file, whatever is in it. So the record is deleted, and a
+/// damaged file is moved out of the way. Both go back unless a good blob has arrived.
+///
+/// After an interruption the layer still lacks its blob, so the next try finishes the work.
 async fn replace_blob(containerd: &Containerd, source: &Source) -> anyhow::Result<()> {
     let (blobs, digest) = (containerd.paths.blobs(), source.blob.clone());
     let path = blobs.path(&digest).context("the blob's digest is not SHA-256")?;
-    if !spawn_blocking(move || blobs.is_damaged(&digest)).await?? {
-        return fetch(containerd, source).await;
+    let aside = containerd.paths.content.join(format!("relight-damaged-{digest}"));
+    let record = containerd.blobs().await?.into_iter().find(|blob| blob.digest == digest);
+    if spawn_blocking(move || blobs.is_damaged(&digest)).await?? {
+        fs_err::rename(&path, &aside)?;
     }
-    let aside = containerd.paths.content.join("relight-damaged-blob");
-    let record = containerd.blobs().await?.into_iter().find(|blob| blob.digest == source.blob);
-    fs_err::rename(&path, &aside)?;
     let result = async {
-        containerd.delete_blob(&source.blob).await?;
-        fetch(containerd, source).await
+        if !fs_err::exists(&path)? {
+            containerd.delete_blob(&source.blob).await?;
+        }
+        fetch(containerd, source).await?;
+        ensure!(fs_err::exists(&path)?, "ctr has not stored the blob");
+        Ok(())
     };
     let result = result.await;
     if fs_err::exists(&path)? {
-        fs_err::remove_file(&aside)?;
-        return result;
-    }
-    durable::rename(&aside, &path)?;
-    if let Some(record) = record {
-        let size = fs_err::metadata(&path)?.len().try_into()?;
+        durable::missing_is_fine(fs_err::remove_file(&aside))?;
+    } else if let Some(file) = durable::missing_is_fine(fs_err::metadata(&aside))? {
+        durable::rename(&aside, &path)?;
+        let labels = record.map(|it| it.labels).unwrap_or_default();
+        let blob = Blob { digest: source.blob.clone(), size: file.len().try_into()?, labels };
         containerd.take(LEASE).await?;
-        containerd.adopt_blob(LEASE, &Blob { size, ..record }).await?;
+        containerd.adopt_blob(LEASE, &blob).await?;
         containerd.release(LEASE).await?;
     }
     result

@@ -41,7 +41,9 @@ fn walk(fresh: &Path, layer: &Path, compare: Compare) -> io::Result<Option<Strin
         let (expected, found) = (fresh.join(&name), layer.join(&name));
         let metadata = fs_err::symlink_metadata(&expected)?;
         if let Some(difference) = compare(&expected, &metadata, &found)? {
-            return Ok(Some(format!("/{} {difference}", name.display())));
+            let is_top = name.as_os_str().is_empty();
+            let what = if is_top { "its folder".into() } else { format!("/{}", name.display()) };
+            return Ok(Some(format!("{what} {difference}")));
         }
         if metadata.is_dir() {
             for entry in fs_err::read_dir(&expected)? {

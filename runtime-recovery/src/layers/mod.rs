@@ -7,8 +7,8 @@
 pub mod catalog;
 mod check;
 pub mod fetch;
-pub mod files;
-mod problems;
+mod files;
+pub mod problems;
 pub mod record;
 mod restart;
 pub mod symptoms;
@@ -89,18 +89,9 @@ impl<'a> Layers<'a> {
         });
         let due: Vec<_> = due.collect();
         if !due.is_empty() {
-            self.check_all(containerd, &snapshots, containers, due).await?;
+            self.check_all(containerd, &snapshots, containers, scope, due).await?;
         }
-        let mut problems = Vec::new();
-        if scope == Scope::All {
-            let (images, stored) = (containerd.images().await?, containerd.blob_digests().await?);
-            problems = problems::unchecked_images(
-                &containerd.paths.blobs(),
-                &images,
-                &stored,
-                &self.record,
-            );
-        }
+        let mut problems = self.unchecked_images(containerd, scope).await?;
 
         self.fetcher.retain(|name| self.record.layers.get(name).is_some_and(Entry::has_problem));
         if self.context.obstacle(self.dry_run).is_none() {
@@ -109,6 +100,24 @@ impl<'a> Layers<'a> {
         problems.extend(self.restart_pods(&cri).await?);
         problems.extend(self.fetcher.problems().await);
         Ok(self.record.problems().chain(problems).collect())
+    }
+
+    /// `--all` names each image that it could not check. Other passes name those that may have a suspect layer.
+    async fn unchecked_images(
+        &self,
+        containerd: &Containerd,
+        scope: Scope,
+    ) -> anyhow::Result<Vec<Problem>> {
+        if scope < Scope::All && !self.record.has_unchecked_suspect() {
+            return Ok(Vec::new());
+        }
+        let (blobs, images) = (containerd.paths.blobs(), containerd.images().await?);
+        let mut found = problems::unreadable_images(&blobs, &images);
+        if scope == Scope::All {
+            let stored = containerd.blob_digests().await?;
+            found.extend(problems::discarded_images(&blobs, &images, &stored, &self.record));
+        }
+        Ok(found)
     }
 
     /// Brings the record up to date. Each layer in it was listed before a sync that has ended.
@@ -172,6 +181,7 @@ impl<'a> Layers<'a> {
         containerd: &Containerd,
         snapshots: &Snapshots,
         containers: &[Container],
+        scope: Scope,
         mut due: Vec<(String, Effort)>,
     ) -> anyhow::Result<()> {
         let images = containerd.images().await?;
@@ -204,8 +214,8 @@ impl<'a> Layers<'a> {
                 matches!(finding, Finding::NoCopy { cause: Cause::NoBlob | Cause::BadBlob(_), .. });
             let pulled = lacks_blob.then(|| fetch::sources(containerd, name, &images, &stored));
             self.fetcher.want(name, pulled.unwrap_or_default());
-            self.settle(containerd, &Subject { name, origin, socket: &containerd.socket }, finding)
-                .await;
+            let layer = Subject { name, origin, socket: &containerd.socket };
+            self.settle(containerd, &layer, scope, finding).await;
             self.save();
             containerd.release(LEASE).await?;
         }
@@ -213,7 +223,13 @@ impl<'a> Layers<'a> {
     }
 
     /// Acts on what a check found, and notes the result in the record.
-    async fn settle(&mut self, containerd: &Containerd, layer: &Subject<'_>, finding: Finding) {
+    async fn settle(
+        &mut self,
+        containerd: &Containerd,
+        layer: &Subject<'_>,
+        scope: Scope,
+        finding: Finding,
+    ) {
         let before = self.entry(layer).state;
         let (state, problem) = match finding {
             Finding::NothingEvident => return,
@@ -237,6 +253,13 @@ impl<'a> Layers<'a> {
             // Some nodes discard every blob, and nothing speaks against this layer.
             Finding::NoCopy { cause: Cause::NoBlob, .. } if before != State::Suspect => {
                 tracing::info!("the layer {} has no blob to be checked against", layer.name);
+                (before, None)
+            }
+            // Most pods crash for reasons of their own, and many disks have no room for a copy.
+            Finding::NoCopy { cause: Cause::Failed(error), .. }
+                if before != State::Suspect && scope < Scope::All =>
+            {
+                tracing::info!("the layer {} cannot be checked: {error:#}", layer.name);
                 (before, None)
             }
             Finding::NoCopy { cause, .. } => (before, Some(layer.without_copy(None, &cause))),

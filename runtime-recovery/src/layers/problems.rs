@@ -59,7 +59,7 @@ impl Subject<'_> {
                 fetch,
             ),
             Cause::BadBlob(digest) => (
-                "Its blob is damaged".into(),
+                "Its blob is damaged or lost".into(),
                 "Remove the blob and fetch or import the image again, and runtime-recovery does the rest.",
                 format!("{ctr} content rm {} && {fetch}", text::shell_word(digest)),
             ),
@@ -95,8 +95,15 @@ impl Subject<'_> {
     }
 }
 
-/// For `--all`: the images that it could not check in full, though nothing speaks against their layers.
-pub fn unchecked_images(
+/// The images whose layers are unknown, and so cannot be checked.
+pub fn unreadable_images(blobs: &Blobs, images: &[Image]) -> Vec<Problem> {
+    let (why, remedy) =
+        ("its manifest is missing or damaged", "Remove the image, and pull or import it again.");
+    not_checked(images, why, remedy, |image| blobs.manifests(&image.target).is_empty())
+}
+
+/// The images that have no blob for a layer against which nothing speaks.
+pub fn discarded_images(
     blobs: &Blobs,
     images: &[Image],
     stored: &BTreeSet<String>,
@@ -106,21 +113,22 @@ pub fn unchecked_images(
         let entry = record.layers.get(&layer.chain_id);
         entry.is_some_and(|it| !it.has_problem()) && !stored.contains(&layer.blob.digest)
     };
-    let problem = |image: &Image| {
-        let (name, manifests) = (&image.name, blobs.manifests(&image.target));
-        let (why, remedy) = if manifests.is_empty() {
-            ("its manifest is missing or damaged", "Remove the image, and pull or import it again.")
-        } else if manifests.iter().flat_map(|it| &it.layers).any(lacks_blob) {
-            (
-                "its blobs were discarded",
-                "To check it, get them with `ctr -n k8s.io content fetch IMAGE` first.",
-            )
-        } else {
-            return None;
-        };
+    let remedy = "To check it, get them with `ctr -n k8s.io content fetch IMAGE` first.";
+    not_checked(images, "its blobs were discarded", remedy, |image| {
+        blobs.manifests(&image.target).iter().flat_map(|it| &it.layers).any(lacks_blob)
+    })
+}
+
+fn not_checked(
+    images: &[Image],
+    why: &str,
+    remedy: &str,
+    applies: impl Fn(&Image) -> bool,
+) -> Vec<Problem> {
+    let problem = |Image { name, .. }: &Image| {
         let message = format!("The image {name} was not checked, because {why}.");
-        Some(Problem::warning(Code::LayerNotChecked, name, message, remedy))
+        Problem::warning(Code::LayerNotChecked, name, message, remedy)
     };
     // CRI lists each image under its ID too.
-    images.iter().filter(|image| !image.name.starts_with("sha256:")).filter_map(problem).collect()
+    images.iter().filter(|it| !it.name.starts_with("sha256:") && applies(it)).map(problem).collect()
 }

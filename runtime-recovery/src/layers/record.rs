@@ -91,6 +91,18 @@ impl Record {
         new
     }
 
+    /// Adds layers that are known to be on the disk, with their times of creation.
+    pub fn trust<'a>(&mut self, layers: impl Iterator<Item = (&'a str, i64)>) {
+        let entry =
+            |(name, created): (&str, _)| (name.into(), Entry { created, ..Entry::default() });
+        self.layers.extend(layers.map(entry));
+    }
+
+    /// Whether no check was tried of some suspect layer. After a pass, no readable image has that layer.
+    pub fn has_unchecked_suspect(&self) -> bool {
+        self.layers.values().any(|entry| entry.state == State::Suspect && !entry.has_problem())
+    }
+
     pub fn problems(&self) -> impl Iterator<Item = Problem> {
         self.layers.values().filter_map(|entry| entry.problem.clone())
     }

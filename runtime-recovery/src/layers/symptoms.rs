@@ -130,7 +130,9 @@ impl Symptoms {
 async fn lacks_folder(containerd: &Containerd) -> anyhow::Result<bool> {
     let before = containerd.count_all_snapshots().await?;
     let entries = fs_err::read_dir(containerd.paths.snapshots()).into_iter().flatten().flatten();
-    let folders = entries.filter(|entry| entry.path().join("fs").exists()).count();
+    // containerd makes a folder as `new-NUMBER`, and a cut can leave that behind.
+    let numbered = entries.filter(|it| it.file_name().to_string_lossy().parse::<u64>().is_ok());
+    let folders = numbered.filter(|entry| entry.path().join("fs").exists()).count();
     // Some may have been removed meanwhile.
     Ok(folders < before && folders < containerd.count_all_snapshots().await?)
 }

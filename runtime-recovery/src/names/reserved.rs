@@ -98,7 +98,7 @@ fn is_dead(container: &Container) -> bool {
     matches!(container.state(), ContainerState::ContainerExited | ContainerState::ContainerCreated)
 }
 
-/// The dead attempts that have a later time than an attempt that followed them.
+/// The dead attempts that have a later time than the last attempt of their sandbox or container.
 fn out_of_order(attempts: &[Attempt]) -> Vec<&Attempt> {
     let mut series = BTreeMap::<_, Vec<_>>::new();
     // containerd 2 has no time for a sandbox that a cut left half made. It reserves no name for it either.
@@ -106,8 +106,9 @@ fn out_of_order(attempts: &[Attempt]) -> Vec<&Attempt> {
         series.entry((&attempt.pod_uid, &attempt.container)).or_default().push(attempt);
     }
     let hides_successor = |attempt: &&Attempt| {
-        let mut others = series.get(&(&attempt.pod_uid, &attempt.container)).into_iter().flatten();
-        others.any(|other| other.number > attempt.number && other.created < attempt.created)
+        let all = series.get(&(&attempt.pod_uid, &attempt.container)).into_iter().flatten();
+        let last = all.max_by_key(|it| it.number);
+        last.is_some_and(|last| last.number > attempt.number && last.created < attempt.created)
     };
     attempts.iter().filter(|attempt| attempt.is_dead).filter(hides_successor).collect()
 }
@@ -154,7 +155,10 @@ mod tests {
             sandbox("a", 0, 10, false),
             sandbox("a", 1, 90, false),
             sandbox("a", 2, 50, true),
-            sandbox("b", 0, 99, false),
+            // The kubelet takes the right one for the newest here.
+            sandbox("b", 0, 90, false),
+            sandbox("b", 1, 50, false),
+            sandbox("b", 2, 99, true),
         ];
         let containers = [
             container("a0", "app", 3, 80, EXITED),
