@@ -16,7 +16,7 @@ Examples:
   # Take a snapshot before a risky change, and go back to it afterwards
   etcd-recovery snapshot
   etcd-recovery list
-  etcd-recovery restore 12";
+  etcd-recovery restore 12 --yes";
 
 #[derive(Debug, clap::Parser)]
 #[command(version, about, after_help = EXAMPLES)]

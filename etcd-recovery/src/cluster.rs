@@ -37,11 +37,16 @@ impl Identity {
             Err(error)
                 if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::InvalidData) =>
             {
-                let new = Self { cluster: Uuid::new_v4(), restored_revision: 0 };
-                new.write(member).map(|()| new)
+                Self::begin(member)
             }
             result => result,
         }
+    }
+
+    /// Gives the data a new one.
+    pub fn begin(member: &Path) -> io::Result<Self> {
+        let new = Self { cluster: Uuid::new_v4(), restored_revision: 0 };
+        new.write(member).map(|()| new)
     }
 
     pub fn write(self, member: &Path) -> io::Result<()> {

@@ -34,6 +34,8 @@ pub struct Guard<'a> {
     is_first_look: bool,
     /// It is there while etcd answers.
     etcd: Option<Etcd>,
+    /// etcd's, at its last answer.
+    revision: i64,
     /// When etcd was last known to be stopped, or its members and Nodes were last recorded.
     last_seen: Instant,
     outage: Outage,
@@ -53,6 +55,7 @@ impl<'a> Guard<'a> {
             dry_run,
             is_first_look: true,
             etcd: None,
+            revision: 0,
             last_seen: Instant::now(),
             outage: Outage::default(),
             upkeep: Upkeep::new(snapshot_delay),
@@ -108,9 +111,16 @@ impl<'a> Guard<'a> {
             self.last_seen = Instant::now();
         }
         systemd::ready();
+        let is_new_connection = etcd.is_none();
         let problem = match upkeep::ask(&member, etcd).await {
             Ok((etcd, status)) => {
-                (self.etcd, self.outage) = (Some(etcd.clone()), Outage::default());
+                // etcd may have been stopped and started between two looks, so its revision is watched too.
+                let revision = status.header.unwrap_or_default().revision;
+                if !dry_run && (is_new_connection || revision < self.revision) {
+                    upkeep::notice_replacement(settings, &member, &status).await?;
+                }
+                (self.etcd, self.revision) = (Some(etcd.clone()), revision);
+                self.outage = Outage::default();
                 if !dry_run {
                     let identity = upkeep::record(context, &member, &etcd).await?;
                     self.last_seen = Instant::now();

@@ -15,6 +15,7 @@ use crate::cli::Settings;
 use crate::client::Etcd;
 use crate::cluster::{Cluster, Identity};
 use crate::code::Code;
+use crate::data::wal;
 use crate::member::Member;
 use crate::snapshots::schedule::Schedule;
 use crate::snapshots::{self, DamagedWhileRunning, Snapshot, Snapshots};
@@ -101,6 +102,31 @@ impl Upkeep {
 pub async fn ask(member: &Member, known: Option<Etcd>) -> anyhow::Result<(Etcd, StatusResponse)> {
     let etcd = known.map_or_else(|| Etcd::of(member), Ok)?;
     etcd.status().await.map(|status| (etcd, status))
+}
+
+/// Gives the data a new identity if it does not continue its newest snapshot. A person has then put an
+/// earlier state in place, and no repair may bring back what they have left behind.
+pub async fn notice_replacement(
+    settings: &Settings,
+    member: &Member,
+    status: &StatusResponse,
+) -> anyhow::Result<()> {
+    let folder = member.folder();
+    let Some(identity) = Identity::read(&folder) else { return Ok(()) };
+    let revision = status.header.context("etcd has not given its revision")?.revision;
+    let mut is_replaced = revision < identity.restored_revision;
+    let mut snapshots = Snapshots::of(settings).list()?.into_iter();
+    if let Some(Snapshot { record, .. }) = snapshots.find(|it| it.record.identity == identity) {
+        let (member, index) = (folder.clone(), record.index);
+        let mark = spawn_blocking(move || wal::mark(&member, index)).await??;
+        is_replaced |= revision < record.revision
+            || status.raft_applied_index < index
+            || mark.zip(record.mark).is_some_and(|(now, then)| now != then);
+    }
+    if is_replaced {
+        Identity::begin(&folder)?;
+    }
+    Ok(())
 }
 
 /// Notes how many members and which Nodes the cluster has.

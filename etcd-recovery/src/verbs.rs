@@ -71,6 +71,7 @@ pub fn list(settings: &Settings, output: Output) -> anyhow::Result<Outcome> {
 pub async fn snapshot(context: &Context, settings: &Settings) -> anyhow::Result<Outcome> {
     let (member, _lock) = (member(settings)?, guard::lock(false).await?);
     let (etcd, status) = upkeep::ask(&member, None).await.context("etcd does not answer")?;
+    upkeep::notice_replacement(settings, &member, &status).await?;
     upkeep::record(context, &member, &etcd).await?;
     upkeep::save_tools(&member, status).await?;
     let snapshot = upkeep::take_snapshot(context, settings, &member, &etcd, "by-hand").await?;

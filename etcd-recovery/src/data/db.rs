@@ -21,6 +21,11 @@ pub struct Database {
 }
 
 impl Database {
+    /// Whether it is there, and is neither empty nor damaged.
+    pub fn is_usable(&self) -> bool {
+        self.index > 0 && self.damage.is_none()
+    }
+
     /// `visit` gets the revision and the checksum of each value. Nothing may write to the file meanwhile.
     pub fn read(path: &Path, mut visit: impl FnMut(i64, u32)) -> io::Result<Self> {
         let Some(file) = durable::missing_is_fine(fs_err::File::open(path))? else {

@@ -27,6 +27,8 @@ pub const REVISION_BUMP: i64 = 1_000_000_000;
 #[derive(Clone, Debug, Default)]
 pub struct Data {
     pub database: Database,
+    /// The revision of a value in the database that is not as it was written. etcd starts all the same.
+    pub changed_value: Option<i64>,
     pub log: Log,
     /// Whether there is any sign that the WAL has lost entries at its end.
     pub log_may_be_short: bool,
@@ -68,31 +70,39 @@ impl Data {
         let read = files.iter().skip(wal::start(files.iter(), first_index(&snaps)).unwrap_or(0));
         let segments = read.map(|file| wal::read(file, Some(file) == files.last(), &wanted));
         let log = Log::of(segments.collect::<io::Result<_>>()?);
-        let (mut database, identity) =
-            (read_database(member, &log, baseline)?, Identity::read(member));
-        // A restore marks its revision as compacted. With the WAL that it began, an older database would be served as it is.
+        let (mut database, changed_value) = read_database(member, &log, baseline.as_ref())?;
+        let identity = Identity::read(member);
+        // A restore raises the revision by the bump, and compacts up to there. A database that is compacted to
+        // less than half of that is older, and etcd would serve it as it is with the WAL that the restore began.
         let restored = identity.map_or(0, |it| it.restored_revision);
-        if database.index > 0
-            && database.damage.is_none()
+        if database.is_usable()
             && database.compacted_revision < restored - REVISION_BUMP / 2
+            && baseline.as_ref().is_some_and(|it| it.is_of(&log))
         {
             database = Database {
                 damage: Some("the database is from before the last restore".into()),
                 ..Database::default()
             };
         }
-        let is_beyond_log = |snap: &Snap| snap.index > log.last_index();
-        // A torn write can leave a part after the end too, but only a database that is whole would prove that harmless.
-        let has_more = || log.segments.last().map_or(Ok(false), Segment::has_more);
-        let log_may_be_short = database.index > log.last_index()
-            || snaps.last().is_some_and(is_beyond_log)
-            || (database.damage.is_some() || database.index == 0) && has_more()?;
-        Ok(Self { database, log, log_may_be_short, snaps, identity })
+        let known_indexes = [Some(database.index), snaps.last().map(|snap| snap.index)];
+        let mut log_may_be_short = known_indexes.into_iter().max() > Some(Some(log.last_index()));
+        // These signs can be harmless, but only a usable database would show that.
+        if !database.is_usable() && !log_may_be_short {
+            log_may_be_short = baseline.is_some_and(|it| it.index > log.last_index())
+                || log.segments.last().map_or(Ok(false), Segment::may_have_gone_on)?;
+        }
+        Ok(Self { database, changed_value, log, log_may_be_short, snaps, identity })
     }
 
     /// Why etcd would fail, or would run and be wrong. What it mends by itself is no damage.
     pub fn damage(&self) -> Option<String> {
-        let Self { database, log, snaps, identity, .. } = self;
+        let describe = |revision| format!("the value that revision {revision} wrote is corrupt");
+        self.structural_damage().or_else(|| self.changed_value.map(describe))
+    }
+
+    /// Damage to more than single values.
+    pub fn structural_damage(&self) -> Option<String> {
+        let Self { database, log, log_may_be_short, snaps, identity, .. } = self;
         if let Some(damage) = database.damage.as_ref().or(log.damage.as_ref()) {
             return Some(damage.clone());
         }
@@ -103,7 +113,8 @@ impl Data {
                 .then_some("the WAL is missing")
         } else if log.after(start).is_none() {
             Some("no whole .snap file is left that the WAL reaches back to")
-        } else if database.index == 0 && (start > 0 || !log.is_whole_history()) {
+        } else if database.index == 0 && (start > 0 || *log_may_be_short || !log.is_whole_history())
+        {
             Some("the database is missing or empty")
         } else if database.index < start {
             Some("the database is older than the newest .snap file")
@@ -114,26 +125,26 @@ impl Data {
     }
 }
 
-/// Reads the database, and compares its values with those that are known to have been written.
-fn read_database(member: &Path, log: &Log, mut baseline: Option<Baseline>) -> io::Result<Database> {
-    let mut known =
-        baseline.as_mut().map(|it| std::mem::take(&mut it.checksums)).unwrap_or_default();
-    known.extend(log.segments.iter().flat_map(|segment| &segment.values));
+/// Reads the database, and finds a value in it that was never written.
+fn read_database(
+    member: &Path,
+    log: &Log,
+    baseline: Option<&Baseline>,
+) -> io::Result<(Database, Option<i64>)> {
+    let of_log = log.segments.iter().flat_map(|segment| &segment.values);
+    let mut known: Vec<u32> =
+        baseline.iter().flat_map(|it| &it.checksums).chain(of_log).copied().collect();
     known.sort_unstable();
-    let mut oldest_unknown: Option<i64> = None;
-    let mut database = Database::read(&database_path(member), |revision, checksum| {
-        if known.binary_search(&checksum).is_err() && oldest_unknown.is_none_or(|it| revision < it)
-        {
-            oldest_unknown = Some(revision);
+    let mut unknown = None;
+    let database = Database::read(&database_path(member), |revision, checksum| {
+        if known.binary_search(&checksum).is_err() {
+            unknown.get_or_insert(revision);
         }
     })?;
-    let reach = baseline.map_or(0, |it| it.reach(log, database.index));
-    if let Some(revision) = oldest_unknown.filter(|revision| *revision <= reach) {
-        let damage =
-            format!("the database is damaged: the object of revision {revision} has changed");
-        database.damage.get_or_insert(damage);
-    }
-    Ok(database)
+    // A member with others also gets values in its leader's snapshots.
+    let is_proof =
+        database.members == 1 && baseline.is_some_and(|it| it.covers(log, database.index));
+    Ok((database, unknown.filter(|_| is_proof)))
 }
 
 /// The two numbers of a name such as `0000000000000002-00000000000186a1.EXTENSION`.

@@ -14,23 +14,18 @@ pub struct Baseline {
     /// The last entry of the WAL that it has.
     pub index: u64,
     pub mark: Option<Mark>,
-    /// It has every change up to this one.
-    pub revision: i64,
     pub checksums: Vec<u32>,
 }
 
 impl Baseline {
-    /// The revision up to which a database that is applied up to `index` can hold no values but those in
-    /// this snapshot and in `log`.
-    pub fn reach(&self, log: &Log, index: u64) -> i64 {
-        let continues = self.mark.is_some() && self.mark == log.mark(self.index);
-        if index < self.index {
-            0
-        } else if continues && index <= log.last_index() {
-            i64::MAX
-        } else {
-            self.revision
-        }
+    /// Whether `log` is the WAL that this snapshot was taken from. It is not if a person has put other data in place.
+    pub fn is_of(&self, log: &Log) -> bool {
+        self.mark.is_some() && self.mark == log.mark(self.index)
+    }
+
+    /// Whether a database that is applied up to `index` can hold no values but those in this snapshot and in `log`.
+    pub fn covers(&self, log: &Log, index: u64) -> bool {
+        self.is_of(log) && (self.index..=log.last_index()).contains(&index)
     }
 }
 
@@ -58,13 +53,13 @@ mod tests {
     use crate::data::wal::Segment;
 
     #[test]
-    fn newer_values_are_judged_only_by_a_wal_that_leads_from_the_snapshot_to_the_database() {
+    fn values_are_judged_only_by_a_wal_that_leads_from_the_snapshot_to_the_database() {
         let mark = |checksum| Mark { term: 2, checksum };
         let segment =
             Segment { last_index: 50, marks: [(40, mark(7))].into(), ..Segment::default() };
         let log = Log::of(vec![segment]);
-        let baseline = Baseline { index: 40, mark: Some(mark(7)), revision: 30, checksums: vec![] };
-        assert_eq!([39, 50, 51].map(|index| baseline.reach(&log, index)), [0, i64::MAX, 30]);
-        assert_eq!(Baseline { mark: Some(mark(8)), ..baseline }.reach(&log, 50), 30);
+        let baseline = Baseline { index: 40, mark: Some(mark(7)), checksums: vec![] };
+        assert_eq!([39, 50, 51].map(|index| baseline.covers(&log, index)), [false, true, false]);
+        assert!(!Baseline { mark: Some(mark(8)), ..baseline }.covers(&log, 50));
     }
 }

@@ -13,6 +13,8 @@ use proto::etcd::{ConfChange, Entry, HardState, Record, WalSnapshot, conf_change
 use serde::{Deserialize, Serialize};
 
 const SECTOR_SIZE: u64 = 512;
+/// etcd begins the next file once one has this many bytes.
+const FULL_SIZE: u64 = 64_000_000;
 const BUFFER_SIZE: usize = 256 << 10;
 
 /// One file of the log, by its name `SEQUENCE-INDEX.wal`.
@@ -38,6 +40,8 @@ pub struct Segment {
     pub damage: Option<String>,
     /// The offset after the last record that was read.
     pub end: u64,
+    /// Whether that record was only partly written.
+    pub is_torn: bool,
     pub first_checksum: u32,
     pub last_checksum: u32,
     pub last_index: u64,
@@ -74,6 +78,15 @@ pub fn start<'a>(
     files.rposition(|file| file.index <= index)
 }
 
+/// The mark of the entry `index`, if the WAL of `member` has it. etcd may be running.
+pub fn mark(member: &Path, index: u64) -> io::Result<Option<Mark>> {
+    let files = files(member)?;
+    let Some(file) = start(files.iter(), index).and_then(|at| files.get(at)) else {
+        return Ok(None);
+    };
+    Ok(read(file, true, &[index].into())?.marks.get(&index).copied())
+}
+
 /// Why the reading of a file has stopped.
 #[derive(PartialEq)]
 enum End {
@@ -92,8 +105,11 @@ pub fn read(file: &File, is_last: bool, wanted: &BTreeSet<u64>) -> io::Result<Se
 }
 
 impl Segment {
-    /// Whether the file has anything after the point at which etcd stops reading it.
-    pub fn has_more(&self) -> io::Result<bool> {
+    /// Whether the log may have gone on: this file is full, is torn, or has data past the point at which etcd stops reading.
+    pub fn may_have_gone_on(&self) -> io::Result<bool> {
+        if self.is_torn || self.end >= FULL_SIZE {
+            return Ok(true);
+        }
         let (mut file, mut buffer) = (fs_err::File::open(&self.file.path)?, vec![0; BUFFER_SIZE]);
         file.seek(SeekFrom::Start(self.end))?;
         while let Some(read @ [_, ..]) =
@@ -139,9 +155,10 @@ impl Segment {
             }
             (offset, records) = (self.end, records + 1);
         };
+        self.is_torn = end == End::Torn;
         let name = self.file.path.file_name().unwrap_or_default().display();
         // etcd syncs a file's first three records before it gives the file its name.
-        if records < 3 || end == End::Invalid || end == End::Torn && !is_last {
+        if records < 3 || end == End::Invalid || (self.is_torn && !is_last) {
             self.damage = Some(format!("the WAL file {name} is invalid from byte {offset} on"));
         }
         Ok(())

@@ -24,9 +24,9 @@ fn partner<'a>(path: &Path, found: &'a Found) -> Option<&'a PathBuf> {
 
 fn is_mismatched(path: &Path, found: &Found) -> bool {
     let [certificate, key] = ["crt", "key"].map(|it| found.get(&path.with_extension(it)));
-    certificate
-        .zip(key)
-        .is_some_and(|(certificate, key)| formats::is_wrong_key(&certificate.text, &key.text))
+    certificate.zip(key).is_some_and(|(certificate, key)| {
+        formats::is_pair(&certificate.text, &key.text) == Some(false)
+    })
 }
 
 /// The files whose copies are to be made or replaced. The halves of a pair are copied together, and only if they match.
@@ -84,7 +84,12 @@ pub fn to_restore<'a>(
     found: &'a Found,
     copies: &'a Copies,
 ) -> Result<Vec<(&'a PathBuf, &'a String)>, &'static str> {
-    let halves = partner(path, found).into_iter().chain([path]);
+    // A new certificate for the same key stays.
+    let fits_copy = |partner: &&PathBuf| {
+        let pair = found.get(*partner).zip(copies.get(path));
+        pair.and_then(|(certificate, key)| formats::is_pair(&certificate.text, key)) == Some(true)
+    };
+    let halves = partner(path, found).filter(|it| !fits_copy(it)).into_iter().chain([path]);
     let files: Option<Vec<_>> = halves.map(|half| Some((half, copies.get(half)?))).collect();
     let mut files = files.ok_or("there is no copy of it")?;
     files.retain(|(half, copy)| found.get(*half).is_some_and(|file| file.text != **copy));
@@ -95,13 +100,35 @@ pub fn to_restore<'a>(
     }
 }
 
-pub fn torn_problem(path: &Path, why: &str) -> Problem {
+pub fn torn_problem(path: &PathBuf, found: &Found, copies: &Copies, why: &str) -> Problem {
+    let has_copy = to_restore(path, found, copies).is_ok();
     let message = format!(
         "{} is empty or cut short, so what needs it cannot start. It was not put back, because {why}.",
         path.display()
     );
-    let remedy = "If it has a copy, `etcd-recovery run --once` puts that back. If not, remove it, a certificate together with its key, and make it again with `kubeadm init phase`.";
+    let name = path.file_stem().unwrap_or_default();
+    let remedy = if has_copy {
+        "`etcd-recovery run --once` puts its last good copy back."
+    } else if name == "ca" || name == "front-proxy-ca" || name == "sa" {
+        "Take it from a backup or another control-plane node. The cluster's ca.crt is also in admin.conf. Do not make a new one: every credential depends on it."
+    } else {
+        "Remove it, a certificate together with its key, and make it again with `kubeadm init phase`."
+    };
     Problem::error(Code::TornControlPlaneFile, path.display(), message, remedy)
+}
+
+/// The files that parse and yet may be cut short, and that have an earlier copy.
+pub fn doubts<'a>(
+    found: &'a Found,
+    copies: &'a Copies,
+) -> impl Iterator<Item = (&'a PathBuf, Problem)> {
+    let doubtful =
+        found.iter().filter(|(path, it)| it.state == State::Doubtful && copies.contains_key(*path));
+    doubtful.map(|(path, _)| {
+        let message = format!("{} parses, but seems to be cut short. It was not changed.", path.display());
+        let remedy = "If it is right, end its last line. If not, empty it and run `etcd-recovery run --once`, which puts its last good copy back.";
+        (path, Problem::error(Code::TornControlPlaneFile, path.display(), message, remedy))
+    })
 }
 
 /// The certificates that parse, beside a key that parses and is not theirs. Neither is changed.

@@ -14,6 +14,8 @@ use serde_json::Value;
 pub enum State {
     Whole,
     Torn,
+    /// It parses, but ends where a cut would end it: in a line, at the end of a page. It is neither copied nor changed.
+    Doubtful,
     /// It does not parse, and nothing shows that a cut did that. It is the administrator's.
     Mistaken,
 }
@@ -21,12 +23,12 @@ pub enum State {
 /// `length` is that of the file, which may have other line ends than `text`. `copy` is its last good text.
 pub fn state(path: &Path, text: &str, length: usize, copy: Option<&String>) -> State {
     // The kernel writes a file in whole pages, so that is where a cut ends one.
-    let is_cut_short =
-        length.is_multiple_of(4096) || copy.is_some_and(|copy| copy.starts_with(text));
+    let is_at_page_end = length.is_multiple_of(4096);
+    let is_cut_short = is_at_page_end || copy.is_some_and(|copy| copy.starts_with(text));
     if text.trim().is_empty() || text.contains('\0') {
         State::Torn
     } else if parses(path, text) {
-        State::Whole
+        if is_at_page_end && !text.ends_with('\n') { State::Doubtful } else { State::Whole }
     } else if is_cut_short {
         State::Torn
     } else {
@@ -75,16 +77,15 @@ pub fn embedded(kubeconfig: &Value, field: &str) -> Option<Vec<u8>> {
     )
 }
 
-/// Whether `key` is proved not to be the key of `certificate`.
-pub fn is_wrong_key(certificate: &str, key: &str) -> bool {
-    let (Ok(certificate), Ok(key)) = (
-        CertificateDer::from_pem_slice(certificate.as_bytes()),
-        PrivateKeyDer::from_pem_slice(key.as_bytes()),
-    ) else {
-        return false;
-    };
-    let pair = CertifiedKey::from_der(vec![certificate], key, &common::api::cryptography());
-    matches!(pair, Err(Error::InconsistentKeys(InconsistentKeys::KeyMismatch)))
+/// Whether `key` is the key of `certificate`, if that can be told.
+pub fn is_pair(certificate: &str, key: &str) -> Option<bool> {
+    let certificate = CertificateDer::from_pem_slice(certificate.as_bytes()).ok()?;
+    let key = PrivateKeyDer::from_pem_slice(key.as_bytes()).ok()?;
+    match CertifiedKey::from_der(vec![certificate], key, &common::api::cryptography()) {
+        Ok(_) => Some(true),
+        Err(Error::InconsistentKeys(InconsistentKeys::KeyMismatch)) => Some(false),
+        Err(_) => None,
+    }
 }
 
 #[cfg(test)]
@@ -96,6 +97,7 @@ mod tests {
         let copy = "kind: [Pod]\n".to_owned();
         let state = |text: &str| state(Path::new("a.yaml"), text, text.len(), Some(&copy));
         assert_eq!(state("kind: Pod"), State::Whole);
+        assert_eq!(state(&format!("{:4096}", "kind: Po")), State::Doubtful);
         for mistaken in ["kind: [Job", "# kind: Pod"] {
             assert_eq!(state(mistaken), State::Mistaken, "{mistaken:?}");
         }

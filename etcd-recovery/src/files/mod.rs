@@ -141,9 +141,11 @@ impl<'a> Files<'a> {
         let torn = decide::torn(found, &store.files).into_iter().map(|path| {
             let why =
                 self.failures.get(path).map_or("it was changed while the node ran", |(_, why)| why);
-            (path, decide::torn_problem(path, why))
+            (path, decide::torn_problem(path, found, &store.files, why))
         });
-        let odd: Vec<_> = torn.chain(decide::mismatches(found, &store.files)).collect();
+        let others =
+            decide::mismatches(found, &store.files).chain(decide::doubts(found, &store.files));
+        let odd: Vec<_> = torn.chain(others).collect();
         let missing = store.files.keys().filter(|path| !found.contains_key(*path));
         let since = |path: &PathBuf| {
             (path.clone(), self.odd_since.get(path).copied().unwrap_or_else(Instant::now))
@@ -198,13 +200,12 @@ pub fn status(settings: &Settings) -> anyhow::Result<(String, Vec<Problem>)> {
     let copies = Store::read()?.files;
     let found = look::look(settings, &copies)?;
     let torn = |path: &PathBuf| {
-        decide::torn_problem(
-            path,
-            decide::to_restore(path, &found, &copies).err().unwrap_or(NOT_TRIED),
-        )
+        let why = decide::to_restore(path, &found, &copies).err().unwrap_or(NOT_TRIED);
+        decide::torn_problem(path, &found, &copies, why)
     };
     let mut problems: Vec<_> = decide::torn(&found, &copies).into_iter().map(torn).collect();
-    problems.extend(decide::mismatches(&found, &copies).map(|(_, problem)| problem));
+    let others = decide::mismatches(&found, &copies).chain(decide::doubts(&found, &copies));
+    problems.extend(others.map(|(_, problem)| problem));
     let copied = found.keys().filter(|path| copies.contains_key(*path)).count();
     let summary = format!("{}, of which {copied} have a copy", text::count(found.len(), "file"));
     let expired = certificates::expired(

@@ -42,7 +42,13 @@ impl Renewal<'_> {
         let (now, obstacle) = (SystemTime::now(), self.context.obstacle(self.dry_run));
         let mut found = found.clone();
         for earlier in store.before_renewal.iter().rev().filter(|_| obstacle.is_none()) {
-            if certificates::is_due_back(earlier, &found, now) {
+            // What a person has written since stays. The kubelet's is the kubelet's own, whoever made it.
+            let is_ours = |path: &PathBuf| {
+                *path == certificates::of_kubelet(self.settings)
+                    || found.get(path).map(|it| checksum(&it.text))
+                        == store.renewed.get(path).copied()
+            };
+            if earlier.keys().all(is_ours) && certificates::is_due_back(earlier, &found, now) {
                 self.put_back(earlier, &found)?;
                 found.retain(|path, _| !earlier.contains_key(path));
             }
@@ -91,6 +97,7 @@ impl Renewal<'_> {
             store.before_renewal.push(earlier);
             store.before_renewal.drain(..store.before_renewal.len().saturating_sub(MOST_KEPT));
         }
+        store.renewed.extend(renewed.iter().map(|(path, text)| (path.clone(), checksum(text))));
         store.write()?;
         self.install(&renewed, found)?;
         let name = expired.path.display();
@@ -119,7 +126,7 @@ impl Renewal<'_> {
             if *path == certificates::of_kubelet(self.settings) {
                 store::relink(path, text)?;
             } else {
-                // The certificate is empty while its key is written. After a cut, the last good pair so goes back.
+                // The certificate is empty while its key is written. After a cut, the last good pair therefore goes back.
                 store::overwrite(path, "")?;
                 keys.iter().try_for_each(|(key, text)| store::overwrite(key, text))?;
                 store::overwrite(path, text)?;
@@ -128,6 +135,10 @@ impl Renewal<'_> {
         }
         Ok(())
     }
+}
+
+fn checksum(text: &str) -> u32 {
+    crc32c::crc32c(text.as_bytes())
 }
 
 /// Ends the program that has read `path`, if it runs. It counts only if it sees that very file.

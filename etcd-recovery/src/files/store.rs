@@ -1,5 +1,6 @@
 //! The stored copies of the files, and writing a file back.
 
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
@@ -19,6 +20,8 @@ pub struct Store {
     pub files: Copies,
     /// What each renewal has replaced, oldest first: a certificate with its key, or a kubeconfig.
     pub before_renewal: Vec<Copies>,
+    /// The checksum of what the last renewal has written to each file.
+    pub renewed: BTreeMap<PathBuf, u32>,
 }
 
 impl Store {

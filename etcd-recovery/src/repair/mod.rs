@@ -199,10 +199,12 @@ impl<'a> Repair<'a> {
             self.snapshots.iter().filter(|it| Some(it.record.identity) == self.data.identity);
         let kept_snaps: Vec<_> = kept.flat_map(|it| snap::list(&it.folder)).flatten().collect();
         let plans = plan::plans(&self.data, &self.snapshots, &kept_snaps);
-        if plans.is_empty() {
-            Err(Obstacle::restore_by_hand("there is no snapshot of this data"))
-        } else {
+        if !plans.is_empty() {
             Ok(plans)
+        } else if self.data.structural_damage().is_none() {
+            Err(Obstacle::restore_by_hand("a restore would lose more than that value"))
+        } else {
+            Err(Obstacle::restore_by_hand("there is no snapshot of this data"))
         }
     }
 
@@ -265,7 +267,7 @@ impl<'a> Repair<'a> {
                 }
                 None if plan.replay.is_none() => {
                     format!(
-                        "The changes that it did not have yet are lost. Those are normally of less than a second before {end}."
+                        "The writes that had not reached it by {end} are lost. That is normally the last second of them."
                     )
                 }
                 None => format!(

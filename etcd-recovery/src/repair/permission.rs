@@ -28,7 +28,8 @@ impl Obstacle {
     /// A person may restore a snapshot, where the daemon may not.
     pub fn restore_by_hand(why: impl Into<String>) -> Self {
         let remedy = "If etcd has no other member, choose a snapshot and run `etcd-recovery restore ID`. \
-            With none, restore a backup of your own with etcdutl.";
+            Any other Node then stops the pods that the snapshot lacks. \
+            With no snapshot, restore a backup of your own with etcdutl.";
         Self { command: Some("etcd-recovery list".into()), ..Self::new(why, remedy) }
     }
 
@@ -74,9 +75,10 @@ impl Evidence<'_> {
     /// What stands in the way of any repair.
     pub fn against_repair(&self) -> Option<Obstacle> {
         let Data { database, log, .. } = self.data;
-        let is_alone = log.count_members() == Some(1) && !self.data.log_may_be_short
-            || database.damage.is_none() && database.members == 1
-            || self.cluster.is_some_and(|it| it.is_current && it.members == 1);
+        let by_log = log.count_members() == Some(1) && !self.data.log_may_be_short;
+        let by_database = database.damage.is_none() && database.members == 1;
+        let by_record = self.cluster.is_some_and(|it| it.is_current && it.members == 1);
+        let is_alone = by_log || by_database || by_record;
         let too_often = || {
             let remedy = format!(
                 "Check the disk. To allow another repair, remove {}.",

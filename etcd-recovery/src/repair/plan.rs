@@ -1,5 +1,6 @@
 //! Decides which repairs are possible, and puts those that lose nothing first.
 
+use std::cmp::Reverse;
 use std::path::PathBuf;
 
 use crate::data::Data;
@@ -38,7 +39,7 @@ impl Plan {
         Self { source, replay: None, is_lossy: true }
     }
 
-    /// Whether it only copies etcd's data, if that looks whole.
+    /// Whether its result is a plain copy of etcd's own database and WAL.
     pub fn changes_nothing(&self) -> bool {
         matches!(self.source, Source::Own) && !self.is_lossy
     }
@@ -58,25 +59,19 @@ impl Plan {
     }
 }
 
-/// The possible repairs, in the order in which they are tried:
-///
-/// 1. Replays that lose nothing.
-/// 2. Snapshots that are newer than all else that is left.
-/// 3. etcd's own database.
-/// 4. Replays of a WAL that has lost its end.
-/// 5. The other snapshots.
+/// The possible repairs, in the order in which they are tried: those that lose nothing, and then the others
+/// by how many writes they keep. A corrupt value alone is never a reason to lose any.
 ///
 /// `snapshots` are newest first, and `kept_snaps` are the `.snap` files that were kept with them.
 pub fn plans(data: &Data, snapshots: &[Snapshot], kept_snaps: &[Snap]) -> Vec<Plan> {
     let Data { database, log, snaps, identity, .. } = data;
-    let own_index = Some(database.index).filter(|index| *index > 0 && database.damage.is_none());
-    let reached = log.last_index().max(own_index.unwrap_or(0));
-    let is_ahead =
-        |it: &&Snapshot| Some(it.record.identity) == *identity && it.record.index > reached;
+    let own_index = database.is_usable().then_some(database.index);
+    // The indexes of a snapshot from before a restore are of another WAL.
+    let index_of =
+        |it: &Snapshot| (Some(it.record.identity) == *identity).then_some(it.record.index);
     let ours = snapshots
         .iter()
         .filter(|it| identity.is_some_and(|ours| ours.cluster == it.record.identity.cluster));
-    let (ahead, behind): (Vec<_>, Vec<_>) = ours.partition(is_ahead);
 
     // Only the mark proves that a snapshot and this WAL belong together. After a restore, the indexes begin anew.
     let is_of_log =
@@ -88,7 +83,8 @@ pub fn plans(data: &Data, snapshots: &[Snapshot], kept_snaps: &[Snap]) -> Vec<Pl
         .filter(is_of_log)
         .map(|it| (Source::Snapshot(it.clone()), it.record.index));
     let nothing = log.is_whole_history().then_some((Source::Nothing, 0));
-    let is_lossy = data.log_may_be_short || !ahead.is_empty();
+    let is_lossy =
+        data.log_may_be_short || snapshots.iter().any(|it| index_of(it) > Some(log.last_index()));
     let replay = |(source, index): (Source, u64)| {
         let usable = snaps.iter().chain(kept_snaps).filter(|it| it.index <= index && log.knows(it));
         let snap = usable.max_by_key(|snap| snap.index);
@@ -98,14 +94,23 @@ pub fn plans(data: &Data, snapshots: &[Snapshot], kept_snaps: &[Snap]) -> Vec<Pl
             Replay { snap: snap.map(|it| it.path.clone()), wal, last_index: log.last_index() };
         Some(Plan { source, replay: Some(replay), is_lossy })
     };
-    let replays = own.into_iter().chain(saved).chain(nothing).filter_map(replay);
-    let (lossy, lossless): (Vec<_>, Vec<_>) = replays.partition(|plan| plan.is_lossy);
-
-    let restores = |snapshots: &[&Snapshot]| {
-        snapshots.iter().map(|it| Plan::restore(Source::Snapshot((*it).clone()))).collect()
+    let (own_first, own_last) =
+        if data.changed_value.is_some() { (None, own) } else { (own, None) };
+    let replays = own_first.into_iter().chain(saved).chain(nothing).chain(own_last);
+    let restores = ours.map(|it| Plan::restore(Source::Snapshot(it.clone())));
+    let own = own_index.map(|_| Plan::restore(Source::Own));
+    let mut plans: Vec<_> =
+        own.into_iter().chain(replays.filter_map(replay)).chain(restores).collect();
+    if data.changed_value.is_some() && data.structural_damage().is_none() {
+        plans.retain(|plan| !plan.is_lossy && !plan.changes_nothing());
+    }
+    let last_index = |plan: &Plan| match (&plan.replay, &plan.source) {
+        (Some(replay), _) => Some(replay.last_index),
+        (None, Source::Snapshot(snapshot)) => index_of(snapshot),
+        (None, _) => own_index,
     };
-    let own = Vec::from_iter(own_index.map(|_| Plan::restore(Source::Own)));
-    [lossless, restores(&ahead), own, lossy, restores(&behind)].concat()
+    plans.sort_by_key(|plan| (plan.is_lossy, Reverse(last_index(plan))));
+    plans
 }
 
 #[cfg(test)]
@@ -152,6 +157,7 @@ mod tests {
             ["snapshot 2!", "its own database!", "snapshot 1 and the WAL!"]
         );
         assert_eq!(order(95, 7, 90)[0], "its own database!");
+        assert_eq!(order(10, 7, 90).last().unwrap(), "its own database!");
     }
 
     #[test]

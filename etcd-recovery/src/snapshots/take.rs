@@ -15,8 +15,7 @@ use super::{FORMAT, RECORD, RESERVE_PERCENT, Record, Snapshot, Snapshots, VALUES
 use crate::client::{CALL_TIMEOUT, Etcd};
 use crate::cluster::Identity;
 use crate::data::db::Database;
-use crate::data::snap;
-use crate::data::wal::{self, Mark};
+use crate::data::{snap, wal};
 
 /// One large sync at the end would hold up etcd's own.
 const SYNC_INTERVAL: usize = 8 << 20;
@@ -114,17 +113,10 @@ fn check_and_record(member: &Path, mut snapshot: Snapshot) -> anyhow::Result<Sna
     if let Some(damage) = database.damage {
         bail!(DamagedWhileRunning(damage));
     }
-    (snapshot.record.index, snapshot.record.mark) = (database.index, mark(member, database.index)?);
+    (snapshot.record.index, snapshot.record.mark) =
+        (database.index, wal::mark(member, database.index)?);
     snapshot.record.values_checksum = crc32c::crc32c(&values);
     durable::write(&snapshot.folder.join(VALUES), &values)?;
     FORMAT.write(&snapshot.folder.join(RECORD), &snapshot.record)?;
     Ok(snapshot)
-}
-
-fn mark(member: &Path, index: u64) -> io::Result<Option<Mark>> {
-    let files = wal::files(member)?;
-    let Some(file) = wal::start(files.iter(), index).and_then(|at| files.get(at)) else {
-        return Ok(None);
-    };
-    Ok(wal::read(file, true, &[index].into())?.marks.get(&index).copied())
 }

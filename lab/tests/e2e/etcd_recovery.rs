@@ -14,10 +14,13 @@ crate::runner::tests! {
         what_etcd_mends_by_itself_is_left_alone,
         an_old_clusters_snapshots_keep_up_with_its_wal,
         a_wal_is_never_replayed_across_a_restore,
+        a_wal_that_has_lost_its_end_never_passes_for_whole,
+        data_that_a_person_has_put_back_is_kept_and_protected,
         other_members_other_nodes_and_a_reset_forbid_a_repair,
         a_crash_loop_is_ended_and_a_killed_repair_or_snapshot_leaves_nothing_half_made,
         torn_files_are_put_back_and_no_others,
-        expired_certificates_are_renewed;
+        expired_certificates_are_renewed,
+        a_certificate_goes_back_only_over_one_that_the_daemon_has_renewed;
 }
 
 const ONCE: &str = "etcd-recovery run --once";
@@ -130,7 +133,7 @@ data = file.read().replace(old + b"!", old + b"?"); file.seek(0); file.write(dat
             r#"large() {{ printf '%08000d!' 0 | tr 0 $1; }}
                large y | ctl put /registry/early; {ONCE}; head -c 20000 /dev/zero | ctl put /registry/zeros
                printf 'mod("/registry/late") = "0"\n\nput /registry/late %s\n\n\n' $(large z) | ctl txn | grep SUCCESS
-               ctl defrag"#
+               write more 6; ctl defrag"#
         ))?;
         let keys = it.sh("keys")?;
         it.kill();
@@ -140,9 +143,15 @@ data = file.read().replace(old + b"!", old + b"?"); file.seek(0); file.write(dat
         it.try_sh(&format!("garble relight/*/snapshots/1/values; {ONCE}"))?
             .expect(3, "EtcdUnreachable")?;
         it.prints(DATA, &data)?;
-        ['y', 'z'].into_iter().try_for_each(|letter| {
-            repair(it, &change(letter), LOSSLESS).and_then(|()| it.prints("keys", &keys))
-        })
+        for letter in ['y', 'z'] {
+            repair(it, &change(letter), LOSSLESS).and_then(|()| it.prints("keys", &keys))?;
+        }
+        // No later write is given up for one value.
+        it.kill();
+        let no_replay = "mv $(wal) $member/wal/0000000000000001-0000000000000003.wal; rm relight/*/snapshots/1/*.snap $(ls $member/snap/*.snap | head -n 1)";
+        let data = it.sh(&format!("{LOAD}; {}; {no_replay}; {DATA}", change('z')))?;
+        it.try_sh(ONCE)?.expect(3, "would lose more than that value")?;
+        it.prints(DATA, &data)
     })
 }
 
@@ -219,6 +228,56 @@ fn a_wal_is_never_replayed_across_a_restore() -> Result<()> {
         it.sh("etcd-recovery restore 1 --yes")?;
         it.start()?;
         it.sh(&format!("test $(revision) -gt {first_revision}")).map(drop)
+    })
+}
+
+fn a_wal_that_has_lost_its_end_never_passes_for_whole() -> Result<()> {
+    with_etcd(|it| {
+        // A `.snap` file would show how far the WAL went.
+        it.kill();
+        it.sh("echo 10000 >snapshot-count")?;
+        it.start()?;
+        it.sh("write early 8")?;
+        drop(serve(it, "")?);
+        it.sh("write late 12")?;
+        it.kill();
+        it.sh(SAVE)?;
+        for damage in [": >$db; zero $(wal) 1", "garble $db; zero $(wal) 4 9"] {
+            repair(it, damage, "It was restored").context(damage)?;
+            it.sh("ctl get /registry/secrets/early/8 | grep -q xxx; test $(revision) -gt 1000000")?;
+        }
+        Ok(())
+    })
+}
+
+fn data_that_a_person_has_put_back_is_kept_and_protected() -> Result<()> {
+    const OWN_RESTORE: &str = "etcdutl snapshot restore mine.db --data-dir mine --name node1 \
+            --initial-cluster node1=https://192.0.2.10:2380 --initial-advertise-peer-urls https://192.0.2.10:2380
+        rm -r $member/snap $member/wal; mv mine/member/* $member/";
+    with_etcd(|it| {
+        it.sh(&format!("write early 3; ctl snapshot save mine.db; {ONCE}"))?;
+        it.kill();
+        it.sh("cp -a var/lib/etcd copy; etcd-recovery restore 1 --yes")?;
+        for put_back in [OWN_RESTORE, "rm -r var/lib/etcd; cp -a copy var/lib/etcd"] {
+            it.start()?;
+            it.sh("write unwanted 9; etcd-recovery snapshot")?;
+            it.kill();
+            let data = it.sh(&format!("{put_back}; {DATA}"))?;
+            it.try_sh(ONCE)?.expect(3, "EtcdUnreachable")?;
+            it.prints(DATA, &data)?;
+
+            it.start()?;
+            it.sh("write wanted 2")?;
+            drop(serve(it, "")?);
+            let keys = it.sh("write later 2; keys")?;
+            it.kill();
+            it.try_sh(&format!("garble $db; {ONCE}"))?.expect(0, LOSSLESS)?;
+            it.start().and_then(|()| it.prints("keys", &keys)).context(put_back)?;
+            it.kill();
+            // The next round begins from a copy that has the present identity.
+            it.sh("rm -r copy; cp -a var/lib/etcd copy")?;
+        }
+        it.try_sh("etcd-recovery status")?.expect(3, "EtcdDataReplaced").map(drop)
     })
 }
 
@@ -358,6 +417,11 @@ fn torn_files_are_put_back_and_no_others() -> Result<()> {
         wait::until("it is reported", || it.sh("grep 'changed while the node ran' service.log"))?;
         it.sh(ONCE)?;
         it.prints(FILES, &files)?;
+
+        let short = "printf '%-4096s' 'kind: Cha' >etc/kubernetes/manifests/mine.yaml";
+        it.try_sh(&format!("{short}; {ONCE}"))?.expect(3, "seems to be cut short")?;
+        it.sh(&format!(": >etc/kubernetes/manifests/mine.yaml; {ONCE}"))?;
+        it.prints(FILES, &files)?;
         it.try_sh(&format!(": >etc/kubernetes/super-admin.conf; {ONCE}"))?
             .expect(3, "there is no copy")
             .map(drop)
@@ -382,5 +446,41 @@ fn expired_certificates_are_renewed() -> Result<()> {
         it.prints(NAMES, &names)?;
         it.sh("openssl verify -CAfile $pki/ca.crt $pki/apiserver.crt var/lib/kubelet/pki/kubelet-client-current.pem")?;
         it.prints("python3 -c 'import json, sys; print(len(json.load(sys.stdin)[\"beforeRenewal\"]))' <relight/etcd-recovery/files.json", "3")
+    })
+}
+
+fn a_certificate_goes_back_only_over_one_that_the_daemon_has_renewed() -> Result<()> {
+    // No test may change this host's clock. So the API server's certificate is one that has expired, a
+    // stand-in for kubeadm renews it for next year, and the daemon's copy of the old one is made valid.
+    const SETUP: &str = r#"
+        cat >sign <<END
+#!/bin/sh -e
+cd $PWD; rm -f index; touch index; echo 10 >serial
+printf '[ca]\ndefault_ca=d\n[d]\ndatabase=index\nserial=serial\nnew_certs_dir=.\ndefault_md=sha256\npolicy=p\n[p]\ncommonName=supplied\n' >ca.cnf
+openssl req -new -key $pki/apiserver.key -subj /CN=\$1 -out request
+openssl ca -batch -notext -config ca.cnf -cert $pki/ca.crt -keyfile $pki/ca.key -in request -out \$4 \
+  -startdate \$(date -ud "\$2" +%Y%m%d%H%M%SZ) -enddate \$(date -ud "\$3" +%Y%m%d%H%M%SZ)
+END
+        rm bin/kubeadm; printf '#!/bin/sh\n%s renewed "1 year" "2 years" $2/etc/kubernetes/pki/apiserver.crt\n' $PWD/sign >bin/kubeadm
+        chmod +x sign bin/kubeadm; cp $pki/apiserver.crt valid.crt
+        ./sign expired '2 days ago' '1 day ago' $pki/apiserver.crt"#;
+    const MAKE_VALID: &str = r#"python3 -c 'import json
+path = "relight/etcd-recovery/files.json"; store = json.load(open(path)); old = store["beforeRenewal"][0]
+old[min(old)] = open("valid.crt").read(); json.dump(store, open(path, "w"))'"#;
+    const SUBJECT: &str =
+        "openssl x509 -noout -subject -in $pki/apiserver.crt | grep -o '[a-z-]*$'";
+    with_etcd(|it| {
+        it.sh(&format!("{SETUP}; {ONCE}; {MAKE_VALID}; cp $pki/apiserver.crt renewed.crt"))?;
+        it.sh(&format!("./sign mine '1 year' '2 years' $pki/apiserver.crt; {ONCE}"))?;
+        it.prints(SUBJECT, "mine")?;
+        it.sh(&format!(
+            "cp renewed.crt $pki/apiserver.crt; {ONCE}; cmp valid.crt $pki/apiserver.crt"
+        ))?;
+
+        // A new certificate also stays when only its key is torn.
+        it.sh(&format!(
+            "./sign mine '1 day ago' '1 year' $pki/apiserver.crt; : >$pki/apiserver.key; {ONCE}"
+        ))?;
+        it.prints(&format!("test -s $pki/apiserver.key; {SUBJECT}"), "mine")
     })
 }

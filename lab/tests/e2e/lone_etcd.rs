@@ -25,6 +25,7 @@ const PRELUDE: &str = r#"
 "#;
 
 const SETUP: &str = r#"
+    echo 5 >snapshot-count
     ip address add 192.0.2.10 dev lo; mkdir -p var/lib/kubelet/pki var/lib/kubelet/pods
     cat >kubeadm.yaml <<END
 apiVersion: kubeadm.k8s.io/v1beta4
@@ -41,9 +42,9 @@ END
     setup 'certs all' 'kubeconfig all' 'etcd local'
 "#;
 
-/// What the kubelet would run, but with a `.snap` file after every 5 writes, and with quicker elections.
+/// What the kubelet would run, but with a `.snap` file after as many writes as `snapshot-count` says, and with quicker elections.
 const ETCD: &str = "etcd $(sed -n 's/^ *- --/--/p' etc/kubernetes/manifests/etcd.yaml) \
-    --snapshot-count=5 --heartbeat-interval=20 --election-timeout=200 --log-level=error";
+    --snapshot-count=$(cat snapshot-count) --heartbeat-interval=20 --election-timeout=200 --log-level=error";
 
 pub struct Etcd {
     process: Option<Process>,
