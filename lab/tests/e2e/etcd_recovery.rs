@@ -456,7 +456,7 @@ fn a_certificate_goes_back_only_over_one_that_the_daemon_has_renewed() -> Result
         cat >sign <<END
 #!/bin/sh -e
 cd $PWD; rm -f index; touch index; echo 10 >serial
-printf '[ca]\ndefault_ca=d\n[d]\ndatabase=index\nserial=serial\nnew_certs_dir=.\ndefault_md=sha256\npolicy=p\n[p]\ncommonName=supplied\n' >ca.cnf
+printf '[ca]\ndefault_ca=d\n[d]\ndatabase=index\nserial=serial\nnew_certs_dir=.\ndefault_md=sha256\npolicy=p\nx509_extensions=e\n[e]\nbasicConstraints=CA:false\n[p]\ncommonName=supplied\n' >ca.cnf
 openssl req -new -key $pki/apiserver.key -subj /CN=\$1 -out request
 openssl ca -batch -notext -config ca.cnf -cert $pki/ca.crt -keyfile $pki/ca.key -in request -out \$4 \
   -startdate \$(date -ud "\$2" +%Y%m%d%H%M%SZ) -enddate \$(date -ud "\$3" +%Y%m%d%H%M%SZ)
