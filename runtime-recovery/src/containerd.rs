@@ -255,6 +255,16 @@ impl Containerd {
         ignoring(tonic::Code::AlreadyExists, written)
     }
 
+    /// Has the collector keep `layer` and those below it for as long as it keeps the blob `config`.
+    pub async fn keep_layers(&self, config: &str, layer: &str) -> Result<()> {
+        let label = format!("containerd.io/gc.ref.snapshot.{SNAPSHOTTER}");
+        let update_mask = Some(content::FieldMask { paths: vec![format!("labels.{label}")] });
+        let labels = [(label, layer.into())].into();
+        let info = Some(content::Info { digest: config.into(), size: 0, labels });
+        let mut client = content::content_client::ContentClient::new(self.channel.clone());
+        call(client.update(request(content::UpdateRequest { info, update_mask }))).await.map(drop)
+    }
+
     /// The file stays until the next collection, or for as long as another namespace has the blob.
     pub async fn delete_blob(&self, digest: &str) -> Result<()> {
         let mut client = content::content_client::ContentClient::new(self.channel.clone());
@@ -325,15 +335,14 @@ impl Containerd {
         ignoring(tonic::Code::NotFound, call(self.snapshotter().remove(request(message))).await)
     }
 
-    /// Makes the snapshot that was prepared with the key `layer` that layer, unless it exists already.
+    /// Makes the snapshot that was prepared with the key `layer` that layer.
     pub async fn commit(&self, lease: Lease, layer: &str) -> Result<()> {
         let message = snapshots::CommitSnapshotRequest {
             snapshotter: SNAPSHOTTER.into(),
             name: layer.into(),
             key: lease.key(layer),
         };
-        let committed = call(self.snapshotter().commit(leased(lease, message))).await;
-        ignoring(tonic::Code::AlreadyExists, committed)
+        call(self.snapshotter().commit(leased(lease, message))).await.map(drop)
     }
 
     /// Unpacks `blob` into `scratch`, and returns the digest of the archive that was in it.

@@ -42,6 +42,8 @@ pub struct Layer {
 #[derive(Debug)]
 pub struct Manifest {
     architecture: String,
+    /// The digest of its configuration.
+    pub config: String,
     pub layers: Vec<Layer>,
 }
 
@@ -112,7 +114,8 @@ impl Blobs {
             pending.extend(children.filter(|digest| seen.insert(digest.clone())));
             if let Some(config) = self.read_json::<Config>(&document.config.digest) {
                 let layers = chain(config.rootfs.diff_ids, document.layers);
-                manifests.push(Manifest { architecture: config.architecture, layers });
+                let (architecture, config) = (config.architecture, document.config.digest);
+                manifests.push(Manifest { architecture, config, layers });
             }
         }
         manifests

@@ -39,7 +39,7 @@ const IMAGE: &str = r#"
      tar -cPf ../2.tar --format=pax --sparse --transform "s,^up,../../../../../outside/up,;s,^through,out/through," \
        .wh.gone opaque empty pipe out implied/file first second sparse up through)
     gzip <2.tar >2.blob
-    seq 9000 >3/app/code; tar -C 3 -cf 3.tar .; zstd -q <3.tar >3.blob
+    seq 9000 >3/app/code; chown -R 1000:1000 3/app; chmod 2750 3/app 3/app/code; tar -C 3 -cf 3.tar .; zstd -q <3.tar >3.blob
     blob() {
       cp $1 oci/blobs/sha256/$(digest <$1)
       printf '"mediaType":"application/vnd.oci.image.%s","digest":"sha256:%s","size":%s' $2 $(digest <$1) $(stat -c %s $1)

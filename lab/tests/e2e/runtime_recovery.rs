@@ -21,6 +21,7 @@ crate::runner::tests! {
         an_image_without_blobs_comes_back_with_its_layers_though_the_restore_is_killed,
         an_image_that_cannot_come_back_is_named_and_its_remains_are_kept,
         a_layer_that_only_one_database_lists_is_damage,
+        a_restore_trusts_no_layer_that_is_damaged_or_that_it_did_not_make,
         databases_that_are_in_use_or_shared_are_left_alone,
         another_snapshotter_or_another_tools_container_is_left_alone;
     OnNode: an_image_that_arrives_just_before_a_cut_is_whole_afterwards,
@@ -252,6 +253,9 @@ fn zero(database: &str) -> String {
 }
 
 fn damaged_databases_are_set_aside_and_the_images_come_back() -> Result<()> {
+    // This leaves the command only the capabilities that the unit has.
+    const AS_THE_UNIT: &str = r"setpriv --bounding-set -all,$(sed -n '/^CapabilityBoundingSet=/ { s/.*=//; s/CAP_/+/g; s/ /,/g; p }' \
+        $RELIGHT_LAB_STAGE/usr/lib/systemd/system/runtime-recovery.service | tr A-Z a-z)";
     with_each(|it| {
         it.sh(&format!(
             "{IMPORT}; ctr images label example.test/app:1 io.cri-containerd.pinned=pinned; {ONCE}"
@@ -270,7 +274,8 @@ fn damaged_databases_are_set_aside_and_the_images_come_back() -> Result<()> {
             it.sh(MEND)?;
             ensure!(it.sh(DATA)?.lines().count() == data.lines().count(), "a file is lost");
             it.start()?;
-            it.try_sh(&format!("{REBOOT}; {ONCE}"))?.expect(0, "Restored 1 image")?;
+            it.try_sh(&format!("{REBOOT}; {AS_THE_UNIT} {ONCE}"))?.expect(0, "Restored 1 image")?;
+            it.prints(&python(&format!("print(os.getxattr({OPAQUE}))")), "b'y'")?;
             it.prints("ctr images ls", &images)?;
             it.prints("runtime-recovery status | grep -c ' synced '", "3")?;
             it.prints(FILES, &files)?;
@@ -294,7 +299,7 @@ fn damaged_databases_are_set_aside_and_the_images_come_back() -> Result<()> {
         it.start()?;
         it.try_sh(ONCE)?.expect(0, "Restored 1 image")?;
         it.sh("ctr snapshots unpack sha256:$(digest <manifest)")?;
-        it.prints(FILES, &files)?;
+        it.prints(ALL_FILES, &it.sh(&format!("echo '{files}' | sort"))?)?;
         it.try_sh("runtime-recovery status")?.expect(0, "rm -r ").map(drop)
     })
 }
@@ -308,12 +313,13 @@ fn an_image_without_blobs_comes_back_with_its_layers_though_the_restore_is_kille
         it.sh(&format!(
             "{IMPORT}; for n in 1 2 3; do ctr content rm sha256:$(digest <$n.blob); done; {ONCE}"
         ))?;
-        let files = it.sh(ALL_FILES)?;
+        let files =
+            it.sh(&format!("cp relight/runtime-recovery/images.json list.json; {ALL_FILES}"))?;
         it.kill()?;
         it.sh(&format!("{}; rm -f $blobs/$(digest <3.blob); {MEND}", zero("$metadata")))?;
         it.start()?;
-        // It dies when a new folder exists, and when an old one has been moved.
-        for moment in ["-e $layers/1", "! -e ${layers%/*}/relight-set-aside/1/snapshots/2/fs"] {
+        // It dies when a new folder exists, and when one has some of its links.
+        for moment in ["-e $layers/1", "-e $layers/*/fs/first"] {
             it.sh(&format!(
                 "{ONCE} 2>>once.log & until [ {moment} ] || ! kill -0 $!; do :; done
                  kill -KILL $! || true; wait"
@@ -321,7 +327,16 @@ fn an_image_without_blobs_comes_back_with_its_layers_though_the_restore_is_kille
         }
         wait::until("the image is back", || it.sh(&format!("{ONCE}; ctr images ls | grep app:1")))?;
         it.prints(ALL_FILES, &files)?;
-        it.prints("ctr snapshots ls | grep -c Committed; ctr leases ls -q", "3")
+        it.prints("ctr snapshots ls | grep -c Committed; ctr leases ls -q", "3")?;
+
+        // A second damage comes before the list is saved again, and that list lacks the label that keeps the layers.
+        it.kill()?;
+        it.sh(&format!(
+            "sed 's/gc.ref.snapshot/other/' list.json >relight/runtime-recovery/images.json; : >$meta; {MEND}"
+        ))?;
+        it.start()?;
+        it.try_sh(ONCE)?.expect(0, "Restored 1 image")?;
+        it.prints(ALL_FILES, &files)
     })
 }
 
@@ -356,13 +371,38 @@ fn a_layer_that_only_one_database_lists_is_damage() -> Result<()> {
             .expect(3, "which meta.db lists")?;
         it.try_sh("cat status/runtime-recovery.refusal")?.expect(0, "has lost images")?;
 
-        it.sh(&format!("mv status/runtime-recovery.refusal refusal; {MEND}"))?;
+        // A cut comes before the repair's last rename.
+        it.sh(&format!(
+            "mv status/runtime-recovery.refusal refusal; {MEND}
+             mv ${{metadata%/*}}/relight-set-aside/1/metadata.db $metadata; {MEND}; test ! -e $metadata"
+        ))?;
         it.start()?;
         it.try_sh(ONCE)?.expect(0, "Restored 1 image")?;
         it.prints(ALL_FILES, &files)?;
         it.try_sh("mv refusal status/runtime-recovery.refusal; runtime-recovery status")?
             .expect(3, "has lost images")
             .map(drop)
+    })
+}
+
+fn a_restore_trusts_no_layer_that_is_damaged_or_that_it_did_not_make() -> Result<()> {
+    with_each(|it| {
+        let files = it.sh(&format!("{IMPORT} >/dev/null; {ONCE}; {ALL_FILES}"))?;
+        // The record knows of damage that the list of images does not.
+        it.kill()?;
+        it.sh(&format!(
+            "{EMPTY_ALL}; sed -i s/synced/damaged/ relight/runtime-recovery/layers.json; : >$meta; {MEND}"
+        ))?;
+        it.start()?;
+        it.sh(&format!("{ONCE}; ctr snapshots unpack sha256:$(digest <manifest); {ONCE}"))?;
+        it.prints(ALL_FILES, &files)?;
+
+        // The image arrives before the restore, and a cut empties it.
+        it.kill()?;
+        it.sh(&format!(": >$meta; {MEND}"))?;
+        it.start()?;
+        it.try_sh(&format!("{IMPORT}; {EMPTY_ALL}; {REBOOT}; {ONCE}"))?.expect(0, "3 mended")?;
+        it.prints(ALL_FILES, &files)
     })
 }
 

@@ -38,7 +38,7 @@ fn each_is_valid_and_exposed_no_more_than_its_limit(
             match daemon {
                 "csi-plugin" => 46,
                 "orphan-reaper" => 45,
-                "runtime-recovery" => 35,
+                "runtime-recovery" => 36,
                 _ => 25,
             }
         ))?;

@@ -1,4 +1,4 @@
-//! Remembers which folder holds each layer, and gives those folders to a containerd with new databases.
+//! Remembers which folder holds each layer, and gives those layers to a containerd with new databases.
 //!
 //! Only the snapshotter's database says which numbered folder is which layer. With that knowledge kept
 //! outside it, a repair unpacks nothing, and also brings back an image whose blobs were discarded.
@@ -6,19 +6,23 @@
 use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use common::disk::durable;
-use common::systemd;
+use common::{child, systemd};
 use serde::{Deserialize, Serialize};
+use tokio::process::Command;
+use tokio::task::spawn_blocking;
 
 use super::aside;
 use crate::containerd::{Containerd, Lease, Paths};
 use crate::content::Manifest;
 use crate::layers::catalog::Snapshots;
-use crate::layers::record::{Record, State};
+use crate::layers::record::{Entry, Record};
 
 /// Holds the views through which containerd tells a layer's folder.
 const VIEWS: Lease = Lease("relight-layer-folders");
+const LINK_TIMEOUT: Duration = Duration::from_secs(15 * 60);
 
 /// By chain ID.
 pub type Folders = BTreeMap<String, Folder>;
@@ -41,8 +45,7 @@ pub async fn find(
     known: &Folders,
 ) -> anyhow::Result<Folders> {
     let (base, mut folders, mut has_views) = (containerd.paths.snapshots(), Folders::new(), false);
-    let is_whole = |state| matches!(state, State::Synced | State::Checked);
-    for (name, entry) in record.layers.iter().filter(|(_, entry)| is_whole(entry.state)) {
+    for (name, entry) in record.layers.iter().filter(|(_, entry)| entry.is_whole()) {
         let path = if let Some(folder) = known.get(name).filter(|it| it.created == entry.created) {
             folder.path.clone()
         } else {
@@ -65,40 +68,48 @@ pub async fn find(
     Ok(folders)
 }
 
-/// Makes the layers of `manifest` again from their old folders, and returns whether it has them all.
-/// Otherwise it moves none, since the collector would remove them.
+/// Makes the layers of `manifest` again from their old folders, from the bottom up, as far as those are at hand.
+/// Returns the names of those that it has made.
 ///
-/// It can be repeated after an interruption, as `lease` keeps a folder that was moved and not yet committed.
-pub async fn move_back(
+/// The files are hard links, so they take no space, and the old folders stay as they are whatever happens.
+pub async fn link_back(
     containerd: &Containerd,
     lease: Lease,
     folders: &Folders,
     manifest: &Manifest,
-) -> anyhow::Result<bool> {
-    let snapshots = Snapshots::list(containerd).await?;
-    let old_folder = |name: &str| folders.get(name)?.set_aside(&containerd.paths);
-    let is_at_hand = |name: &str| {
-        snapshots.has(name) || snapshots.has(&lease.key(name)) || old_folder(name).is_some()
-    };
-    if !manifest.layers.iter().all(|layer| is_at_hand(&layer.chain_id)) {
-        return Ok(false);
-    }
-    let mut parent = "";
+) -> anyhow::Result<Vec<String>> {
+    let (snapshots, mut linked, mut parent) = (Snapshots::list(containerd).await?, Vec::new(), "");
     for name in manifest.layers.iter().map(|layer| layer.chain_id.as_str()) {
         if !snapshots.has(name) {
+            let Some(old) = folders.get(name).and_then(|it| it.set_aside(&containerd.paths)) else {
+                break;
+            };
             systemd::extend_start();
-            if let Some(old) = old_folder(name) {
-                // It may be left from an interruption before the rename, and is then empty.
-                containerd.remove_scratch(lease, name).await?;
-                let scratch = containerd.prepare(lease, name, parent).await?;
-                fs_err::remove_dir(&scratch.folder)?;
-                durable::rename(&old, &scratch.folder)?;
+            // An interrupted run may have left its scratch snapshot.
+            containerd.remove_scratch(lease, name).await?;
+            let new = containerd.prepare(lease, name, parent).await?.folder;
+            let mut copy = Command::new("cp");
+            copy.args(["--archive", "--preserve=xattr", "--link", "--no-target-directory"]);
+            if let Err(error) = child::output(copy.arg(old).arg(&new), LINK_TIMEOUT).await {
+                // One bad folder must not keep the other images away.
+                tracing::warn!("cannot link the layer {name} back: {error:#}");
+                break;
             }
+            spawn_blocking(move || durable::sync_filesystem(&new)).await??;
             containerd.commit(lease, name).await?;
+            linked.push(name.to_owned());
         }
         parent = name;
     }
-    Ok(true)
+    if !parent.is_empty() {
+        containerd.keep_layers(&manifest.config, parent).await?;
+    }
+    Ok(linked)
+}
+
+/// Drops the folders that the record no longer calls whole. It is saved sooner than they are.
+pub fn forget_doubtful(folders: &mut Folders, record: &Record) {
+    folders.retain(|name, _| record.layers.get(name).is_none_or(Entry::is_whole));
 }
 
 impl Folder {

@@ -25,6 +25,7 @@ pub use self::restore::restore_images;
 use self::survey::{Damage, Survey};
 use crate::code::Code;
 use crate::containerd::{self, Paths};
+use crate::layers::record::Record;
 
 /// Why a repair is not made, and what to do about it.
 struct Obstacle {
@@ -104,6 +105,9 @@ fn look() -> anyhow::Result<Option<(Inventory, Survey)>> {
     let Some(mut inventory) = Inventory::read(&Inventory::latest())? else { return Ok(None) };
     let Some(survey) = Survey::take(&inventory.paths)? else { return Ok(None) };
     inventory.add_newer(&survey);
+    if let Ok(record) = Record::read() {
+        folders::forget_doubtful(&mut inventory.folders, &record);
+    }
     Ok(Some((inventory, survey)))
 }
 

@@ -27,7 +27,7 @@ const LEASE: Lease = Lease("relight-image-restore");
 pub async fn restore_images(containerd: &Containerd, reporter: &Reporter) -> anyhow::Result<()> {
     let path = Inventory::to_restore();
     let Some(inventory) = Inventory::read(&path)? else { return Ok(()) };
-    // It has then opened the old file just before that was moved, and what it records there would be lost.
+    // containerd may have opened the old file just before it was moved. What it records there would be lost.
     ensure!(
         containerd.paths.database.exists(),
         "containerd still has its old database open, so restart it"
@@ -38,23 +38,27 @@ pub async fn restore_images(containerd: &Containerd, reporter: &Reporter) -> any
         // A kubelet that came now would try to pull the images, and back off.
         systemd::extend_start();
         let (paths, digest) = (containerd.paths.clone(), blob.digest.clone());
-        if spawn_blocking(move || link_back(&paths, &digest)).await?? {
+        if spawn_blocking(move || link_blob(&paths, &digest)).await?? {
             containerd.adopt_blob(LEASE, blob).await?;
         }
     }
 
     let stored = containerd.blob_digests().await?;
-    let (mut restored, mut moved, mut lost) = (BTreeSet::new(), BTreeSet::new(), Vec::new());
+    let (mut restored, mut lost) = (BTreeSet::new(), Vec::new());
     for image in inventory.images {
+        let mut manifests = containerd.paths.blobs().manifests(&image.target);
+        manifests.retain(|it| it.is_native() || !image.target.is_index());
+        manifests.retain(|it| stored.contains(&it.config));
         let mut can_run = false;
-        for manifest in containerd.paths.blobs().manifests(&image.target) {
-            let layers = manifest.layers.iter();
-            if folders::move_back(containerd, LEASE, &inventory.folders, &manifest).await? {
-                moved.extend(layers.map(|layer| layer.chain_id.clone()));
-                can_run = true;
-            } else if manifest.is_native() || !image.target.is_index() {
-                can_run |= { layers }.all(|layer| stored.contains(&layer.blob.digest));
-            }
+        for manifest in &manifests {
+            let linked =
+                folders::link_back(containerd, LEASE, &inventory.folders, manifest).await?;
+            let snapshots = Snapshots::list(containerd).await?;
+            trust(&snapshots, &linked)?;
+            can_run |= manifest
+                .layers
+                .iter()
+                .all(|layer| snapshots.has(&layer.chain_id) || stored.contains(&layer.blob.digest));
         }
         // The kubelet would not pull an image that has a name, even if it could never be unpacked.
         if can_run {
@@ -64,10 +68,6 @@ pub async fn restore_images(containerd: &Containerd, reporter: &Reporter) -> any
             lost.push(image.name);
         }
     }
-    // These were on the disk before, so they need no check.
-    let (mut record, snapshots) = (Record::read()?, Snapshots::list(containerd).await?);
-    record.trust(snapshots.layers().filter(|(name, _)| moved.contains(*name)));
-    record.write()?;
     aside::note_lost_images(&containerd.paths, &lost)?;
     containerd.release(LEASE).await?;
 
@@ -83,10 +83,20 @@ pub async fn restore_images(containerd: &Containerd, reporter: &Reporter) -> any
     Ok(durable::sync(durable::parent(&path))?)
 }
 
+/// Records that the layers `names` need no check. Their files were whole before, and their links are synced.
+fn trust(snapshots: &Snapshots, names: &[String]) -> io::Result<()> {
+    if names.is_empty() {
+        return Ok(());
+    }
+    let mut record = Record::read()?;
+    record.trust(snapshots.layers().filter(|(name, _)| names.iter().any(|it| it == name)));
+    record.write()
+}
+
 /// Puts a blob back in the store if a whole copy was set aside. A hard link takes no space, and leaves that copy.
 ///
 /// One that cannot be read stays aside, so that a bad sector costs one image and not all.
-fn link_back(paths: &Paths, digest: &str) -> io::Result<bool> {
+fn link_blob(paths: &Paths, digest: &str) -> io::Result<bool> {
     for old in aside::copies(&paths.blobs().0).into_iter().map(Blobs) {
         if let (Some(from), Some(to)) = (old.path(digest), paths.blobs().path(digest))
             && old.is_whole(digest)

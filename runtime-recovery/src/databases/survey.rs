@@ -9,7 +9,7 @@ use anyhow::Context;
 use common::disk::bolt::{self, Item};
 use common::disk::durable;
 
-use super::aside;
+use super::{Inventory, aside};
 use crate::containerd::{NAMESPACE, Paths, SNAPSHOTTER};
 
 pub struct Damage {
@@ -54,10 +54,19 @@ impl Survey {
         }
         // containerd commits a layer to the snapshotter first, so only a lost write leaves one in `meta.db` alone.
         let lost = survey.layers.difference(&survey.snapshots).next();
-        if let Some(layer) = lost.filter(|_| survey.locks.len() == 2) {
+        if let Some(layer) = lost.filter(|_| meta.exists() && metadata.exists()) {
             let description = format!("it lacks the layer {layer}, which meta.db lists");
-            let damage = Damage { path: metadata, description, stops_containerd: false };
+            let damage = Damage { path: metadata.clone(), description, stops_containerd: false };
             survey.damage.get_or_insert(damage);
+        }
+        // A new `meta.db` must not meet the old `metadata.db`, whose names would be in its way.
+        if Inventory::to_restore().exists() && !meta.exists() && metadata.exists() {
+            let description = "its repair was interrupted".into();
+            survey.damage.get_or_insert(Damage {
+                path: metadata,
+                description,
+                stops_containerd: false,
+            });
         }
         Ok(Some(survey))
     }
@@ -79,7 +88,7 @@ impl Survey {
             (["v1", NAMESPACE, "images"], None) => self.images.insert(name.into()),
             (["v1", NAMESPACE, "content", "blob"], None) => self.blobs.insert(name.into()),
             (["v1", NAMESPACE, "snapshots", SNAPSHOTTER, key], Some(value))
-                if name == "name" && key.starts_with("sha256:") =>
+                if name == "name" && is_chain_id(key) =>
             {
                 self.layers.insert(String::from_utf8_lossy(value).into())
             }
@@ -94,4 +103,8 @@ impl Survey {
             self.snapshots.insert(name.into());
         }
     }
+}
+
+fn is_chain_id(key: &str) -> bool {
+    key.strip_prefix("sha256:").is_some_and(|hex| hex.len() == 64)
 }

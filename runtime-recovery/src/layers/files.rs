@@ -244,7 +244,7 @@ mod tests {
             ("chmod +x empty", "/empty has another owner or mode"),
             ("ln -sf /other link", "/link points elsewhere"),
             ("rm -r d; ln -s ../fresh/d d", "/d is another kind of file"),
-            ("rm -r ../layer", "/ is missing"),
+            ("rm -r ../layer", "its folder is missing"),
         ] {
             assert_eq!(difference_after(change).as_deref(), Some(expected));
         }

@@ -51,6 +51,10 @@ pub enum State {
 }
 
 impl Entry {
+    pub fn is_whole(&self) -> bool {
+        matches!(self.state, State::Synced | State::Checked)
+    }
+
     pub fn has_problem(&self) -> bool {
         self.problem.is_some()
     }
