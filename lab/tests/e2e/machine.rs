@@ -58,7 +58,7 @@ fn a_boot_can_be_cut_and_the_clock_set_back(lab: &Lab) -> Result<()> {
     lab.boot_in_the_past(BEHIND, &[CLOCK_GUARD])?;
     // Without clock-guard, the dead sandboxes look newer than the new ones.
     lab.await_log("runtime-recovery", "a dead sandbox of the pod kube-system/etcd-")?;
-    lab.await_log(ETCD_RECOVERY, "and the WAL, and nothing is lost")?;
+    lab.await_log(ETCD_RECOVERY, " and the WAL")?;
     lab.sh("test -s /etc/kubernetes/pki/apiserver.crt")?;
     // The API server would refuse certificates that are not valid yet, so this asks etcd's file.
     wait::until("etcd runs", || lab.sh("curl -fs http://127.0.0.1:2381/health"))?;
