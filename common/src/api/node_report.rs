@@ -31,6 +31,8 @@ const RECONNECT_TIME: Duration = Duration::from_secs(60);
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
 /// How soon after its start a daemon checks its unit, and how often while that is not enabled.
 const UNIT_CHECK_INTERVAL: Duration = Duration::from_secs(60);
+/// How often it checks a unit that is enabled. Each check starts `systemctl`.
+const ENABLED_UNIT_CHECK_INTERVAL: Duration = Duration::from_secs(15 * 60);
 const MOST_CHARACTERS: usize = 2000;
 
 /// Keeps the daemon's condition and events on the Node `node` up to date, in a background task.
@@ -63,7 +65,8 @@ async fn watch_unit(reporter: Reporter) {
         // A copy under another unit does not speak for the daemon's own.
         let is_ours = main_pid == Some(std::process::id());
         let problem = problem.filter(|it| is_ours && it.is(CommonCode::UnitNotEnabled));
-        let pause = if problem.is_some() { UNIT_CHECK_INTERVAL } else { HEARTBEAT };
+        let pause =
+            if problem.is_some() { UNIT_CHECK_INTERVAL } else { ENABLED_UNIT_CHECK_INTERVAL };
         open.set(problem);
         sleep(pause).await;
     }

@@ -8,6 +8,7 @@ mod run_record;
 use std::env::args_os;
 use std::io::{self, Write};
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::Context as _;
 use clap::{ArgMatches, Args, Command, CommandFactory, FromArgMatches};
@@ -27,6 +28,9 @@ use crate::{disk, systemd, text};
 const FAILED: u8 = 1;
 const BAD_USAGE: u8 = 2;
 const NEEDS_ATTENTION: u8 = 3;
+
+/// It outlasts the minute between a daemon's periodic passes, which would otherwise each start a thread.
+const THREAD_KEEP_ALIVE: Duration = Duration::from_secs(90);
 
 /// The name under which [`last_good`] keeps the `.env` files.
 const SETTINGS: &str = "settings";
@@ -123,7 +127,8 @@ fn run<D: Daemon>(name: &str, command: Command) -> anyhow::Result<Outcome> {
         context.shared_problems = shared_problems::<D>(name, kubelet.as_ref(), &values);
     }
 
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let mut builder = tokio::runtime::Builder::new_current_thread();
+    let runtime = builder.enable_all().thread_keep_alive(THREAD_KEEP_ALIVE).build()?;
     if let Some(address) = metrics_address {
         runtime.spawn(report::serve_metrics(reporter.clone(), address));
     }

@@ -53,7 +53,7 @@ use crate::names::{DRIVER, NAMESPACE};
 use crate::pool::VolumeId;
 
 /// The least time between two looks for the snapshot API. The next poll of the pool wakes the loop for that.
-const SNAPSHOT_API_RETRY: Duration = Duration::from_secs(20);
+const SNAPSHOT_API_RETRY: Duration = Duration::from_secs(50);
 
 const SETUP_COMMAND: &str = "csi-plugin setup";
 const SETUP_REMEDY: &str = "To renew this node's credential and its rights, run `csi-plugin setup` with an administrator's kubeconfig. `relight setup` finds that, or says what to run on the control plane.";
