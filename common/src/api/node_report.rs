@@ -22,8 +22,8 @@ use crate::report::history::{CachedHistory, History, Recorder};
 use crate::time::{Backoff, Boot};
 use crate::{systemd, text};
 
-/// node-problem-detector's default, and the kubelet's for a Node that does not change.
-const HEARTBEAT: Duration = Duration::from_secs(5 * 60);
+/// Each costs etcd's disk about 70 KiB. The README's query takes a daemon for dead after 15 minutes.
+const HEARTBEAT: Duration = Duration::from_secs(10 * 60);
 /// Changes that come within this time of each other are written together.
 const SETTLE_TIME: Duration = Duration::from_secs(2);
 /// After an outage of the API server, each daemon notices within this time that it is back.
