@@ -22,6 +22,9 @@ enum Verb {
         /// Run only the rounds with this fault.
         #[arg(long, env = "FAULT")]
         only: Option<Fault>,
+        /// Leave out the rounds with this fault.
+        #[arg(long, env = "SKIP")]
+        skip: Option<Fault>,
         /// Run on a node without Relight, as a baseline.
         #[arg(long, env = "STOCK", value_parser = clap::builder::FalseyValueParser::new())]
         stock: bool,
@@ -49,7 +52,7 @@ enum Verb {
 
 fn main() -> Result<()> {
     match Verb::parse() {
-        Verb::Run { rounds, seed, disk, only, stock, patience, rest } => {
+        Verb::Run { rounds, seed, disk, only, skip, stock, patience, rest } => {
             let (kind, versions) = (NodeKind::chosen(), Lab::versions()?);
             let results = Lab::stage()?.with_file_name("crash-test");
             let name = format!("{}-{versions}-{disk:?}-seed-{seed}", kind.name()).to_lowercase();
@@ -63,6 +66,7 @@ fn main() -> Result<()> {
                 rounds,
                 has_relight: !stock,
                 only,
+                skip,
                 patience,
                 rest,
                 folder,

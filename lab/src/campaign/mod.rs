@@ -43,6 +43,8 @@ pub struct Campaign {
     pub has_relight: bool,
     /// If set, only the rounds with this fault are run.
     pub only: Option<Fault>,
+    /// If set, the rounds with this fault are left out.
+    pub skip: Option<Fault>,
     /// How long the node has to recover, from the end of a fault.
     pub patience: Duration,
     /// How long the node is left alone after the last round, before it is checked once more.
@@ -80,6 +82,7 @@ impl Campaign {
             .map(|round| (round, Plan::draw(self.kind, self.disk, self.seed, round)))
             .filter(|(_, plan)| self.has_relight || !plan.fault.needs_relight())
             .filter(|(_, plan)| self.only.is_none_or(|fault| fault == plan.fault))
+            .filter(|(_, plan)| self.skip != Some(plan.fault))
             .collect::<Vec<_>>()
             .into_iter()
             .peekable();

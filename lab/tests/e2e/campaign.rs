@@ -24,6 +24,7 @@ fn new_campaign(kind: NodeKind, rounds: u64, only: Option<Fault>) -> Result<Camp
         rounds,
         has_relight: true,
         only,
+        skip: None,
         patience,
         rest,
         folder,
