@@ -125,7 +125,7 @@ impl<'a> Reconciler<'a> {
             pauses.extend(self.removals.poll(&mut ledger.restarts, pods, &node.reporter, now));
         }
 
-        let overview = Overview::new(&node.name, ledger, &decisions);
+        let overview = Overview::new(&node.name, ledger, pods, &decisions);
         self.events.log(&overview.rows, dry_run);
         if !dry_run {
             pauses.extend(self.events.write(node, ledger, &overview.rows, now).await);

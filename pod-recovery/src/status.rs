@@ -52,11 +52,11 @@ pub async fn report(context: &Context, settings: Settings) -> anyhow::Result<Rep
             cluster.refresh(node, &deletions::owners_to_look_up(&ledger, pods)).await;
             let inputs = Inputs { rules, pods, deadline: settings.deadline, clock };
             let (decisions, _) = reconcile::evaluate(&mut ledger, inputs, &cluster);
-            Overview::new(name, &ledger, &decisions)
+            Overview::new(name, &ledger, pods, &decisions)
         }
         Err(problem) => {
             found.push(*problem);
-            Overview::new(name, &ledger, &[])
+            Overview::new(name, &ledger, &[], &[])
         }
     };
     let is_running = Lock::acquire(&settings.run_dir, Duration::ZERO)

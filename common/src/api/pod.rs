@@ -144,6 +144,7 @@ pub struct ContainerStatus {
 
 #[derive(Clone, Debug, Default, Deserialize)]
 pub struct ContainerState {
+    pub waiting: Option<StateDetails>,
     pub running: Option<StateDetails>,
     pub terminated: Option<StateDetails>,
 }

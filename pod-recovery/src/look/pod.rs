@@ -52,6 +52,8 @@ pub struct Pod {
     pub rejected_at: Option<String>,
     /// The pod has lost its containers, as in a reboot, and the kubelet has not started them again.
     pub unknown: bool,
+    /// Why a container does not run, in the kubelet's word, such as `CrashLoopBackOff`.
+    pub waiting: Option<String>,
     /// This is the API server's view, which may be from the last boot. So are `containers` and `ip`.
     pub ready: bool,
     pub has_unmet_condition: bool,
@@ -130,9 +132,10 @@ impl From<api::Pod> for Pod {
         let owner = controller.map(|it| Owner { kind: it.kind, name: it.name, uid: it.uid });
         let recover = metadata.annotations.recover.as_deref();
         let opted_out = recover.is_some_and(|it| it.trim().eq_ignore_ascii_case("false"));
+        let always_restarts = always_restarts(&spec);
         // A controller replaces a pod that the kubelet has evicted, as on a full disk. Any other is down for good.
         let is_evicted = status.reason == "Evicted" && status.phase == "Failed";
-        let is_lost = is_evicted && owner.is_none() && always_restarts(&spec) && !opted_out;
+        let is_lost = is_evicted && owner.is_none() && always_restarts && !opted_out;
         let rejected = (is_lost || is_rejected(&spec, &status)).then(|| status.reason.clone());
         let containers = spec.init_containers.iter().chain(&spec.containers);
         let mut limits = containers.flat_map(|it| it.resources.limits.keys());
@@ -152,6 +155,7 @@ impl From<api::Pod> for Pod {
             rejected_at: rejected.as_ref().and_then(|_| rejection_time(&metadata, &status)),
             rejected,
             unknown: !ready && (status.phase == "Unknown" || has_lost_its_containers(&status)),
+            waiting: waiting_reason(&status),
             ready,
             has_unmet_condition: status.conditions.iter().any(is_unmet),
             containers: statuses(&status)
@@ -161,7 +165,7 @@ impl From<api::Pod> for Pod {
             ip: status.pod_ip.clone(),
             drivers: inline_volumes.map(|it| it.driver.clone()).collect(),
             claims: spec.volumes.iter().filter_map(|it| claim_name(&metadata.name, it)).collect(),
-            always_restarts: always_restarts(&spec),
+            always_restarts,
             has_devices: !spec.resource_claims.is_empty() || limits.any(|name| name.contains('/')),
             grace: Duration::from_secs(grace.try_into().unwrap_or_default()),
             sidecars: sidecars.map(|it| it.name.clone()).collect(),
@@ -185,6 +189,13 @@ fn statuses(status: &api::Status) -> impl Iterator<Item = &api::ContainerStatus>
 
 fn condition<'a>(status: &'a api::Status, kind: &str) -> Option<&'a api::Condition> {
     status.conditions.iter().find(|it| it.kind == kind)
+}
+
+fn waiting_reason(status: &api::Status) -> Option<String> {
+    let mut reasons = statuses(status).filter_map(|it| Some(&*it.state.waiting.as_ref()?.reason));
+    let reason = reasons.find(|it| !matches!(*it, "" | "PodInitializing"))?;
+    // These two take turns, and each change of a message is written to the Node.
+    Some(if reason == "ErrImagePull" { "ImagePullBackOff" } else { reason }.into())
 }
 
 fn is_unmet(condition: &api::Condition) -> bool {

@@ -1,6 +1,6 @@
 //! One row for each pod that was restarted in this boot, or that a rule matches now.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 use common::problem::Problem;
 use common::report::Row;
@@ -10,7 +10,7 @@ use serde::Serialize;
 use super::problems;
 use crate::decide::{Decision, Verdict};
 use crate::ledger::{Deletion, DeletionState, GateState, Ledger, Phase, Restart};
-use crate::look::PodName;
+use crate::look::{Pod, PodName};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
@@ -53,17 +53,21 @@ pub struct Overview {
     /// What has been done comes first, in the order in which it was done.
     pub rows: Vec<PodRow>,
     timed_out_gates: Vec<String>,
-    /// The pods that have not come back, and have no restart to come and no other problem.
-    not_back: Vec<PodName>,
+    /// One for each pod that has not come back, and has no restart to come and no other problem.
+    not_back: Vec<Problem>,
     restarted: usize,
 }
 
 impl Overview {
     /// `node` is this node's name, for the commands in the problems.
-    pub fn new(node: &str, ledger: &Ledger, decisions: &[Decision<'_>]) -> Self {
+    pub fn new(node: &str, ledger: &Ledger, pods: &[&Pod], decisions: &[Decision<'_>]) -> Self {
         use PodState::{Pending, Restarting, Waiting};
-        let restarts =
-            ledger.restarts.iter().map(|(uid, it)| (uid, (it.since, restart_row(uid, it))));
+        let waiting = pods.iter().filter_map(|it| Some((&it.uid, it.waiting.as_deref()?)));
+        let waiting: HashMap<_, _> = waiting.collect();
+        let restarts = ledger
+            .restarts
+            .iter()
+            .map(|(uid, it)| (uid, (it.since, restart_row(uid, it, waiting.get(uid).copied()))));
         let mut done: BTreeMap<_, _> = restarts.collect();
         let mut from_earlier_boots = 0;
         for (uid, deletion) in ledger.deletions.iter().filter(|(_, it)| it.confirmed) {
@@ -103,7 +107,9 @@ impl Overview {
         let awaited = ledger.pass.iter().flat_map(|pass| &pass.awaited);
         let not_back = awaited.filter(|(uid, it)| it.is_overdue && !is_in_hand(uid));
         Self {
-            not_back: not_back.map(|(_, it)| it.pod.clone()).collect(),
+            not_back: not_back
+                .map(|(uid, it)| problems::not_back(&it.pod, waiting.get(uid).copied()))
+                .collect(),
             rows,
             timed_out_gates: timed_out.map(|(name, _)| name.clone()).collect(),
             restarted,
@@ -117,7 +123,7 @@ impl Overview {
     pub fn problems(&self) -> impl Iterator<Item = Problem> {
         let gates = self.timed_out_gates.iter().map(|gate| problems::gate_timed_out(gate));
         let of_rows = self.rows.iter().filter_map(|row| row.problem.clone());
-        gates.chain(of_rows).chain(self.not_back.iter().map(problems::not_back))
+        gates.chain(of_rows).chain(self.not_back.iter().cloned())
     }
 
     /// Such as "3 pods restarted in this boot (3 recovered, 5 spared)".
@@ -138,7 +144,7 @@ impl Overview {
     }
 }
 
-fn restart_row(uid: &str, restart: &Restart) -> PodRow {
+fn restart_row(uid: &str, restart: &Restart, waiting: Option<&str>) -> PodRow {
     let Restart { pod, rule, why, phase, error, .. } = restart;
     let (state, result) = match (phase, error) {
         (Phase::Stopping, _) => (PodState::Restarting, "it is being stopped"),
@@ -147,7 +153,7 @@ fn restart_row(uid: &str, restart: &Restart) -> PodRow {
         (Phase::Failed, Some(_)) => (PodState::Failed, "its restart in place failed"),
         (Phase::Failed, None) => (PodState::Failed, "it is not Ready after a restart in place"),
     };
-    let problem = (state == PodState::Failed).then(|| problems::failed_restart(restart));
+    let problem = (state == PodState::Failed).then(|| problems::failed_restart(restart, waiting));
     let reason = format!("{why}; {result}");
     PodRow { pod: pod.clone(), uid: uid.into(), rule: rule.clone(), state, reason, problem }
 }

@@ -33,6 +33,21 @@ fn a_pod_that_crashes_since_the_boot_is_reported_until_it_stays_ready() {
 }
 
 #[test]
+fn the_problem_names_the_kubelets_reason_and_keeps_it_while_a_pull_is_tried_again() {
+    for (reason, end) in [
+        ("CrashLoopBackOff", "boot (CrashLoopBackOff)."),
+        ("ImagePullBackOff", "boot (ImagePullBackOff)."),
+        ("ErrImagePull", "boot (ImagePullBackOff)."),
+        ("PodInitializing", "boot."),
+    ] {
+        let containers = json!([{"state": {"waiting": {"reason": reason}}}]);
+        let pod = unlabelled(false, &[("/status/containerStatuses", containers)]);
+        let problem = Node::started("", vec![pod]).overview(300).problems().next().unwrap();
+        assert!(problem.message.ends_with(end), "{problem}");
+    }
+}
+
+#[test]
 fn a_pod_that_was_ready_before_the_watch_broke_off_is_still_awaited() {
     let mut node = Node::started("", vec![unlabelled(true, &[])]);
     assert!(node.codes(10).is_empty());

@@ -73,7 +73,9 @@ impl Node {
     }
 
     fn overview(&mut self, seconds: u64) -> Overview {
-        self.step(clock(seconds), |ledger, decisions| Overview::new("n", ledger, decisions))
+        let pods = self.pods.clone();
+        let pods = Vec::from_iter(&pods);
+        self.step(clock(seconds), |ledger, decisions| Overview::new("n", ledger, &pods, decisions))
     }
 
     /// The states that `status` would show.

@@ -85,7 +85,7 @@ fn the_problem_ends_when_the_owner_is_known_to_have_gone_or_has_a_newer_version(
 #[test]
 fn the_problem_says_what_to_do_and_ends_when_a_late_replacement_comes() {
     let mut node = never_replaced(pod("a", &[]), Cluster::default());
-    let problem = Overview::new("n", &node.ledger, &[]).problems().next().unwrap().to_string();
+    let problem = Overview::new("n", &node.ledger, &[], &[]).problems().next().unwrap().to_string();
     for words in ["ReplicaSet web", "kubectl get events -n openstack", "dismiss openstack/a"] {
         assert!(problem.contains(words), "{problem}");
     }
