@@ -13,6 +13,8 @@ use relight_lab::{Lab, NodeKind};
 enum Verb {
     /// Runs the rounds that have no result yet.
     Run {
+        #[arg(long, env = "FIRST", default_value_t = 1, value_parser = clap::value_parser!(u64).range(1..))]
+        first: u64,
         #[arg(long, env = "ROUNDS", default_value_t = 200)]
         rounds: u64,
         #[arg(long, env = "SEED", default_value_t = 1)]
@@ -40,19 +42,19 @@ enum Verb {
         #[arg(default_value = "")]
         only: String,
     },
-    /// Plots the recovery times from two files of results.
-    Plot {
+    /// Prints the table of two files of results. A file that is missing has no rounds.
+    Report {
         relight: PathBuf,
         stock: PathBuf,
-        svg: PathBuf,
-        #[arg(long, default_value_t = 90.0)]
-        seconds: f64,
+        /// Also plot the recovery times to this SVG file.
+        #[arg(long)]
+        plot: Option<PathBuf>,
     },
 }
 
 fn main() -> Result<()> {
     match Verb::parse() {
-        Verb::Run { rounds, seed, disk, only, skip, stock, patience, rest } => {
+        Verb::Run { first, rounds, seed, disk, only, skip, stock, patience, rest } => {
             let (kind, versions) = (NodeKind::chosen(), Lab::versions()?);
             let results = Lab::stage()?.with_file_name("crash-test");
             let name = format!("{}-{versions}-{disk:?}-seed-{seed}", kind.name()).to_lowercase();
@@ -63,7 +65,7 @@ fn main() -> Result<()> {
                 kind,
                 disk,
                 seed,
-                rounds,
+                rounds: first..=rounds,
                 has_relight: !stock,
                 only,
                 skip,
@@ -79,8 +81,10 @@ fn main() -> Result<()> {
             Ok(())
         }
         Verb::Controls { only } => controls::run(&only),
-        Verb::Plot { relight, stock, svg, seconds } => {
-            report::plot(&record::read(&relight)?, &record::read(&stock)?, seconds, &svg)
+        Verb::Report { relight, stock, plot } => {
+            let (relight, stock) = (record::read(&relight)?, record::read(&stock)?);
+            println!("{}", report::summary(&relight, &stock));
+            plot.map_or(Ok(()), |file| report::plot(&relight, &stock, &file))
         }
     }
 }

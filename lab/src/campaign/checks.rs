@@ -53,12 +53,31 @@ pub enum Check {
     Pool,
 }
 
-impl Check {
-    /// Whether it has to hold with a disk that lies. Such a disk can undo any write, so this leaves
-    /// out the checks of what is stored.
-    pub fn holds_despite_lies(self) -> bool {
-        use Check::{Daemons, Deletions, Ready, Round, Status, Survival};
-        matches!(self, Round | Ready | Survival | Status | Daemons | Deletions)
+/// Which checks have to hold for a round to pass. The others are only reported.
+#[derive(Clone, Copy, Debug)]
+pub enum Standard {
+    Full,
+    /// Nothing on a stock node clears leftovers, and they do no harm for a long time.
+    Stock,
+    /// A disk that lies can undo any write, so this leaves out the checks of what is stored.
+    LyingDisk,
+}
+
+impl Standard {
+    pub fn requires(self, check: Check) -> bool {
+        use Check::{
+            Daemons, Deletions, Leases, Loops, Mounts, Objects, PodFolders, Ready, Round, Sockets,
+            Status, Survival,
+        };
+        match self {
+            Self::Full => true,
+            Self::Stock => {
+                !matches!(check, Objects | Mounts | Loops | Sockets | Leases | PodFolders)
+            }
+            Self::LyingDisk => {
+                matches!(check, Round | Ready | Survival | Status | Daemons | Deletions)
+            }
+        }
     }
 }
 

@@ -17,6 +17,7 @@ pub mod report;
 mod requests;
 mod state;
 
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
@@ -39,7 +40,7 @@ pub struct Campaign {
     pub kind: NodeKind,
     pub disk: Disk,
     pub seed: u64,
-    pub rounds: u64,
+    pub rounds: RangeInclusive<u64>,
     pub has_relight: bool,
     /// If set, only the rounds with this fault are run.
     pub only: Option<Fault>,
@@ -77,7 +78,9 @@ impl Campaign {
         fs_err::create_dir_all(&self.folder)?;
         let results = self.folder.join(record::FILE);
         let mut done = record::read(&results)?;
-        let mut pending = (1..=self.rounds)
+        let mut pending = self
+            .rounds
+            .clone()
             .filter(|round| !done.iter().any(|record| record.round == *round))
             .map(|round| (round, Plan::draw(self.kind, self.disk, self.seed, round)))
             .filter(|(_, plan)| self.has_relight || !plan.fault.needs_relight())
@@ -98,7 +101,11 @@ impl Campaign {
                 while let Some((round, plan)) = pending.next() {
                     let mut outcome = node.round(&plan, self.patience);
                     let has_passed = outcome.findings.0.is_empty();
-                    if pending.peek().is_none() && has_passed && self.disk == Disk::Honest {
+                    if pending.peek().is_none()
+                        && has_passed
+                        && outcome.excused.0.is_empty()
+                        && self.disk == Disk::Honest
+                    {
                         node.rest(self.rest, &mut outcome);
                     }
                     let record = Record { round, fault: plan.fault, build: build.clone(), outcome };

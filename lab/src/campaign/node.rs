@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::checks::{self, Check, Expected, Findings};
+use super::checks::{self, Check, Expected, Findings, Standard};
 use super::exits::{self, DaemonExits};
 use super::harm;
 use super::inject::{InjectedFault, inject};
@@ -42,7 +42,7 @@ pub struct Outcome {
     /// The checks that still failed at the last look but one, which were the slowest to pass.
     pub slowest: Findings,
     pub findings: Findings,
-    /// The failed checks that need not hold with a disk that lies.
+    /// The failed checks that the round's [`Standard`] does not require.
     pub excused: Findings,
     /// If a pod stayed down: the problems that `relight status` then named.
     pub causes: Vec<String>,
@@ -54,6 +54,8 @@ pub struct Node<'a> {
     pub exits: DaemonExits,
     /// The records and the rows that earlier rounds have lost.
     lost_before: [u64; 2],
+    /// That of the last round.
+    standard: Standard,
 }
 
 impl<'a> Node<'a> {
@@ -62,7 +64,7 @@ impl<'a> Node<'a> {
         // An earlier test may have used this node, and deleted pods of the same names.
         let audit = Audit::from_now()?;
         let load = Load::start(namespace, has_relight)?;
-        let mut this = Self { load, audit, exits, lost_before: [0; 2] };
+        let mut this = Self { load, audit, exits, lost_before: [0; 2], standard: Standard::Full };
         let Outcome { findings, .. } = this.evaluate(&InjectedFault::no_fault(), wait::TIMEOUT)?;
         ensure!(findings.0.is_empty(), "before any fault: {findings:?}");
         if has_relight && namespace.lab.kind == NodeKind::Machine {
@@ -74,6 +76,11 @@ impl<'a> Node<'a> {
 
     pub fn round(&mut self, plan: &Plan, timeout: Duration) -> Outcome {
         self.load.writers.uses_folder = plan.writes_to_folder;
+        self.standard = match plan.lie {
+            Some(_) => Standard::LyingDisk,
+            None if self.load.has_relight => Standard::Full,
+            None => Standard::Stock,
+        };
         let (writers, database) = (self.load.writers.clone(), self.load.database.clone());
         let (writes, rows) = (writers.acknowledged(), database.committed());
         let injected = database.during(5, || writers.during(5, || inject(&mut self.load, plan)));
@@ -86,9 +93,7 @@ impl<'a> Node<'a> {
         if found.0.is_empty() && plan.fault == Fault::CutAtSnapshot && plan.lie.is_none() {
             found.add_error(Check::Snapshots, self.load.check_snapshot());
         }
-        if plan.lie.is_some() {
-            outcome.excused.0 = found.0.extract_if(.., |it, _| !it.holds_despite_lies()).collect();
-        }
+        outcome.excused.0 = found.0.extract_if(.., |it, _| !self.standard.requires(*it)).collect();
         if !found.is_down() {
             found.add_error(Check::Round, harm::remove_set_aside(lab));
         }
@@ -204,10 +209,11 @@ impl<'a> Node<'a> {
             // data can be read.
             let cannot_recover =
                 found.has(Check::Survival) && elapsed > timeout.min(Duration::from_secs(60));
-            // What a lie has undone may never be right again, so the pods only have to stay Ready.
+            // The checks that are not required may never pass, so the pods only have to stay Ready.
             let has_stayed =
                 outcome.ready_after.is_some_and(|it| elapsed.as_secs_f64() > it + 10.0);
-            let is_back = found.0.is_empty() || injected.undone.is_some() && has_stayed;
+            let meets_standard = !found.0.keys().any(|it| self.standard.requires(*it));
+            let is_back = found.0.is_empty() || meets_standard && has_stayed;
             if is_back || cannot_recover || elapsed > timeout {
                 return outcome;
             }

@@ -49,7 +49,8 @@ pub enum Group {
     /// Any damage comes from the cut itself.
     RealCut,
     AddedDamage,
-    KillOrFullDisk,
+    Kill,
+    FullDisk,
 }
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq, ValueEnum)]
@@ -83,9 +84,8 @@ impl Fault {
     pub fn group(self) -> Group {
         match self {
             Self::Damage | Self::DamageAndCut => Group::AddedDamage,
-            Self::KilledDaemon | Self::KilledKubelet | Self::KilledSeveral | Self::FullDisk => {
-                Group::KillOrFullDisk
-            }
+            Self::KilledDaemon | Self::KilledKubelet | Self::KilledSeveral => Group::Kill,
+            Self::FullDisk => Group::FullDisk,
             _ => Group::RealCut,
         }
     }

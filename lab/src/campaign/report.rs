@@ -21,8 +21,10 @@ pub fn line(Record { round, fault, outcome, .. }: &Record) -> String {
         (Some(ready), None) if outcome.findings.0.is_empty() => format!("Ready after {ready} s"),
         _ => format!("FAILED {:?}; status says {:?}", outcome.findings.0, outcome.causes),
     };
-    let lie = outcome.undone.map(|it| format!("; {it} pieces undone, and {:?}", outcome.excused.0));
-    format!("round {round}, {fault:?}: {verdict}{}", lie.unwrap_or_default())
+    let undone = outcome.undone.map(|it| format!("; {it} pieces undone")).unwrap_or_default();
+    let excused = Some(&outcome.excused.0).filter(|it| !it.is_empty());
+    let excused = excused.map(|it| format!("; excused: {it:?}")).unwrap_or_default();
+    format!("round {round}, {fault:?}: {verdict}{undone}{excused}")
 }
 
 /// A Markdown table with a row for each fault, and the totals. Either node may have no rounds.
@@ -45,7 +47,7 @@ pub fn summary(relight: &[Record], stock: &[Record]) -> String {
     for (title, group) in [
         ("only a real cut", Group::RealCut),
         ("a cut and added damage", Group::AddedDamage),
-        ("a kill or a full disk", Group::KillOrFullDisk),
+        ("a kill", Group::Kill),
     ] {
         add_row(title, &|record| record.fault.group() == group);
     }
@@ -114,54 +116,52 @@ fn totals(records: &[Record]) -> String {
 }
 
 /// Draws, for the rounds that both nodes have played, the share that had recovered by each second.
-pub fn plot(relight: &[Record], stock: &[Record], seconds: f64, file: &Path) -> Result<()> {
-    let is_shared = |record: &&Record| both_played(relight, stock, record);
-    let canvas = SVGBackend::new(file, (900, 360)).into_drawing_area();
-    canvas.fill(&WHITE)?;
-    type Time = fn(&Outcome) -> Option<f64>;
-    let panels: [(&str, Time); 2] = [
-        ("Every pod is Ready", |outcome| outcome.ready_after),
-        ("... and nothing has leaked", |outcome| outcome.clean_after),
+pub fn plot(relight: &[Record], stock: &[Record], file: &Path) -> Result<()> {
+    let times = |records: &[Record]| -> Vec<_> {
+        let shared = records.iter().filter(|record| both_played(relight, stock, record));
+        shared.map(|record| record.outcome.ready_after).collect()
+    };
+    let curves = [
+        ("with Relight", times(relight), RGBColor(0, 90, 181)),
+        ("stock", times(stock), RGBColor(220, 50, 32)),
     ];
-    for (area, (title, time)) in canvas.split_evenly((1, 2)).iter().zip(panels) {
-        let mut chart = ChartBuilder::on(area)
-            .caption(title, ("sans-serif", 20))
-            .margin(14)
-            .x_label_area_size(40)
-            .y_label_area_size(50)
-            .build_cartesian_2d(0.0..seconds, 0.0..101.0)?;
-        let whole = |number: &f64| format!("{number:.0}");
+    let slowest = curves.iter().flat_map(|it| &it.1).flatten().copied().fold(1.0, f64::max);
+    let end = slowest * 1.2;
+
+    let canvas = SVGBackend::new(file, (700, 360)).into_drawing_area();
+    canvas.fill(&WHITE)?;
+    let mut chart = ChartBuilder::on(&canvas)
+        .caption("Every pod is Ready", ("sans-serif", 20))
+        .margin(14)
+        .x_label_area_size(40)
+        .y_label_area_size(50)
+        .build_cartesian_2d(0.0..end, 0.0..101.0)?;
+    let whole = |number: &f64| format!("{number:.0}");
+    chart
+        .configure_mesh()
+        .max_light_lines(0)
+        .label_style(("sans-serif", 15))
+        .x_label_formatter(&whole)
+        .y_label_formatter(&whole)
+        .x_desc("seconds after the fault")
+        .y_desc("% of rounds")
+        .draw()?;
+    for (label, times, colour) in curves {
+        let style = colour.stroke_width(2);
         chart
-            .configure_mesh()
-            .max_light_lines(0)
-            .label_style(("sans-serif", 15))
-            .x_label_formatter(&whole)
-            .y_label_formatter(&whole)
-            .x_desc("seconds after the fault")
-            .y_desc("% of rounds")
-            .draw()?;
-        for (label, records, colour) in [
-            ("with Relight", relight, RGBColor(0, 90, 181)),
-            ("stock", stock, RGBColor(220, 50, 32)),
-        ] {
-            let times: Vec<_> =
-                records.iter().filter(is_shared).map(|record| time(&record.outcome)).collect();
-            let style = colour.stroke_width(2);
-            chart
-                .draw_series(LineSeries::new(steps(&times, seconds), style))?
-                .label(label)
-                .legend(move |(x, y)| PathElement::new([(x, y), (x + 20, y)], style));
-        }
-        let mut legend = chart.configure_series_labels();
-        legend.position(SeriesLabelPosition::LowerRight).label_font(("sans-serif", 15));
-        legend.background_style(WHITE).draw()?;
+            .draw_series(LineSeries::new(steps(&times, end), style))?
+            .label(label)
+            .legend(move |(x, y)| PathElement::new([(x, y), (x + 20, y)], style));
     }
+    let mut legend = chart.configure_series_labels();
+    legend.position(SeriesLabelPosition::LowerRight).label_font(("sans-serif", 15));
+    legend.background_style(WHITE).draw()?;
     Ok(canvas.present()?)
 }
 
 /// The points of a step curve: the percentage of `times` that have passed, up to `end`.
 fn steps(times: &[Option<f64>], end: f64) -> Vec<(f64, f64)> {
-    let mut sorted: Vec<_> = times.iter().flatten().copied().filter(|time| *time <= end).collect();
+    let mut sorted: Vec<_> = times.iter().flatten().copied().collect();
     sorted.sort_by(f64::total_cmp);
     let (rise, mut share, mut corners) = (100.0 / times.len() as f64, 0.0, vec![(0.0, 0.0)]);
     for time in sorted {

@@ -21,7 +21,7 @@ fn new_campaign(kind: NodeKind, rounds: u64, only: Option<Fault>) -> Result<Camp
         kind,
         disk: Disk::Honest,
         seed: 1,
-        rounds,
+        rounds: 1..=rounds,
         has_relight: true,
         only,
         skip: None,
