@@ -68,6 +68,7 @@ impl Recorder {
     }
 
     /// Like [`History::summary_of`], and counts the repairs that a full disk keeps out of `stored`.
+    #[cfg(any(test, feature = "api"))]
     pub fn summary_of(&self, stored: &History, boot_id: &str) -> Option<String> {
         let mut all = History { boots: stored.boots.clone(), ..History::default() };
         self.queue().iter().cloned().for_each(|repair| all.add(repair));
