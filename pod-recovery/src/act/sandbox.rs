@@ -139,10 +139,10 @@ mod tests {
             "stop db",
             "stop proxy",
             "stop db-again",
-            "stop sandbox live",
             "stop sandbox collected",
-            "remove sandbox live",
+            "stop sandbox live",
             "remove sandbox collected",
+            "remove sandbox live",
         ];
         assert_eq!(*runtime.calls.lock().unwrap(), expected);
     }

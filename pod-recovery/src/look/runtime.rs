@@ -20,6 +20,8 @@ const LIST_TIMEOUT: Duration = Duration::from_secs(10);
 pub struct Sandboxes {
     /// The socket of the runtime that has them.
     pub endpoint: PathBuf,
+    /// The oldest comes first, and has to be removed first. A kubelet that found only an older one
+    /// would use the newest one's numbers again, and so miss a restart in the pod's count.
     pub ids: Vec<String>,
 }
 
@@ -37,9 +39,10 @@ impl Sandboxes {
             let listed = grpc::within(LIST_TIMEOUT, call).await;
             match listed.with_context(|| endpoint.display().to_string()) {
                 Ok(list) => {
-                    let all = list.items.into_iter();
-                    let own = all.filter(|it| it.metadata.as_ref().is_some_and(|it| it.uid == uid));
-                    let ids = own.map(|it| it.id).collect();
+                    let mut own = list.items;
+                    own.retain(|it| it.metadata.as_ref().is_some_and(|it| it.uid == uid));
+                    own.sort_by_key(|it| it.metadata.as_ref().map(|it| it.attempt));
+                    let ids = own.into_iter().map(|it| it.id).collect();
                     return Ok(Self { endpoint: endpoint.clone(), ids });
                 }
                 Err(error) => failure = failure.or(Some(error)),

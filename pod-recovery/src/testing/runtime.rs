@@ -44,11 +44,13 @@ impl RuntimeService for Runtime {
         &self,
         _: Request<ListPodSandboxRequest>,
     ) -> Result<Response<ListPodSandboxResponse>> {
-        let items =
-            [("live", "ours"), ("collected", "ours"), ("namesake", "other")].map(|(id, uid)| {
-                let metadata = PodSandboxMetadata { uid: uid.into(), ..Default::default() };
+        let items = [("live", "ours", 1), ("collected", "ours", 0), ("namesake", "other", 0)].map(
+            |(id, uid, attempt)| {
+                let metadata =
+                    PodSandboxMetadata { uid: uid.into(), attempt, ..Default::default() };
                 PodSandbox { id: id.into(), metadata: Some(metadata), ..Default::default() }
-            });
+            },
+        );
         Ok(ListPodSandboxResponse { items: items.into() }.into())
     }
 
