@@ -28,7 +28,7 @@ use self::node::Node;
 use self::plan::Plan;
 pub use self::plan::{Disk, Fault};
 use self::record::Record;
-use crate::{Lab, Namespace, NodeKind, command, packages};
+use crate::{Lab, Namespace, NodeKind, command, packages, snapshots};
 
 /// How many failed rounds keep a copy of their disk. The machine's takes 2 GiB, and a node without
 /// Relight fails many rounds.
@@ -75,6 +75,7 @@ impl Campaign {
             self.disk == Disk::Honest || self.kind == NodeKind::Machine,
             "only the machine has a disk that can lie; set LAB_NODE=machine"
         );
+        ensure!(!self.rounds.is_empty(), "FIRST is past ROUNDS, which is the last round");
         fs_err::create_dir_all(&self.folder)?;
         let results = self.folder.join(record::FILE);
         let mut done = record::read(&results)?;
@@ -101,11 +102,8 @@ impl Campaign {
                 while let Some((round, plan)) = pending.next() {
                     let mut outcome = node.round(&plan, self.patience);
                     let has_passed = outcome.findings.0.is_empty();
-                    if pending.peek().is_none()
-                        && has_passed
-                        && outcome.excused.0.is_empty()
-                        && self.disk == Disk::Honest
-                    {
+                    let needs_every_check = self.has_relight && self.disk == Disk::Honest;
+                    if pending.peek().is_none() && has_passed && needs_every_check {
                         node.rest(self.rest, &mut outcome);
                     }
                     let record = Record { round, fault: plan.fault, build: build.clone(), outcome };
@@ -157,6 +155,8 @@ fn on_new_node<T>(
 ) -> Result<T> {
     let lab = Lab::up(kind)?;
     if has_relight {
+        // A csi-plugin that runs already would take a minute to notice this API.
+        snapshots::install_api(&lab)?;
         packages::install(&lab)?;
     }
     under_load(&lab, has_relight, act)
