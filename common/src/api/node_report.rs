@@ -22,7 +22,7 @@ use crate::report::history::{CachedHistory, History, Recorder};
 use crate::time::{Backoff, Boot};
 use crate::{systemd, text};
 
-/// Each costs etcd's disk about 70 KiB. The README's query takes a daemon for dead after 15 minutes.
+/// Each write costs etcd's disk about 70 KiB. The README's query takes a daemon for dead after 15 minutes.
 const HEARTBEAT: Duration = Duration::from_secs(10 * 60);
 /// Changes that come within this time of each other are written together.
 const SETTLE_TIME: Duration = Duration::from_secs(2);

@@ -52,8 +52,8 @@ pub struct Pod {
     pub rejected_at: Option<String>,
     /// The pod has lost its containers, as in a reboot, and the kubelet has not started them again.
     pub unknown: bool,
-    /// Why a container does not run, in the kubelet's word, such as `CrashLoopBackOff`.
-    pub waiting: Option<String>,
+    /// What the containers' statuses give as a cause, if the pod is not Ready.
+    pub why_down: Option<String>,
     /// This is the API server's view, which may be from the last boot. So are `containers` and `ip`.
     pub ready: bool,
     pub has_unmet_condition: bool,
@@ -155,7 +155,7 @@ impl From<api::Pod> for Pod {
             rejected_at: rejected.as_ref().and_then(|_| rejection_time(&metadata, &status)),
             rejected,
             unknown: !ready && (status.phase == "Unknown" || has_lost_its_containers(&status)),
-            waiting: waiting_reason(&status),
+            why_down: why_down(&status),
             ready,
             has_unmet_condition: status.conditions.iter().any(is_unmet),
             containers: statuses(&status)
@@ -191,11 +191,22 @@ fn condition<'a>(status: &'a api::Status, kind: &str) -> Option<&'a api::Conditi
     status.conditions.iter().find(|it| it.kind == kind)
 }
 
-fn waiting_reason(status: &api::Status) -> Option<String> {
+/// The kubelet's reasons take turns while it tries again. The result stays the same meanwhile,
+/// because each change of a problem is logged, and written to the Node.
+fn why_down(status: &api::Status) -> Option<String> {
+    const HAS_FAILED: &str = "a container has failed";
+    let mut ends =
+        statuses(status).flat_map(|it| [&it.state.terminated, &it.last_state.terminated]);
+    let is_failure =
+        |end: &api::StateDetails| matches!(&*end.reason, "Error" | "OOMKilled" | "StartError");
     let mut reasons = statuses(status).filter_map(|it| Some(&*it.state.waiting.as_ref()?.reason));
-    let reason = reasons.find(|it| !matches!(*it, "" | "PodInitializing"))?;
-    // These two take turns, and each change of a message is written to the Node.
-    Some(if reason == "ErrImagePull" { "ImagePullBackOff" } else { reason }.into())
+    let why = match reasons.find(|it| !matches!(*it, "" | "PodInitializing")) {
+        Some("ErrImagePull" | "ImagePullBackOff") => "an image cannot be pulled",
+        Some("CrashLoopBackOff" | "RunContainerError") => HAS_FAILED,
+        Some(reason) => reason,
+        None => ends.any(|end| end.as_ref().is_some_and(is_failure)).then_some(HAS_FAILED)?,
+    };
+    Some(why.into())
 }
 
 fn is_unmet(condition: &api::Condition) -> bool {

@@ -21,7 +21,7 @@ pub struct Sandboxes {
     /// The socket of the runtime that has them.
     pub endpoint: PathBuf,
     /// The oldest comes first, and has to be removed first. A kubelet that found only an older one
-    /// would use the newest one's numbers again, and so miss a restart in the pod's count.
+    /// would count on from that one's containers, and so leave this restart out of `restartCount`.
     pub ids: Vec<String>,
 }
 

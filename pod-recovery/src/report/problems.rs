@@ -53,20 +53,20 @@ pub fn stuck(pod: &PodName, why: &str) -> Problem {
         .with_command(describe(&pod.namespace, &pod.name))
 }
 
-/// `waiting` is the kubelet's reason for a container that does not run.
-pub fn not_back(pod: &PodName, waiting: Option<&str>) -> Problem {
-    let message = format!("The pod {pod} has not come back since the boot{}.", aside(waiting));
+pub fn not_back(pod: &PodName, cause: Option<&str>) -> Problem {
+    let message = format!("The pod {pod} has not come back since the boot{}.", in_brackets(cause));
     Problem::error(Code::PodNotBack, pod, message, "Its events or its log give the cause.")
         .with_command(describe(&pod.namespace, &pod.name))
 }
 
-pub fn failed_restart(Restart { pod, error, .. }: &Restart, waiting: Option<&str>) -> Problem {
+pub fn failed_restart(Restart { pod, error, .. }: &Restart, cause: Option<&str>) -> Problem {
     if let Some(error) = error {
         let message = format!("The pod {pod} could not be restarted in place ({error}).");
         let remedy = "The runtime's journal gives the cause. Fix that, and delete the pod by hand.";
         return Problem::error(Code::SandboxNotRemoved, pod, message, remedy);
     }
-    let message = format!("The pod {pod} is not Ready after a restart in place{}.", aside(waiting));
+    let message =
+        format!("The pod {pod} is not Ready after a restart in place{}.", in_brackets(cause));
     Problem::error(Code::PodNotReadyAfterRestart, pod, message, FIND_THE_CAUSE)
         .with_command(describe(&pod.namespace, &pod.name))
 }
@@ -137,7 +137,7 @@ pub fn state_not_saved(folder: &Path, error: impl Display) -> Problem {
     Problem::warning(Code::RecoveryStateNotSaved, folder.display(), message, remedy)
 }
 
-fn aside(words: Option<&str>) -> String {
+fn in_brackets(words: Option<&str>) -> String {
     words.map(|words| format!(" ({words})")).unwrap_or_default()
 }
 

@@ -62,12 +62,12 @@ impl Overview {
     /// `node` is this node's name, for the commands in the problems.
     pub fn new(node: &str, ledger: &Ledger, pods: &[&Pod], decisions: &[Decision<'_>]) -> Self {
         use PodState::{Pending, Restarting, Waiting};
-        let waiting = pods.iter().filter_map(|it| Some((&it.uid, it.waiting.as_deref()?)));
-        let waiting: HashMap<_, _> = waiting.collect();
+        let causes = pods.iter().filter_map(|it| Some((&it.uid, it.why_down.as_deref()?)));
+        let causes: HashMap<_, _> = causes.collect();
         let restarts = ledger
             .restarts
             .iter()
-            .map(|(uid, it)| (uid, (it.since, restart_row(uid, it, waiting.get(uid).copied()))));
+            .map(|(uid, it)| (uid, (it.since, restart_row(uid, it, causes.get(uid).copied()))));
         let mut done: BTreeMap<_, _> = restarts.collect();
         let mut from_earlier_boots = 0;
         for (uid, deletion) in ledger.deletions.iter().filter(|(_, it)| it.confirmed) {
@@ -108,7 +108,7 @@ impl Overview {
         let not_back = awaited.filter(|(uid, it)| it.is_overdue && !is_in_hand(uid));
         Self {
             not_back: not_back
-                .map(|(uid, it)| problems::not_back(&it.pod, waiting.get(uid).copied()))
+                .map(|(uid, it)| problems::not_back(&it.pod, causes.get(uid).copied()))
                 .collect(),
             rows,
             timed_out_gates: timed_out.map(|(name, _)| name.clone()).collect(),
@@ -144,7 +144,7 @@ impl Overview {
     }
 }
 
-fn restart_row(uid: &str, restart: &Restart, waiting: Option<&str>) -> PodRow {
+fn restart_row(uid: &str, restart: &Restart, cause: Option<&str>) -> PodRow {
     let Restart { pod, rule, why, phase, error, .. } = restart;
     let (state, result) = match (phase, error) {
         (Phase::Stopping, _) => (PodState::Restarting, "it is being stopped"),
@@ -153,7 +153,7 @@ fn restart_row(uid: &str, restart: &Restart, waiting: Option<&str>) -> PodRow {
         (Phase::Failed, Some(_)) => (PodState::Failed, "its restart in place failed"),
         (Phase::Failed, None) => (PodState::Failed, "it is not Ready after a restart in place"),
     };
-    let problem = (state == PodState::Failed).then(|| problems::failed_restart(restart, waiting));
+    let problem = (state == PodState::Failed).then(|| problems::failed_restart(restart, cause));
     let reason = format!("{why}; {result}");
     PodRow { pod: pod.clone(), uid: uid.into(), rule: rule.clone(), state, reason, problem }
 }

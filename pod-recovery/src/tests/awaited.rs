@@ -33,15 +33,22 @@ fn a_pod_that_crashes_since_the_boot_is_reported_until_it_stays_ready() {
 }
 
 #[test]
-fn the_problem_names_the_kubelets_reason_and_keeps_it_while_a_pull_is_tried_again() {
-    for (reason, end) in [
-        ("CrashLoopBackOff", "boot (CrashLoopBackOff)."),
-        ("ImagePullBackOff", "boot (ImagePullBackOff)."),
-        ("ErrImagePull", "boot (ImagePullBackOff)."),
-        ("PodInitializing", "boot."),
+fn the_problem_names_a_cause_that_stays_the_same_while_the_kubelet_tries_again() {
+    let waiting = |reason| json!({"state": {"waiting": {"reason": reason}}});
+    let running_after =
+        |reason| json!({"state": {"running": {}}, "lastState": {"terminated": {"reason": reason}}});
+    for (container, end) in [
+        (waiting("ErrImagePull"), "boot (an image cannot be pulled)."),
+        (waiting("ImagePullBackOff"), "boot (an image cannot be pulled)."),
+        (waiting("CrashLoopBackOff"), "boot (a container has failed)."),
+        (running_after("Error"), "boot (a container has failed)."),
+        (json!({"state": {"terminated": {"reason": "Error"}}}), "boot (a container has failed)."),
+        (waiting("CreateContainerConfigError"), "boot (CreateContainerConfigError)."),
+        (waiting("PodInitializing"), "boot."),
+        // The cut itself has ended this one.
+        (running_after("Unknown"), "boot."),
     ] {
-        let containers = json!([{"state": {"waiting": {"reason": reason}}}]);
-        let pod = unlabelled(false, &[("/status/containerStatuses", containers)]);
+        let pod = unlabelled(false, &[("/status/containerStatuses", json!([container]))]);
         let problem = Node::started("", vec![pod]).overview(300).problems().next().unwrap();
         assert!(problem.message.ends_with(end), "{problem}");
     }
