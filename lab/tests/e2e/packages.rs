@@ -5,11 +5,12 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use relight_lab::manifests::{KVM, asking_for, claim, mounting, pod, with};
 use relight_lab::packages::{self, PACKAGING};
-use relight_lab::{DAEMONS, Lab, Namespace, SCRIPT, command, damage, wait};
+use relight_lab::{DAEMONS, ETCD_RECOVERY, Lab, Namespace, SCRIPT, command, damage, wait};
 use serde_json::json;
 
 crate::runner::tests! {
     OnStockNode: each_installs_alone_upgrades_under_load_and_erases,
+        each_executable_runs_alone_from_its_rpm_and_its_deb,
         the_install_page_installs_survives_a_power_cut_and_removes;
     Beside: they_pass_the_linters_share_no_file_and_run_on_el9;
 }
@@ -35,21 +36,65 @@ fn they_pass_the_linters_share_no_file_and_run_on_el9() -> Result<()> {
     packages::folder(2).map(drop)
 }
 
+/// The node has no package database, so dependencies are not checked.
+const RPM: Format = Format { suffix: "rpm", install: "rpm -U --nodeps", erase: "rpm -e" };
+const DEB: Format =
+    Format { suffix: "deb", install: "dpkg -i --force-depends", erase: "dpkg --purge" };
+
+#[derive(Clone, Copy)]
+struct Format {
+    suffix: &'static str,
+    install: &'static str,
+    erase: &'static str,
+}
+
+fn bring_both_formats(lab: &Lab, release: usize) -> Result<()> {
+    lab.sh("mkdir -p /var/lib/dpkg; touch /var/lib/dpkg/status")?;
+    packages::bring(lab, release, &[RPM.suffix, DEB.suffix])
+}
+
+fn each_executable_runs_alone_from_its_rpm_and_its_deb(
+    Namespace { lab, .. }: &Namespace<'_>,
+) -> Result<()> {
+    bring_both_formats(lab, 1)?;
+    for Format { suffix, install, erase } in [RPM, DEB] {
+        let with = |package: &str, check: &dyn Fn() -> Result<String>| {
+            lab.sh(&format!("{install} /root/1/{package}[-_][0-9]*.{suffix}"))?;
+            check()?;
+            lab.sh(&format!("{erase} {package}"))
+        };
+        for name in DAEMONS.into_iter().chain([ETCD_RECOVERY]) {
+            with(&format!("relight-{name}"), &|| {
+                lab.sh(&format!("systemctl start {name}"))?;
+                let show = format!("systemctl show {name} -P");
+                let has_status = format!("{show} StatusText | grep -v 'still starting' | grep .");
+                wait::until("it says how it is", || lab.sh(&has_status))?;
+                // Exit code 3 is a finding, such as that the unit is not enabled.
+                lab.sh(&format!(
+                    "{name} status || test $? = 3; test $({show} SubState)$({show} NRestarts) = running0"
+                ))
+            })?;
+        }
+        // This node has its host's clock, so only the machine starts that unit.
+        with("relight-clock-guard", &|| lab.sh("clock-guard run --once --dry-run"))?;
+        with("relight", &|| lab.sh("relight boots"))?;
+    }
+    Ok(())
+}
+
 fn each_installs_alone_upgrades_under_load_and_erases(namespace: &Namespace<'_>) -> Result<()> {
     let lab = namespace.lab;
     for release in [1, 2] {
-        packages::bring(lab, release, &["rpm", "deb"])?;
+        bring_both_formats(lab, release)?;
     }
-    // The node has no package database, so dependencies are not checked.
-    lab.sh("mkdir -p /var/lib/dpkg /var/lib/relight/quarantine/item; touch /var/lib/dpkg/status /var/lib/relight/quarantine/item/data")?;
-    let rpms = DAEMONS.map(|daemon| (daemon, "rpm -U --nodeps", "rpm", "rpm -e"));
-    for (daemon, install, format, erase) in rpms.into_iter().chain([(
-        "orphan-reaper",
-        "dpkg -i --force-depends",
-        "deb",
-        "dpkg --purge",
-    )]) {
-        let install = |release| format!("{install} /root/{release}/relight-{daemon}*.{format}");
+    lab.sh(
+        "mkdir -p /var/lib/relight/quarantine/item; touch /var/lib/relight/quarantine/item/data",
+    )?;
+    let rpms = DAEMONS.map(|daemon| (daemon, RPM));
+    for (daemon, Format { suffix, install, erase }) in
+        rpms.into_iter().chain([("orphan-reaper", DEB)])
+    {
+        let install = |release| format!("{install} /root/{release}/relight-{daemon}*.{suffix}");
         let is_off = format!(
             "test $(systemctl is-active {daemon}) = inactive; test -z \"$(find /etc/systemd -name {daemon}.service)\""
         );
