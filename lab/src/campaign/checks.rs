@@ -54,7 +54,7 @@ pub enum Check {
 }
 
 /// Which checks have to hold for a round to pass. The others are only reported.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Standard {
     Full,
     /// Nothing on a stock node clears leftovers, and they do no harm for a long time.

@@ -24,6 +24,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
+use self::checks::Standard;
 use self::node::Node;
 use self::plan::Plan;
 pub use self::plan::{Disk, Fault};
@@ -102,8 +103,7 @@ impl Campaign {
                 while let Some((round, plan)) = pending.next() {
                     let mut outcome = node.round(&plan, self.patience);
                     let has_passed = outcome.findings.0.is_empty();
-                    let needs_every_check = self.has_relight && self.disk == Disk::Honest;
-                    if pending.peek().is_none() && has_passed && needs_every_check {
+                    if pending.peek().is_none() && has_passed && node.standard == Standard::Full {
                         node.rest(self.rest, &mut outcome);
                     }
                     let record = Record { round, fault: plan.fault, build: build.clone(), outcome };

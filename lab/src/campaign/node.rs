@@ -55,7 +55,7 @@ pub struct Node<'a> {
     /// The records and the rows that earlier rounds have lost.
     lost_before: [u64; 2],
     /// That of the last round.
-    standard: Standard,
+    pub standard: Standard,
 }
 
 impl<'a> Node<'a> {

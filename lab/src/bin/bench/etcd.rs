@@ -11,7 +11,7 @@ use relight_lab::{ETCD_RECOVERY, Lab, Namespace, etcd_load, spread, wait};
 use crate::boots;
 use crate::usage::Usage;
 
-const SNAPSHOTS: &str = "/var/lib/relight-state/etcd-recovery/snapshots";
+pub const SNAPSHOTS: &str = "/var/lib/relight-state/etcd-recovery/snapshots";
 /// This is more than twice the time of a plain boot.
 const TIME_TO_RECOVER: Duration = Duration::from_secs(100);
 

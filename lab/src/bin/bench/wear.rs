@@ -10,6 +10,8 @@ use anyhow::{Result, ensure};
 use relight_lab::{Lab, NODE};
 use serde_json::json;
 
+use crate::etcd::SNAPSHOTS;
+
 const DAY: f64 = 86_400.0;
 const MIB: f64 = 1_048_576.0;
 /// In MiB. etcd-recovery takes a snapshot after each one or two such files.
@@ -23,9 +25,8 @@ pub fn print_daily(lab: &Lab, period: Duration, own: f64, changes: usize) -> Res
     let log_before = etcd_log_size(lab)?;
     let (seconds, background) = repeat(lab, |_| Ok(String::new()))?;
     let log_a_day = (etcd_log_size(lab)? - log_before) * DAY / seconds;
-    let largest =
-        "du -sB1 /var/lib/relight-state/etcd-recovery/snapshots/*/ | cut -f1 | sort -n | tail -n 1";
-    let snapshot = lab.sh(largest)?.parse::<f64>()? / MIB;
+    let largest = format!("du -sB1 {SNAPSHOTS}/*/ | cut -f1 | sort -n | tail -n 1");
+    let snapshot = lab.sh(&largest)?.parse::<f64>()? / MIB;
     let cost = |act: &dyn Fn(u32) -> Result<String>| -> Result<f64> {
         let (busy_seconds, written) = repeat(lab, act)?;
         let added = written - background * busy_seconds / seconds;
