@@ -45,6 +45,7 @@ pub async fn run(
     tokio::select! {
         never = sweep_regularly(driver, provisioning, with_pv) => never,
         never = watch_directories(driver) => never,
+        never = count_hours(driver, with_pv) => never,
         never = purge_deleted(driver) => never,
         never = notice_stalls(driver) => never,
         never = driver.failures().expire() => never,
@@ -133,6 +134,19 @@ async fn watch_directories(driver: &Driver) -> Infallible {
         open.set(problems.await.unwrap_or_default());
         // Measuring takes at most 1% of the time.
         tokio::time::sleep(SWEEP_INTERVAL.max(start.elapsed() * 100)).await;
+    }
+}
+
+/// Keeps the age of deleted volumes.
+async fn count_hours(driver: &Driver, with_pv: &RefCell<Option<HashSet<VolumeId>>>) -> Infallible {
+    loop {
+        tokio::time::sleep(Duration::from_hours(1)).await;
+        let with_pv = with_pv.borrow().clone().unwrap_or_default();
+        let count = move |pools: &Pools| {
+            Ok(pools.available().try_for_each(|pool| deleted::count_an_hour(pool, &with_pv))?)
+        };
+        // A pool that cannot be read is reported by `purge_deleted`.
+        let _ = driver.run(None, count).await;
     }
 }
 

@@ -11,7 +11,8 @@ use serde::{Deserialize, Serialize};
 use super::record::FORMAT;
 use super::{Folder, Pool, Stage, VolumeId};
 
-const KEPT_FOR: SignedDuration = SignedDuration::from_hours(3 * 24);
+/// These are hours in which the daemon runs, because the date can jump by days when a clock is set.
+const HOURS_TO_KEEP: u32 = 3 * 24;
 
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -19,6 +20,9 @@ struct Note {
     deleted_at: Timestamp,
     /// The space that its removal will free.
     held_bytes: u64,
+    /// How many of the daemon's hours have ended since the deletion. The first was not a whole one.
+    #[serde(default)]
+    counted_hours: u32,
 }
 
 #[derive(Clone, Debug)]
@@ -27,11 +31,26 @@ pub struct Deleted {
     pub folder: Folder,
     pub at: Timestamp,
     pub held_bytes: u64,
+    pub counted_hours: u32,
 }
 
 impl Deleted {
+    pub fn is_time_up(&self) -> bool {
+        self.counted_hours > HOURS_TO_KEEP
+    }
+
+    /// The earliest that its time can be up.
     pub fn kept_until(&self) -> Timestamp {
-        self.at.checked_add(KEPT_FOR).unwrap_or(Timestamp::MAX)
+        let hours = HOURS_TO_KEEP.saturating_sub(self.counted_hours);
+        let left = SignedDuration::from_hours(hours.into());
+        Timestamp::now().checked_add(left).unwrap_or(Timestamp::MAX)
+    }
+
+    pub fn count_an_hour(&self) -> io::Result<()> {
+        let _lock = self.folder.lock()?;
+        let counted_hours = self.counted_hours.saturating_add(1);
+        let note = Note { deleted_at: self.at, held_bytes: self.held_bytes, counted_hours };
+        FORMAT.write(&self.folder.deletion_note(), &note)
     }
 }
 
@@ -49,12 +68,14 @@ impl Pool {
         let folder = self.folder(Stage::Deleted, id);
         let found = missing_is_fine(fs_err::symlink_metadata(folder.path()))?;
         Ok(found.filter(|it| it.is_dir()).map(|found| {
-            // Without its note, it counts from the folder's last change, so it is not removed early.
-            let note = FORMAT.read(&folder.deletion_note()).unwrap_or(Note {
-                deleted_at: Timestamp::from_second(found.ctime()).unwrap_or_default(),
-                held_bytes: 0,
-            });
-            Deleted { id: id.clone(), folder, at: note.deleted_at, held_bytes: note.held_bytes }
+            // Without its note, its time begins again, so it is not removed early.
+            let Note { deleted_at, held_bytes, counted_hours } =
+                FORMAT.read(&folder.deletion_note()).unwrap_or(Note {
+                    deleted_at: Timestamp::from_second(found.ctime()).unwrap_or_default(),
+                    held_bytes: 0,
+                    counted_hours: 0,
+                });
+            Deleted { id: id.clone(), folder, at: deleted_at, held_bytes, counted_hours }
         }))
     }
 }
@@ -62,7 +83,8 @@ impl Pool {
 impl Folder {
     /// The note means nothing until the folder is in `deleted`.
     pub fn note_deletion(&self, held_bytes: u64) -> io::Result<()> {
-        FORMAT.write(&self.deletion_note(), &Note { deleted_at: Timestamp::now(), held_bytes })
+        let note = Note { deleted_at: Timestamp::now(), held_bytes, counted_hours: 0 };
+        FORMAT.write(&self.deletion_note(), &note)
     }
 
     pub fn deletion_note(&self) -> PathBuf {
@@ -77,8 +99,11 @@ mod tests {
     #[test]
     fn format_1_opens_whole() {
         let fixture = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/deleted-v1.json");
-        let note =
-            Note { deleted_at: "2026-03-04T05:06:07.5Z".parse().unwrap(), held_bytes: 1 << 30 };
+        let note = Note {
+            deleted_at: "2026-03-04T05:06:07.5Z".parse().unwrap(),
+            held_bytes: 1 << 30,
+            counted_hours: 0,
+        };
         assert_eq!(FORMAT.read::<Note>(fixture.as_ref()).unwrap(), note);
     }
 }

@@ -2,11 +2,11 @@
 //!
 //! A command may do so beside the daemon. Each step is one rename out of `deleted`, so only one of the two succeeds.
 
+use std::collections::HashSet;
 use std::io;
 use std::io::ErrorKind::{QuotaExceeded, StorageFull};
 
 use common::disk::durable::{self, missing_is_fine};
-use k8s_openapi::jiff::Timestamp;
 use uuid::Uuid;
 
 use super::delete;
@@ -86,15 +86,24 @@ pub(super) fn make_room(pool: &Pool, bytes: u64) -> Result<bool> {
     Ok(purge_in_turn(pool, &all, bytes, "a volume needs its space"))
 }
 
+/// Adds an hour to the age of each, unless a PV names it. A pod may then wait for it, as after a restore of etcd.
+pub fn count_an_hour(pool: &Pool, with_pv: &HashSet<VolumeId>) -> io::Result<()> {
+    for deleted in pool.deleted()?.iter().filter(|it| !with_pv.contains(&it.id)) {
+        if let Err(error) = deleted.count_an_hour() {
+            tracing::debug!("the deleted {} is kept for an hour more: {error}", deleted.id);
+        }
+    }
+    Ok(())
+}
+
 /// Purges those whose time is up, or else the oldest if the disk runs low. Returns whether to look again soon.
 pub fn tidy(pool: &Pool) -> Result<bool> {
     let all = pool.deleted()?;
     if all.is_empty() || pool.config.deletion_hold().is_some() {
         return Ok(false);
     }
-    let is_over = |it: &&Deleted| {
-        it.kept_until() <= Timestamp::now() || delete::is_half_deleted(&it.folder).unwrap_or(false)
-    };
+    let is_over =
+        |it: &&Deleted| it.is_time_up() || delete::is_half_deleted(&it.folder).unwrap_or(false);
     let results: Vec<_> =
         all.iter().filter(is_over).map(|it| purge(pool, it, "its time is up")).collect();
     // XFS frees the space of removed files only after a while, so the disk is measured at the next look.

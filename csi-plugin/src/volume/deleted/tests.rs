@@ -21,10 +21,8 @@ fn delete_plain(pool: &Pool) -> Option<Deleted> {
     pool.find_deleted(&id).unwrap()
 }
 
-fn age(deleted: &Deleted, hours: i64) {
-    let at = Timestamp::now() - k8s_openapi::jiff::SignedDuration::from_hours(hours);
-    let note = format!(r#"{{"format": 1, "deletedAt": "{at}", "heldBytes": 1}}"#);
-    fs::write(deleted.folder.deletion_note(), note).unwrap();
+fn pass_hours(pool: &Pool, hours: u32, with_pv: &[VolumeId]) {
+    (0..hours).for_each(|_| count_an_hour(pool, &with_pv.iter().cloned().collect()).unwrap());
 }
 
 #[test]
@@ -38,18 +36,22 @@ fn a_deleted_volume_comes_back_whole() {
 }
 
 #[test]
-fn it_is_kept_for_three_days_and_longer_in_a_dry_run_or_with_a_damaged_note() {
+fn it_is_kept_for_three_days_whatever_the_date_and_longer_with_a_pv_a_damaged_note_or_a_dry_run() {
     let (_folder, pool) = fixture();
     let deleted = delete_plain(&pool).unwrap();
     let stays = |dry_run| {
         tidy(&with_reserve(&pool, Reserve::Bytes(0), dry_run)).unwrap();
         deleted.folder.data().exists()
     };
-    age(&deleted, 71);
+    let long_ago = r#"{"format": 1, "deletedAt": "2001-01-01T00:00:00Z", "heldBytes": 1}"#;
+    for note in [long_ago, ""] {
+        fs::write(deleted.folder.deletion_note(), note).unwrap();
+        pass_hours(&pool, 72, &[]);
+        assert!(stays(false));
+    }
+    pass_hours(&pool, 1, std::slice::from_ref(&deleted.id));
     assert!(stays(false));
-    fs::write(deleted.folder.deletion_note(), "").unwrap();
-    assert!(stays(false));
-    age(&deleted, 72);
+    pass_hours(&pool, 1, &[]);
     assert!(stays(true) && !stays(false));
     assert_eq!(pool.ids(Stage::Deleting).unwrap(), []);
 }
