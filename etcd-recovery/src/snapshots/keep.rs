@@ -8,19 +8,22 @@ const DAY: i64 = 24 * 60 * 60;
 ///
 /// They are the newest two, the first of each of the last two days and of the last two weeks that have any,
 /// and the last of each of the two clusters that were on this node before.
+///
+/// The days and weeks count the snapshots of any cluster, because data that a disk has set back by a few
+/// seconds gets a new identity too.
 pub fn surplus(all: &[Snapshot]) -> Vec<&Snapshot> {
     let cluster = all.first().map(|newest| newest.record.identity.cluster);
     let (ours, earlier): (Vec<_>, Vec<_>) =
         all.iter().partition(|it| Some(it.record.identity.cluster) == cluster);
     let first_of_each = |period: i64| {
-        let groups = ours
+        let groups = all
             .chunk_by(move |one, other| one.record.taken / period == other.record.taken / period);
         groups.filter_map(|group| group.last()).take(2)
     };
     let last_of_each =
         earlier.chunk_by(|one, other| one.record.identity.cluster == other.record.identity.cluster);
-    let last_of_each = last_of_each.filter_map(|group| group.first());
-    let kept = ours.iter().take(2).chain(first_of_each(DAY)).chain(first_of_each(7 * DAY));
+    let last_of_each = last_of_each.filter_map(|group| group.first().copied());
+    let kept = ours.into_iter().take(2).chain(first_of_each(DAY)).chain(first_of_each(7 * DAY));
     let kept: Vec<_> = kept.chain(last_of_each.take(2)).map(|it| it.id).collect();
     all.iter().filter(|it| !kept.contains(&it.id)).collect()
 }
@@ -45,14 +48,17 @@ mod tests {
     }
 
     #[test]
-    fn hourly_snapshots_leave_several_ages_and_a_new_cluster_keeps_the_old_ones_last() {
+    fn hourly_snapshots_leave_several_ages_even_when_the_identity_changes() {
         let mut all = Vec::new();
         (0..=420).for_each(|hour| add(&mut all, hour, hour.cast_signed(), 1));
         let ids = |all: &[Snapshot]| all.iter().map(|it| it.id).collect::<Vec<_>>();
         assert_eq!(ids(&all), [420, 419, 17 * 24, 16 * 24, 14 * 24, 7 * 24]);
 
+        (421..=423).for_each(|hour| add(&mut all, hour, hour.cast_signed(), 2));
+        assert_eq!(ids(&all), [423, 422, 420, 17 * 24, 16 * 24, 14 * 24, 7 * 24]);
+
         // Its clock is far behind.
-        (421..=425).for_each(|id| add(&mut all, id, 0, 2));
-        assert_eq!(ids(&all), [425, 424, 421, 420]);
+        (424..=428).for_each(|id| add(&mut all, id, 0, 3));
+        assert_eq!(ids(&all), [428, 427, 424, 423, 420, 17 * 24, 14 * 24]);
     }
 }
