@@ -5,7 +5,7 @@ use strum::{EnumMessage, IntoStaticStr, VariantArray};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, EnumMessage, IntoStaticStr, VariantArray)]
 pub enum Code {
     /// etcd cannot start with its data, so the cluster has no API. The data is set aside and made again, with
-    /// nothing lost. If it is only reported, the message says what stands in the way.
+    /// nothing lost. If `status` still shows it, the message says what stands in the way.
     EtcdDamaged,
     /// Repaired: etcd was put back to an earlier state. The message gives the period whose changes are lost.
     /// Apply those again. No volume is deleted for this.
@@ -28,7 +28,7 @@ pub enum Code {
     /// Use an image of etcd 3.5.10 or later that has etcdutl.
     EtcdCannotBeRestored,
     /// A manifest, kubeconfig, certificate or key is empty or cut short. It is put back from its last good copy.
-    /// If it is only reported, there is no copy: make the file again with `kubeadm init phase`.
+    /// If `status` still shows it, there is no copy: make the file again with `kubeadm init phase`.
     TornControlPlaneFile,
     /// A certificate of the control plane or the kubelet has expired, or is not valid yet. It is renewed with kubeadm. If it is only
     /// reported, check the clock, and renew it where the CA's key is.

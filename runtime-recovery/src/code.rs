@@ -8,7 +8,7 @@ pub enum Code {
     /// Disable it, or set `RELIGHT_RUNTIME_ENDPOINT` to the socket that the kubelet uses.
     UnsupportedRuntime,
     /// One of containerd's databases is damaged, so containerd cannot run or has lost images. At boot it is set aside, and the
-    /// images are restored. If it is only reported, the message says what stands in the way.
+    /// images are restored. If `status` still shows it, the message says what stands in the way.
     DatabaseDamaged,
     /// containerd's old databases were set aside in a repair, and still take up space. If the message names
     /// images, pull or import those again. Then remove the folders that it names.
@@ -32,12 +32,12 @@ pub enum Code {
     /// nearly full. If its pods fail, fix the cause that the message gives.
     LayerNotChecked,
     /// A pod started on a layer that has since been mended, and so still has the damaged files. It is
-    /// restarted in place. If it is only reported, fix the cause that the message gives, or delete the pod.
+    /// restarted in place. If `status` still shows it, fix the cause that the message gives, or delete the pod.
     PodOnDamagedLayer,
     /// Two sandboxes or containers have one name, so containerd exits with "failed to reserve sandbox name" or
-    /// "container name". The dead one is removed. If it is only reported, the message says what stands in the way.
+    /// "container name". The dead one is removed. If `status` still shows it, the message says what stands in the way.
     DuplicateName,
     /// The clock has gone back, so the kubelet takes a dead sandbox or container for the newest, and asks for a name
-    /// that is reserved. The dead one is removed. If it is only reported, fix the cause that the message gives.
+    /// that is reserved. The dead one is removed. If `status` still shows it, fix the cause that the message gives.
     ReservedName,
 }

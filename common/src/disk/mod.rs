@@ -12,6 +12,7 @@ pub mod mountinfo;
 pub mod small_file;
 pub mod stored;
 pub mod tree;
+pub mod with_previous;
 
 /// The folder for what the daemons remember across boots: repairs, boots and the last good settings.
 ///

@@ -3,10 +3,11 @@
 use std::io;
 use std::path::Path;
 
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 
 use crate::disk::{durable, small_file};
+use crate::text;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Format {
@@ -68,6 +69,12 @@ impl Format {
     pub fn save(self, path: &Path, mode: u32, content: &impl Serialize) -> io::Result<()> {
         durable::create_folder(durable::parent(path), mode)?;
         self.write(path, content)
+    }
+
+    /// Whether the file is no JSON at all. JSON that we do not understand, such as a newer format, is not torn.
+    pub fn is_torn(self, path: &Path) -> bool {
+        let is_json = |text: &str| serde_json::from_str::<IgnoredAny>(text).is_ok();
+        small_file::read(path, self.size_limit).is_ok_and(|it| !is_json(&text::decode(&it)))
     }
 }
 

@@ -6,12 +6,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
-use std::io;
 use std::path::{Path, PathBuf};
 
 use common::disk::durable::{self, missing_is_fine};
+use common::disk::expected_mounts;
 use common::disk::stored::Format;
-use common::disk::{expected_mounts, small_file};
 use common::problem::Problem;
 use common::text;
 use serde::de::DeserializeOwned;
@@ -203,16 +202,10 @@ fn replace<T: PartialEq + Serialize + DeserializeOwned>(
     Ok(())
 }
 
-/// JSON that we do not understand, such as a newer format, is an error and not a torn file.
 fn read<T: DeserializeOwned>(file: &Path, newest: Format) -> Result<Stored<T>> {
-    let is_torn = || {
-        small_file::read(file, FORMAT.size_limit).is_ok_and(|content| {
-            serde_json::from_str::<serde_json::Value>(&text::decode(&content)).is_err()
-        })
-    };
     match missing_is_fine(newest.read_since(FORMAT.version, file)) {
         Ok(content) => Ok(content.map_or(Stored::Missing, Stored::Whole)),
-        Err(error) if error.kind() == io::ErrorKind::InvalidData && is_torn() => Ok(Stored::Torn),
+        Err(_) if newest.is_torn(file) => Ok(Stored::Torn),
         Err(error) => Ok(Err(error).io_context(|| format!("read {}", file.display()))?),
     }
 }

@@ -194,7 +194,7 @@ impl<'a> Files<'a> {
         if store.files.get(&authority) != stored.files.get(&authority) {
             store.before_renewal.clear();
         }
-        if store == stored { Ok(()) } else { store.write() }
+        if store == stored { Store::file().drop_previous_if_settled() } else { store.write() }
     }
 }
 

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use common::disk::durable;
 use common::disk::stored::Format;
+use common::disk::with_previous::WithPrevious;
 use serde::{Deserialize, Serialize};
 
 use super::decide::Copies;
@@ -25,18 +26,18 @@ pub struct Store {
 }
 
 impl Store {
-    fn path() -> PathBuf {
-        crate::state_folder().join("files.json")
+    pub fn file() -> WithPrevious {
+        WithPrevious { format: FORMAT, path: crate::state_folder().join("files.json") }
     }
 
     pub fn read() -> anyhow::Result<Self> {
-        let store = durable::missing_is_fine(FORMAT.read(&Self::path()));
-        let why = || format!("cannot read {}; if it is damaged, remove it", Self::path().display());
-        Ok(store.with_context(why)?.unwrap_or_default())
+        let file = Self::file();
+        let why = || format!("cannot read {}; if it is damaged, remove it", file.path.display());
+        Ok(file.read().with_context(why)?.unwrap_or_default())
     }
 
     pub fn write(&self) -> io::Result<()> {
-        FORMAT.save(&Self::path(), 0o700, self)
+        Self::file().save(self)
     }
 }
 

@@ -615,6 +615,11 @@ END
     with_etcd(|it| {
         it.sh(&format!("{SETUP}; {ONCE}; : >keys/now.yaml; truncate -s 4096 {MANIFEST}; {ONCE}"))?;
         it.sh(&format!("cmp whole.yaml {MANIFEST}; grep Encryption keys/now.yaml"))?;
+        // A disk that lies tears both an edited file and the copies, which were written just after it.
+        it.sh(&format!("echo 'more: keys' >>keys/now.yaml; {ONCE}"))?;
+        it.sh(&format!(
+            "truncate -s 0 keys/now.yaml relight/*/files.json; {ONCE}; grep Encryption keys/now.yaml"
+        ))?;
         it.sh(&format!(
             "mount -t tmpfs none keys; echo 'key: hidden' >keys/now.yaml; {ONCE}; test -z \"$(grep -r hidden relight/*/files.json)\""
         ))?;

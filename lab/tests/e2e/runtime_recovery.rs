@@ -12,6 +12,7 @@ use crate::lone_containerd::{Containerd, with_each};
 crate::runner::tests! {
     Beside: sound_layers_are_left_alone_and_each_kind_of_damage_is_mended,
         after_a_reboot_only_layers_that_were_not_synced_are_checked,
+        a_torn_record_trusts_no_new_layer,
         blobs_that_a_cut_has_kept_from_their_names_are_put_in_place,
         without_a_good_blob_nothing_changes_until_the_image_comes_again,
         a_pulled_images_lost_blobs_are_fetched_again_once_its_registry_answers,
@@ -106,6 +107,14 @@ fn after_a_reboot_only_layers_that_were_not_synced_are_checked() -> Result<()> {
         drop(service);
         it.sh(&format!("{REBOOT}; {ONCE}"))?;
         it.prints("runtime-recovery status | grep -c ' synced '", "3")
+    })
+}
+
+fn a_torn_record_trusts_no_new_layer() -> Result<()> {
+    with_each(|it| {
+        it.sh(&format!("{ONCE}; {REBOOT}; {IMPORT}; {ONCE}; {EMPTY_ALL}"))?;
+        it.sh(": >relight/runtime-recovery/layers.json")?;
+        it.try_sh(ONCE)?.expect(0, "3 mended").map(drop)
     })
 }
 

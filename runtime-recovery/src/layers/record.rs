@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::PathBuf;
 
+use common::disk;
 use common::disk::stored::Format;
-use common::disk::{self, durable};
+use common::disk::with_previous::WithPrevious;
 use common::problem::Problem;
 use serde::{Deserialize, Serialize};
 
@@ -68,12 +69,16 @@ impl Record {
         disk::state_folder().join("runtime-recovery/layers.json")
     }
 
+    fn file() -> WithPrevious {
+        WithPrevious { format: FORMAT, path: Self::path() }
+    }
+
     pub fn read() -> io::Result<Self> {
-        Ok(durable::missing_is_fine(FORMAT.read(&Self::path()))?.unwrap_or_default())
+        Ok(Self::file().read()?.unwrap_or_default())
     }
 
     pub fn write(&self) -> io::Result<()> {
-        FORMAT.save(&Self::path(), 0o700, self)
+        Self::file().save(self)
     }
 
     /// Makes the record hold exactly these layers, given with their times of creation.
