@@ -147,11 +147,12 @@ pub fn claim_of_kind(name: &str, kind: &str, mebibytes: u64) -> Value {
 
 /// Attaches a claim from [`claim_of_kind`]: as `/dev/data` if it is `block`, or else on `/data`.
 pub fn using_kind(pod: Value, claim: &str, kind: &str) -> Value {
-    let pod = mounting(pod, claim);
+    let mut pod = mounting(pod, claim);
     if kind != "block" {
         return pod;
     }
-    let pod = with(pod, "spec.containers.0.volumeMounts", Value::Null);
+    // With a null there, a second `apply` would try to remove the mount of the pod's token.
+    pod["spec"]["containers"][0].as_object_mut().map(|it| it.remove("volumeMounts"));
     with(
         pod,
         "spec.containers.0.volumeDevices",
