@@ -129,8 +129,7 @@ impl<'a> Database<'a> {
         namespace.apply(&[snapshots::restored(&claim, &format!("{}Mi", CLAIM.1), snapshot)])?;
         let restored = Self::start_as(namespace, app)?;
         let lost = Self { committed: Arc::new(Mutex::new(rows)), ..restored }.lost()?;
-        let volume =
-            namespace.kubectl(&format!("get pvc/{claim} -o jsonpath={{.spec.volumeName}}"))?;
+        let volume = namespace.volume_of(&claim)?;
         namespace.kubectl(&format!("delete statefulset/{app} pvc/{claim} --cascade=foreground"))?;
         namespace.kubectl(&format!("wait --for=delete pv/{volume} --timeout=200s"))?;
         Ok(lost)

@@ -33,6 +33,12 @@ impl<'a> Namespace<'a> {
         self.submit("create", objects)
     }
 
+    /// The name of the PV that `claim` is bound to.
+    pub fn volume_of(&self, claim: &str) -> Result<String> {
+        let claim = self.get(&format!("pvc/{claim}"))?;
+        Ok(claim["spec"]["volumeName"].as_str().context("the claim is not bound")?.into())
+    }
+
     fn submit(&self, verb: &str, objects: &[Value]) -> Result<()> {
         let list = json!({"apiVersion": "v1", "kind": "List", "items": objects}).to_string();
         let arguments = ["-n", &self.name, verb, "--validate=false", "-f", "-"];

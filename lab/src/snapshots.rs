@@ -31,7 +31,7 @@ pub fn install_api(lab: &Lab) -> Result<()> {
 
 /// Takes a snapshot of a claim, and waits until it is ready. Its content has the same name.
 pub fn take(namespace: &Namespace<'_>, name: &str, claim: &str) -> Result<Value> {
-    ask(namespace, name, volume_of(namespace, claim)?)
+    ask(namespace, name, source(namespace, claim)?)
 }
 
 /// Like [`take`], for a content with any `source`.
@@ -46,11 +46,11 @@ pub fn ask(namespace: &Namespace<'_>, name: &str, source: Value) -> Result<Value
 
 /// Like [`take`], and does not wait. It can be repeated.
 pub fn begin(namespace: &Namespace<'_>, name: &str, claim: &str) -> Result<()> {
-    create_content(namespace, name, volume_of(namespace, claim)?)
+    create_content(namespace, name, source(namespace, claim)?)
 }
 
-fn volume_of(namespace: &Namespace<'_>, claim: &str) -> Result<Value> {
-    Ok(json!({"volumeHandle": namespace.get(&format!("pvc/{claim}"))?["spec"]["volumeName"]}))
+fn source(namespace: &Namespace<'_>, claim: &str) -> Result<Value> {
+    Ok(json!({"volumeHandle": namespace.volume_of(claim)?}))
 }
 
 fn create_content(namespace: &Namespace<'_>, name: &str, source: Value) -> Result<()> {

@@ -16,11 +16,9 @@ crate::runner::tests! {
 
 pub const POOL: &str = "/var/lib/relight/volumes";
 
-pub fn volume_of(namespace: &Namespace<'_>, claim: &str) -> Result<String> {
-    Ok(namespace.get(&format!("pvc/{claim}"))?["spec"]["volumeName"]
-        .as_str()
-        .context("the claim is not bound")?
-        .into())
+pub fn set_policy(lab: &Lab, pvs: &str, policy: &str) -> Result<()> {
+    let patch = json!({"spec": {"persistentVolumeReclaimPolicy": policy}});
+    lab.kubectl(&format!("patch pv {pvs} -p {patch}")).map(drop)
 }
 
 fn a_claim_gets_a_volume_with_a_real_limit_that_goes_with_it_and_can_come_back(
@@ -29,7 +27,7 @@ fn a_claim_gets_a_volume_with_a_real_limit_that_goes_with_it_and_can_come_back(
     let lab = namespace.lab;
     namespace.apply(&[claim("data", "32Mi"), mounting(pod("app"), "data")])?;
     namespace.await_ready(1)?;
-    let id = volume_of(namespace, "data")?;
+    let id = namespace.volume_of("data")?;
     let rule = &lab.get(&format!("pv/{id}"))?["spec"]["nodeAffinity"]["required"]["nodeSelectorTerms"]
         [0]["matchExpressions"][0];
     ensure!(
@@ -90,9 +88,7 @@ fn discard(namespace: &Namespace<'_>, id: &str) -> Result<()> {
     };
     wait::until("the PV is recorded", || revision()?.as_str().map(drop).context("it is not"))?;
     let before = revision()?;
-    lab.kubectl(&format!(
-        r#"patch pv {id} -p {{"spec":{{"persistentVolumeReclaimPolicy":"Delete"}}}}"#
-    ))?;
+    set_policy(lab, &id, "Delete")?;
     wait::until("its policy is recorded", || {
         (revision()? != before).then_some(()).context("it is not")
     })?;
@@ -116,7 +112,7 @@ fn a_host_path_moves_into_a_claim(namespace: &Namespace<'_>) -> Result<()> {
     namespace.await_ready(1)?;
     ensure!(namespace.exec("new", "cat /data/file")? == "moved");
     lab.sh(&format!("grep moved {old}/file; rm -r {old}"))?;
-    discard(namespace, &volume_of(namespace, "data")?)
+    discard(namespace, &namespace.volume_of("data")?)
 }
 
 pub fn of_class(claim: Value, class: &str) -> Value {
@@ -223,7 +219,7 @@ fn a_claim_grows_under_its_pod(namespace: &Namespace<'_>) -> Result<()> {
         .kubectl("wait pvc/data --for=jsonpath={.status.capacity.storage}=600Mi --timeout=120s")?;
     ensure!(namespace.exec("app", "fallocate -l 400M /data/large; cat /data/file")? == "kept");
     ensure!(
-        namespace.lab.get(&format!("pv/{}", volume_of(namespace, "data")?))?["spec"]["capacity"]["storage"]
+        namespace.lab.get(&format!("pv/{}", namespace.volume_of("data")?))?["spec"]["capacity"]["storage"]
             == "600Mi"
     );
     ensure!(namespace.await_ready(1)?[0]["status"]["containerStatuses"][0]["restartCount"] == 0);

@@ -5,7 +5,7 @@ use relight_lab::manifests::{claim, mounting, pod, with};
 use relight_lab::{NODE, Namespace, wait};
 use serde_json::{Value, json};
 
-use crate::claims::{POOL, volume_of};
+use crate::claims::POOL;
 
 crate::runner::tests! {
     OnNode: setup_can_be_repeated_printed_and_run_for_another_node,
@@ -54,7 +54,7 @@ fn a_node_can_touch_only_its_own_volumes(namespace: &Namespace<'_>) -> Result<()
     let lab = namespace.lab;
     namespace.apply(&[claim("data", "16Mi"), mounting(pod("app"), "data")])?;
     namespace.await_ready(1)?;
-    let id = volume_of(namespace, "data")?;
+    let id = namespace.volume_of("data")?;
     lab.sh("csi-plugin setup --node-name other --node-kubeconfig /run/other.kubeconfig")?;
     let attempt = |credential: &str, line: &str| {
         lab.try_sh(&format!("{KUBECTL} --kubeconfig {credential} -n {} {line}", namespace.name))

@@ -6,7 +6,7 @@ use relight_lab::writers::Writers;
 use relight_lab::{Lab, NODE, Namespace, wait};
 use serde_json::json;
 
-use crate::claims::{POOL, of_class, raw, volume_of};
+use crate::claims::{POOL, of_class, raw, set_policy};
 
 crate::runner::tests! {
     OnNode: a_stateful_set_keeps_every_acknowledged_write_over_cuts,
@@ -69,9 +69,9 @@ fn only_a_released_pv_with_policy_delete_removes_data(namespace: &Namespace<'_>)
         namespace.exec(name, &format!("echo {name} >/data/file"))?;
     }
     let [retained, lost, early] = [
-        volume_of(namespace, names[0])?,
-        volume_of(namespace, names[1])?,
-        volume_of(namespace, names[2])?,
+        namespace.volume_of(names[0])?,
+        namespace.volume_of(names[1])?,
+        namespace.volume_of(names[2])?,
     ];
     namespace.kubectl("delete pods --all")?;
 
@@ -136,7 +136,7 @@ fn a_volume_whose_pv_could_not_be_made_is_reused_or_discarded(
     lab.boot()?;
     let kept = volumes(1)?;
     lab.sh("csi-plugin setup")?;
-    wait::until("the claim is bound", || volume_of(namespace, "wanted"))?;
+    wait::until("the claim is bound", || namespace.volume_of("wanted"))?;
     ensure!(volumes(1)? == kept, "the volume was made twice");
     lab.await_node()
 }
@@ -147,14 +147,7 @@ fn filled(namespace: &Namespace<'_>, size: &str) -> Result<String> {
     namespace.await_ready(1)?;
     namespace.exec("app", "echo precious >/data/file")?;
     namespace.kubectl("delete pod app")?;
-    volume_of(namespace, "data")
-}
-
-fn set_policy(lab: &Lab, pv: &str, policy: &str) -> Result<()> {
-    lab.kubectl(&format!(
-        r#"patch pv {pv} -p {{"spec":{{"persistentVolumeReclaimPolicy":"{policy}"}}}}"#
-    ))
-    .map(drop)
+    namespace.volume_of("data")
 }
 
 fn a_pv_from_a_saved_manifest_or_with_a_twin_removes_nothing(
@@ -261,7 +254,7 @@ fn volumes_come_back_from_an_earlier_pool_with_damage_and_a_pod_leaves_without_i
     namespace.apply(&[claim("broken", "16Mi"), mounting(pod("broken"), "broken")])?;
     namespace.apply(&raw("new"))?;
     namespace.await_ready(3)?;
-    let broken = format!("second/live/{}/image", volume_of(namespace, "broken")?);
+    let broken = format!("second/live/{}/image", namespace.volume_of("broken")?);
 
     lab.sh("sync -f /")?;
     lab.cut()?;
@@ -279,7 +272,7 @@ fn volumes_come_back_from_an_earlier_pool_with_damage_and_a_pod_leaves_without_i
     })?;
 
     // The kubelet would drop the third record by itself, if it took the failed mount as final.
-    let old = volume_of(namespace, "old")?;
+    let old = namespace.volume_of("old")?;
     lab.sh(&format!("cd /var/lib/kubelet; rm pods/*/volumes/kubernetes.io~csi/{old}/vol_data.json plugins/kubernetes.io/csi/volumeDevices/*/data/vol_data.json"))?;
     namespace.kubectl("delete pods --all --wait=false")?;
     // The restart avoids the wait for the next sweep.
@@ -312,7 +305,7 @@ fn udev_takes_no_notice_of_what_is_inside_a_raw_volume(namespace: &Namespace<'_>
              printf '[%s]' $(udevadm info -q property $device | sed -n 's/^ID_FS_TYPE=//p')
            done
            losetup -d $other; rm /var/tmp/other"#,
-        id = volume_of(namespace, "raw")?
+        id = namespace.volume_of("raw")?
     ))?;
     ensure!(found == "[][][ext4]", "{found}");
     Ok(())

@@ -5,7 +5,7 @@ use relight_lab::manifests::{claim, mounting, pod, with};
 use relight_lab::{Lab, NODE, Namespace, wait};
 use serde_json::{Value, json};
 
-use crate::claims::{POOL, volume_of};
+use crate::claims::{POOL, set_policy};
 
 crate::runner::tests! {
     OnStockNode: a_restored_etcd_deletes_no_newer_data_and_no_capacity_is_left_behind;
@@ -33,7 +33,7 @@ fn restore_etcd(namespace: &Namespace<'_>) -> Result<()> {
     namespace.apply(&names.map(|name| claim(name, "16Mi")))?;
     namespace.apply(&names.map(|name| mounting(pod(name), name)))?;
     namespace.await_ready(4)?;
-    let [released, terminating, bound, lost] = names.map(|name| volume_of(namespace, name));
+    let [released, terminating, bound, lost] = names.map(|name| namespace.volume_of(name));
     let [released, terminating, bound, lost] = [released?, terminating?, bound?, lost?];
 
     namespace.kubectl("delete pods released lost")?;
@@ -49,8 +49,7 @@ fn restore_etcd(namespace: &Namespace<'_>) -> Result<()> {
         namespace.apply(&[heir])?;
         lab.kubectl(&format!("wait pv/{id} --for=jsonpath={{.status.phase}}=Bound --timeout=120s"))
     };
-    let retain = r#"-p {"spec":{"persistentVolumeReclaimPolicy":"Retain"}}"#;
-    lab.kubectl(&format!("patch pv {released} {terminating} {bound} {retain}"))?;
+    set_policy(lab, &format!("{released} {terminating} {bound}"), "Retain")?;
     rebind(&released, "first-heir")?;
     lab.sh("systemctl start csi-plugin")?;
     namespace.apply(&LATER.map(scheduled_claim))?;
@@ -101,7 +100,7 @@ fn restore_etcd(namespace: &Namespace<'_>) -> Result<()> {
         lab.kubectl(&format!(
             "wait pv/{id} --for=jsonpath={{.status.phase}}=Bound --timeout=120s"
         ))?;
-        ensure!(volume_of(namespace, heir)? == *id, "{heir} has not got its volume back");
+        ensure!(namespace.volume_of(heir)? == *id, "{heir} has not got its volume back");
         set_policy(lab, id, "Delete")?;
     }
     namespace.clear()?;
@@ -132,7 +131,7 @@ fn scheduled_claim(name: &str) -> Value {
 /// Returns the claim's volume.
 fn await_tracking(namespace: &Namespace<'_>, claim: &str) -> Result<String> {
     wait::until(&format!("the record of {claim} has its namespace's UID"), || {
-        let id = volume_of(namespace, claim)?;
+        let id = namespace.volume_of(claim)?;
         namespace.lab.sh(&format!("grep -q namespaceUid {POOL}/live/{id}/volume.json")).map(|_| id)
     })
 }
@@ -161,7 +160,7 @@ fn bring_back_later_volumes(namespace: &Namespace<'_>, later: &[String; 3]) -> R
     let waits = format!("The PV {removed} was made again after a restore of etcd, and waits");
     lab.try_sh("csi-plugin status")?.expect(3, &waits)?;
     namespace.await_ready(1)?;
-    ensure!(volume_of(namespace, "reapplied")? == *reapplied, "the claim got another volume");
+    ensure!(namespace.volume_of("reapplied")? == *reapplied, "the claim got another volume");
     ensure!(namespace.exec("reapplied", "cat /data/file")? == "newer");
 
     // What a person has deleted comes back only by a command.
@@ -187,11 +186,6 @@ fn bring_back_later_volumes(namespace: &Namespace<'_>, later: &[String; 3]) -> R
         set_policy(lab, id, "Delete")?;
     }
     Ok(())
-}
-
-fn set_policy(lab: &Lab, pv: &str, policy: &str) -> Result<()> {
-    let patch = json!({"spec": {"persistentVolumeReclaimPolicy": policy}});
-    lab.kubectl(&format!("patch pv {pv} -p {patch}")).map(drop)
 }
 
 fn await_released(lab: &Lab, pv: &str) -> Result<()> {

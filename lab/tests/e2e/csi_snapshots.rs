@@ -6,7 +6,7 @@ use relight_lab::manifests::{claim, class, mounting, pod, with};
 use relight_lab::{NODE, Namespace, snapshots, wait};
 use serde_json::json;
 
-use crate::claims::{POOL, volume_of};
+use crate::claims::POOL;
 
 crate::runner::tests! {
     OnStockNode: claims_are_cloned_backed_up_snapshotted_and_restored;
@@ -75,7 +75,7 @@ fn check_has_first(namespace: &Namespace<'_>, pod: &str) -> Result<()> {
 
 /// The claim `clone` is in it.
 fn use_the_named_pool(namespace: &Namespace<'_>) -> Result<()> {
-    let (lab, id) = (namespace.lab, volume_of(namespace, "clone")?);
+    let (lab, id) = (namespace.lab, namespace.volume_of("clone")?);
     let absent = with(claim("nowhere", "16Mi"), "spec.storageClassName", json!("absent"));
     namespace.apply(&[
         class("absent", json!({"pool": "absent"})),
