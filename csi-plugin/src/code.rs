@@ -82,7 +82,7 @@ pub enum Code {
     ProvisioningFailed,
     /// A volume cannot grow to its claim's request, and keeps its size. Most often the pool has no room.
     ResizeFailed,
-    /// A snapshot cannot be taken or deleted. The message gives the cause. After an upgrade, run
+    /// A snapshot of a volume cannot be taken or deleted. The message gives the cause. After an upgrade, run
     /// `csi-plugin setup` again.
     SnapshotFailed,
     /// The scheduler is not told how much room this node has, so new claims may wait. The message gives

@@ -17,7 +17,7 @@ pub enum Code {
     /// valid one is put in its place. If there is none, supply one, or join the node again.
     TornClientCredential,
     /// The kubelet's serving certificate or its key cannot be parsed, which keeps the kubelet from starting.
-    /// It is moved to quarantine, and the kubelet gets another. If it is only reported, follow the message.
+    /// It is moved to quarantine, and the kubelet gets another. If `status` still shows it, follow the message.
     TornServingCertificate,
     /// The kubelet's device checkpoint cannot be parsed, so the kubelet has forgotten which pods hold which
     /// devices. It writes a new one when a device plugin registers. Then restart the pods that use devices.
@@ -29,7 +29,7 @@ pub enum Code {
     /// unless its address is still in use or it may be Podman's or nerdctl's.
     TornCniFile,
     /// The runtime's network configuration is empty or cut short, so no pod gets a network. It is restored from
-    /// its last good copy, or moved to quarantine if it hides a good file. If it is only reported, follow the message.
+    /// its last good copy, or moved to quarantine if it hides a good file. If `status` still shows it, follow the message.
     TornCniConfig,
     /// The daemon cannot keep its copy of the network configuration up to date, so it may be unable to restore
     /// that after a power cut. Check that `RELIGHT_STATE_DIR` can be written.
