@@ -22,10 +22,13 @@ pub struct WithPrevious {
 }
 
 impl WithPrevious {
-    /// Gives the previous content if the file is torn, and `None` if it is missing.
+    /// Gives the previous content if the file is torn or cannot be read, and `None` if it is missing.
     pub fn read<T: DeserializeOwned>(&self) -> io::Result<Option<T>> {
         match missing_is_fine(self.format.read(&self.path)) {
-            Err(error) if self.format.is_torn(&self.path) => {
+            Err(error)
+                if error.kind() != io::ErrorKind::InvalidData
+                    || self.format.is_torn(&self.path) =>
+            {
                 self.format.read(&self.previous()).or(Err(error))
             }
             result => result,

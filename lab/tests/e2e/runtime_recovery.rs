@@ -19,6 +19,7 @@ crate::runner::tests! {
         on_a_nearly_full_disk_only_evident_damage_gets_a_copy,
         a_killed_repair_is_finished_by_the_next_run,
         damaged_databases_are_set_aside_and_the_images_come_back,
+        a_torn_list_of_images_does_not_stop_that_repair,
         an_image_without_blobs_comes_back_with_its_layers_though_the_restore_is_killed,
         an_image_that_cannot_come_back_is_named_and_its_remains_are_kept,
         a_layer_that_only_one_database_lists_is_damage,
@@ -316,6 +317,18 @@ fn damaged_databases_are_set_aside_and_the_images_come_back() -> Result<()> {
 /// The files of the three layers, whatever the numbers of their folders.
 const ALL_FILES: &str =
     "for layer in $layers/*/fs; do tar -C $layer --sort=name --mtime=@0 -c . | digest; done | sort";
+
+fn a_torn_list_of_images_does_not_stop_that_repair() -> Result<()> {
+    const LIST: &str = "relight/runtime-recovery/images.json";
+    with_each(|it| {
+        it.sh(&format!("{IMPORT}; {ONCE}; ctr images label example.test/app:1 new=label; {ONCE}"))?;
+        it.kill()?;
+        // A file that cannot be read counts as torn too.
+        it.sh(&format!(": >$meta; rm {LIST}; mkdir {LIST}; {MEND}; rmdir {LIST}"))?;
+        it.start()?;
+        it.try_sh(ONCE)?.expect(0, "Restored 1 image").map(drop)
+    })
+}
 
 fn an_image_without_blobs_comes_back_with_its_layers_though_the_restore_is_killed() -> Result<()> {
     with_each(|it| {

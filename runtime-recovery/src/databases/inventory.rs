@@ -5,7 +5,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use common::disk::stored::Format;
-use common::disk::{self, bolt, durable};
+use common::disk::with_previous::WithPrevious;
+use common::disk::{self, bolt};
 use proto::containerd::services::containers::v1::Container;
 use serde::{Deserialize, Serialize};
 
@@ -49,12 +50,16 @@ impl Inventory {
     }
 
     pub fn read(path: &Path) -> anyhow::Result<Option<Self>> {
-        let inventory = durable::missing_is_fine(FORMAT.read(path));
+        let inventory = Self::file(path).read();
         anyhow::Context::with_context(inventory, || format!("cannot read {}", path.display()))
     }
 
     pub fn write(&self, path: &Path) -> io::Result<()> {
-        FORMAT.save(path, 0o700, self)
+        Self::file(path).save(self)
+    }
+
+    fn file(path: &Path) -> WithPrevious {
+        WithPrevious { format: FORMAT, path: path.into() }
     }
 
     /// Adds what has arrived since the last pass. Of such an image only the name is known, so it will count as lost.
