@@ -10,6 +10,10 @@ pub enum Code {
     /// The node has volumes and `csi-plugin` is not enabled, so no pod can mount them. Enable it. If
     /// you no longer need the volumes, remove its package instead.
     VolumesNotServed,
+    /// The kernel has met damage in an ext4 filesystem of the node, as after a disk has lost writes. Reboot, which
+    /// runs `e2fsck` on it if the last field of its line in `/etc/fstab` is not 0. Unless the kernel's command line has
+    /// `fsck.repair=yes`, that may stop and wait for a person at the console.
+    FilesystemDamaged,
     /// A command that `relight` ran did not end in time, most often because a disk hangs. Look for
     /// I/O errors in `dmesg`. On a node that is only slow, give a longer `--timeout`.
     CommandTimedOut,

@@ -52,7 +52,14 @@ fn check_status(lab: &Lab) -> Result<()> {
     ensure!(status["problems"][0]["code"] == "RuntimeUnreachable", "{status:#}");
     ensure!(status["attention"].as_array().map(Vec::len) == Some(1), "{status:#}");
 
-    lab.sh("systemctl start containerd")?;
+    lab.sh("cd /var/tmp; mkdir disk; mkfs.ext4 -q disk.img 8M; debugfs -wR 'ssv error_count 2' disk.img; mount disk.img disk")?;
+    let output = lab
+        .try_sh("relight status -o json")?
+        .expect(3, "2 errors in the filesystem of /var/tmp/disk")?;
+    let status: Value = serde_json::from_str(&output.stdout)?;
+    ensure!(status["problems"][0]["code"] == "FilesystemDamaged", "{status:#}");
+
+    lab.sh("umount /var/tmp/disk; systemctl start containerd")?;
     lab.set_api(true)?;
     await_health().map(drop)
 }

@@ -23,8 +23,9 @@ const EFFECTS: [(CommonCode, &[CommonCode]); 4] = [
     (ApiServerUnreachable, &[PluginNotRegistered]),
 ];
 
-/// These daemons' codes come before all others, since they keep the runtime or the API server down.
-const FIRST: [&str; 7] = [
+/// These codes come before all others, since they keep the runtime or the API server down.
+const FIRST: [&str; 8] = [
+    "FilesystemDamaged",
     "ClockBehind",
     "DatabaseDamaged",
     "DuplicateName",

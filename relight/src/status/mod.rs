@@ -1,6 +1,7 @@
 //! `relight status`: each installed daemon's verdict, and their problems as one list.
 
 mod causes;
+mod filesystems;
 
 use common::problem::Problem;
 use common::report::{Report, Row};
@@ -46,7 +47,8 @@ impl Row for Verdict {
 pub fn report(host: &Host) -> (Report<Verdict>, Vec<Problem>) {
     let items = in_parallel(&daemon::installed(host), |name| verdict(host, name));
     let reported = items.iter().flat_map(|verdict| verdict.problems.clone());
-    let (mut problems, effects) = causes::separate(reported);
+    let (mut problems, effects) =
+        causes::separate(filesystems::damaged(host).into_iter().chain(reported));
     if items.iter().all(|verdict| verdict.state == State::Disabled) {
         problems.push(not_protected(!items.is_empty()));
     }
