@@ -23,6 +23,8 @@ pub const SUPERBLOCK_DAMAGED: &str = "its superblock or its group descriptors ar
 const REPAIRED: i32 = 1 | 2;
 /// e2fsck's exit code for an operational error.
 const COULD_NOT_RUN: i32 = 8;
+/// A full check of a larger filesystem could hold its pod back for minutes after every cut.
+const LARGEST_FULL_CHECK: u64 = 4 << 30;
 
 /// Returns a description of the damage that remains, if any.
 ///
@@ -41,7 +43,7 @@ pub fn check(
     let checker = Checker { reporter, volume, device, e2fsck, e2undo, undo_file };
     checker.undo_interrupted_repair()?;
 
-    let (mut code, mut output) = checker.look()?;
+    let (mut code, mut output) = checker.look(false)?;
     if output.contains("unsupported feature") {
         tracing::warn!("volume {} is mounted without a check; upgrade e2fsprogs", volume.id);
         return Ok(None);
@@ -57,8 +59,10 @@ pub fn check(
             // The caller's mount will fail in the same way, and report the kernel's error.
             return Ok(None);
         }
-        // The journal may have held the flag that marks the filesystem as having errors.
-        (code, output) = checker.look()?;
+        // The journal may have held the flag that marks the filesystem as having errors. A disk that
+        // has lost writes in the cut leaves errors and no flag, which only a full check finds.
+        let is_small = fs_err::metadata(volume.folder.image())?.len() <= LARGEST_FULL_CHECK;
+        (code, output) = checker.look(is_small)?;
     }
     // A sound filesystem can still be flagged for a check. Only a repair clears the flag.
     if code == 0 && !output.contains("check forced") { Ok(None) } else { checker.repair(code == 0) }
@@ -74,9 +78,9 @@ struct Checker<'a> {
 }
 
 impl Checker<'_> {
-    /// Writes nothing, and reads the whole filesystem only if it is flagged as having errors.
-    fn look(&self) -> io::Result<(i32, String)> {
-        run(Command::new(&self.e2fsck).arg("-n"), self.device)
+    /// Writes nothing. It reads the whole filesystem if `in_full`, or if that is flagged as having errors.
+    fn look(&self, in_full: bool) -> io::Result<(i32, String)> {
+        run(Command::new(&self.e2fsck).arg("-n").args(in_full.then_some("-f")), self.device)
     }
 
     /// Returns the damage that remains. `is_sound` says that the look found no errors.

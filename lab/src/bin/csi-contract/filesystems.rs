@@ -15,6 +15,7 @@ use crate::{SingleTest, named};
 
 pub const TESTS: &[SingleTest] = named![
     ext4_errors_that_cost_nothing_are_repaired_before_the_mount,
+    ext4_errors_with_no_flag_are_repaired_after_a_cut_and_a_sound_volume_is_left_alone,
     ext4_errors_that_may_cost_data_are_left_for_a_person,
     ext4_errors_in_the_journal_are_repaired_or_left_for_a_person,
     xfs_errors_that_may_cost_data_are_left_for_a_person,
@@ -43,6 +44,35 @@ fn ext4_errors_that_cost_nothing_are_repaired_before_the_mount(rig: &mut Rig) ->
     check_mark(kind, &target)?;
     rig.await_log("Repaired the filesystem of volume v")?;
     rig.status()?.expect(0, "1 volume").map(drop)
+}
+
+fn ext4_errors_with_no_flag_are_repaired_after_a_cut_and_a_sound_volume_is_left_alone(
+    rig: &mut Rig,
+) -> Result<()> {
+    let (kind, target) = (Kind::Ext4, rig.in_use(Kind::Ext4, "v")?);
+    rig.sh("cd pods/v; mkdir folder; seq 99999 >synced; sync synced; seq 99999 >unsynced")?;
+    let deleted_while_open = fs_err::File::open(target.join("synced"))?;
+    rig.sh("rm pods/v/synced; sync pods/v")?;
+    rig.fail_volume(&target)?;
+    drop(deleted_while_open);
+    rig.csi.unpublish("v", &target)?;
+    rig.csi.publish("v", &target, kind.shared(), false)?;
+    ensure!(!rig.log().contains("Repaired"), "{}", rig.log());
+
+    rig.csi.unpublish("v", &target)?;
+    rig.sh(&debugfs(
+        r"sif /file links_count 2
+",
+    ))?;
+    rig.sh(&debugfs(
+        r"jo
+jw -b 4000 /dev/zero
+jc
+",
+    ))?;
+    rig.csi.publish("v", &target, kind.shared(), false)?;
+    ensure!(fs_err::metadata(kind.file(&target))?.nlink() == 1, "it was not repaired");
+    check_mark(kind, &target)
 }
 
 /// Damages the image of `v` in each of these ways, and runs the advised repair for each.
