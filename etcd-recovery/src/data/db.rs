@@ -41,11 +41,12 @@ impl Database {
         }
         // The walk jumps about, which is slow on an SD card unless the file is in the cache. etcd reads it all too.
         io::copy(&mut BufReader::with_capacity(BUFFER_SIZE, file.file()), &mut io::sink())?;
-        let mut has_invalid_value = false;
+        let (mut has_invalid_value, mut has_foreign_key) = (false, false);
         // The first write has revision 2.
         let (mut last_revision, mut end_of_last_gap) = (1_i64, 0);
         let (mut has_system_lease, mut has_system_namespace) = (false, false);
         let damage = bolt::find_damage(file.file(), |Item { path, name, key, value }| {
+            has_foreign_key |= !belongs(path, key, value);
             let ([bucket], Some(value)) = (path, value) else { return };
             if bucket == "key" {
                 let revision = key.first_chunk().copied().map_or(0, i64::from_be_bytes);
@@ -83,9 +84,23 @@ impl Database {
         // their namespace, which cannot be deleted, among the oldest.
         let lacks_old_keys = has_system_lease && !has_system_namespace;
         let damage = damage
+            .or_else(|| has_foreign_key.then(|| "it has a page of another bucket".into()))
             .or_else(|| has_invalid_value.then(|| "it holds an invalid value".into()))
             .or_else(|| lacks_old_keys.then(|| "it has lost its older keys".into()));
         this.damage = damage.map(|damage| format!("the database is damaged: {damage}"));
         Ok(this)
+    }
+}
+
+/// Whether etcd could have put this key there. It nests no buckets, and it panics at a key of the wrong form.
+fn belongs(path: &[String], key: &[u8], value: Option<&[u8]>) -> bool {
+    match (path, value) {
+        ([], None) => true,
+        // This is a revision, `_`, the place in its transaction, and for a deletion `t`.
+        ([bucket], Some(_)) if bucket == "key" => {
+            matches!(key.len(), 17 | 18) && key.get(8) == Some(&b'_')
+        }
+        ([bucket], Some(_)) => bucket != "lease" || key.len() == 8,
+        _ => false,
     }
 }

@@ -130,7 +130,15 @@ impl Builder<'_> {
                 .map(|it| format!("--initial-cluster-token={it}")),
         );
         systemd::extend_start();
-        child::output(restore.stdout(Stdio::null()), RESTORE_TIMEOUT).await?;
+        if let Err(error) = child::output(restore.stdout(Stdio::null()), RESTORE_TIMEOUT).await {
+            // It checks little of what it reads. Its other errors are of the disk or of its flags.
+            let why = error.to_string();
+            return Err(if why.starts_with("panic: runtime error") {
+                Unfit(why).into()
+            } else {
+                error
+            });
+        }
         let found = self.check(&stage, self.known_revision + REVISION_BUMP / 2).await?;
         Ok((stage, found))
     }

@@ -11,7 +11,7 @@ crate::runner::tests! {
         after_seeded_damage_etcd_takes_writes_and_has_all_that_a_whole_wal_has,
         damage_within_a_large_value_is_found_whether_it_is_older_than_the_snapshot_or_not,
         a_database_with_a_valid_page_that_lacks_a_write_is_repaired,
-        a_database_with_a_broken_object_does_not_stand_in_for_a_lost_wal,
+        a_database_with_a_broken_object_or_key_does_not_stand_in_for_a_lost_wal,
         what_etcd_mends_by_itself_is_left_alone,
         an_old_clusters_snapshots_keep_up_with_its_wal,
         a_wal_is_never_replayed_across_a_restore,
@@ -203,18 +203,25 @@ data = file.read().replace(old + b"!", old + b"?"); file.seek(0); file.write(dat
     })
 }
 
-fn a_database_with_a_broken_object_does_not_stand_in_for_a_lost_wal() -> Result<()> {
+fn a_database_with_a_broken_object_or_key_does_not_stand_in_for_a_lost_wal() -> Result<()> {
     // An object with one field of 9,000 bytes, in Kubernetes' envelope.
     const PUT: &str = r#"python3 -c 'import sys; sys.stdout.buffer.write(b"k8s\0\x12\xab\x46\x12\xa8\x46" + b"y" * 9000 + b"\x1a\x03end")' | ctl put /registry/late"#;
     const BREAK: &str = r#"python3 -c 'import sys; file = open(sys.argv[1], "r+b")
 data = file.read().replace(b"y\x1a\x03end", bytes(6)); file.seek(0); file.write(data)' $db"#;
+    const FOREIGN_KEY: &str = r#"python3 -c 'import re, sys; file = open(sys.argv[1], "r+b")
+data = re.sub(rb"_(\0{8}\n./registry/late)", rb"?\1", file.read(), flags=re.S); file.seek(0); file.write(data)' $db"#;
+    const TOOL_PANICS: &str = r#"printf '#!/bin/sh\ncase "$*" in *snap/db*) echo panic: runtime error >&2; exit 2; esac
+        exec %s "$@"' $(command -v etcdutl) >tool; install tool relight/etcd-recovery/tools/etcdutl"#;
     with_etcd(|it| {
         drop(serve(it, "")?);
         it.sh(&format!("{PUT}; ctl defrag"))?;
         it.kill();
         it.sh(SAVE)?;
         repair(it, "rm -r $member/wal", "restored from its own database")?;
-        repair(it, &format!("rm -r $member/wal; {BREAK}"), "restored from snapshot 1")
+        [BREAK, FOREIGN_KEY, TOOL_PANICS].into_iter().try_for_each(|damage| {
+            repair(it, &format!("rm -r $member/wal; {damage}"), "restored from snapshot 1")
+                .context(damage)
+        })
     })
 }
 
