@@ -245,7 +245,7 @@ impl Runner<'_> {
         // The errors come last, so that the layers and the databases are each protected if the other fails.
         restored?;
         systemd::ready();
-        if !self.dry_run {
+        if !self.dry_run && !databases::was_repair_refused() {
             Inventory::save(containerd, &containers, &self.layers.record).await?;
         }
         let mut problems = checked?;

@@ -23,6 +23,7 @@ crate::runner::tests! {
         an_image_without_blobs_comes_back_with_its_layers_though_the_restore_is_killed,
         an_image_that_cannot_come_back_is_named_and_its_remains_are_kept,
         a_layer_that_only_one_database_lists_is_damage,
+        a_valid_database_that_has_lost_its_namespace_is_damage,
         a_restore_trusts_no_layer_that_is_damaged_or_that_it_did_not_make,
         databases_that_are_in_use_or_shared_are_left_alone,
         another_snapshotter_or_another_tools_container_is_left_alone;
@@ -402,8 +403,22 @@ fn a_layer_that_only_one_database_lists_is_damage() -> Result<()> {
         it.try_sh(ONCE)?.expect(0, "Restored 1 image")?;
         it.prints(ALL_FILES, &files)?;
         it.try_sh("mv refusal status/runtime-recovery.refusal; runtime-recovery status")?
-            .expect(3, "has lost images")
+            .expect(3, "has lost images")?;
+        it.sh(&format!("ctr images rm $(ctr images ls -q); {ONCE} || true; grep example.test relight/*/images.json"))
             .map(drop)
+    })
+}
+
+/// A disk that loses a write leaves an earlier page, which may have been any other bucket's.
+fn a_valid_database_that_has_lost_its_namespace_is_damage() -> Result<()> {
+    const LOSE_IT: &str = "sed -i 's/k8s[.]io/other0/g; s/images/imagez/g; s/content/contenu/g; s/snapshots/snapshotz/g' $meta";
+    with_each(|it| {
+        let files = it.sh(&format!("{IMPORT} >/dev/null; {ONCE}; {ALL_FILES}"))?;
+        it.kill()?;
+        it.try_sh(&format!("{LOSE_IT}; {MEND}"))?.expect(0, "lost all its images")?;
+        it.start()?;
+        it.try_sh(ONCE)?.expect(0, "Restored 1 image")?;
+        it.prints(ALL_FILES, &files)
     })
 }
 

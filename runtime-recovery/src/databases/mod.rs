@@ -48,7 +48,7 @@ pub fn mend(reporter: &Reporter, dry_run: bool) -> anyhow::Result<Outcome> {
         if let Some(obstacle) = obstacle(&inventory)?.or_else(|| dry_run.then(only_looking)) {
             let problem = obstacle.problem(damage);
             reporter.open_problems().set([problem.clone()]);
-            if !dry_run && !damage.stops_containerd {
+            if !dry_run {
                 fs_err::create_dir_all(disk::status_folder())?;
                 fs_err::write(refusal_file(), serde_json::to_vec(&problem)?)?;
             }
@@ -59,7 +59,7 @@ pub fn mend(reporter: &Reporter, dry_run: bool) -> anyhow::Result<Outcome> {
     if let Err(error) = ingest::finish(paths, &blobs, reporter, dry_run) {
         tracing::warn!("cannot look for interrupted blobs: {error}");
     }
-    let Some(Damage { path, description, .. }) = &survey.damage else { return Ok(Outcome::Fine) };
+    let Some(Damage { path, description }) = &survey.damage else { return Ok(Outcome::Fine) };
     // If an earlier restore has not finished, its list is the complete one.
     if !fs_err::exists(Inventory::to_restore())? {
         inventory.write(&Inventory::to_restore())?;
@@ -95,6 +95,11 @@ pub fn problems(paths: &Paths) -> impl Iterator<Item = Problem> {
     refusal.into_iter().chain(aside::reminder(paths))
 }
 
+/// Whether containerd has started with damaged databases. What it lists then must not replace the inventory.
+pub fn was_repair_refused() -> bool {
+    refusal_file().exists()
+}
+
 /// Holds the problem of a repair that was refused in this boot. The files cannot be checked while containerd runs.
 fn refusal_file() -> PathBuf {
     disk::status_folder().join("runtime-recovery.refusal")
@@ -103,7 +108,7 @@ fn refusal_file() -> PathBuf {
 /// `None` before the first pass, and while containerd has a database open.
 fn look() -> anyhow::Result<Option<(Inventory, Survey)>> {
     let Some(mut inventory) = Inventory::read(&Inventory::latest())? else { return Ok(None) };
-    let Some(survey) = Survey::take(&inventory.paths)? else { return Ok(None) };
+    let Some(survey) = Survey::take(&inventory)? else { return Ok(None) };
     inventory.add_newer(&survey);
     if let Ok(record) = Record::read() {
         folders::forget_doubtful(&mut inventory.folders, &record);
@@ -117,8 +122,9 @@ fn obstacle(inventory: &Inventory) -> anyhow::Result<Option<Obstacle>> {
     let list =
         |names: &BTreeSet<String>| common::text::brief(&Vec::from_iter(names.clone()).join(", "));
     let root = paths.root().display();
-    let by_hand =
-        format!("Restore {root} from a backup, or move it away and bring the images again.");
+    let by_hand = format!(
+        "Restore {root} from a backup, or move it away and bring the images again. Then reboot."
+    );
     let why = if !other_namespaces.is_empty() {
         format!("it also serves other namespaces ({})", list(other_namespaces))
     } else if !other_snapshotters.is_empty() {
@@ -153,11 +159,10 @@ impl Obstacle {
         Self { command: Some("systemctl reboot"), ..Self::new(why, remedy) }
     }
 
-    fn problem(self, Damage { path, description, stops_containerd }: &Damage) -> Problem {
+    fn problem(self, Damage { path, description }: &Damage) -> Problem {
         let (path, why) = (path.display(), self.why);
-        let effect = if *stops_containerd { "cannot run" } else { "has lost images" };
         let message = format!(
-            "{path} is damaged ({description}), so containerd {effect}. It was not set aside, because {why}."
+            "{path} is damaged ({description}), so containerd cannot run, or has lost images. It was not set aside, because {why}."
         );
         let problem = Problem::error(Code::DatabaseDamaged, path, message, self.remedy);
         self.command.into_iter().fold(problem, Problem::with_command)

@@ -10,13 +10,11 @@ use common::disk::bolt::{self, Item};
 use common::disk::durable;
 
 use super::{Inventory, aside};
-use crate::containerd::{NAMESPACE, Paths, SNAPSHOTTER};
+use crate::containerd::{NAMESPACE, SNAPSHOTTER};
 
 pub struct Damage {
     pub path: PathBuf,
     pub description: String,
-    /// Otherwise containerd starts, but has lost track of some of its data.
-    pub stops_containerd: bool,
 }
 
 /// The lists hold what can still be read. All but `namespaces` are of Kubernetes' namespace.
@@ -37,9 +35,9 @@ pub struct Survey {
 
 impl Survey {
     /// `None` while containerd has a database open.
-    pub fn take(paths: &Paths) -> anyhow::Result<Option<Self>> {
+    pub fn take(inventory: &Inventory) -> anyhow::Result<Option<Self>> {
         let mut survey = Self::default();
-        let [meta, metadata] = aside::databases(paths);
+        let [meta, metadata] = aside::databases(&inventory.paths);
         for path in [&meta, &metadata] {
             // A missing one is no damage. Its disk may not be mounted, or a person may have removed it.
             let Some(file) = durable::missing_is_fine(fs_err::File::open(path))? else { continue };
@@ -56,35 +54,43 @@ impl Survey {
         let lost = survey.layers.difference(&survey.snapshots).next();
         if let Some(layer) = lost.filter(|_| meta.exists() && metadata.exists()) {
             let description = format!("it lacks the layer {layer}, which meta.db lists");
-            let damage = Damage { path: metadata.clone(), description, stops_containerd: false };
-            survey.damage.get_or_insert(damage);
+            survey.note_damage(&metadata, description);
         }
+        let is_repair_under_way = Inventory::to_restore().exists();
         // A new `meta.db` must not meet the old `metadata.db`, whose names would be in its way.
-        if Inventory::to_restore().exists() && !meta.exists() && metadata.exists() {
-            let description = "its repair was interrupted".into();
-            survey.damage.get_or_insert(Damage {
-                path: metadata,
-                description,
-                stops_containerd: false,
-            });
+        if is_repair_under_way && !meta.exists() && metadata.exists() {
+            survey.note_damage(&metadata, "its repair was interrupted".into());
+        }
+        // A lost write near its root can leave a valid file. containerd would then delete every blob and layer.
+        let has_lost_all = survey.images.is_empty() && !inventory.images.is_empty();
+        let has_layers = survey.snapshots.iter().any(|it| namespace_of(it) == Some(NAMESPACE));
+        if has_lost_all && has_layers && meta.exists() && !is_repair_under_way {
+            survey.note_damage(&meta, "it has lost all its images".into());
         }
         Ok(Some(survey))
     }
 
     fn walk(&mut self, path: &Path, file: File, note: fn(&mut Self, Item<'_>)) -> io::Result<()> {
         if let Some(description) = bolt::find_damage(&file, |item| note(self, item))? {
-            // containerd takes an empty file for a new one.
-            let stops_containerd = file.metadata()?.len() > 0;
-            self.damage.get_or_insert(Damage { path: path.into(), description, stops_containerd });
+            self.note_damage(path, description);
         }
         self.locks.push(file);
         Ok(())
     }
 
+    fn note_damage(&mut self, path: &Path, description: String) {
+        self.damage.get_or_insert(Damage { path: path.into(), description });
+    }
+
     fn note_meta(&mut self, Item { path, name, value, .. }: Item<'_>) {
         let path: Vec<_> = path.iter().map(String::as_str).collect();
         match (path.as_slice(), value) {
-            (["v1"], None) => self.namespaces.insert(name.into()),
+            // A damaged file can have any bucket in the place of a namespace, so only one with such contents counts.
+            (["v1", namespace], None)
+                if matches!(name, "containers" | "content" | "images" | "snapshots") =>
+            {
+                self.namespaces.insert((*namespace).into())
+            }
             (["v1", NAMESPACE, "images"], None) => self.images.insert(name.into()),
             (["v1", NAMESPACE, "content", "blob"], None) => self.blobs.insert(name.into()),
             (["v1", NAMESPACE, "snapshots", SNAPSHOTTER, key], Some(value))
@@ -96,13 +102,17 @@ impl Survey {
         };
     }
 
-    /// The name of a snapshot is `NAMESPACE/NUMBER/KEY`.
     fn note_metadata(&mut self, Item { path, name, value, .. }: Item<'_>) {
         if path == ["v1", "snapshots"] && value.is_none() {
-            self.namespaces.extend(name.split('/').next().map(String::from));
+            self.namespaces.extend(namespace_of(name).map(String::from));
             self.snapshots.insert(name.into());
         }
     }
+}
+
+/// The name of a snapshot is `NAMESPACE/NUMBER/KEY`.
+fn namespace_of(snapshot: &str) -> Option<&str> {
+    snapshot.split_once('/').map(|(namespace, _)| namespace)
 }
 
 fn is_chain_id(key: &str) -> bool {
