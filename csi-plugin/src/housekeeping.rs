@@ -141,7 +141,8 @@ async fn watch_directories(driver: &Driver) -> Infallible {
 async fn count_hours(driver: &Driver, with_pv: &RefCell<Option<HashSet<VolumeId>>>) -> Infallible {
     loop {
         tokio::time::sleep(Duration::from_hours(1)).await;
-        let with_pv = with_pv.borrow().clone().unwrap_or_default();
+        // While the PVs are not known, any volume may have one.
+        let Some(with_pv) = with_pv.borrow().clone() else { continue };
         let count = move |pools: &Pools| {
             Ok(pools.available().try_for_each(|pool| deleted::count_an_hour(pool, &with_pv))?)
         };

@@ -1,5 +1,7 @@
 //! Decides which snapshots are kept.
 
+use std::collections::HashSet;
+
 use super::Snapshot;
 
 const DAY: i64 = 24 * 60 * 60;
@@ -9,23 +11,30 @@ const DAY: i64 = 24 * 60 * 60;
 /// They are the newest two, the first of each of the last two days and of the last two weeks that have any,
 /// and the last of each of the two clusters that were on this node before.
 ///
-/// The days and weeks count the snapshots of any cluster, because data that a disk has set back by a few
+/// The days and weeks count all snapshots under the present CA, because data that a disk has set back by a few
 /// seconds gets a new identity too.
 pub fn surplus(all: &[Snapshot]) -> Vec<&Snapshot> {
-    let cluster = all.first().map(|newest| newest.record.identity.cluster);
-    let (ours, earlier): (Vec<_>, Vec<_>) =
-        all.iter().partition(|it| Some(it.record.identity.cluster) == cluster);
+    let Some(Snapshot { record: newest, .. }) = all.first() else { return Vec::new() };
+    let ours = all.iter().filter(|it| it.record.identity.cluster == newest.identity.cluster);
+    let usable: Vec<_> = all.iter().filter(|it| it.record.authority == newest.authority).collect();
     let first_of_each = |period: i64| {
-        let groups = all
+        let groups = usable
             .chunk_by(move |one, other| one.record.taken / period == other.record.taken / period);
-        groups.filter_map(|group| group.last()).take(2)
+        groups.filter_map(|group| group.last().copied()).take(2)
     };
-    let last_of_each =
-        earlier.chunk_by(|one, other| one.record.identity.cluster == other.record.identity.cluster);
-    let last_of_each = last_of_each.filter_map(|group| group.first().copied());
-    let kept = ours.into_iter().take(2).chain(first_of_each(DAY)).chain(first_of_each(7 * DAY));
-    let kept: Vec<_> = kept.chain(last_of_each.take(2)).map(|it| it.id).collect();
+    let kept = ours.take(2).chain(first_of_each(DAY)).chain(first_of_each(7 * DAY));
+    let kept: Vec<_> = kept.chain(last_of_each_cluster(all).take(3)).map(|it| it.id).collect();
     all.iter().filter(|it| !kept.contains(&it.id)).collect()
+}
+
+/// Those of `all` that may go to make room for a new snapshot.
+pub fn spare(all: &[Snapshot]) -> Vec<&Snapshot> {
+    all.iter().filter(|it| !last_of_each_cluster(all).any(|last| last.id == it.id)).collect()
+}
+
+fn last_of_each_cluster(all: &[Snapshot]) -> impl Iterator<Item = &Snapshot> {
+    let mut seen = HashSet::new();
+    all.iter().filter(move |it| seen.insert(it.record.identity.cluster))
 }
 
 #[cfg(test)]
@@ -36,9 +45,11 @@ mod tests {
     use crate::cluster::Identity;
     use crate::snapshots::Record;
 
+    /// Clusters 1 to 9 have one CA, and 10 has another.
     fn add(all: &mut Vec<Snapshot>, id: u64, hour: i64, cluster: u128) {
         let record = Record {
             taken: hour * 3600,
+            authority: (cluster / 10).to_string(),
             identity: Identity { cluster: Uuid::from_u128(cluster), ..Identity::default() },
             ..Record::default()
         };
@@ -60,5 +71,10 @@ mod tests {
         // Its clock is far behind.
         (424..=428).for_each(|id| add(&mut all, id, 0, 3));
         assert_eq!(ids(&all), [428, 427, 424, 423, 420, 17 * 24, 14 * 24]);
+        let spare: Vec<_> = spare(&all).iter().map(|it| it.id).collect();
+        assert_eq!(spare, [427, 424, 17 * 24, 14 * 24]);
+
+        add(&mut all, 429, 429, 10);
+        assert_eq!(ids(&all), [429, 428, 423]);
     }
 }

@@ -15,6 +15,7 @@ use std::path::{Path, PathBuf};
 use common::disk::stored::Format;
 use common::disk::{durable, small_file, tree};
 use common::problem::Problem;
+use common::text;
 use k8s_openapi::jiff::Timestamp;
 use ring::digest::{self, SHA256, SHA256_OUTPUT_LEN};
 use serde::{Deserialize, Serialize};
@@ -140,20 +141,23 @@ impl Snapshots {
         let all = self.list()?;
         let Some(newest) = all.first() else { return Ok(None) };
         let Record { identity, authority, revision, first_id, .. } = &newest.record;
-        let mut others = all.iter().filter(|it| {
+        let others = all.iter().filter(|it| {
             it.record.identity.cluster != identity.cluster && it.record.authority == *authority
         });
         // Data counts if it came before the present data, or got further. What etcd wrote while its disk was missing does neither.
         let first_id = first_id.unwrap_or(newest.id);
-        let earlier = others.find(|it| it.id < first_id || it.record.revision > *revision);
-        Ok(earlier.map(|snapshot @ Snapshot { id, folder, .. }| {
+        let earlier: Vec<_> =
+            others.filter(|it| it.id < first_id || it.record.revision > *revision).collect();
+        let folders: Vec<_> =
+            earlier.iter().map(|it| text::shell_word(it.folder.display())).collect();
+        Ok(earlier.first().map(|snapshot @ Snapshot { id, folder, .. }| {
             let message = format!(
                 "etcd's data does not continue snapshot {id}, of {}. It was replaced, or etcd has started empty or with damaged data.",
                 snapshot.taken()
             );
             let remedy = format!(
                 "If the cluster is as it should be, remove {}. If not, mount etcd's disk, or run `etcd-recovery restore {id}`.",
-                folder.display()
+                folders.join(" ")
             );
             Problem::error(Code::EtcdDataReplaced, folder.display(), message, remedy)
         }))

@@ -10,7 +10,6 @@ use crc32c::Crc32cWriter;
 use k8s_openapi::jiff::Timestamp;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
-use uuid::Uuid;
 
 use super::{FORMAT, RECORD, RESERVE_PERCENT, Record, Snapshot, Snapshots, VALUES, keep};
 use crate::client::{CALL_TIMEOUT, Etcd};
@@ -41,7 +40,7 @@ impl Snapshots {
         durable::create_folder(&self.folder, 0o700)?;
         let folder = self.unfinished()?;
         let status = etcd.status().await?;
-        self.make_room(status.db_size.unsigned_abs(), identity.cluster)?;
+        self.make_room(status.db_size.unsigned_abs())?;
         durable::create_folder(&folder, 0o700)?;
 
         let revision = status.header.unwrap_or_default().revision;
@@ -64,10 +63,10 @@ impl Snapshots {
         Ok(Snapshot { folder, ..snapshot })
     }
 
-    /// Removes the oldest snapshots of `cluster` if that makes enough room, and never the newest.
-    fn make_room(&self, size: u64, cluster: Uuid) -> anyhow::Result<()> {
+    /// Removes the oldest snapshots if that makes enough room, and never the newest of any cluster.
+    fn make_room(&self, size: u64) -> anyhow::Result<()> {
         let all = self.list()?;
-        let mut spare = all.iter().skip(1).filter(|it| it.record.identity.cluster == cluster);
+        let mut spare = keep::spare(&all).into_iter();
         while disk::room(&self.folder, RESERVE_PERCENT)? < size {
             let free = disk::room(&self.folder, 0)? + spare.clone().map(|it| it.size).sum::<u64>();
             let reserve = disk::size(&self.folder)? / 100 * RESERVE_PERCENT;

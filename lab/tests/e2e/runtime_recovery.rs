@@ -24,6 +24,7 @@ crate::runner::tests! {
         an_image_that_cannot_come_back_is_named_and_its_remains_are_kept,
         a_layer_that_only_one_database_lists_is_damage,
         a_valid_database_that_has_lost_its_namespace_is_damage,
+    images_that_were_all_removed_just_before_a_cut_are_no_damage,
         a_restore_trusts_no_layer_that_is_damaged_or_that_it_did_not_make,
         databases_that_are_in_use_or_shared_are_left_alone,
         another_snapshotter_or_another_tools_container_is_left_alone;
@@ -404,8 +405,9 @@ fn a_layer_that_only_one_database_lists_is_damage() -> Result<()> {
         it.prints(ALL_FILES, &files)?;
         it.try_sh("mv refusal status/runtime-recovery.refusal; runtime-recovery status")?
             .expect(3, "has lost images")?;
-        it.sh(&format!("ctr images rm $(ctr images ls -q); {ONCE} || true; grep example.test relight/*/images.json"))
-            .map(drop)
+        it.try_sh(&format!("ctr images rm $(ctr images ls -q); {ONCE}"))?
+            .expect(3, "has lost images")?;
+        it.sh("grep example.test relight/*/images.json").map(drop)
     })
 }
 
@@ -416,9 +418,25 @@ fn a_valid_database_that_has_lost_its_namespace_is_damage() -> Result<()> {
         let files = it.sh(&format!("{IMPORT} >/dev/null; {ONCE}; {ALL_FILES}"))?;
         it.kill()?;
         it.try_sh(&format!("{LOSE_IT}; {MEND}"))?.expect(0, "lost all its images")?;
+        // A cut comes after the repair's first rename.
+        let put_back = r#"for item in $meta $metadata $layers; do
+            mv ${item%/*}/relight-set-aside/1/${item##*/} $item; done"#;
+        it.try_sh(&format!("{put_back}; {MEND}"))?.expect(0, "lost all its images")?;
         it.start()?;
         it.try_sh(ONCE)?.expect(0, "Restored 1 image")?;
         it.prints(ALL_FILES, &files)
+    })
+}
+
+fn images_that_were_all_removed_just_before_a_cut_are_no_damage() -> Result<()> {
+    with_each(|it| {
+        // The container's snapshot keeps the layer.
+        it.sh(&format!(
+            "{IMPORT}; ctr containers create --label io.cri-containerd.kind=container example.test/app:1 app true
+             {ONCE}; ctr images rm --sync $(ctr images ls -q)"
+        ))?;
+        it.kill()?;
+        it.sh(&format!("{MEND}; test -e $meta")).map(drop)
     })
 }
 

@@ -36,7 +36,7 @@ fn problem(host: &Host, Mount { device, point, .. }: &Mount) -> io::Result<Optio
         text::count(errors, "error"),
         point.display()
     );
-    let remedy = "Reboot, which runs e2fsck on it. Unless the kernel's command line has fsck.repair=yes, that may stop and wait for a person at the console.";
+    let remedy = "Reboot, which runs e2fsck on it if the last field of its line in /etc/fstab is not 0. Unless the kernel's command line has fsck.repair=yes, that may stop and wait for a person at the console.";
     Ok((errors > 0)
         .then(|| Problem::error(Code::FilesystemDamaged, point.display(), message, remedy)))
 }

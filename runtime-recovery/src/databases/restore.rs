@@ -21,7 +21,7 @@ use crate::layers::catalog::Snapshots;
 use crate::layers::record::Record;
 
 /// Keeps the blobs and layers until their images exist.
-const LEASE: Lease = Lease("relight-image-restore");
+pub const LEASE: Lease = Lease("relight-image-restore");
 
 /// Does nothing unless a repair is waiting for this. It can be repeated after an interruption.
 pub async fn restore_images(containerd: &Containerd, reporter: &Reporter) -> anyhow::Result<()> {

@@ -9,7 +9,7 @@ use anyhow::Context;
 use common::disk::bolt::{self, Item};
 use common::disk::durable;
 
-use super::{Inventory, aside};
+use super::{Inventory, aside, restore};
 use crate::containerd::{NAMESPACE, SNAPSHOTTER};
 
 pub struct Damage {
@@ -25,6 +25,8 @@ pub struct Survey {
     /// Their names, of which a long one is cut short at [`bolt::NAME_LIMIT`].
     pub images: BTreeSet<String>,
     pub blobs: BTreeSet<String>,
+    /// Whether `meta.db` has a list of images, even an empty one, or a restore is about to make one.
+    has_image_list: bool,
     /// The layers in `meta.db`, by the names that the snapshotter has for them.
     layers: BTreeSet<String>,
     /// The snapshots in the snapshotter's `metadata.db`.
@@ -56,15 +58,14 @@ impl Survey {
             let description = format!("it lacks the layer {layer}, which meta.db lists");
             survey.note_damage(&metadata, description);
         }
-        let is_repair_under_way = Inventory::to_restore().exists();
         // A new `meta.db` must not meet the old `metadata.db`, whose names would be in its way.
-        if is_repair_under_way && !meta.exists() && metadata.exists() {
+        if Inventory::to_restore().exists() && !meta.exists() && metadata.exists() {
             survey.note_damage(&metadata, "its repair was interrupted".into());
         }
         // A lost write near its root can leave a valid file. containerd would then delete every blob and layer.
-        let has_lost_all = survey.images.is_empty() && !inventory.images.is_empty();
+        let has_lost_all = !survey.has_image_list && !inventory.images.is_empty();
         let has_layers = survey.snapshots.iter().any(|it| namespace_of(it) == Some(NAMESPACE));
-        if has_lost_all && has_layers && meta.exists() && !is_repair_under_way {
+        if has_lost_all && has_layers && meta.exists() {
             survey.note_damage(&meta, "it has lost all its images".into());
         }
         Ok(Some(survey))
@@ -84,6 +85,8 @@ impl Survey {
 
     fn note_meta(&mut self, Item { path, name, value, .. }: Item<'_>) {
         let path: Vec<_> = path.iter().map(String::as_str).collect();
+        self.has_image_list |= path == ["v1", NAMESPACE] && name == "images"
+            || path == ["v1", NAMESPACE, "leases"] && name == restore::LEASE.0;
         match (path.as_slice(), value) {
             // A damaged file can have any bucket in the place of a namespace, so only one with such contents counts.
             (["v1", namespace], None)

@@ -52,20 +52,33 @@ pub fn check(
     if output.contains("trying backup blocks") {
         return Ok(Some(SUPERBLOCK_DAMAGED.into()));
     }
+    // A disk that has lost writes in a cut leaves errors and no flag, which only a full check finds. The
+    // replay removes the sign of the cut, so this file stands for it until such a check has passed.
+    let full_check_due = volume.folder.path().join("needs-full-check");
+    let mut in_full = full_check_due.try_exists()?;
     // The journal has unreplayed writes. The kernel replays them and not e2fsck, because e2fsck drops
     // a damaged transaction and all later ones, while the kernel refuses and keeps the journal.
-    if output.contains("skipping journal recovery") {
-        if !replay_journal() {
-            // The caller's mount will fail in the same way, and report the kernel's error.
-            return Ok(None);
-        }
-        // The journal may have held the flag that marks the filesystem as having errors. A disk that
-        // has lost writes in the cut leaves errors and no flag, which only a full check finds.
-        let is_small = fs_err::metadata(volume.folder.image())?.len() <= LARGEST_FULL_CHECK;
-        (code, output) = checker.look(is_small)?;
+    let was_cut = output.contains("skipping journal recovery");
+    if was_cut && fs_err::metadata(volume.folder.image())?.len() <= LARGEST_FULL_CHECK {
+        in_full = true;
+        // A full pool must not keep a sound volume from its pod.
+        durable::write(&full_check_due, b"").ok();
+    }
+    if was_cut && !replay_journal() {
+        // The caller's mount will fail in the same way, and report the kernel's error.
+        return Ok(None);
+    }
+    // The journal may also have held the flag that marks the filesystem as having errors.
+    if was_cut || in_full {
+        (code, output) = checker.look(in_full)?;
     }
     // A sound filesystem can still be flagged for a check. Only a repair clears the flag.
-    if code == 0 && !output.contains("check forced") { Ok(None) } else { checker.repair(code == 0) }
+    let is_clean = code == 0 && !output.contains("check forced");
+    let damage = if is_clean { None } else { checker.repair(code == 0)? };
+    if damage.is_none() {
+        missing_is_fine(fs_err::remove_file(full_check_due))?;
+    }
+    Ok(damage)
 }
 
 struct Checker<'a> {
@@ -208,6 +221,18 @@ mod tests {
         sh(&volume, &format!("printf 5 | dd of=image bs=1 seek={place} conv=notrunc"));
         assert!(check(&volume).unwrap().is_some());
         assert!(sh(&volume, "debugfs -R 'stat file' image").contains("Links: 2"));
+    }
+
+    #[test]
+    fn errors_with_no_flag_keep_a_volume_unmounted_until_they_are_repaired() {
+        let (_folder, volume) = ext4("unlink other");
+        sh(&volume, UNREPLAYED);
+        for _ in 0..2 {
+            assert!(check(&volume).unwrap().is_some());
+        }
+        sh(&volume, "e2fsck -fy image || test $? = 1");
+        assert_eq!(check(&volume).unwrap(), None);
+        sh(&volume, "test ! -e needs-full-check");
     }
 
     #[test]

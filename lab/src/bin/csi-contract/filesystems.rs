@@ -60,16 +60,8 @@ fn ext4_errors_with_no_flag_are_repaired_after_a_cut_and_a_sound_volume_is_left_
     ensure!(!rig.log().contains("Repaired"), "{}", rig.log());
 
     rig.csi.unpublish("v", &target)?;
-    rig.sh(&debugfs(
-        r"sif /file links_count 2
-",
-    ))?;
-    rig.sh(&debugfs(
-        r"jo
-jw -b 4000 /dev/zero
-jc
-",
-    ))?;
+    rig.sh(&debugfs(r"sif /file links_count 2\n"))?;
+    rig.sh(&debugfs(r"jo\njw -b 4000 /dev/zero\njc\n"))?;
     rig.csi.publish("v", &target, kind.shared(), false)?;
     ensure!(fs_err::metadata(kind.file(&target))?.nlink() == 1, "it was not repaired");
     check_mark(kind, &target)
