@@ -89,11 +89,15 @@ test-build:
 	$(CARGO) test --locked --workspace --no-run --test e2e
 
 # Clippy has a folder of its own, as cargo locks it and the tests would wait.
+clippy = $(CARGO) clippy --target-dir "$(CARGO_TARGET_DIR)/clippy" --locked --workspace
+
+# `--all-targets` leaves out the end-to-end tests, even beside `--test e2e`.
 # cargo-deny runs offline, and reads the crates of every platform, so those are fetched first.
 lint: tools
 	$(CARGO) fmt --all --check
 	rustfmt --check --edition 2024 fuzz/src/main.rs
-	$(CARGO) clippy --target-dir "$(CARGO_TARGET_DIR)/clippy" --locked --workspace --all-targets --test e2e -- -D warnings
+	$(clippy) --all-targets -- -D warnings
+	$(clippy) --test e2e -- -D warnings
 	shellcheck -ax lab/lab lab/machine/usr/local/lib/lab-init .ci/run packaging/install packaging/build packaging/check-source packaging/deb/p* \
 	  relight/fixtures/fake-program fuzz/run
 	$(CARGO) fetch --locked

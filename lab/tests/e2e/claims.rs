@@ -88,7 +88,7 @@ fn discard(namespace: &Namespace<'_>, id: &str) -> Result<()> {
     };
     wait::until("the PV is recorded", || revision()?.as_str().map(drop).context("it is not"))?;
     let before = revision()?;
-    set_policy(lab, &id, "Delete")?;
+    set_policy(lab, id, "Delete")?;
     wait::until("its policy is recorded", || {
         (revision()? != before).then_some(()).context("it is not")
     })?;

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use relight_lab::manifests::{claim, class, mounting, pod, with};
 use relight_lab::writers::Writers;
-use relight_lab::{Lab, NODE, Namespace, wait};
+use relight_lab::{NODE, Namespace, wait};
 use serde_json::json;
 
 use crate::claims::{POOL, of_class, raw, set_policy};
