@@ -24,7 +24,7 @@ crate::runner::tests! {
         an_image_that_cannot_come_back_is_named_and_its_remains_are_kept,
         a_layer_that_only_one_database_lists_is_damage,
         a_valid_database_that_has_lost_its_namespace_is_damage,
-    images_that_were_all_removed_just_before_a_cut_are_no_damage,
+        images_that_were_all_removed_just_before_a_cut_are_no_damage,
         a_restore_trusts_no_layer_that_is_damaged_or_that_it_did_not_make,
         databases_that_are_in_use_or_shared_are_left_alone,
         another_snapshotter_or_another_tools_container_is_left_alone;
