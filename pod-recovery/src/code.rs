@@ -22,8 +22,8 @@ pub enum Code {
     /// A pod is down or has missed its restart, and pod-recovery may not restart it, for the reason in
     /// the message. Fix the cause, and recreate the pod by hand.
     PodStuck,
-    /// A pod from before the boot, or its replacement, has not come back in five minutes, and no rule
-    /// restarts it. `kubectl describe pod` and its log give the cause, such as data that the disk has
+    /// A pod from before the boot or just after it, or its replacement, has not come up in five minutes,
+    /// and no rule restarts it. `kubectl describe pod` and its log give the cause, such as data that the disk has
     /// lost. The problem ends when the pod has been Ready for a minute, is deleted, or is annotated
     /// `relight.dev/recover=false`.
     PodNotBack,

@@ -1,4 +1,7 @@
 //! Follows each pod from before the boot until it has come back, whether or not a rule matches it.
+//!
+//! Pods that arrive just after the boot are followed too. They make up for what the cut has interrupted,
+//! and may need something that it has lost, such as an image.
 
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
@@ -7,7 +10,7 @@ use super::Inputs;
 use crate::ledger::{Awaited, Ledger};
 use crate::look::Pod;
 
-/// The least time that a pod gets.
+/// The least time that a pod gets. For as long after the boot, new pods are followed.
 const PATIENCE: Duration = Duration::from_secs(5 * 60);
 /// A pod with no readiness probe is Ready for a moment before each crash, so it has to stay so for this long.
 const STEADY: Duration = Duration::from_secs(60);
@@ -52,6 +55,12 @@ pub fn follow(ledger: &Ledger, inputs: Inputs) -> (BTreeMap<String, Awaited>, Op
             waits.extend(left);
         }
         awaited.insert(pod.uid.clone(), entry);
+    }
+    if clock.now.saturating_sub(pass.began) < PATIENCE {
+        for pod in new_pods.into_iter().filter(|pod| !pod.ready) {
+            awaited.insert(pod.uid.clone(), Awaited::new(pod, clock.now));
+            waits.push(patience);
+        }
     }
     (awaited, waits.into_iter().min())
 }

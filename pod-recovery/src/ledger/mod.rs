@@ -62,7 +62,7 @@ pub struct BootPass {
     pub awaited: BTreeMap<String, Awaited>,
 }
 
-/// A pod from before the boot, or its replacement, that has yet to stay Ready.
+/// A pod from before the boot or just after it, or its replacement, that has yet to stay Ready.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Awaited {

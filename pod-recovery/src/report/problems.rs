@@ -54,7 +54,7 @@ pub fn stuck(pod: &PodName, why: &str) -> Problem {
 }
 
 pub fn not_back(pod: &PodName, cause: Option<&str>) -> Problem {
-    let message = format!("The pod {pod} has not come back since the boot{}.", in_brackets(cause));
+    let message = format!("The pod {pod} has not come up since the boot{}.", in_brackets(cause));
     Problem::error(Code::PodNotBack, pod, message, "Its events or its log give the cause.")
         .with_command(describe(&pod.namespace, &pod.name))
 }

@@ -79,7 +79,7 @@ fn the_status_of_the_last_boot_does_not_count_as_a_return() {
 }
 
 #[test]
-fn a_pod_that_need_not_run_or_came_after_the_boot_is_not_awaited() {
+fn a_pod_that_need_not_run_or_came_long_after_the_boot_is_not_awaited() {
     for change in [
         ("/spec/restartPolicy", json!("Never")),
         ("/metadata/annotations", json!({"relight.dev/recover": "false"})),
@@ -87,5 +87,15 @@ fn a_pod_that_need_not_run_or_came_after_the_boot_is_not_awaited() {
     ] {
         assert!(Node::started("", vec![unlabelled(false, &[change])]).codes(300).is_empty());
     }
-    assert!(Node::started("", Vec::new()).codes_if(false, 300).is_empty());
+    let mut node = Node::started("", Vec::new());
+    assert!(node.codes_if(false, 300).is_empty() && node.codes(900).is_empty());
+}
+
+#[test]
+fn a_pod_that_arrives_just_after_the_boot_is_awaited() {
+    let mut node = Node::started("", Vec::new());
+    assert!(node.codes_if(false, 40).is_empty() && node.codes(339).is_empty());
+    assert_eq!(node.codes(340), ["PodNotBack"]);
+    node.codes_if(true, 400);
+    assert!(node.codes(460).is_empty());
 }
