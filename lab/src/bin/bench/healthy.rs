@@ -18,6 +18,9 @@ const CHURN_TIME: Duration = Duration::from_secs(3600);
 
 pub fn reboots(namespace: &Namespace<'_>) -> Result<()> {
     let (lab, rounds) = (namespace.lab, crate::rounds(20)?);
+    // An API server whose etcd has stopped does not end, and systemd would wait 90 s before it kills it.
+    lab.sh(r"mkdir /etc/systemd/system/cri-containerd-.scope.d
+             printf '[Scope]\nTimeoutStopSec=10\n' >/etc/systemd/system/cri-containerd-.scope.d/stop.conf")?;
     let web = workload("Deployment", &pod("web"), 4);
     namespace.apply(&[claim("data", "64Mi"), mounting(pod("db"), "data"), web])?;
     namespace.await_ready(5)?;
