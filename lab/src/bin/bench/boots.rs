@@ -3,7 +3,7 @@
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use relight_lab::manifests::{pod, workload};
 use relight_lab::{Lab, Namespace, spread, wait};
 
@@ -18,16 +18,15 @@ pub fn to_ready(namespace: &Namespace<'_>) -> Result<()> {
         lab.cut_after("sync -f /")?;
         let powered_on = Instant::now();
         lab.boot_without(masked)?;
-        // Asking sooner would take processor time from the boot.
-        sleep(Duration::from_secs(25).saturating_sub(powered_on.elapsed()));
-        ensure!(namespace.ready_pods(PODS).is_err(), "the boot is too fast to be timed so");
         namespace.await_ready(PODS)?;
         Ok(powered_on.elapsed().as_secs_f64())
     };
     let (mut stock, mut relight) = (Vec::new(), Vec::new());
     for _ in 0..crate::rounds(20)? {
-        stock.push(time(&Lab::relight_units())?);
-        relight.push(time(&[])?);
+        let (without, with) = (time(&Lab::relight_units())?, time(&[])?);
+        println!("  {with:.1} s with Relight, and {without:.1} s without");
+        stock.push(without);
+        relight.push(with);
     }
     println!("  from power-on to Ready pods, s: {}", spread::of(relight));
     println!("    on a stock node: {}", spread::of(stock));
