@@ -114,8 +114,14 @@ impl Sockets {
             backoff: Backoff::up_to(LONGEST_PAUSE),
             problem: reporter.open_problems(),
         };
+        let (state, mut is_first) = (self.state(), true);
         let routes = Routes::new(RegistrationServer::new(self.registrar));
         let register = async |listener| {
+            // The kubelet takes each new socket for a new plugin, and will give a new verdict. A retry
+            // on the old verdict would make it drop the plugin again, just after registering it.
+            if !std::mem::take(&mut is_first) {
+                state.send_replace(RegistrationState::Waiting);
+            }
             on_registration_socket(&listener);
             grpc::answer(reporter.clone(), listener, routes.clone()).await
         };
@@ -155,7 +161,6 @@ impl Retry {
             }
             if let RegistrationState::Lost { kubelet, .. } = state {
                 if !has_gone(kubelet) {
-                    self.state.send_replace(RegistrationState::Waiting);
                     return;
                 }
             } else {
@@ -274,6 +279,29 @@ mod tests {
         }
         assert!(pauses[0] < Duration::from_secs(1) && pauses[7] >= LONGEST_PAUSE / 2, "{pauses:?}");
         assert_eq!(pause_after(Pid::from_raw(i32::MAX)).await, None);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_socket_that_replaces_a_removed_one_is_left_alone_until_the_kubelet_answers() {
+        let root = tempfile::tempdir().unwrap();
+        let (kubelet, endpoint) = (Kubelet::at(root.path()), &root.path().join("a.sock"));
+        let plugin = Plugin { kind: "DevicePlugin", name: "a", version: "v1beta1", endpoint };
+        let sockets = Sockets::bind(&Reporter::default(), &kubelet, plugin).await.unwrap();
+        let (state, made) = (sockets.state(), &watch::Sender::new(0));
+        let registered = RegistrationState::Registered { kubelet: None };
+        state.send_replace(registered.clone());
+        let check = async {
+            made.subscribe().wait_for(|made| *made == 1).await.unwrap();
+            assert_eq!(*state.borrow(), registered);
+            std::fs::remove_file(kubelet.registration_socket("a")).unwrap();
+            made.subscribe().wait_for(|made| *made == 2).await.unwrap();
+            assert_eq!(*state.borrow(), RegistrationState::Waiting);
+        };
+        let answer = async |_| std::future::pending().await;
+        tokio::select! {
+            error = sockets.serve_with(answer, |_| made.send_modify(|it| *it += 1)) => panic!("{error}"),
+            () = check => {}
+        }
     }
 
     #[tokio::test]
