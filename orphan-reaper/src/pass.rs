@@ -36,6 +36,9 @@ use crate::saved_config;
 use crate::scope::Scope;
 use crate::verdict::Verdict;
 
+/// The kubelet is down for a few seconds in every boot. That is not worth a search of the journal.
+const KUBELET_START_TIME: Duration = Duration::from_secs(5);
+
 /// A file or a pod folder, with the verdict on it.
 #[derive(Debug)]
 pub struct Entry {
@@ -233,6 +236,10 @@ impl<H: AsyncFnMut(Entry)> Pass<'_, '_, H> {
         let settings = self.inspector.settings;
         if !refusal::may_have_happened(&settings.kubelet) {
             return false;
+        }
+        let down_for = self.age(settings.kubelet.root(), None);
+        if self.scope == Scope::Routine && down_for.is_some_and(|age| age < KUBELET_START_TIME) {
+            return true;
         }
         if let Some(refused) = refusal::find(&settings.kubelet).await {
             let root = settings.kubelet.root();

@@ -13,7 +13,7 @@ use common::program::Context;
 use common::report::{OpenProblems, Outcome};
 use common::settings::flags::RunFlags;
 use common::systemd::{self, Stop};
-use common::time::Backoff;
+use common::time::{self, BUSY_BOOT, Backoff};
 use proto::containerd::services::events::v1::Envelope;
 use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
@@ -38,6 +38,8 @@ const EVENTS: [&str; 5] = [
 const RESCAN_INTERVAL: Duration = Duration::from_secs(60);
 /// Events that come in a burst share a pass.
 const PAUSE_AFTER_PASS: Duration = Duration::from_millis(500);
+/// Early in a boot every container starts, so the burst is a long one.
+const PAUSE_IN_BUSY_BOOT: Duration = Duration::from_secs(2);
 /// How often a check that left a problem is tried again, if no image has changed.
 const RETRY_INTERVAL: Duration = Duration::from_secs(60 * 60);
 const LONGEST_RECONNECT_PAUSE: Duration = Duration::from_secs(4);
@@ -180,7 +182,8 @@ impl Runner<'_> {
                     backoff.pause()
                 };
                 systemd::ready();
-                sleep(PAUSE_AFTER_PASS).await;
+                let is_busy = time::uptime().is_ok_and(|uptime| uptime < BUSY_BOOT);
+                sleep(if is_busy { PAUSE_IN_BUSY_BOOT } else { PAUSE_AFTER_PASS }).await;
                 if timeout(pause, wake.notified()).await.is_ok() && has_ended.get() {
                     return;
                 }

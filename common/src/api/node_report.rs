@@ -19,7 +19,7 @@ use crate::problem::{CommonCode, Problem};
 use crate::program::Context;
 use crate::report::Reporter;
 use crate::report::history::{CachedHistory, History, Recorder};
-use crate::time::{Backoff, Boot};
+use crate::time::{self, BUSY_BOOT, Backoff, Boot};
 use crate::{systemd, text};
 
 /// Each write costs etcd's disk about 70 KiB. The README's query takes a daemon for dead after 15 minutes.
@@ -145,8 +145,8 @@ impl NodeWriter {
             let is_known = has_passed || wanted.status == "True";
             let write = async {
                 if is_known && written.as_ref() != Some(&wanted) {
-                    self.write_condition(wanted.clone()).await?;
-                    (written, heartbeat) = (Some(wanted), Instant::now() + HEARTBEAT);
+                    let pause = self.write_condition(wanted.clone()).await?;
+                    (written, heartbeat) = (Some(wanted), Instant::now() + pause);
                 }
                 self.send_events(history).await
             };
@@ -167,13 +167,18 @@ impl NodeWriter {
         }
     }
 
-    async fn write_condition(&self, mut condition: NodeCondition) -> Result<(), Error> {
+    /// Returns the time until the next heartbeat.
+    async fn write_condition(&self, mut condition: NodeCondition) -> Result<Duration, Error> {
         let nodes = Api::<Node>::all(self.credential.client().await?);
         let node = request(nodes.get(&self.node)).await?;
         self.reporter.node_found();
         let mut conditions = node.status.and_then(|it| it.conditions).into_iter().flatten();
         let same =
             conditions.find(|it| it.type_ == condition.type_ && it.status == condition.status);
+        let uptime = time::uptime().unwrap_or(Duration::MAX);
+        if let Some(pause) = delay_of_write(same.as_ref(), &condition, uptime) {
+            return Ok(pause);
+        }
         let now = Some(Time(Timestamp::now()));
         condition.last_transition_time =
             same.and_then(|it| it.last_transition_time).or(now.clone());
@@ -181,7 +186,8 @@ impl NodeWriter {
         // A strategic patch merges conditions by their type, so the others stay as they are.
         let patch =
             Patch::Strategic(serde_json::json!({ "status": { "conditions": [condition] } }));
-        request(nodes.patch_status(&self.node, &PatchParams::default(), &patch)).await.map(drop)
+        request(nodes.patch_status(&self.node, &PatchParams::default(), &patch)).await?;
+        Ok(HEARTBEAT)
     }
 
     async fn send_events(&self, history: &History) -> Result<(), Error> {
@@ -225,6 +231,17 @@ impl NodeWriter {
         )
         .expected_at_boot()
     }
+}
+
+/// How long to put off writing `wanted`, if the boot is young and the Node already shows the same.
+fn delay_of_write(
+    shown: Option<&NodeCondition>,
+    wanted: &NodeCondition,
+    uptime: Duration,
+) -> Option<Duration> {
+    let is_shown =
+        shown.is_some_and(|it| it.reason == wanted.reason && it.message == wanted.message);
+    BUSY_BOOT.checked_sub(uptime).filter(|_| is_shown)
 }
 
 /// If this fails, the events are sent again later, and the API server drops them as duplicates.
@@ -297,5 +314,15 @@ mod tests {
              `demo status` on the node shows 1 more problem.\n\
              Repaired by demo in this boot: 2 DeadSocket."
         );
+    }
+
+    #[test]
+    fn only_a_mere_heartbeat_waits_and_only_early_in_a_boot() {
+        let (well, early) = (condition("a", &[], None), Duration::from_secs(20));
+        let repaired = condition("a", &[], Some("1 TornCniFile".into()));
+        assert_eq!(delay_of_write(Some(&well), &well, early), Some(Duration::from_secs(40)));
+        assert_eq!(delay_of_write(Some(&well), &well, Duration::from_secs(61)), None);
+        assert_eq!(delay_of_write(Some(&well), &repaired, early), None);
+        assert_eq!(delay_of_write(None, &well, early), None);
     }
 }

@@ -4,6 +4,9 @@ use std::time::Duration;
 
 use nix::time::{ClockId, clock_gettime};
 
+/// For this long after power-on the node is busy with starting its pods, and routine work should yield.
+pub const BUSY_BOOT: Duration = Duration::from_secs(60);
+
 #[derive(Clone, Debug, Default)]
 pub struct Boot {
     /// What the kubelet reports as the Node's `bootID`.

@@ -5,5 +5,5 @@ mod boot;
 mod pace;
 
 pub use self::backoff::Backoff;
-pub use self::boot::{Boot, uptime};
+pub use self::boot::{BUSY_BOOT, Boot, uptime};
 pub use self::pace::Pace;
