@@ -57,7 +57,8 @@ pub enum Check {
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Standard {
     Full,
-    /// Nothing on a stock node clears leftovers, and they do no harm for a long time.
+    /// Nothing on a stock node clears leftovers, and they do no harm for a long time. Nor does anything
+    /// restart the test's CSI plugin when the kubelet refuses it, as a real one's pod would.
     Stock,
     /// A disk that lies can undo any write, so this leaves out the checks of what is stored.
     LyingDisk,
@@ -66,13 +67,13 @@ pub enum Standard {
 impl Standard {
     pub fn requires(self, check: Check) -> bool {
         use Check::{
-            Daemons, Deletions, Leases, Loops, Mounts, Objects, PodFolders, Ready, Round, Sockets,
-            Status, Survival,
+            Daemons, Deletions, Leases, Loops, Mounts, Objects, Plugins, PodFolders, Ready, Round,
+            Sockets, Status, Survival,
         };
         match self {
             Self::Full => true,
             Self::Stock => {
-                !matches!(check, Objects | Mounts | Loops | Sockets | Leases | PodFolders)
+                !matches!(check, Objects | Mounts | Loops | Sockets | Leases | PodFolders | Plugins)
             }
             Self::LyingDisk => {
                 matches!(check, Round | Ready | Survival | Status | Daemons | Deletions)
