@@ -233,15 +233,16 @@ impl NodeWriter {
     }
 }
 
-/// How long to put off writing `wanted`, if the boot is young and the Node already shows the same.
+/// How long to put off writing `wanted`, if the boot is young and the Node already shows the same,
+/// with a recent heartbeat.
 fn delay_of_write(
     shown: Option<&NodeCondition>,
     wanted: &NodeCondition,
     uptime: Duration,
 ) -> Option<Duration> {
-    let is_shown =
-        shown.is_some_and(|it| it.reason == wanted.reason && it.message == wanted.message);
-    BUSY_BOOT.checked_sub(uptime).filter(|_| is_shown)
+    let shown = shown.filter(|it| it.reason == wanted.reason && it.message == wanted.message)?;
+    let age = Timestamp::now().duration_since(shown.last_heartbeat_time.as_ref()?.0);
+    BUSY_BOOT.checked_sub(uptime).filter(|_| age.unsigned_abs() < HEARTBEAT)
 }
 
 /// If this fails, the events are sent again later, and the API server drops them as duplicates.
@@ -319,10 +320,13 @@ mod tests {
     #[test]
     fn only_a_mere_heartbeat_waits_and_only_early_in_a_boot() {
         let (well, early) = (condition("a", &[], None), Duration::from_secs(20));
+        let at = |time| NodeCondition { last_heartbeat_time: Some(Time(time)), ..well.clone() };
+        let (recent, old) = (at(Timestamp::now()), at(Timestamp::now() - HEARTBEAT));
         let repaired = condition("a", &[], Some("1 TornCniFile".into()));
-        assert_eq!(delay_of_write(Some(&well), &well, early), Some(Duration::from_secs(40)));
-        assert_eq!(delay_of_write(Some(&well), &well, Duration::from_secs(61)), None);
-        assert_eq!(delay_of_write(Some(&well), &repaired, early), None);
+        assert_eq!(delay_of_write(Some(&recent), &well, early), Some(Duration::from_secs(40)));
+        assert_eq!(delay_of_write(Some(&recent), &well, Duration::from_secs(61)), None);
+        assert_eq!(delay_of_write(Some(&recent), &repaired, early), None);
+        assert_eq!(delay_of_write(Some(&old), &well, early), None);
         assert_eq!(delay_of_write(None, &well, early), None);
     }
 }

@@ -161,6 +161,7 @@ impl Retry {
             }
             if let RegistrationState::Lost { kubelet, .. } = state {
                 if !has_gone(kubelet) {
+                    self.state.send_replace(RegistrationState::Waiting);
                     return;
                 }
             } else {
