@@ -22,11 +22,15 @@ pub enum Code {
     /// A pod is down or has missed its restart, and pod-recovery may not restart it, for the reason in
     /// the message. Fix the cause, and recreate the pod by hand.
     PodStuck,
-    /// A pod from before the boot or just after it, or its replacement, has not come up in five minutes,
-    /// and no rule restarts it. `kubectl describe pod` and its log give the cause, such as data that the disk has
-    /// lost. The problem ends when the pod has been Ready for a minute, is deleted, or is annotated
+    /// A pod from before the boot, from just after it or from just after disk pressure, or its replacement,
+    /// has not come up in five minutes, and no rule restarts it. `kubectl describe pod` and its log give the
+    /// cause, such as data that the disk has lost. The problem ends when the pod has been Ready for a minute, is deleted, or is annotated
     /// `relight.dev/recover=false`.
     PodNotBack,
+    /// The Node has the condition DiskPressure, so the kubelet evicts pods and deletes the images that are
+    /// not in use. Free some space or inodes on the kubelet's and the runtime's disks. The condition ends about
+    /// five minutes later. On an offline node, then import the deleted images again.
+    DiskPressure,
     /// The runtime did not stop or remove a pod's sandbox, so the pod was not restarted. The runtime's
     /// journal gives the cause.
     SandboxNotRemoved,

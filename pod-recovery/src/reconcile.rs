@@ -103,7 +103,8 @@ impl<'a> Reconciler<'a> {
 
     pub async fn step(&mut self, pods: &[&Pod], clock: Clock) -> io::Result<StepResult> {
         let (node, now, dry_run) = (self.node, clock.now, self.store.is_read_only);
-        let inputs = Inputs { rules: self.rules, pods, deadline: node.settings.deadline, clock };
+        let (deadline, pressure_ended) = (node.settings.deadline, node.pressure_ended.get());
+        let inputs = Inputs { rules: self.rules, pods, deadline, clock, pressure_ended };
         if std::mem::take(&mut self.is_first_step) {
             self.prepare_boot_pass(inputs);
         }

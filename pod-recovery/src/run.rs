@@ -23,7 +23,7 @@ use crate::boots::recorder::{self, BootRecorder};
 use crate::cli::{Run, Settings};
 use crate::decide::{Clock, boot_pass};
 use crate::ledger::store::Store;
-use crate::look::{Pod, ThisNode};
+use crate::look::{Pod, ThisNode, disk_pressure};
 use crate::reconcile::{Reconciler, StepResult};
 use crate::report::problems;
 use crate::report::rows::PodState;
@@ -67,8 +67,11 @@ pub async fn run(context: &Context, settings: Settings, run: Run) -> anyhow::Res
     let problem = reporter.open_problems();
     let mut watcher = Watcher { node, once: flags.once, problem, refused_since: None };
     let work = async {
-        watcher.await_node().await?;
-        watcher.follow_pods(reconciler, boots.as_mut()).await
+        let nodes = watcher.await_node().await?;
+        tokio::select! {
+            result = watcher.follow_pods(reconciler, boots.as_mut()) => result,
+            never = disk_pressure::watch(node, nodes) => match never {},
+        }
     };
     let result = stop.or(work).await;
     if let Some(boots) = boots.filter(|_| context.is_service) {
@@ -97,9 +100,11 @@ struct Watcher<'a> {
     refused_since: Option<Instant>,
 }
 
-impl Watcher<'_> {
+impl<'a> Watcher<'a> {
     /// Waits until the Node has this boot's ID, which also proves that the Node is this machine.
-    async fn await_node(&mut self) -> anyhow::Result<()> {
+    ///
+    /// It returns the watch on the Node.
+    async fn await_node(&mut self) -> anyhow::Result<Mirror<'a, Node>> {
         let ThisNode { name, credential, .. } = self.node;
         let config = watcher::Config::default().fields(&format!("metadata.name={name}"));
         let mut nodes = Mirror::new(credential, config, |_: &Node| true);
@@ -110,7 +115,7 @@ impl Watcher<'_> {
                 continue;
             }
             match nodes.objects().map(|mut listed| listed.next()) {
-                Some(Some(node)) if self.node.is_boot_reported(node) => return Ok(()),
+                Some(Some(node)) if self.node.is_boot_reported(node) => break,
                 Some(Some(_)) => self.report_wait(problems::boot_not_reported(name)),
                 Some(None) if self.once => bail!("there is no Node {name}; check --node-name"),
                 Some(None) => self.report_wait(api::node_not_found(name)),
@@ -119,6 +124,7 @@ impl Watcher<'_> {
                 }
             }
         }
+        Ok(nodes)
     }
 
     /// Returns only for `--once`.

@@ -8,6 +8,7 @@ use common::disk::{self, lock::Lock};
 use common::problem::{CommonCode, Problem};
 use common::program::Context;
 use common::report::Report;
+use k8s_openapi::api::core::v1::Node;
 
 use crate::boots::history::History;
 use crate::cli::Settings;
@@ -15,7 +16,7 @@ use crate::decide::{Clock, Inputs, boot_pass, deletions};
 use crate::ledger::store::Store;
 use crate::look::cluster::Cluster;
 use crate::look::runtime::Sandboxes;
-use crate::look::{self, Pod, ThisNode};
+use crate::look::{self, Pod, ThisNode, disk_pressure};
 use crate::report::problems;
 use crate::report::rows::{Overview, PodRow, PodState};
 use crate::{dismiss, reconcile, rules};
@@ -41,8 +42,9 @@ pub async fn report(context: &Context, settings: Settings) -> anyhow::Result<Rep
     let mut ledger = Store::open(&settings.run_dir, &folder, boot, history.last_boot_id())?.ledger;
     dismiss::apply(&settings.run_dir, &mut ledger);
 
-    let overview = match pods_of_this_boot(node).await {
-        Ok(pods) => {
+    let overview = match as_of_this_boot(node).await {
+        Ok((object, pods)) => {
+            found.extend(disk_pressure::is_on(&object).then(|| problems::disk_pressure(name)));
             let (pods, clock) = (&Vec::from_iter(&pods), Clock::at(boot.uptime));
             if ledger.wants_boot_pass && ledger.pass.is_none() {
                 let dead = look::dead_containers(pods);
@@ -50,7 +52,8 @@ pub async fn report(context: &Context, settings: Settings) -> anyhow::Result<Rep
             }
             let mut cluster = Cluster::new(settings.other_nodes);
             cluster.refresh(node, &deletions::owners_to_look_up(&ledger, pods)).await;
-            let inputs = Inputs { rules, pods, deadline: settings.deadline, clock };
+            let (deadline, pressure_ended) = (settings.deadline, Duration::ZERO);
+            let inputs = Inputs { rules, pods, deadline, clock, pressure_ended };
             let (decisions, _) = reconcile::evaluate(&mut ledger, inputs, &cluster);
             Overview::new(name, &ledger, pods, &decisions)
         }
@@ -71,13 +74,14 @@ pub async fn report(context: &Context, settings: Settings) -> anyhow::Result<Rep
     Ok(Report { summary: overview.summary() + ".", items: overview.rows, problems: found })
 }
 
-async fn pods_of_this_boot(node: &ThisNode) -> Result<Vec<Pod>, Box<Problem>> {
+async fn as_of_this_boot(node: &ThisNode) -> Result<(Node, Vec<Pod>), Box<Problem>> {
     let problem = |error: api::Error| match error.code() {
         Some(404) => Box::new(api::node_not_found(&node.name)),
         _ => Box::new(problems::api_error(&error, &node.settings)),
     };
-    if !node.is_boot_reported(&node.get().await.map_err(problem)?) {
+    let object = node.get().await.map_err(problem)?;
+    if !node.is_boot_reported(&object) {
         return Err(Box::new(problems::boot_not_reported(&node.name)));
     }
-    node.pods().await.map_err(problem)
+    Ok((object, node.pods().await.map_err(problem)?))
 }

@@ -129,5 +129,7 @@ fn a_full_pool_stays_clear_of_the_default_eviction_thresholds(
     pressure(false)?;
     // Filling the reserve does cause pressure, which shows that the check above can fail.
     lab.sh("fallocate -l $(($(df --output=size -B1 / | tail -1) / 10)) /root/ballast")?;
-    pressure(true).map(drop)
+    pressure(true)?;
+    lab.try_sh("relight status")?.expect(3, "DiskPressure")?;
+    lab.await_condition("pod-recovery", "True", "DiskPressure", "")
 }

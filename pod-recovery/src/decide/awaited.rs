@@ -1,7 +1,8 @@
 //! Follows each pod from before the boot until it has come back, whether or not a rule matches it.
 //!
 //! Pods that arrive just after the boot are followed too. They make up for what the cut has interrupted,
-//! and may need something that it has lost, such as an image.
+//! and may need something that it has lost, such as an image. So are those that arrive just after disk
+//! pressure, in which the kubelet deletes images.
 
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
@@ -10,7 +11,7 @@ use super::Inputs;
 use crate::ledger::{Awaited, Ledger};
 use crate::look::Pod;
 
-/// The least time that a pod gets. For as long after the boot, new pods are followed.
+/// The least time that a pod gets. For as long after the boot or disk pressure, new pods are followed.
 const PATIENCE: Duration = Duration::from_secs(5 * 60);
 /// A pod with no readiness probe is Ready for a moment before each crash, so it has to stay so for this long.
 const STEADY: Duration = Duration::from_secs(60);
@@ -33,7 +34,14 @@ pub fn follow(ledger: &Ledger, inputs: Inputs) -> (BTreeMap<String, Awaited>, Op
         } else if let Some(owner) = &old.owner {
             // The pod has ended, so its controller's next pod on this node is awaited in its place.
             let Some(next) = new_pods.extract_if(.., |pod| pod.belongs_to(owner)).next() else {
-                awaited.insert(uid.clone(), Awaited { is_overdue: false, ..old.clone() });
+                // It may have been scaled away. So that is a fault only while the pod hangs in deletion.
+                let hanging =
+                    inputs.pods.iter().find(|it| it.uid == *uid && it.blocks_replacement());
+                let left =
+                    hanging.map(|it| clock.left(patience.saturating_add(it.grace), old.since));
+                waits.extend(left.flatten());
+                awaited
+                    .insert(uid.clone(), Awaited { is_overdue: left == Some(None), ..old.clone() });
                 continue;
             };
             (next, Awaited::new(next, clock.now))
@@ -56,7 +64,7 @@ pub fn follow(ledger: &Ledger, inputs: Inputs) -> (BTreeMap<String, Awaited>, Op
         }
         awaited.insert(pod.uid.clone(), entry);
     }
-    if clock.now.saturating_sub(pass.began) < PATIENCE {
+    if clock.now.saturating_sub(pass.began.max(inputs.pressure_ended)) < PATIENCE {
         for pod in new_pods.into_iter().filter(|pod| !pod.ready) {
             awaited.insert(pod.uid.clone(), Awaited::new(pod, clock.now));
             waits.push(patience);

@@ -32,7 +32,8 @@ pub fn begin(
     let listed = pods.iter().filter(|pod| !is_replacement(pod)).map(|pod| &pod.uid);
     let listed_before = ledger.pass.iter().flat_map(|pass| &pass.first_list);
     let first_list: BTreeSet<_> = listed.chain(listed_before).cloned().collect();
-    let awaited = pods.iter().filter(|pod| first_list.contains(&pod.uid) && pod.should_stay_up());
+    let awaited = pods.iter().filter(|pod| first_list.contains(&pod.uid));
+    let awaited = awaited.filter(|pod| pod.should_stay_up() || pod.blocks_replacement());
     let awaited = awaited.map(|pod| (pod.uid.clone(), Awaited::new(pod, now))).collect();
     BootPass { began: now, first_list, awaited, dead_containers, ..BootPass::default() }
 }

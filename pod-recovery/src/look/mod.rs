@@ -1,6 +1,7 @@
 //! Gathers facts about the node and its pods. Nothing here changes anything.
 
 pub mod cluster;
+pub mod disk_pressure;
 pub mod holds;
 mod node;
 mod pod;

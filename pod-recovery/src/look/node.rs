@@ -1,5 +1,8 @@
 //! This node, and the means to ask about it and report on it.
 
+use std::cell::Cell;
+use std::time::Duration;
+
 use common::api::pods::{self, Among};
 use common::api::{self, Credential};
 use common::program::Context;
@@ -20,6 +23,8 @@ pub struct ThisNode {
     pub settings: Settings,
     pub reporter: Reporter,
     pub safe_mode: SafeMode,
+    /// See [`Inputs::pressure_ended`](crate::decide::Inputs::pressure_ended).
+    pub pressure_ended: Cell<Duration>,
 }
 
 impl ThisNode {
@@ -27,7 +32,8 @@ impl ThisNode {
         let (name, boot) = (settings.node.resolve()?, Boot::now()?);
         let (reporter, safe_mode) = (context.reporter.clone(), context.safe_mode.clone());
         let credential = Credential::new(&reporter, &settings.api.kubeconfig);
-        Ok(Self { name, boot, credential, settings, reporter, safe_mode })
+        let pressure_ended = Cell::default();
+        Ok(Self { name, boot, credential, settings, reporter, safe_mode, pressure_ended })
     }
 
     /// The Node object.

@@ -110,6 +110,12 @@ impl Pod {
         self.is_active() && self.always_restarts && !self.opted_out
     }
 
+    /// Whether it keeps its own replacement from being made, which needs the same name.
+    pub fn blocks_replacement(&self) -> bool {
+        let is_stateful = self.owner.as_ref().is_some_and(|it| it.kind == "StatefulSet");
+        self.terminating && is_stateful && !self.opted_out
+    }
+
     pub fn belongs_to(&self, owner: &str) -> bool {
         self.owner.as_ref().is_some_and(|own| own.uid == owner)
     }
@@ -155,7 +161,10 @@ impl From<api::Pod> for Pod {
             rejected_at: rejected.as_ref().and_then(|_| rejection_time(&metadata, &status)),
             rejected,
             unknown: !ready && (status.phase == "Unknown" || has_lost_its_containers(&status)),
-            why_down: why_down(&status),
+            why_down: match metadata.deletion_timestamp {
+                Some(_) => Some("it is still terminating".into()),
+                None => why_down(&status),
+            },
             ready,
             has_unmet_condition: status.conditions.iter().any(is_unmet),
             containers: statuses(&status)

@@ -59,6 +59,14 @@ pub fn not_back(pod: &PodName, cause: Option<&str>) -> Problem {
         .with_command(describe(&pod.namespace, &pod.name))
 }
 
+pub fn disk_pressure(node: &str) -> Problem {
+    let message = format!(
+        "The node {node} is short of disk space or inodes, so the kubelet evicts pods and deletes unused images."
+    );
+    let remedy = "Free some space. Pods are scheduled again about five minutes later.";
+    Problem::error(Code::DiskPressure, node, message, remedy).with_command("df -h; df -i")
+}
+
 pub fn failed_restart(Restart { pod, error, .. }: &Restart, cause: Option<&str>) -> Problem {
     if let Some(error) = error {
         let message = format!("The pod {pod} could not be restarted in place ({error}).");

@@ -99,3 +99,28 @@ fn a_pod_that_arrives_just_after_the_boot_is_awaited() {
     node.codes_if(true, 400);
     assert!(node.codes(460).is_empty());
 }
+
+#[test]
+fn a_pod_that_arrives_just_after_disk_pressure_is_awaited() {
+    for (arrival, expected) in [(9299, vec!["PodNotBack"]), (9300, Vec::new())] {
+        let mut node = Node::started("", Vec::new());
+        node.pressure_ended = Duration::from_secs(9000);
+        assert!(node.codes_if(false, arrival).is_empty());
+        assert_eq!(node.codes(arrival + 300), expected);
+    }
+}
+
+#[test]
+fn a_stateful_pod_that_hangs_in_deletion_since_the_boot_is_reported_until_it_has_gone() {
+    let hanging = [
+        (KIND, json!("StatefulSet")),
+        ("/metadata/deletionTimestamp", json!("1")),
+        ("/status", json!({"phase": "Failed"})),
+    ];
+    let mut node = Node::started("", vec![unlabelled(false, &hanging)]);
+    assert!(node.codes(329).is_empty());
+    let problem = node.overview(330).problems().next().unwrap();
+    assert!(problem.message.ends_with("(it is still terminating)."), "{problem}");
+    node.pods.clear();
+    assert!(node.codes(331).is_empty());
+}

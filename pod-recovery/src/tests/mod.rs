@@ -30,6 +30,7 @@ struct Node {
     ledger: Ledger,
     pods: Vec<Pod>,
     cluster: Cluster,
+    pressure_ended: Duration,
 }
 
 fn rejected(uid: &str) -> Pod {
@@ -47,7 +48,8 @@ impl Node {
         let mut ledger = Ledger { wants_boot_pass: true, ..Ledger::default() };
         let dead = pods.iter().flat_map(|pod| pod.containers.clone()).collect();
         ledger.pass = Some(boot_pass::begin(&ledger, &Vec::from_iter(&pods), dead, Duration::ZERO));
-        Self { rules: rules.unwrap(), ledger, pods, cluster: Cluster::new(true) }
+        let (cluster, pressure_ended) = (Cluster::new(true), Duration::ZERO);
+        Self { rules: rules.unwrap(), ledger, pods, cluster, pressure_ended }
     }
 
     /// As [`Self::new`], once those pods have started again.
@@ -58,8 +60,9 @@ impl Node {
     }
 
     fn step<T>(&mut self, clock: Clock, inspect: impl Fn(&Ledger, &[Decision<'_>]) -> T) -> T {
-        let Self { rules, ledger, pods, cluster } = self;
-        let inputs = Inputs { rules, pods: &Vec::from_iter(&*pods), deadline: DEADLINE, clock };
+        let Self { rules, ledger, pods, cluster, pressure_ended } = self;
+        let (pods, pressure_ended) = (&Vec::from_iter(&*pods), *pressure_ended);
+        let inputs = Inputs { rules, pods, deadline: DEADLINE, clock, pressure_ended };
         let (decisions, _) = reconcile::evaluate(ledger, inputs, cluster);
         inspect(ledger, &decisions)
     }
@@ -90,7 +93,8 @@ impl Node {
     /// Deletes the first pod, and has its owner make `next`.
     fn replace(&mut self, next: Option<Pod>) {
         let pods = &Vec::from_iter(&self.pods);
-        let inputs = Inputs { rules: &self.rules, pods, deadline: DEADLINE, clock: clock(0) };
+        let (rules, pressure_ended) = (&self.rules, self.pressure_ended);
+        let inputs = Inputs { rules, pods, deadline: DEADLINE, clock: clock(0), pressure_ended };
         self.ledger.owners.extend(owners::after_deletion(&self.ledger, inputs, pods[0]));
         let old = self.pods.remove(0);
         let deletion = Deletion { confirmed: true, ..Deletion::new(&old, "", "", Duration::ZERO) };
