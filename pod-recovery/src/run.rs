@@ -52,6 +52,8 @@ pub async fn run(context: &Context, settings: Settings, run: Run) -> anyhow::Res
     let last_boot = history.as_ref().ok().and_then(History::last_boot_id);
     let mut store = Store::open(&settings.run_dir, &folder, boot, last_boot)?;
     store.is_read_only = flags.dry_run;
+    // Problems are shown in the order in which their lists were made, and this is a cause of the pods'.
+    let pressure = reporter.open_problems();
     let mut reconciler = Reconciler::new(store, node, &rules);
     if run.boot_pass {
         reconciler.force_boot_pass(boot.uptime);
@@ -70,7 +72,7 @@ pub async fn run(context: &Context, settings: Settings, run: Run) -> anyhow::Res
         let nodes = watcher.await_node().await?;
         tokio::select! {
             result = watcher.follow_pods(reconciler, boots.as_mut()) => result,
-            never = disk_pressure::watch(node, nodes) => match never {},
+            never = disk_pressure::watch(node, nodes, pressure) => match never {},
         }
     };
     let result = stop.or(work).await;

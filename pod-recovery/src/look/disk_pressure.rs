@@ -7,6 +7,7 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use common::api::Mirror;
+use common::report::OpenProblems;
 use common::time;
 use k8s_openapi::api::core::v1::Node;
 
@@ -19,8 +20,11 @@ pub fn is_on(node: &Node) -> bool {
 }
 
 /// Reports the pressure while it lasts, and keeps [`ThisNode::pressure_ended`] up to date.
-pub async fn watch(this: &ThisNode, mut nodes: Mirror<'_, Node>) -> Infallible {
-    let mut problem = this.reporter.open_problems();
+pub async fn watch(
+    this: &ThisNode,
+    mut nodes: Mirror<'_, Node>,
+    mut problem: OpenProblems,
+) -> Infallible {
     loop {
         if let Some(has_pressure) = nodes.objects().map(|mut listed| listed.any(is_on)) {
             problem.set(has_pressure.then(|| problems::disk_pressure(&this.name)));
