@@ -147,8 +147,10 @@ fn failed_to_start(status: &ContainerStatus) -> bool {
     // containerd can record a quick exit before it records the start.
     let ran_for = u64::try_from(status.finished_at.saturating_sub(status.started_at)).unwrap_or(0);
     let was_brief = Duration::from_nanos(ran_for) < START_TIME;
+    // 137 and 143 mean SIGKILL and SIGTERM, which come from outside, as when the pod is deleted.
     // After a reboot, every container that ran before it has the reason "Unknown".
-    status.exit_code != 0 && status.reason != "Unknown" && (status.started_at == 0 || was_brief)
+    let has_failed = !matches!(status.exit_code, 0 | 137 | 143) && status.reason != "Unknown";
+    has_failed && (status.started_at == 0 || was_brief)
 }
 
 #[cfg(test)]
@@ -171,6 +173,8 @@ mod tests {
         assert!(failed(501, 500, 255, "Error"));
         assert!(!failed(500, 501, 0, "Completed"));
         assert!(!failed(500, 600, 1, "Error"));
+        assert!(!failed(500, 501, 143, "Error") && !failed(500, 501, 137, "OOMKilled"));
+        assert!(failed(500, 501, 139, "Error"));
         assert!(!failed(500, 501, 255, "Unknown"));
     }
 }
