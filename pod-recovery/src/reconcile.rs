@@ -39,10 +39,9 @@ pub fn evaluate<'a>(
     ledger.owners = owners::follow(ledger, inputs);
 
     let (decisions, gates) = decide::plan(ledger, inputs);
-    let (awaited, pods_due) = awaited::follow(ledger, inputs);
+    let pods_due = awaited::update(ledger, inputs);
     if let Some(pass) = &mut ledger.pass {
         pass.gates.extend(gates);
-        pass.awaited = awaited;
     }
     ledger.held.retain(|uid, _| decisions.iter().any(|it| it.is_due() && it.pod.uid == *uid));
     let waits = decisions.iter().filter_map(|it| match it.verdict {
@@ -103,8 +102,8 @@ impl<'a> Reconciler<'a> {
 
     pub async fn step(&mut self, pods: &[&Pod], clock: Clock) -> io::Result<StepResult> {
         let (node, now, dry_run) = (self.node, clock.now, self.store.is_read_only);
-        let (deadline, pressure_ended) = (node.settings.deadline, node.pressure_ended.get());
-        let inputs = Inputs { rules: self.rules, pods, deadline, clock, pressure_ended };
+        let (deadline, has_disk_pressure) = (node.settings.deadline, node.has_disk_pressure.get());
+        let inputs = Inputs { rules: self.rules, pods, deadline, clock, has_disk_pressure };
         if std::mem::take(&mut self.is_first_step) {
             self.prepare_boot_pass(inputs);
         }

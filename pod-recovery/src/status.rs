@@ -44,7 +44,8 @@ pub async fn report(context: &Context, settings: Settings) -> anyhow::Result<Rep
 
     let overview = match as_of_this_boot(node).await {
         Ok((object, pods)) => {
-            found.extend(disk_pressure::is_on(&object).then(|| problems::disk_pressure(name)));
+            let has_disk_pressure = disk_pressure::is_on(&object);
+            found.extend(has_disk_pressure.then(|| problems::disk_pressure(name)));
             let (pods, clock) = (&Vec::from_iter(&pods), Clock::at(boot.uptime));
             if ledger.wants_boot_pass && ledger.pass.is_none() {
                 let dead = look::dead_containers(pods);
@@ -52,8 +53,8 @@ pub async fn report(context: &Context, settings: Settings) -> anyhow::Result<Rep
             }
             let mut cluster = Cluster::new(settings.other_nodes);
             cluster.refresh(node, &deletions::owners_to_look_up(&ledger, pods)).await;
-            let (deadline, pressure_ended) = (settings.deadline, Duration::ZERO);
-            let inputs = Inputs { rules, pods, deadline, clock, pressure_ended };
+            let inputs =
+                Inputs { rules, pods, deadline: settings.deadline, clock, has_disk_pressure };
             let (decisions, _) = reconcile::evaluate(&mut ledger, inputs, &cluster);
             Overview::new(name, &ledger, pods, &decisions)
         }

@@ -15,9 +15,7 @@ pub struct Inputs<'a> {
     /// How long a restarted pod, or a deleted pod's replacement, may take to be Ready.
     pub deadline: Duration,
     pub clock: Clock,
-    /// The uptime at which the Node's disk pressure ended. It is zero if there has been none, and
-    /// [`Duration::MAX`] while it lasts.
-    pub pressure_ended: Duration,
+    pub has_disk_pressure: bool,
 }
 
 /// The time, as the decisions see it.

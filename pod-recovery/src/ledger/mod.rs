@@ -15,6 +15,7 @@ use crate::look::runtime::Sandboxes;
 use crate::look::{Owner, Pod, PodName};
 use crate::rules::State;
 
+pub type AwaitedPods = BTreeMap<String, Awaited>;
 pub type Deletions = BTreeMap<String, Deletion>;
 pub type Restarts = BTreeMap<String, Restart>;
 pub type Gates = BTreeMap<String, GateState>;
@@ -40,6 +41,17 @@ pub struct Ledger {
     #[serde(default, rename = "inPlace")]
     pub restarts: Restarts,
     pub owners: Owners,
+    /// `None` if the Node has had no disk pressure in this boot.
+    #[serde(default)]
+    pub pressure: Option<Pressure>,
+}
+
+/// The Node's last disk pressure, and the pods that were down during it or just after it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pressure {
+    /// `None` while it lasts.
+    pub ended: Option<Duration>,
+    pub awaited: AwaitedPods,
 }
 
 /// The period after a boot in which the rules with `when = "boot"` act.
@@ -59,10 +71,10 @@ pub struct BootPass {
     pub missed: BTreeMap<String, String>,
     /// This outlasts the pass.
     #[serde(default)]
-    pub awaited: BTreeMap<String, Awaited>,
+    pub awaited: AwaitedPods,
 }
 
-/// A pod from before the boot or just after it, or its replacement, that has yet to stay Ready.
+/// A pod that has yet to stay Ready, after the boot or after disk pressure.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Awaited {

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::{Deletion, Deletions, Ledger, OwnerRecord, Owners};
 
 /// Each later format only adds fields, which have defaults.
-const LEDGER_FORMAT: Format = Format { version: 3, size_limit: 16 << 20 };
+const LEDGER_FORMAT: Format = Format { version: 4, size_limit: 16 << 20 };
 const UNFINISHED_FORMAT: Format = Format { version: 1, size_limit: 16 << 20 };
 
 /// With no earlier boot on record, a first start later than this is an installation on a running node.
@@ -157,6 +157,7 @@ mod tests {
     const FIXTURE_1: &str = include_str!("../../tests/boot-format-1.json");
     const FIXTURE_2: &str = include_str!("../../tests/boot-format-2.json");
     const FIXTURE_3: &str = include_str!("../../tests/boot-format-3.json");
+    const FIXTURE_4: &str = include_str!("../../tests/boot-format-4.json");
     const UNFINISHED: &str = include_str!("../../tests/deletions-format-1.json");
 
     fn boot(id: &str, minutes: u64) -> Boot {
@@ -190,20 +191,26 @@ mod tests {
     }
 
     #[test]
-    fn formats_1_to_3_are_read_whole_and_a_later_one_is_refused() {
+    fn formats_1_to_4_are_read_whole_and_a_later_one_is_refused() {
         let folder = tempfile::tempdir().unwrap();
         let saved_again = |fixture: &str| {
             open_with(folder.path(), fixture.as_bytes()).unwrap().save().unwrap();
             json(&std::fs::read_to_string(ledger_path(folder.path())).unwrap())
         };
-        assert_eq!(saved_again(FIXTURE_3), json(FIXTURE_3));
+        let as_format_4 = |fixture| {
+            let mut upgraded = json(fixture);
+            (upgraded["format"], upgraded["pressure"]) = (json!(4), json!(null));
+            upgraded
+        };
+        assert_eq!(saved_again(FIXTURE_4), json(FIXTURE_4));
+        assert_eq!(saved_again(FIXTURE_3), as_format_4(FIXTURE_3));
 
-        let mut upgraded = json(FIXTURE_2);
-        (upgraded["format"], upgraded["pass"]["awaited"]) = (json!(3), json!({}));
+        let mut upgraded = as_format_4(FIXTURE_2);
+        upgraded["pass"]["awaited"] = json!({});
         assert_eq!(saved_again(FIXTURE_2), upgraded);
 
-        let mut upgraded = json(FIXTURE_1);
-        (upgraded["format"], upgraded["inPlace"]) = (json!(3), json!({}));
+        let mut upgraded = as_format_4(FIXTURE_1);
+        upgraded["inPlace"] = json!({});
         (upgraded["pass"]["extended"], upgraded["pass"]["awaited"]) = (json!(null), json!({}));
         upgraded["held"]["b"]["cause"] = json!("apiServer");
         for it in upgraded["actions"].as_object_mut().unwrap().values_mut() {
@@ -212,7 +219,7 @@ mod tests {
         }
         assert_eq!(saved_again(FIXTURE_1), upgraded);
 
-        let later = FIXTURE_3.replace("\"format\": 3", "\"format\": 4");
+        let later = FIXTURE_4.replace("\"format\": 4", "\"format\": 5");
         assert!(open_with(folder.path(), later.as_bytes()).is_err());
     }
 

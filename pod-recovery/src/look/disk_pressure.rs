@@ -4,11 +4,9 @@
 //! ends, so the watch on this node's pods shows nothing wrong meanwhile.
 
 use std::convert::Infallible;
-use std::time::Duration;
 
 use common::api::Mirror;
 use common::report::OpenProblems;
-use common::time;
 use k8s_openapi::api::core::v1::Node;
 
 use super::ThisNode;
@@ -19,7 +17,7 @@ pub fn is_on(node: &Node) -> bool {
     conditions.any(|it| it.type_ == "DiskPressure" && it.status == "True")
 }
 
-/// Reports the pressure while it lasts, and keeps [`ThisNode::pressure_ended`] up to date.
+/// Reports the pressure while it lasts, and keeps [`ThisNode::has_disk_pressure`] up to date.
 pub async fn watch(
     this: &ThisNode,
     mut nodes: Mirror<'_, Node>,
@@ -28,9 +26,7 @@ pub async fn watch(
     loop {
         if let Some(has_pressure) = nodes.objects().map(|mut listed| listed.any(is_on)) {
             problem.set(has_pressure.then(|| problems::disk_pressure(&this.name)));
-            let now = time::uptime().unwrap_or_default();
-            let ended = this.pressure_ended.get();
-            this.pressure_ended.set(if has_pressure { Duration::MAX } else { ended.min(now) });
+            this.has_disk_pressure.set(has_pressure);
         }
         // The watch on the pods meets the same errors, and reports them.
         let _ = nodes.changed().await;

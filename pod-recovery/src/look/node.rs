@@ -1,7 +1,6 @@
 //! This node, and the means to ask about it and report on it.
 
 use std::cell::Cell;
-use std::time::Duration;
 
 use common::api::pods::{self, Among};
 use common::api::{self, Credential};
@@ -23,8 +22,8 @@ pub struct ThisNode {
     pub settings: Settings,
     pub reporter: Reporter,
     pub safe_mode: SafeMode,
-    /// See [`Inputs::pressure_ended`](crate::decide::Inputs::pressure_ended).
-    pub pressure_ended: Cell<Duration>,
+    /// Whether the Node had disk pressure when it was last read.
+    pub has_disk_pressure: Cell<bool>,
 }
 
 impl ThisNode {
@@ -32,8 +31,8 @@ impl ThisNode {
         let (name, boot) = (settings.node.resolve()?, Boot::now()?);
         let (reporter, safe_mode) = (context.reporter.clone(), context.safe_mode.clone());
         let credential = Credential::new(&reporter, &settings.api.kubeconfig);
-        let pressure_ended = Cell::default();
-        Ok(Self { name, boot, credential, settings, reporter, safe_mode, pressure_ended })
+        let has_disk_pressure = Cell::default();
+        Ok(Self { name, boot, credential, settings, reporter, safe_mode, has_disk_pressure })
     }
 
     /// The Node object.

@@ -53,8 +53,8 @@ pub fn stuck(pod: &PodName, why: &str) -> Problem {
         .with_command(describe(&pod.namespace, &pod.name))
 }
 
-pub fn not_back(pod: &PodName, cause: Option<&str>) -> Problem {
-    let message = format!("The pod {pod} has not come up since the boot{}.", in_brackets(cause));
+pub fn not_back(pod: &PodName, since: &str, cause: Option<&str>) -> Problem {
+    let message = format!("The pod {pod} has not come up since {since}{}.", in_brackets(cause));
     Problem::error(Code::PodNotBack, pod, message, "Its events or its log give the cause.")
         .with_command(describe(&pod.namespace, &pod.name))
 }

@@ -104,11 +104,17 @@ impl Overview {
             rows.iter().any(|it| it.uid == uid && (it.problem.is_some() || is_open(it)))
                 || ledger.deletions.values().any(is_replacement)
         };
-        let awaited = ledger.pass.iter().flat_map(|pass| &pass.awaited);
-        let not_back = awaited.filter(|(uid, it)| it.is_overdue && !is_in_hand(uid));
+        let after_boot = ledger.pass.iter().flat_map(|it| &it.awaited);
+        let after_pressure = ledger.pressure.iter().flat_map(|it| &it.awaited);
+        let awaited = after_boot
+            .map(|it| (it, "the boot"))
+            .chain(after_pressure.map(|it| (it, "the node's disk pressure")));
+        let not_back = awaited.filter(|((uid, it), _)| it.is_overdue && !is_in_hand(uid));
         Self {
             not_back: not_back
-                .map(|(uid, it)| problems::not_back(&it.pod, causes.get(uid).copied()))
+                .map(|((uid, it), since)| {
+                    problems::not_back(&it.pod, since, causes.get(uid).copied())
+                })
                 .collect(),
             rows,
             timed_out_gates: timed_out.map(|(name, _)| name.clone()).collect(),

@@ -101,13 +101,30 @@ fn a_pod_that_arrives_just_after_the_boot_is_awaited() {
 }
 
 #[test]
-fn a_pod_that_arrives_just_after_disk_pressure_is_awaited() {
-    for (arrival, expected) in [(9299, vec!["PodNotBack"]), (9300, Vec::new())] {
-        let mut node = Node::started("", Vec::new());
-        node.pressure_ended = Duration::from_secs(9000);
-        assert!(node.codes_if(false, arrival).is_empty());
-        assert_eq!(node.codes(arrival + 300), expected);
+fn a_pod_that_arrives_just_after_disk_pressure_is_awaited_with_or_without_a_boot_pass() {
+    let message = "The pod openstack/a has not come up since the node's disk pressure.";
+    for has_pass in [true, false] {
+        for (arrival, expected) in [(9299, vec![message]), (9300, Vec::new())] {
+            let mut node = Node::started("", Vec::new());
+            node.ledger.pass.take_if(|_| !has_pass);
+            for (has_disk_pressure, seconds) in [(true, 8000), (false, 9000)] {
+                node.has_disk_pressure = has_disk_pressure;
+                node.at(clock(seconds));
+            }
+            assert!(node.codes_if(false, arrival).is_empty());
+            let messages =
+                node.overview(arrival + 300).problems().map(|it| it.message).collect::<Vec<_>>();
+            assert_eq!(messages, expected);
+        }
     }
+}
+
+#[test]
+fn a_pod_is_reported_once_after_a_boot_with_disk_pressure() {
+    let mut node = Node::started("", Vec::new());
+    node.has_disk_pressure = true;
+    assert!(node.codes_if(false, 40).is_empty());
+    assert_eq!(node.codes(340), ["PodNotBack"]);
 }
 
 #[test]
@@ -123,4 +140,17 @@ fn a_stateful_pod_that_hangs_in_deletion_since_the_boot_is_reported_until_it_has
     assert!(problem.message.ends_with("(it is still terminating)."), "{problem}");
     node.pods.clear();
     assert!(node.codes(331).is_empty());
+}
+
+#[test]
+fn the_replacement_of_another_replica_does_not_hide_a_pod_that_hangs_in_deletion() {
+    let stateful = (KIND, json!("StatefulSet"));
+    let hanging = [
+        stateful.clone(),
+        ("/metadata/deletionTimestamp", json!("1")),
+        ("/status", json!({"phase": "Failed"})),
+    ];
+    let mut node = Node::started("", vec![unlabelled(false, &hanging), pod("b", &hanging)]);
+    node.pods[1] = unlabelled(true, &[stateful, ("/metadata/uid", json!("c"))]);
+    assert_eq!(node.codes(330), ["PodNotBack"]);
 }

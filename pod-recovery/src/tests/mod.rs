@@ -30,7 +30,7 @@ struct Node {
     ledger: Ledger,
     pods: Vec<Pod>,
     cluster: Cluster,
-    pressure_ended: Duration,
+    has_disk_pressure: bool,
 }
 
 fn rejected(uid: &str) -> Pod {
@@ -48,8 +48,8 @@ impl Node {
         let mut ledger = Ledger { wants_boot_pass: true, ..Ledger::default() };
         let dead = pods.iter().flat_map(|pod| pod.containers.clone()).collect();
         ledger.pass = Some(boot_pass::begin(&ledger, &Vec::from_iter(&pods), dead, Duration::ZERO));
-        let (cluster, pressure_ended) = (Cluster::new(true), Duration::ZERO);
-        Self { rules: rules.unwrap(), ledger, pods, cluster, pressure_ended }
+        let (cluster, has_disk_pressure) = (Cluster::new(true), false);
+        Self { rules: rules.unwrap(), ledger, pods, cluster, has_disk_pressure }
     }
 
     /// As [`Self::new`], once those pods have started again.
@@ -60,9 +60,9 @@ impl Node {
     }
 
     fn step<T>(&mut self, clock: Clock, inspect: impl Fn(&Ledger, &[Decision<'_>]) -> T) -> T {
-        let Self { rules, ledger, pods, cluster, pressure_ended } = self;
-        let (pods, pressure_ended) = (&Vec::from_iter(&*pods), *pressure_ended);
-        let inputs = Inputs { rules, pods, deadline: DEADLINE, clock, pressure_ended };
+        let Self { rules, ledger, pods, cluster, has_disk_pressure } = self;
+        let (pods, has_disk_pressure) = (&Vec::from_iter(&*pods), *has_disk_pressure);
+        let inputs = Inputs { rules, pods, deadline: DEADLINE, clock, has_disk_pressure };
         let (decisions, _) = reconcile::evaluate(ledger, inputs, cluster);
         inspect(ledger, &decisions)
     }
@@ -93,8 +93,8 @@ impl Node {
     /// Deletes the first pod, and has its owner make `next`.
     fn replace(&mut self, next: Option<Pod>) {
         let pods = &Vec::from_iter(&self.pods);
-        let (rules, pressure_ended) = (&self.rules, self.pressure_ended);
-        let inputs = Inputs { rules, pods, deadline: DEADLINE, clock: clock(0), pressure_ended };
+        let (rules, has_disk_pressure) = (&self.rules, self.has_disk_pressure);
+        let inputs = Inputs { rules, pods, deadline: DEADLINE, clock: clock(0), has_disk_pressure };
         self.ledger.owners.extend(owners::after_deletion(&self.ledger, inputs, pods[0]));
         let old = self.pods.remove(0);
         let deletion = Deletion { confirmed: true, ..Deletion::new(&old, "", "", Duration::ZERO) };
