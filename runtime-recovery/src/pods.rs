@@ -44,14 +44,15 @@ impl Cri {
     pub async fn failed_starts(&self, seen: &mut BTreeSet<String>) -> Result<Vec<String>> {
         let containers = self.containers().await?.into_iter();
         let exited = containers.filter(|it| it.state() == ContainerState::ContainerExited);
-        let exited: BTreeSet<_> = exited.map(|container| container.id).collect();
+        let exited: Vec<_> = exited.collect();
         let mut failed = Vec::new();
-        for id in exited.difference(seen) {
-            if self.status(id).await?.is_some_and(|status| failed_to_start(&status)) {
+        for Container { id, metadata, .. } in exited.iter().filter(|it| !seen.contains(&it.id)) {
+            let attempt = metadata.as_ref().map_or(0, |it| it.attempt);
+            if self.status(id).await?.is_some_and(|status| failed_to_start(&status, attempt)) {
                 failed.push(id.clone());
             }
         }
-        *seen = exited;
+        *seen = exited.into_iter().map(|container| container.id).collect();
         Ok(failed)
     }
 
@@ -143,13 +144,15 @@ impl Cri {
     }
 }
 
-fn failed_to_start(status: &ContainerStatus) -> bool {
+fn failed_to_start(status: &ContainerStatus, attempt: u32) -> bool {
     // containerd can record a quick exit before it records the start.
     let ran_for = u64::try_from(status.finished_at.saturating_sub(status.started_at)).unwrap_or(0);
     let was_brief = Duration::from_nanos(ran_for) < START_TIME;
-    // 137 and 143 mean SIGKILL and SIGTERM, which come from outside, as when the pod is deleted.
+    // 137 and 143 mean SIGKILL and SIGTERM. Once, that is a pod that is deleted. The kubelet also stops
+    // a container whose postStart hook fails, and then tries again.
+    let was_stopped = matches!(status.exit_code, 137 | 143) && attempt == 0;
     // After a reboot, every container that ran before it has the reason "Unknown".
-    let has_failed = !matches!(status.exit_code, 0 | 137 | 143) && status.reason != "Unknown";
+    let has_failed = status.exit_code != 0 && !was_stopped && status.reason != "Unknown";
     has_failed && (status.started_at == 0 || was_brief)
 }
 
@@ -161,12 +164,10 @@ mod tests {
     fn only_an_early_failure_is_a_failed_start() {
         let failed = |started: i64, finished: i64, exit_code, reason: &str| {
             let (started_at, finished_at) = (started * 1_000_000_000, finished * 1_000_000_000);
-            failed_to_start(&ContainerStatus {
-                started_at,
-                finished_at,
-                exit_code,
-                reason: reason.into(),
-            })
+            failed_to_start(
+                &ContainerStatus { started_at, finished_at, exit_code, reason: reason.into() },
+                0,
+            )
         };
         assert!(failed(0, 500, 128, "StartError"));
         assert!(failed(500, 501, 255, "Error"));
@@ -176,5 +177,6 @@ mod tests {
         assert!(!failed(500, 501, 143, "Error") && !failed(500, 501, 137, "OOMKilled"));
         assert!(failed(500, 501, 139, "Error"));
         assert!(!failed(500, 501, 255, "Unknown"));
+        assert!(failed_to_start(&ContainerStatus { exit_code: 143, ..Default::default() }, 1));
     }
 }

@@ -100,7 +100,11 @@ pub async fn check(
         match unpacked.await {
             Ok(Some(fresh)) => return compare(fresh, folder).await,
             // Its image has been deleted meanwhile. containerd drops a blob's record before its file.
-            Ok(None) if !containerd.blob_digests().await?.contains(&source.blob.digest) => {}
+            Ok(None)
+                if containerd
+                    .blob_digests()
+                    .await
+                    .is_ok_and(|it| !it.contains(&source.blob.digest)) => {}
             Ok(None) => cause = Cause::BadBlob(source.blob.digest.clone()),
             Err(error) => cause = Cause::Failed(error),
         }
