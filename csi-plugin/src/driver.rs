@@ -3,16 +3,16 @@
 
 use std::collections::HashMap;
 use std::io;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
 use common::report::Reporter;
-use tokio::sync::watch;
 use uuid::Uuid;
 
 use crate::error::Result;
 use crate::failures::Failures;
-use crate::pool::{Mark, Pool, PoolConfig, Pools, Volume, VolumeId};
+use crate::pool::{Pool, PoolConfig, Pools, Volume, VolumeId};
 use crate::volume::create::{self, NewVolume};
 use crate::volume::{clone, snapshot};
 
@@ -34,7 +34,7 @@ struct Shared {
     config: PoolConfig,
     pools: Mutex<Pools>,
     failures: Failures,
-    sees_cluster: watch::Sender<bool>,
+    sees_cluster: AtomicBool,
     volume_locks: Mutex<HashMap<VolumeId, Weak<VolumeLock>>>,
     /// When each operation that is under way began.
     starts: Mutex<Vec<Weak<Instant>>>,
@@ -148,43 +148,11 @@ impl Driver {
 
     /// Records whether the provisioner's watches work.
     pub fn set_sees_cluster(&self, sees: bool) {
-        self.0.sees_cluster.send_if_modified(|old| std::mem::replace(old, sees) != sees);
+        self.0.sees_cluster.store(sees, Ordering::Relaxed);
     }
 
     pub fn sees_cluster(&self) -> bool {
-        *self.0.sees_cluster.borrow()
-    }
-
-    /// Call this before a mount, with the volume locked. Returns whether it has newly marked the volume.
-    ///
-    /// While the provisioner cannot see the cluster, the PV may get a new claim that the record does not
-    /// know. If etcd were then restored, the old PV could delete the new claim's data. The mark prevents
-    /// that, until the provisioner has seen the PV in use again.
-    pub fn mark_if_cluster_is_unseen(&self, pool: &Pool, id: &VolumeId) -> Result<bool> {
-        match pool.find(id)? {
-            Some(volume) if volume.record.pv_uid.is_some() && !self.sees_cluster() => {
-                match volume.folder.set_mark(Mark::UnseenUse, true) {
-                    // A pod can add no data to a pool that is read-only.
-                    Err(error) if error.kind() == io::ErrorKind::ReadOnlyFilesystem => Ok(false),
-                    result => Ok(result?),
-                }
-            }
-            _ => Ok(false),
-        }
-    }
-
-    /// Takes that mark back if the provisioner sees the cluster within `timeout`.
-    ///
-    /// At a boot, the kubelet often reaches the API server first. Without this, a claim that is deleted
-    /// in those few seconds would need a person.
-    pub async fn unmark_if_cluster_is_seen(&self, id: &VolumeId, timeout: Duration) {
-        let mut sees = self.0.sees_cluster.subscribe();
-        if tokio::time::timeout(timeout, sees.wait_for(|sees| *sees)).await.is_ok() {
-            // If this fails, the provisioner clears the mark when it next compares the PV.
-            let _ = self
-                .change(id, |pool, id| Ok(pool.get(id)?.folder.set_mark(Mark::UnseenUse, false)?))
-                .await;
-        }
+        self.0.sees_cluster.load(Ordering::Relaxed)
     }
 
     /// Whether an operation has been under way for longer than `limit`.

@@ -59,7 +59,7 @@ async fn serve(
     let housekeeping =
         drivers.all().map(|it| Box::pin(housekeeping::run(it, notes.clone(), &with_pv)));
     tokio::select! {
-        error = sockets.serve(csi::routes(drivers)) => Err(error),
+        error = sockets.serve(csi::routes(drivers, credential)) => Err(error),
         never = provisioner::run(drivers, credential, &note, &with_pv) => match never {},
         never = systemd::alive_while(async || answers(&endpoint).await) => match never {},
         (never, ..) = futures::future::select_all(housekeeping) => match never {},

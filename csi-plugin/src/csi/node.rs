@@ -2,8 +2,8 @@
 //! of its own.
 
 use std::path::Path;
-use std::time::Duration;
 
+use common::api::Credential;
 use proto::csi::node_server::Node;
 use proto::csi::node_service_capability::{Rpc, Type, rpc};
 use proto::csi::volume_usage::Unit;
@@ -16,13 +16,16 @@ use crate::error::Error;
 use crate::failures::Call;
 use crate::mounts;
 use crate::pool::{Pools, VolumeId};
+use crate::provisioner::unseen_use;
 use crate::volume::publish;
 
-/// At a boot, the provisioner's watches reach the API server up to 10 s after the kubelet does.
-const WATCH_START_TIMEOUT: Duration = Duration::from_secs(15);
+pub struct NodeService {
+    pub drivers: Drivers,
+    pub credential: Credential,
+}
 
 #[tonic::async_trait]
-impl Node for Drivers {
+impl Node for NodeService {
     async fn node_publish_volume(
         &self,
         request: Request<NodePublishVolumeRequest>,
@@ -33,9 +36,10 @@ impl Node for Drivers {
         let capability = volume_capability.ok_or_else(|| fields::missing("volume_capability"))?;
         fields::check_complete(&capability).map_err(Error::Invalid)?;
         let id = fields::volume_id(&volume_id)?;
-        let (driver, locked_id, target) = (self.of(&id).clone(), id.clone(), target_path.clone());
-        let published = self.of(&locked_id).run(Some(&locked_id), move |pools| {
-            let mut is_marked = false;
+        let (driver, locked_id, target) =
+            (self.drivers.of(&id).clone(), id.clone(), target_path.clone());
+        let pv = unseen_use::read_pv(&driver, &self.credential, &target).await;
+        let published = self.drivers.of(&locked_id).run(Some(&locked_id), move |pools| {
             // For this call, the specification has FAILED_PRECONDITION for an unsupported capability.
             let wanted = fields::publish_options(&capability).map_err(Error::Blocked);
             let result = wanted.and_then(|mut wanted| {
@@ -43,15 +47,10 @@ impl Node for Drivers {
                     wanted.make_read_only();
                 }
                 let pool = pools.holding(&id)?;
-                is_marked = driver.mark_if_cluster_is_unseen(pool, &id)?;
+                unseen_use::mark(&driver, pool, &id, pv.as_ref())?;
                 publish::publish(pool, &id, &target_path, &wanted)
             });
             driver.failures().note(Call::Mount, &id, &target_path, &result);
-            if is_marked {
-                tokio::spawn(async move {
-                    driver.unmark_if_cluster_is_seen(&id, WATCH_START_TIMEOUT).await
-                });
-            }
             result
         });
         published.await.map_err(|error| refusal(error, &target))?;
@@ -67,7 +66,7 @@ impl Node for Drivers {
         // The specification has NOT_FOUND for an unknown volume. This succeeds instead, because the
         // kubelet would retry for ever, and the pod would stay Terminating.
         let id = VolumeId::parse(fields::required("volume_id", &volume_id)?);
-        let own = self.for_pool(id.as_ref().and_then(VolumeId::pool));
+        let own = self.drivers.for_pool(id.as_ref().and_then(VolumeId::pool));
         let (driver, locked_id) = (own.clone(), id.clone());
         own.run(locked_id.as_ref(), move |pools| {
             let pool = id.as_ref().map_or_else(|| pools.main(), |id| pools.holding(id)).ok();
@@ -89,9 +88,8 @@ impl Node for Drivers {
         fields::required("volume_path", &volume_path)?;
         let id = fields::volume_id(&volume_id)?;
         // The volume is locked, because an unmount fails while the mount is being examined.
-        let locked_id = id.clone();
-        let stats =
-            self.of(&locked_id).run(Some(&locked_id), move |pools| stats(pools, &id, &volume_path));
+        let (driver, locked_id) = (self.drivers.of(&id), id.clone());
+        let stats = driver.run(Some(&locked_id), move |pools| stats(pools, &id, &volume_path));
         Ok(Response::new(stats.await?))
     }
 
@@ -100,8 +98,8 @@ impl Node for Drivers {
         request: Request<NodeGetVolumeHealthRequest>,
     ) -> Result<Response<NodeGetVolumeHealthResponse>> {
         let id = fields::volume_id(&request.into_inner().volume_id)?;
-        let locked_id = id.clone();
-        let found = self.of(&locked_id).run(Some(&locked_id), move |pools| health::of(pools, &id));
+        let (driver, locked_id) = (self.drivers.of(&id), id.clone());
+        let found = driver.run(Some(&locked_id), move |pools| health::of(pools, &id));
         Ok(Response::new(NodeGetVolumeHealthResponse { volume_health: Some(found.await?) }))
     }
 
@@ -114,8 +112,10 @@ impl Node for Drivers {
         fields::required("volume_path", &volume_path)?;
         let id = fields::volume_id(&volume_id)?;
         let range = fields::size_range(capacity_range.unwrap_or_default())?;
-        self.of(&id).change(&id, move |_, id| mounts::published_at(id, &volume_path)).await?;
-        let capacity_bytes = controller::expand(self, &id, range, volume_capability).await?;
+        let driver = self.drivers.of(&id);
+        driver.change(&id, move |_, id| mounts::published_at(id, &volume_path)).await?;
+        let capacity_bytes =
+            controller::expand(&self.drivers, &id, range, volume_capability).await?;
         Ok(Response::new(NodeExpandVolumeResponse { capacity_bytes }))
     }
 
@@ -142,8 +142,9 @@ impl Node for Drivers {
         &self,
         _: Request<NodeGetInfoRequest>,
     ) -> Result<Response<NodeGetInfoResponse>> {
-        let accessible_topology = Some(fields::topology(self.node()));
-        Ok(Response::new(NodeGetInfoResponse { node_id: self.node().into(), accessible_topology }))
+        let node = self.drivers.node();
+        let accessible_topology = Some(fields::topology(node));
+        Ok(Response::new(NodeGetInfoResponse { node_id: node.into(), accessible_topology }))
     }
 }
 

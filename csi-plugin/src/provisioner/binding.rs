@@ -155,6 +155,11 @@ impl Binding {
         has_changed && record.pv_uid.is_some() && !self.is_released
     }
 
+    /// Whether the PV is bound, and has nothing that protects the data and that the record lacks.
+    pub fn is_bound_as_in(&self, record: &Record) -> bool {
+        self.is_bound && !self.protects_more_than(record)
+    }
+
     /// A marked record may lack the volume's latest claim, so the revisions alone prove nothing.
     fn is_refused_by_mark(&self, record: &Record) -> bool {
         let asks_for_deletion = self.has_policy_delete && self.is_released;

@@ -26,6 +26,7 @@ mod task;
 #[cfg(test)]
 mod tests;
 mod track;
+pub mod unseen_use;
 mod worker;
 
 use std::cell::RefCell;

@@ -15,6 +15,7 @@ crate::runner::tests! {
         a_volume_whose_pv_could_not_be_made_is_reused_or_discarded,
         a_pv_from_a_saved_manifest_or_with_a_twin_removes_nothing,
         growth_and_deletion_are_finished_after_a_cut_between_their_steps,
+        a_cut_between_a_mount_and_the_start_of_the_watches_holds_up_no_deletion,
         a_claim_that_was_bound_by_hand_is_told_how_to_grow,
         volumes_come_back_from_an_earlier_pool_with_damage_and_a_pod_leaves_without_its_record;
     OnMachine: udev_takes_no_notice_of_what_is_inside_a_raw_volume;
@@ -219,6 +220,36 @@ fn growth_and_deletion_are_finished_after_a_cut_between_their_steps(
     })?;
     namespace.clear()?;
     lab.sh(&format!("test ! -e {POOL}/live/{id}"))?;
+    lab.await_node()
+}
+
+/// At a boot the kubelet often reaches the API server before the daemon's watches do. Here they are kept from starting.
+fn a_cut_between_a_mount_and_the_start_of_the_watches_holds_up_no_deletion(
+    namespace: &Namespace<'_>,
+) -> Result<()> {
+    let lab = namespace.lab;
+    let let_watch_classes = |verbs: &str| {
+        lab.kubectl(&format!(r#"patch clusterrole relight-csi-node --type=json -p [{{"op":"replace","path":"/rules/4/verbs","value":[{verbs}]}}]"#))
+    };
+    namespace.apply(&[claim("data", "16Mi"), mounting(pod("app"), "data")])?;
+    namespace.apply(&raw("raw"))?;
+    namespace.await_ready(2)?;
+    let_watch_classes(r#""get""#)?;
+    lab.power_cycle()?;
+    lab.await_log("csi-plugin", "refuses the credential (403)")?;
+    wait::until("both volumes are mounted again", || {
+        namespace.exec("app", "true").and(namespace.exec("raw", "true"))
+    })?;
+
+    lab.sh("sync -f /")?;
+    lab.cut()?;
+    namespace.kubectl("delete pods --all --force")?;
+    namespace.kubectl("delete pvc --all")?;
+    let_watch_classes(r#""list","watch""#)?;
+    lab.boot()?;
+    wait::until("both volumes are deleted", || {
+        lab.try_sh("csi-plugin status")?.expect(0, "0 volumes")
+    })?;
     lab.await_node()
 }
 

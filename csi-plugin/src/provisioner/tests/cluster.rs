@@ -36,7 +36,7 @@ pub struct Cluster {
     pub folder: TempDir,
     pub driver: Driver,
     drivers: Drivers,
-    credential: Credential,
+    pub credential: Credential,
     store: Arc<Mutex<Store>>,
 }
 

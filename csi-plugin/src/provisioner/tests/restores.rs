@@ -1,18 +1,25 @@
 //! Old cluster state never deletes newer data, and new cluster state still does.
 
-use std::time::Duration;
-
 use super::*;
 use crate::provisioner::binding::REVISION;
+use crate::provisioner::unseen_use;
 
 const OLDER: &str = "older than its volume";
 
 impl Cluster {
-    /// What the Node service does before a mount.
+    /// What the Node service does before it mounts the PV of this name, while the watches do not work.
+    async fn mount_through(&self, pv: &str) {
+        let (driver, target) = (self.driver.clone(), format!("/kubernetes.io~csi/{pv}/mount"));
+        let pv = unseen_use::read_pv(&driver, &self.credential, &target).await;
+        let mark = move |pool: &_, id: &_| unseen_use::mark(&driver, pool, id, pv.as_ref());
+        self.driver.change(&id(), mark).await.unwrap();
+    }
+
+    /// The same, while the daemon cannot read the PV either.
     pub(super) async fn mount(&self) {
-        let driver = self.driver.clone();
-        let mark = move |pool: &_, id: &_| driver.mark_if_cluster_is_unseen(pool, id);
-        assert!(self.driver.change(&id(), mark).await.unwrap());
+        self.store().forbidden = Some(PV);
+        self.mount_through(PV).await;
+        self.store().forbidden = None;
     }
 
     /// While it is full, the record cannot be written.
@@ -262,16 +269,49 @@ async fn retain_that_cannot_be_recorded_is_not_undone_by_a_restore() {
 
 #[tokio::test]
 async fn a_pod_holds_nothing_up_once_the_daemon_has_seen_the_cluster_again() {
-    for is_seen_at_once in [false, true] {
+    let cluster = Cluster::with_volume().await;
+    cluster.mount().await;
+    cluster.reconcile().await.unwrap();
+    cluster.release("first");
+    cluster.assert_deleted().await;
+}
+
+#[tokio::test]
+async fn a_mount_for_the_recorded_claim_holds_nothing_up_even_if_the_watches_never_saw_it() {
+    for is_terminating in [false, true] {
         let cluster = Cluster::with_volume().await;
-        cluster.mount().await;
-        cluster.driver.set_sees_cluster(is_seen_at_once);
-        cluster.driver.unmark_if_cluster_is_seen(&id(), Duration::ZERO).await;
-        if !is_seen_at_once {
+        if is_terminating {
+            cluster.terminate("first");
             cluster.reconcile().await.unwrap();
         }
+        cluster.mount_through(PV).await;
         cluster.release("first");
         cluster.assert_deleted().await;
+    }
+}
+
+#[tokio::test]
+async fn a_mount_protects_the_volume_if_its_pv_has_a_change_that_the_watches_never_saw() {
+    for change in ["claim", "policy", "second PV", "release"] {
+        let cluster = Cluster::with_volume().await;
+        let backup = cluster.backup();
+        let mut pv = PV;
+        match change {
+            "claim" => cluster.bind("second", "2"),
+            "policy" => cluster.set_policy("Retain"),
+            "release" => cluster.release("first"),
+            _ => {
+                let mut second = cluster.duplicate();
+                second["status"]["phase"] = "Bound".into();
+                cluster.store().put(second);
+                pv = "copy";
+            }
+        }
+        cluster.mount_through(pv).await;
+
+        cluster.restore(&backup);
+        cluster.release("first");
+        cluster.assert_kept(OLDER).await;
     }
 }
 
