@@ -3,11 +3,11 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
 use common::report::Reporter;
+use tokio::sync::watch;
 use uuid::Uuid;
 
 use crate::error::Result;
@@ -34,7 +34,7 @@ struct Shared {
     config: PoolConfig,
     pools: Mutex<Pools>,
     failures: Failures,
-    sees_cluster: AtomicBool,
+    sees_cluster: watch::Sender<bool>,
     volume_locks: Mutex<HashMap<VolumeId, Weak<VolumeLock>>>,
     /// When each operation that is under way began.
     starts: Mutex<Vec<Weak<Instant>>>,
@@ -148,11 +148,16 @@ impl Driver {
 
     /// Records whether the provisioner's watches work.
     pub fn set_sees_cluster(&self, sees: bool) {
-        self.0.sees_cluster.store(sees, Ordering::Relaxed);
+        self.0.sees_cluster.send_if_modified(|old| std::mem::replace(old, sees) != sees);
     }
 
     pub fn sees_cluster(&self) -> bool {
-        self.0.sees_cluster.load(Ordering::Relaxed)
+        *self.0.sees_cluster.borrow()
+    }
+
+    pub async fn until_cluster_is_seen(&self) {
+        // It fails only once the sender has gone, and `self` holds that.
+        let _ = self.0.sees_cluster.subscribe().wait_for(|sees| *sees).await;
     }
 
     /// Whether an operation has been under way for longer than `limit`.

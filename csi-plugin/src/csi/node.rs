@@ -40,6 +40,7 @@ impl Node for NodeService {
             (self.drivers.of(&id).clone(), id.clone(), target_path.clone());
         let pv = unseen_use::read_pv(&driver, &self.credential, &target).await;
         let published = self.drivers.of(&locked_id).run(Some(&locked_id), move |pools| {
+            let mut is_marked = false;
             // For this call, the specification has FAILED_PRECONDITION for an unsupported capability.
             let wanted = fields::publish_options(&capability).map_err(Error::Blocked);
             let result = wanted.and_then(|mut wanted| {
@@ -47,10 +48,13 @@ impl Node for NodeService {
                     wanted.make_read_only();
                 }
                 let pool = pools.holding(&id)?;
-                unseen_use::mark(&driver, pool, &id, pv.as_ref())?;
+                is_marked = unseen_use::mark(&driver, pool, &id, pv.as_ref())?;
                 publish::publish(pool, &id, &target_path, &wanted)
             });
             driver.failures().note(Call::Mount, &id, &target_path, &result);
+            if is_marked {
+                tokio::spawn(unseen_use::unmark_if_watches_start(driver, id));
+            }
             result
         });
         published.await.map_err(|error| refusal(error, &target))?;

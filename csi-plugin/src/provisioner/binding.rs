@@ -155,9 +155,9 @@ impl Binding {
         has_changed && record.pv_uid.is_some() && !self.is_released
     }
 
-    /// Whether the PV is bound, and has nothing that protects the data and that the record lacks.
-    pub fn is_bound_as_in(&self, record: &Record) -> bool {
-        self.is_bound && !self.protects_more_than(record)
+    /// Whether the PV is bound, and the record already has its revision, its UID, its claim and any Retain.
+    pub fn is_known_to(&self, record: &Record) -> bool {
+        self.is_bound && self.revision == record.revision() && !self.protects_more_than(record)
     }
 
     /// A marked record may lack the volume's latest claim, so the revisions alone prove nothing.

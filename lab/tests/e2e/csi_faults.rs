@@ -229,7 +229,7 @@ fn a_cut_between_a_mount_and_the_start_of_the_watches_holds_up_no_deletion(
 ) -> Result<()> {
     let lab = namespace.lab;
     let let_watch_classes = |verbs: &str| {
-        lab.kubectl(&format!(r#"patch clusterrole relight-csi-node --type=json -p [{{"op":"replace","path":"/rules/4/verbs","value":[{verbs}]}}]"#))
+        lab.kubectl(&format!(r#"patch clusterrole relight-csi-node --type=json -p [{{"op":"test","path":"/rules/4/resources","value":["storageclasses"]}},{{"op":"replace","path":"/rules/4/verbs","value":[{verbs}]}}]"#))
     };
     namespace.apply(&[claim("data", "16Mi"), mounting(pod("app"), "data")])?;
     namespace.apply(&raw("raw"))?;

@@ -269,11 +269,33 @@ async fn retain_that_cannot_be_recorded_is_not_undone_by_a_restore() {
 
 #[tokio::test]
 async fn a_pod_holds_nothing_up_once_the_daemon_has_seen_the_cluster_again() {
+    for is_seen_at_once in [false, true] {
+        let cluster = Cluster::with_volume().await;
+        cluster.mount().await;
+        if is_seen_at_once {
+            cluster.driver.set_sees_cluster(true);
+            unseen_use::unmark_if_watches_start(cluster.driver.clone(), id()).await;
+        } else {
+            cluster.reconcile().await.unwrap();
+        }
+        cluster.release("first");
+        cluster.assert_deleted().await;
+    }
+}
+
+#[tokio::test]
+async fn a_mount_for_a_claim_that_a_restore_has_brought_back_protects_the_volume() {
     let cluster = Cluster::with_volume().await;
-    cluster.mount().await;
+    let before_the_slip = cluster.backup();
+    cluster.terminate("first");
     cluster.reconcile().await.unwrap();
     cluster.release("first");
-    cluster.assert_deleted().await;
+    let after_the_slip = cluster.backup();
+    cluster.restore(&before_the_slip);
+    cluster.mount_through(PV).await;
+
+    cluster.restore(&after_the_slip);
+    cluster.assert_kept(OLDER).await;
 }
 
 #[tokio::test]
