@@ -38,7 +38,8 @@ impl Node for NodeService {
         let id = fields::volume_id(&volume_id)?;
         let (driver, locked_id, target) =
             (self.drivers.of(&id).clone(), id.clone(), target_path.clone());
-        let pv = unseen_use::read_pv(&driver, &self.credential, &target).await;
+        let credential = self.credential.clone();
+        let pv = unseen_use::read_pv(&driver, &credential, &target).await;
         let published = self.drivers.of(&locked_id).run(Some(&locked_id), move |pools| {
             let mut is_marked = false;
             // For this call, the specification has FAILED_PRECONDITION for an unsupported capability.
@@ -53,7 +54,12 @@ impl Node for NodeService {
             });
             driver.failures().note(Call::Mount, &id, &target_path, &result);
             if is_marked {
-                tokio::spawn(unseen_use::unmark_if_watches_start(driver, id));
+                tokio::spawn(unseen_use::unmark_if_watches_start(
+                    driver,
+                    credential,
+                    id,
+                    target_path,
+                ));
             }
             result
         });

@@ -38,7 +38,7 @@ pub(super) const MOVED_TO: &str = "moved-to";
 /// Each is a bit in the mode of the volume's folder, because a mode can be written to a full disk.
 #[derive(Clone, Copy, Debug)]
 pub enum Mark {
-    /// The volume was mounted while the daemon's watches did not work, and it could not tell that the PV matches the record.
+    /// A pod may have used the volume while the daemon could not tell that the record matches the PV.
     UnseenUse = 0o4000,
     /// The daemon has seen a new claim, a new PV or the policy Retain, and has not recorded it yet.
     UnrecordedChange = 0o200,

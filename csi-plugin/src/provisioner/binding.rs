@@ -150,14 +150,21 @@ impl Binding {
 
     /// Whether the PV has a change that a restore must not take back: a new claim, a new PV, or Retain.
     pub fn protects_more_than(&self, record: &Record) -> bool {
-        let is_newly_retained = self.retains() && !record.history.retained;
-        let has_changed = is_newly_retained || !self.has_same_pv_and_claim(record);
-        has_changed && record.pv_uid.is_some() && !self.is_released
+        self.has_new_owner_or_retain(record) && record.pv_uid.is_some() && !self.is_released
     }
 
-    /// Whether the PV is bound, and the record already has its revision, its UID, its claim and any Retain.
+    fn has_new_owner_or_retain(&self, record: &Record) -> bool {
+        !self.has_same_pv_and_claim(record) || (self.retains() && !record.history.retained)
+    }
+
+    /// Whether the record has the claim as deleted and the cluster does not, as after a restore.
+    pub fn undoes_release(&self, record: &Record) -> bool {
+        record.history.released && !self.is_released
+    }
+
+    /// Whether the record already has the PV's revision, its UID, its claim and any Retain.
     pub fn is_known_to(&self, record: &Record) -> bool {
-        self.is_bound && self.revision == record.revision() && !self.protects_more_than(record)
+        self.revision == record.revision() && !self.has_new_owner_or_retain(record)
     }
 
     /// A marked record may lack the volume's latest claim, so the revisions alone prove nothing.

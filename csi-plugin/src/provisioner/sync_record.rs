@@ -88,6 +88,11 @@ fn save_changes(pool: &Pool, id: &VolumeId, binding: &Binding) -> Result<Option<
     let Some(mut volume) = volume else { return Ok(None) };
     let age = binding.age(&volume.record);
     if age == PvAge::Newer {
+        // A pod can use the volume again, even if the pool is too full for the record. The watches
+        // cannot tell this: to them, a claim that has just gone looks like one that is not deleted.
+        if binding.undoes_release(&volume.record) {
+            volume.folder.set_mark(Mark::UnseenUse, true)?;
+        }
         volume.record = binding.next_record(&volume.record);
         volume.folder.save(&volume.record)?;
         volume.folder.set_mark(Mark::UnrecordedChange, false)?;

@@ -5,7 +5,7 @@
 //!
 //! If a marked volume's claim is deleted, a person must accept the deletion. That should not follow from an ordinary
 //! boot, in which the kubelet often reaches the API server before the watches do. So the PV is read first, and no mark
-//! is set if it matches the record. Any other mark is taken back if the watches start soon.
+//! is set if it matches the record. Any other mark is taken back if the watches start soon, and the PV matches by then.
 
 use std::io;
 use std::path::Path;
@@ -27,6 +27,10 @@ pub async fn read_pv(driver: &Driver, credential: &Credential, target: &str) -> 
     if driver.sees_cluster() {
         return None;
     }
+    read(driver, credential, target).await
+}
+
+async fn read(driver: &Driver, credential: &Credential, target: &str) -> Option<Binding> {
     // The kubelet names the target's folder after the PV. A name that would do as a volume's ID is safe in a URL.
     let name = VolumeId::parse(Path::new(target).parent()?.file_name()?.to_str()?)?;
     let read =
@@ -38,7 +42,8 @@ pub async fn read_pv(driver: &Driver, credential: &Credential, target: &str) -> 
 /// Call this before a mount, with the volume locked. `pv` is from [`read_pv`]. Returns whether it has newly marked the volume.
 pub fn mark(driver: &Driver, pool: &Pool, id: &VolumeId, pv: Option<&Binding>) -> Result<bool> {
     let Some(volume) = pool.find(id)? else { return Ok(false) };
-    let is_seen = driver.sees_cluster() || pv.is_some_and(|pv| pv.is_known_to(&volume.record));
+    let is_seen =
+        pv.map_or(driver.sees_cluster(), |pv| pv.is_bound && pv.is_known_to(&volume.record));
     if is_seen || volume.record.pv_uid.is_none() {
         return Ok(false);
     }
@@ -49,12 +54,26 @@ pub fn mark(driver: &Driver, pool: &Pool, id: &VolumeId, pv: Option<&Binding>) -
     }
 }
 
-/// Takes a new mark back if the watches start within [`WATCH_START_TIMEOUT`].
-pub async fn unmark_if_watches_start(driver: Driver, id: VolumeId) {
-    if tokio::time::timeout(WATCH_START_TIMEOUT, driver.until_cluster_is_seen()).await.is_ok() {
-        // If this fails, the provisioner clears the mark when it next compares the PV.
-        let _ = driver
-            .change(&id, |pool, id| Ok(pool.get(id)?.folder.set_mark(Mark::UnseenUse, false)?))
-            .await;
+/// Takes a new mark back if the watches start within [`WATCH_START_TIMEOUT`], and the PV then matches the record.
+/// It may be released by then. Otherwise the mark stays until the provisioner has recorded the PV.
+pub async fn unmark_if_watches_start(
+    driver: Driver,
+    credential: Credential,
+    id: VolumeId,
+    target: String,
+) {
+    if tokio::time::timeout(WATCH_START_TIMEOUT, driver.until_cluster_is_seen()).await.is_err() {
+        return;
+    }
+    let Some(pv) = read(&driver, &credential, &target).await else { return };
+    let unmark = driver.change(&id, move |pool, id| {
+        let volume = pool.get(id)?;
+        if pv.is_known_to(&volume.record) {
+            volume.folder.set_mark(Mark::UnseenUse, false)?;
+        }
+        Ok(())
+    });
+    if let Err(error) = unmark.await {
+        tracing::debug!("{id} stays marked until its PV is next compared: {error}");
     }
 }

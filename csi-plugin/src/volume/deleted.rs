@@ -51,6 +51,7 @@ pub fn undelete(pool: &Pool, Deleted { id, folder, .. }: &Deleted) -> Result<()>
     if let Ok(mut record) = folder.record()
         && record.tracking.take().is_some()
     {
+        record.history.revision = record.revision().saturating_add(1);
         record.history.released = true;
         folder.save(&record)?;
     }

@@ -17,7 +17,7 @@ fn object(kind: &str, name: &str, uid: &str) -> Value {
 
 impl Cluster {
     /// The claim `first` is bound and tracked. The backup is from before it was made.
-    async fn with_tracked_volume() -> (Self, Backup) {
+    pub(super) async fn with_tracked_volume() -> (Self, Backup) {
         let cluster = Self::with_volume().await;
         cluster.store().put(object("Namespace", "n", "namespace"));
         cluster.store().put(object("ConfigMap", COUNTER, "counter"));

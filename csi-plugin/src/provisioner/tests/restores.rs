@@ -1,15 +1,21 @@
 //! Old cluster state never deletes newer data, and new cluster state still does.
 
 use super::*;
+use crate::pool::Pool;
 use crate::provisioner::binding::REVISION;
 use crate::provisioner::unseen_use;
+use crate::volume::deleted;
 
 const OLDER: &str = "older than its volume";
+
+fn target(pv: &str) -> String {
+    format!("/kubernetes.io~csi/{pv}/mount")
+}
 
 impl Cluster {
     /// What the Node service does before it mounts the PV of this name, while the watches do not work.
     async fn mount_through(&self, pv: &str) {
-        let (driver, target) = (self.driver.clone(), format!("/kubernetes.io~csi/{pv}/mount"));
+        let (driver, target) = (self.driver.clone(), target(pv));
         let pv = unseen_use::read_pv(&driver, &self.credential, &target).await;
         let mark = move |pool: &_, id: &_| unseen_use::mark(&driver, pool, id, pv.as_ref());
         self.driver.change(&id(), mark).await.unwrap();
@@ -20,6 +26,13 @@ impl Cluster {
         self.store().forbidden = Some(PV);
         self.mount_through(PV).await;
         self.store().forbidden = None;
+    }
+
+    /// The watches start soon after a mount, but no PV is compared with its record yet.
+    async fn start_watches(&self, pv: &str) {
+        self.driver.set_sees_cluster(true);
+        let (driver, credential) = (self.driver.clone(), self.credential.clone());
+        unseen_use::unmark_if_watches_start(driver, credential, id(), target(pv)).await;
     }
 
     /// While it is full, the record cannot be written.
@@ -273,12 +286,12 @@ async fn a_pod_holds_nothing_up_once_the_daemon_has_seen_the_cluster_again() {
         let cluster = Cluster::with_volume().await;
         cluster.mount().await;
         if is_seen_at_once {
-            cluster.driver.set_sees_cluster(true);
-            unseen_use::unmark_if_watches_start(cluster.driver.clone(), id()).await;
+            cluster.release("first");
+            cluster.start_watches(PV).await;
         } else {
             cluster.reconcile().await.unwrap();
+            cluster.release("first");
         }
-        cluster.release("first");
         cluster.assert_deleted().await;
     }
 }
@@ -293,8 +306,60 @@ async fn a_mount_for_a_claim_that_a_restore_has_brought_back_protects_the_volume
     let after_the_slip = cluster.backup();
     cluster.restore(&before_the_slip);
     cluster.mount_through(PV).await;
+    cluster.start_watches(PV).await;
 
     cluster.restore(&after_the_slip);
+    cluster.assert_kept(OLDER).await;
+}
+
+#[tokio::test]
+async fn a_claim_that_comes_back_while_the_pool_is_full_protects_the_volume() {
+    let cluster = Cluster::with_volume().await;
+    let before_the_slip = cluster.backup();
+    cluster.terminate("first");
+    cluster.reconcile().await.unwrap();
+    cluster.release("first");
+    let after_the_slip = cluster.backup();
+    cluster.restore(&before_the_slip);
+    cluster.set_pool_full(true);
+    cluster.reconcile().await.unwrap_err();
+    cluster.set_pool_full(false);
+
+    cluster.restore(&after_the_slip);
+    cluster.assert_kept(OLDER).await;
+}
+
+#[tokio::test]
+async fn a_mount_of_a_volume_that_was_undeleted_protects_it() {
+    let (cluster, _) = Cluster::with_tracked_volume().await;
+    let before_the_slip = cluster.backup();
+    cluster.release("first");
+    let after_the_slip = cluster.backup();
+    cluster.assert_deleted().await;
+    cluster.restore(&before_the_slip);
+    let undelete =
+        |pool: &_, id: &_| deleted::undelete(pool, &Pool::find_deleted(pool, id)?.unwrap());
+    cluster.driver.change(&id(), undelete).await.unwrap();
+    cluster.mount_through(PV).await;
+
+    cluster.restore(&after_the_slip);
+    cluster.assert_kept(OLDER).await;
+}
+
+#[tokio::test]
+async fn a_new_claim_that_a_mount_has_read_protects_the_volume_though_the_watches_have_just_started()
+ {
+    let cluster = Cluster::with_volume().await;
+    cluster.release("first");
+    let backup = cluster.backup();
+    cluster.bind("second", "2");
+    let driver = cluster.driver.clone();
+    let pv = unseen_use::read_pv(&driver, &cluster.credential, &target(PV)).await;
+    driver.set_sees_cluster(true);
+    let mark = move |pool: &_, id: &_| unseen_use::mark(&driver, pool, id, pv.as_ref());
+    cluster.driver.change(&id(), mark).await.unwrap();
+
+    cluster.restore(&backup);
     cluster.assert_kept(OLDER).await;
 }
 
@@ -330,6 +395,10 @@ async fn a_mount_protects_the_volume_if_its_pv_has_a_change_that_the_watches_nev
             }
         }
         cluster.mount_through(pv).await;
+        // A PV that is only released has nothing that the record lacks, so its mark would be taken back.
+        if change != "release" {
+            cluster.start_watches(pv).await;
+        }
 
         cluster.restore(&backup);
         cluster.release("first");
