@@ -16,6 +16,8 @@ use crate::wear;
 const WINDOW: Duration = Duration::from_secs(120);
 const WINDOWS: usize = 5;
 const PODS: usize = 20;
+/// The daemons put off their first write to the Node until the boot is no longer busy. This covers that write.
+const BOOT: Duration = Duration::from_secs(120);
 
 /// Twenty pods, of which five have a volume, one has KVM and one is labelled.
 fn populate(namespace: &Namespace<'_>) -> Result<()> {
@@ -43,8 +45,8 @@ pub fn idle(namespace: &Namespace<'_>) -> Result<()> {
     lab.boot()?;
     lab.await_log("pod-recovery", "restarted in this boot")?;
     namespace.await_ready(PODS)?;
-    sleep(Duration::from_secs(60).saturating_sub(booted.elapsed()));
-    print_requests("in the first minute of a boot", &mut audit)?;
+    sleep(BOOT.saturating_sub(booted.elapsed()));
+    print_requests("in the first two minutes of a boot", &mut audit)?;
 
     if lab.kind == NodeKind::Machine {
         // The snapshot that the new pods and the boot call for is no idle work.
