@@ -9,7 +9,7 @@ use crate::{recover, stop_mark};
 
 const COUNTER: &str = "csi-node-here";
 
-type Backup = BTreeMap<String, Value>;
+pub(super) type Backup = BTreeMap<String, Value>;
 
 fn object(kind: &str, name: &str, uid: &str) -> Value {
     json!({"apiVersion": "v1", "kind": kind, "metadata": {"name": name, "uid": uid}})

@@ -1,5 +1,6 @@
 //! Old cluster state never deletes newer data, and new cluster state still does.
 
+use super::lost_pvs::Backup;
 use super::*;
 use crate::pool::Pool;
 use crate::provisioner::binding::REVISION;
@@ -13,6 +14,18 @@ fn target(pv: &str) -> String {
 }
 
 impl Cluster {
+    /// The record has the claim `first` as deleted, and a restore has brought it back. The backup has its PV released.
+    async fn with_claim_brought_back() -> (Self, Backup) {
+        let cluster = Self::with_volume().await;
+        let before_the_slip = cluster.backup();
+        cluster.terminate("first");
+        cluster.reconcile().await.unwrap();
+        cluster.release("first");
+        let after_the_slip = cluster.backup();
+        cluster.restore(&before_the_slip);
+        (cluster, after_the_slip)
+    }
+
     /// What the Node service does before it mounts the PV of this name, while the watches do not work.
     async fn mount_through(&self, pv: &str) {
         let (driver, target) = (self.driver.clone(), target(pv));
@@ -298,13 +311,7 @@ async fn a_pod_holds_nothing_up_once_the_daemon_has_seen_the_cluster_again() {
 
 #[tokio::test]
 async fn a_mount_for_a_claim_that_a_restore_has_brought_back_protects_the_volume() {
-    let cluster = Cluster::with_volume().await;
-    let before_the_slip = cluster.backup();
-    cluster.terminate("first");
-    cluster.reconcile().await.unwrap();
-    cluster.release("first");
-    let after_the_slip = cluster.backup();
-    cluster.restore(&before_the_slip);
+    let (cluster, after_the_slip) = Cluster::with_claim_brought_back().await;
     cluster.mount_through(PV).await;
     cluster.start_watches(PV).await;
 
@@ -314,13 +321,7 @@ async fn a_mount_for_a_claim_that_a_restore_has_brought_back_protects_the_volume
 
 #[tokio::test]
 async fn a_claim_that_comes_back_while_the_pool_is_full_protects_the_volume() {
-    let cluster = Cluster::with_volume().await;
-    let before_the_slip = cluster.backup();
-    cluster.terminate("first");
-    cluster.reconcile().await.unwrap();
-    cluster.release("first");
-    let after_the_slip = cluster.backup();
-    cluster.restore(&before_the_slip);
+    let (cluster, after_the_slip) = Cluster::with_claim_brought_back().await;
     cluster.set_pool_full(true);
     cluster.reconcile().await.unwrap_err();
     cluster.set_pool_full(false);
@@ -347,8 +348,7 @@ async fn a_mount_of_a_volume_that_was_undeleted_protects_it() {
 }
 
 #[tokio::test]
-async fn a_new_claim_that_a_mount_has_read_protects_the_volume_though_the_watches_have_just_started()
- {
+async fn a_new_claim_protects_the_volume_if_the_watches_start_during_its_mount() {
     let cluster = Cluster::with_volume().await;
     cluster.release("first");
     let backup = cluster.backup();

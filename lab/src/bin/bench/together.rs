@@ -6,6 +6,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use common::time::BUSY_BOOT;
 use relight_lab::audit::Audit;
 use relight_lab::manifests::{KVM, asking_for, claim, labelled, mounting, pod, workload};
 use relight_lab::{DAEMONS, Namespace, NodeKind, spread};
@@ -17,7 +18,7 @@ const WINDOW: Duration = Duration::from_secs(120);
 const WINDOWS: usize = 5;
 const PODS: usize = 20;
 /// The daemons put off their first write to the Node until the boot is no longer busy. This covers that write.
-const BOOT: Duration = Duration::from_secs(120);
+const BOOT: Duration = BUSY_BOOT.saturating_mul(2);
 
 /// Twenty pods, of which five have a volume, one has KVM and one is labelled.
 fn populate(namespace: &Namespace<'_>) -> Result<()> {
@@ -46,7 +47,7 @@ pub fn idle(namespace: &Namespace<'_>) -> Result<()> {
     lab.await_log("pod-recovery", "restarted in this boot")?;
     namespace.await_ready(PODS)?;
     sleep(BOOT.saturating_sub(booted.elapsed()));
-    print_requests("in the first two minutes of a boot", &mut audit)?;
+    print_requests(&format!("in the first {} s of a boot", BOOT.as_secs()), &mut audit)?;
 
     if lab.kind == NodeKind::Machine {
         // The snapshot that the new pods and the boot call for is no idle work.
